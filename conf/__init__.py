@@ -1,0 +1,1 @@
+"""The root config and the presets."""

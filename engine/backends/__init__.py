@@ -1,0 +1,1 @@
+"""The tensor operations of a step, for each kind of device."""

@@ -1,0 +1,1 @@
+"""Who holds which page of keys and values."""

@@ -1,0 +1,1 @@
+"""Choosing tokens: sampling and beam search."""

@@ -1,0 +1,1 @@
+"""Answers questions about LLM serving, fast and truthfully."""

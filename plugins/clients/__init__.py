@@ -1,0 +1,1 @@
+"""Clients: how to send it."""

@@ -1,0 +1,1 @@
+"""Datasets: what to send."""

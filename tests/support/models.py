@@ -1,0 +1,68 @@
+"""Writes model folders that need no download: random weights and a generated tokenizer."""
+
+import itertools
+import string
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+END_ID = 2
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": 512,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.2,  # wide enough that rounding seldom decides between two tokens
+}
+
+
+def write_model(folder, model_type="llama", *, with_weights=True, **shape):
+    """Write a tiny model, or one of another `shape`, and return its folder's name."""
+    config = AutoConfig.for_model(
+        model_type, **{**TINY, "bos_token_id": 1, "eos_token_id": END_ID, "pad_token_id": 0, **shape}
+    )
+    config.save_pretrained(folder)
+    generated_tokenizer(config.vocab_size).save_pretrained(folder)
+    if with_weights:
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide a mix-up
+                parameter.data += 0.2 * torch.randn_like(parameter)
+        model.save_pretrained(folder)
+    return str(folder)
+
+
+def generated_tokenizer(vocab_size):
+    """A byte-level BPE whose longer tokens are a space and a few letters."""
+    tokens = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = (
+        "Ġ" + "".join(letters)
+        for length in itertools.count(1)
+        for letters in itertools.product(string.ascii_lowercase, repeat=length)
+    )
+    merged = list(itertools.islice(words, vocab_size - len(tokens)))
+    vocab = {token: index for index, token in enumerate(tokens + merged)}
+    tokenizer = Tokenizer(models.BPE(vocab, [(word[:-1], word[-1]) for word in merged]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token=SPECIAL_TOKENS[END_ID],
+        pad_token=SPECIAL_TOKENS[0],
+        chat_template=CHAT_TEMPLATE,
+    )
