@@ -1,0 +1,141 @@
+"""The plain records that pass between datasets, engines, clients and metrics."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from inferlab.options import RequestOptions
+from inferlab.tokenizer import Tokenizer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A prompt that is a conversation: messages with a `role` and a `content`."""
+
+    messages: list[dict[str, str]]
+
+
+# Ids may be any sequence, so a large dataset can yield one that makes its ids only when they are read.
+Prompt = str | Chat | Sequence[int]
+
+
+@dataclass(frozen=True)
+class DatasetContext:
+    """What a dataset may know of the measurement."""
+
+    seed: int
+    tokenizer: Tokenizer
+    context_len: int | None = None  # the room for a prompt and its output; None if no limit is known
+    salt: int = 0  # mix it into made-up tokens: it is new each time that a cache cannot be emptied
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt to send. A dataset sets the first four fields at most."""
+
+    prompt: Prompt
+    output_len: int
+    arrival_s: float | None = None
+    prefers_ignore_eos: bool = False  # the default of `request.ignore_eos`
+    options: RequestOptions = field(default_factory=RequestOptions)
+    meant_tokens: int | None = None  # set by a client that turns ids into text: the length that was meant
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of a request's answers."""
+
+    text: str = ""
+    token_ids: Sequence[int] = ()  # if the engine gave them
+    chunk_times_s: Sequence[float] = ()  # when each chunk with a token came; none if not streamed
+    finish_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    """What became of one request.
+
+    A client gives times by `time.perf_counter()`. Metrics see them counted from the start of the load.
+    """
+
+    sent_s: float
+    finished_s: float
+    choices: Sequence[Choice] = ()
+    prompt_tokens: int | None = None  # these three as the engine counted them
+    cached_tokens: int | None = None
+    output_tokens: int | None = None  # of all choices
+    error: str | None = None
+    # The load generator fills in the rest.
+    index: int = 0
+    scheduled_s: float = 0.0  # when it was due; with no timed arrivals, when a slot came free for it
+    output_len: int = 0  # as asked for, per choice
+    expected_prompt_tokens: int | None = None
+
+    @property
+    def first_token_s(self) -> float | None:
+        return min((choice.chunk_times_s[0] for choice in self.choices if choice.chunk_times_s), default=None)
+
+    def row(self) -> dict[str, Any]:
+        """The record as a line of requests.jsonl. An output is its text or, if it has none, its ids."""
+        return {
+            "index": self.index,
+            "scheduled_s": self.scheduled_s,
+            "sent_s": self.sent_s,
+            "first_token_s": self.first_token_s,
+            "finished_s": self.finished_s,
+            "expected_prompt_tokens": self.expected_prompt_tokens,
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
+            "output_tokens": self.output_tokens,
+            "outputs": [choice.text or list(choice.token_ids) or "" for choice in self.choices],
+            "error": self.error,
+        }
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What an engine is told when it starts."""
+
+    model: str
+    log_path: Path  # where to append its output
+    in_process: bool = False  # whether the client needs `Handle.engine` rather than `Handle.url`
+
+
+@dataclass(frozen=True)
+class Handle:
+    """A running engine."""
+
+    model: str  # the name that requests carry
+    context_len: int | None = None
+    extensions: frozenset[str] = frozenset()  # those of inferlab's own request fields that it obeys
+    reset_cache: Callable[[], bool] | None = None  # empties the prefix cache, and says whether it could
+    url: str | None = None  # without /v1
+    api_key: str | None = field(default=None, repr=False)
+    engine: Any = None  # the in-process object
+    pid: int | None = None  # if it runs on this machine
+    facts: Mapping[str, str] = field(default_factory=dict)  # device, device_name, backend, dtype, weights
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished load, as a metric sees it."""
+
+    records: Sequence[Record]
+    options: RequestOptions
+    handle: Handle
+    note: Callable[[str], None]  # tells the user why a figure is missing
+    watched: Any = None  # what this metric's own `watch` yielded
+
+    @property
+    def completed(self) -> list[Record]:
+        """The records of the requests that succeeded."""
+        return [record for record in self.records if record.error is None]
+
+    @property
+    def duration_s(self) -> float:
+        """From the first send to the last answer."""
+        return max(r.finished_s for r in self.records) - min(r.sent_s for r in self.records)

@@ -1,0 +1,147 @@
+"""The client's tokenizer. It reads tokenizer.json itself, as transformers' classes take seconds to import."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from inferlab.errors import ConfigError
+
+FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.jinja", "config.json"]
+FILES += ["vocab.*", "merges.txt"]
+
+
+class TokenizerUnknown(Exception):
+    """The tokenizer was used before the engine had named its model."""
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template, loaded on first use from a folder or the hub."""
+
+    def __init__(self, name: str | None) -> None:
+        self.name = name
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Only the batch call lets go of the GIL, which the event loop needs meanwhile.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def encode_chat(self, messages: Sequence[dict[str, str]], **template_options: Any) -> list[int]:
+        """The ids of a conversation in the chat template, up to where the assistant's answer begins."""
+        from jinja2 import TemplateError
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        if self._chat_template is None:
+            raise ConfigError(f"'{self.name}' has no chat template. Use client=completions with plain text.")
+        try:
+            texts, _ = render_jinja_template(
+                [list(messages)],
+                chat_template=self._chat_template,
+                **{"add_generation_prompt": True, **self._named_tokens, **template_options},
+            )
+        except TemplateError as error:
+            raise ConfigError(f"the chat template of '{self.name}' refuses a prompt: {error}") from error
+        return self.encode(texts[0], add_special_tokens=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without special tokens."""
+        text: str = self._backend.decode_batch([list(ids)])[0]
+        return text
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """The size of the vocabulary, not counting tokens that were added to it."""
+        size: int = self._backend.get_vocab_size(with_added_tokens=False)
+        return size
+
+    @cached_property
+    def ordinary_ids(self) -> list[int]:
+        """Every id of the vocabulary that is no special token."""
+        added = self._backend.get_added_tokens_decoder()
+        special = {id_ for id_, token in added.items() if token.special}
+        special |= {self._backend.token_to_id(token) for token in self._named_tokens.values()}
+        return sorted(set(self._backend.get_vocab(with_added_tokens=False).values()) - special)
+
+    @cached_property
+    def added_ids(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before a text, and those that it puts after."""
+        encoding = self._backend.encode("a")
+        own = [place for place, special in enumerate(encoding.special_tokens_mask) if not special]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    @cached_property
+    def on_disk(self) -> bool:
+        """Whether it can be had with no download."""
+        folder = self._find(download=False)
+        return folder is not None and any(
+            (folder / name).is_file() for name in ("tokenizer.json", "vocab.json")
+        )
+
+    @cached_property
+    def _folder(self) -> Path:
+        folder = self._find(download=not self.on_disk)
+        if folder is None:
+            raise self._missing("it is no folder, and the hub did not give it")
+        return folder
+
+    @cached_property
+    def _backend(self) -> Any:
+        import tokenizers
+
+        file = self._folder / "tokenizer.json"
+        try:
+            if file.is_file():
+                backend = tokenizers.Tokenizer.from_file(str(file))
+            else:
+                from transformers import AutoTokenizer
+
+                backend = AutoTokenizer.from_pretrained(self._folder).backend_tokenizer
+        except Exception as error:  # tokenizers raises no narrower type
+            raise self._missing(str(error).strip().partition("\n")[0]) from error
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        files = [self._folder / "special_tokens_map.json", self._folder / "tokenizer_config.json"]
+        return {k: v for file in files if file.is_file() for k, v in json.loads(file.read_bytes()).items()}
+
+    @cached_property
+    def _named_tokens(self) -> dict[str, str]:
+        """`bos_token` and its kin."""
+        return {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in self._config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+
+    @cached_property
+    def _chat_template(self) -> str | None:
+        file = self._folder / "chat_template.jinja"
+        template = file.read_text(encoding="utf-8") if file.is_file() else self._config.get("chat_template")
+        if isinstance(template, list):
+            return {named["name"]: named["template"] for named in template}.get("default")
+        return template
+
+    def _find(self, *, download: bool) -> Path | None:
+        if self.name is None:
+            raise TokenizerUnknown
+        if (folder := Path(self.name).expanduser()).is_dir():
+            return folder
+        from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+        try:
+            if download:
+                return Path(snapshot_download(self.name, allow_patterns=FILES))
+            cached = try_to_load_from_cache(self.name, "tokenizer_config.json")
+        except (OSError, ValueError):
+            return None
+        return Path(cached).parent if isinstance(cached, str) else None
+
+    def _missing(self, cause: str) -> ConfigError:
+        return ConfigError(
+            f"the tokenizer '{self.name}' cannot be loaded: {cause}. Set tokenizer= to the model's hub name "
+            "or folder, or use dataset=prompts, which needs none."
+        )

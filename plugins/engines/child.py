@@ -1,0 +1,92 @@
+"""Runs a server as a child process that never outlives the run."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from inferlab import ConfigError, EngineError, Handle, Launch
+from inferlab.plugins.engines.routes import attach, is_ready
+
+WATCHDOG = Path(__file__).with_name("watchdog.py")
+LOG_TAIL_LINES = 8
+
+
+class ChildExited(EngineError):
+    """The server ended before it was ready."""
+
+    def __init__(self, program: str, status: int, output: str) -> None:
+        tail = "\n".join(output.strip().splitlines()[-LOG_TAIL_LINES:])
+        super().__init__(f"{program} ended with status {status} before it was ready. Its log ends:\n{tail}")
+        self.status = status
+        self.output = output
+
+
+@contextmanager
+def serve(
+    argv: Sequence[str],
+    url: str,
+    launch: Launch,
+    *,
+    env: Mapping[str, str] | None = None,
+    api_key: str | None = None,
+    timeout_s: float = 1800,
+) -> Iterator[Handle]:
+    """Run `argv` until the block ends, and yield its handle once it answers at `url`."""
+    if is_ready(url, api_key):
+        raise EngineError(f"another server already answers at {url}. Stop it, or use engine=remote.")
+    launch.log_path.parent.mkdir(parents=True, exist_ok=True)
+    log_start = launch.log_path.stat().st_size if launch.log_path.exists() else 0
+    with _guarded(argv, env or {}, launch.log_path) as process:
+        deadline = time.monotonic() + timeout_s
+        while not is_ready(url, api_key):
+            if (status := process.poll()) is not None:
+                raise ChildExited(
+                    argv[0], status, launch.log_path.read_bytes()[log_start:].decode(errors="replace")
+                )
+            if time.monotonic() > deadline:
+                raise EngineError(f"{argv[0]} did not answer at {url} in {timeout_s:g} s. See engine.log.")
+            time.sleep(0.05)
+        yield replace(attach(url, launch.model, api_key, any_name=True), pid=process.pid)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def _guarded(
+    argv: Sequence[str], env: Mapping[str, str], log_path: Path
+) -> Iterator[subprocess.Popen[bytes]]:
+    # Both get sessions of their own, so that a Ctrl-C or a kill aimed at the run's group spares the watchdog.
+    watch = [sys.executable, "-P", str(WATCHDOG)]
+    with subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
+        assert watchdog.stdin is not None
+        with log_path.open("ab") as log:
+            try:
+                process = subprocess.Popen(
+                    argv,
+                    env={**os.environ, **env},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise ConfigError(
+                    f"cannot run '{argv[0]}': {error.strerror}. Install it, or give its path in engine.argv."
+                ) from error
+        try:
+            os.write(watchdog.stdin.fileno(), b"%d\n" % process.pid)
+            yield process
+        finally:
+            watchdog.communicate(b"stop\n")
+            process.kill()  # in case the watchdog itself was killed
+            process.wait()
