@@ -32,6 +32,8 @@ class Beams:
     """A beam search, as wide as its job's `n`."""
 
     length_penalty: float = 1.0
+    # The model's end tokens, ignored or not: one in the last place adds nothing to a beam's length.
+    model_end_ids: frozenset[int] = frozenset()
     screen: Screen | None = None
 
 
@@ -42,7 +44,7 @@ class Job:
     id: int
     prompt: list[int]
     max_tokens: int  # 0 only scores the prompt
-    search: Sampling | Beams = Sampling()
+    search: Sampling | Beams = field(default_factory=Sampling)
     n: int = 1
     end_ids: frozenset[int] = frozenset()  # the model's end tokens, unless ignored, and the stop ids
     logprobs: int | None = None  # how many alternatives to report beside each token

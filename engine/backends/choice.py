@@ -1,0 +1,55 @@
+"""Turns `auto` into the device, number type and backend that suit this machine."""
+
+import re
+
+import torch
+
+from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.errors import SetupError
+from inferlab.engine.model.shape import Shape
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        raise SetupError(f"device must be auto, cpu, cuda or cuda:N, not '{name}'")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        build = "" if torch.version.cuda else ", and was built without CUDA"
+        raise SetupError(
+            f"device is '{name}', but torch {torch.__version__} sees {count} CUDA GPUs{build}. "
+            "Set device=cpu to run without one."
+        )
+    return torch.device("cuda", index)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    # Without instructions of its own, bfloat16 is emulated and slower than float32.
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def choose_backend(
+    kernels: str, shape: Shape, device: torch.device, dtype: torch.dtype
+) -> tuple[PlainBackend, tuple[str, ...]]:
+    """The fastest backend that works here, and what to tell the user if that is the plain one."""
+    if kernels == "plain":
+        return PlainBackend(shape, device, dtype), ()
+    try:
+        if device.type == "cuda":
+            from inferlab.engine.backends.cuda.backend import CudaBackend
+
+            return CudaBackend(shape, device, dtype), ()
+        from inferlab.engine.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(shape, device, dtype), ()
+    except (ImportError, NotImplementedError) as reason:
+        note = f"The engine runs on plain PyTorch operators, which is slower: {reason}"
+        return PlainBackend(shape, device, dtype), (note,)

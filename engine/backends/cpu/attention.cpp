@@ -1,0 +1,233 @@
+// Attention straight over the pages. First each tile of queries reads its pages, a share of them per
+// thread; then each token merges those shares with its own trail.
+#include <algorithm>
+#include <vector>
+
+#include "vector.h"
+
+namespace {
+
+constexpr int PAGE = 16;
+constexpr int KEYS_AT_ONCE = 6 * PAGE;
+constexpr float NOTHING = -1e30f;  // finite, so that two of them can be subtracted
+
+struct Sizes { long heads, kv_heads, head_dim, slots, group; };
+
+// Softmax in progress for some queries: their largest score, the sum of weights, and the weighted values.
+struct Running {
+  float* memory;
+  long head_dim;
+  float* values(long row) const { return memory + row * (head_dim + LANES); }
+  float& top(long row) const { return values(row)[head_dim]; }
+  float& total(long row) const { return values(row)[head_dim + 1]; }
+  Running from(long row) const { return {values(row), head_dim}; }
+  void clear(long row) const {
+    std::fill_n(values(row), head_dim + 2, 0.f);
+    top(row) = NOTHING;
+  }
+};
+
+// One token's group of heads against up to a page's worth of keys, by dot products.
+template <class T>
+INLINE void attend_few(const Sizes& n, const T* queries, const T* keys, const T* values, const long* offsets,
+                       int count, Running state) {
+  const float scale = 1 / std::sqrt(float(n.head_dim));
+  for (int head = 0; head < n.group; head++) {
+    const T* query = queries + head * n.head_dim;
+    float weights[PAGE], top = state.top(head);
+    for (int key = 0; key < count; key += 4) {
+      Floats dots[4] = {};
+      for (int d = 0; d < n.head_dim; d += LANES)
+        for (int i = 0; i < 4; i++) dots[i] += load(query + d) * load(keys + offsets[key + i] + d);
+      for (int i = 0; i < 4; i++) weights[key + i] = sum(dots[i]) * scale;
+    }
+    std::fill(weights + count, weights + PAGE, NOTHING);
+    for (int key = 0; key < count; key++) top = std::max(top, weights[key]);
+    Floats total = {}, kept = exponential(splat(state.top(head) - top));
+    for (int key = 0; key < PAGE; key += LANES) {
+      store(weights + key, exponential(load(weights + key) - top));
+      total += load(weights + key);
+    }
+    state.top(head) = top;
+    state.total(head) = state.total(head) * kept[0] + sum(total);
+    for (int d = 0; d < n.head_dim; d += LANES) {
+      Floats sums[4] = {load(state.values(head) + d) * kept};
+      for (int key = 0; key < count; key += 4)
+        for (int i = 0; i < 4; i++) sums[i] += weights[key + i] * load(values + offsets[key + i] + d);
+      store(state.values(head) + d, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+  }
+}
+
+// The same over keys `begin` to `end`, which lie in the slots that `slot_of` gives.
+template <class T, class F>
+void attend_token(const Sizes& n, const T* queries, const T* keys, const T* values, int begin, int end,
+                  F slot_of, Running state) {
+  for (int first = begin; first < end; first += PAGE) {
+    long offsets[PAGE];
+    for (int i = 0; i < PAGE; i++) {
+      offsets[i] = slot_of(std::min(first + i, end - 1)) * n.head_dim;
+      long later = slot_of(std::min(first + i + PAGE, end - 1)) * n.head_dim;
+      for (int d = 0; d < n.head_dim; d += 64 / sizeof(T)) {
+        __builtin_prefetch(keys + later + d, 0, 2);
+        __builtin_prefetch(values + later + d, 0, 2);
+      }
+    }
+    attend_few(n, queries, keys, values, offsets, std::min(PAGE, end - first), state);
+  }
+}
+
+// TILE_COLUMNS queries side by side in the lanes, so that softmax needs no sum across a vector.
+struct Columns {
+  Floats top[2], total[2];
+  Ints visible[2];
+  int fewest_visible, most_visible;
+  float *queries, *values;  // each [head_dim][TILE_COLUMNS]
+};
+
+// Those queries against `count` keys and values, as two matrix products.
+void attend_columns(Columns& c, int head_dim, const float* keys, const float* values, int first, int count) {
+  Floats scores[KEYS_AT_ONCE][2], top[2] = {c.top[0], c.top[1]}, kept[2];
+  for_each_tile(count, [&](auto height, int key) {
+    Floats tile[height][2] = {};
+    multiply_tile<height>(tile, keys + key * head_dim, head_dim, 1, c.queries, head_dim);
+#pragma GCC unroll 16
+    for (int i = 0; i < height; i++) scores[key + i][0] = tile[i][0], scores[key + i][1] = tile[i][1];
+  });
+  for (int key = std::max(c.fewest_visible - first, 0); key < count; key++)
+    for (int half : {0, 1})
+      scores[key][half] = first + key < c.visible[half] ? scores[key][half] : splat(-INFINITY);
+  for (int key = 0; key < count; key++)
+    for (int half : {0, 1}) top[half] = larger(top[half], scores[key][half]);
+  for (int half : {0, 1}) {
+    Floats total = {};
+    for (int key = 0; key < count; key++) total += scores[key][half] = exponential(scores[key][half] - top[half]);
+    kept[half] = exponential(c.top[half] - top[half]);
+    c.total[half] = c.total[half] * kept[half] + total;
+    c.top[half] = top[half];
+  }
+  for_each_tile(head_dim, [&](auto height, int d) {
+    Floats tile[height][2] = {};
+    multiply_tile<height>(tile, values + d, 1, head_dim, (const float*)scores, count);
+#pragma GCC unroll 16
+    for (int i = 0; i < height; i++)
+      for (int half : {0, 1}) {
+        float* out = c.values + (d + i) * TILE_COLUMNS + half * LANES;
+        store(out, load(out) * kept[half] + tile[i][half]);
+      }
+  });
+}
+
+// A tile of tokens against keys `begin` to `end` of its pages, each of which is read once for all of them.
+template <class T>
+void attend_tile(const Sizes& n, const T* queries, const int* visible, int tokens, const T* keys,
+                 const T* values, const int* pages, int begin, int end, Running state) {
+  const long rows = tokens * n.group, dim = n.head_dim, panel = dim * TILE_COLUMNS;
+  const float scale = 1 / std::sqrt(float(dim));
+  std::vector<Columns> blocks((rows + TILE_COLUMNS - 1) / TILE_COLUMNS);
+  thread_local std::vector<Floats> scratch;
+  scratch.assign((2 * panel * blocks.size() + 2 * KEYS_AT_ONCE * dim) / LANES, Floats{});
+  float *near_keys = (float*)scratch.data(), *near_values = near_keys + KEYS_AT_ONCE * dim;
+
+  for (long row = 0; row < rows; row++) {
+    Columns& c = blocks[row / TILE_COLUMNS];
+    long column = row % TILE_COLUMNS, token = row / n.group;
+    if (column == 0) {
+      c.top[0] = c.top[1] = splat(NOTHING);
+      c.fewest_visible = visible[token];
+      c.queries = near_values + KEYS_AT_ONCE * dim + row / TILE_COLUMNS * 2 * panel;
+      c.values = c.queries + panel;
+    }
+    c.most_visible = c.visible[column / LANES][column % LANES] = visible[token];
+    const T* query = queries + (token * n.heads + row % n.group) * dim;
+    for (int d = 0; d < dim; d++) c.queries[d * TILE_COLUMNS + column] = scalar(query[d]) * scale;
+  }
+  for (int first = begin; first < end; first += KEYS_AT_ONCE) {
+    int count = std::min(KEYS_AT_ONCE, end - first);
+    for (int key = 0; key < count; key += PAGE) {
+      long page = pages[(first + key) / PAGE] * dim * PAGE;
+      for (int at = 0; at < PAGE * dim; at += LANES) {
+        store(near_keys + key * dim + at, load(keys + page + at));
+        store(near_values + key * dim + at, load(values + page + at));
+      }
+    }
+    for (Columns& c : blocks)
+      if (c.most_visible > first)
+        attend_columns(c, dim, near_keys, near_values, first, std::min(count, c.most_visible - first));
+  }
+  for (long row = 0; row < rows; row++) {
+    const Columns& c = blocks[row / TILE_COLUMNS];
+    long column = row % TILE_COLUMNS;
+    for (int d = 0; d < dim; d++) state.values(row)[d] = c.values[d * TILE_COLUMNS + column];
+    state.top(row) = c.top[column / LANES][column % LANES];
+    state.total(row) = c.total[column / LANES][column % LANES];
+  }
+}
+
+INLINE void merge(Running into, Running other, long row) {
+  float top = std::max(into.top(row), other.top(row));
+  float mine = std::exp(into.top(row) - top), theirs = std::exp(other.top(row) - top);
+  for (int d = 0; d < into.head_dim; d += LANES)
+    store(into.values(row) + d, load(into.values(row) + d) * mine + load(other.values(row) + d) * theirs);
+  into.total(row) = into.total(row) * mine + other.total(row) * theirs;
+  into.top(row) = top;
+}
+
+}  // namespace
+
+extern "C" void attend(long threads, long is_bfloat, const void* all_queries, const void* cache, void* all_out,
+                       const int* tile_count, const int* tiles, const int* pages, const int* visible,
+                       const int* trail_lengths, const int* seats, const int* trails, long trail_capacity,
+                       long tokens, long heads, long kv_heads, long head_dim, long slots) {
+  const Sizes n = {heads, kv_heads, head_dim, slots, heads / kv_heads};
+  // Split the keys only where the tiles alone would leave threads idle.
+  const long shares = std::clamp(3 * threads / (*tile_count * kv_heads), 1L, 16L);
+  thread_local std::vector<float> memory;
+  memory.resize(std::max<size_t>(memory.size(), shares * tokens * heads * (head_dim + LANES)));
+  const Running all = {memory.data(), head_dim};
+  auto state_of = [&](long share, long kv_head, long token) {
+    return all.from(((share * kv_heads + kv_head) * tokens + token) * n.group);
+  };
+
+  with_type(is_bfloat, [&](auto type) {
+    using T = ELEMENT(type);
+    auto keys_of = [&](long kv_head) { return (const T*)cache + kv_head * slots * head_dim; };
+    auto start_of = [&](long kv_head, long token) { return (token * heads + kv_head * n.group) * head_dim; };
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for collapse(3) schedule(dynamic)
+      for (long tile = *tile_count - 1; tile >= 0; tile--)  // a prompt's last tiles take longest
+        for (long kv_head = 0; kv_head < kv_heads; kv_head++)
+          for (long share = 0; share < shares; share++) {
+            const int first = tiles[3 * tile], count = tiles[3 * tile + 1], *own = pages + tiles[3 * tile + 2];
+            const int length = visible[first + count - 1], each = (length / PAGE / shares + 1) * PAGE;
+            const int begin = share * each, end = std::min(length, begin + each);
+            const T* queries = (const T*)all_queries + start_of(kv_head, first);
+            const T *keys = keys_of(kv_head), *values = keys_of(kv_heads + kv_head);
+            const Running state = state_of(share, kv_head, first);
+            if (count > 1 || n.group >= LANES) {
+              attend_tile(n, queries, visible + first, count, keys, values, own, begin, end, state);
+              continue;
+            }
+            for (int head = 0; head < n.group; head++) state.clear(head);
+            auto slot_of = [&](int key) { return long(own[key / PAGE]) * PAGE + key % PAGE; };
+            attend_token(n, queries, keys, values, begin, end, slot_of, state);
+          }
+#pragma omp for collapse(2) schedule(guided)
+      for (long kv_head = 0; kv_head < kv_heads; kv_head++)
+        for (long token = 0; token < tokens; token++) {
+          const Running state = state_of(0, kv_head, token);
+          const int* trail = trails + seats[token] * trail_capacity;
+          attend_token(n, (const T*)all_queries + start_of(kv_head, token), keys_of(kv_head),
+                       keys_of(kv_heads + kv_head), 0, trail_lengths[token],
+                       [&](int key) { return long(trail[key]); }, state);
+          for (int head = 0; head < n.group; head++) {
+            for (long share = 1; share < shares; share++) merge(state, state_of(share, kv_head, token), head);
+            T* out = (T*)all_out + start_of(kv_head, token) + head * head_dim;
+            const float inverse = 1 / state.total(head);
+            for (int d = 0; d < head_dim; d += LANES) store(out + d, load(state.values(head) + d) * inverse);
+          }
+        }
+    }
+  });
+}

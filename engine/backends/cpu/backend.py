@@ -1,0 +1,105 @@
+"""The CPU backend: calls into the C++ kernels beside this file."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from inferlab.engine.backends.cpu.build import load_kernels
+from inferlab.engine.backends.plain import Candidates, Linear, PlainBackend
+from inferlab.engine.batch import Batch
+from inferlab.engine.model.shape import Shape
+
+QUERIES_PER_TILE = 192  # their scratch stays in the L2 cache
+
+
+class CpuBackend(PlainBackend):
+    name = "cpu"
+
+    def __init__(
+        self, shape: Shape, device: torch.device, dtype: torch.dtype, kernels: ctypes.CDLL | None = None
+    ) -> None:
+        super().__init__(shape, device, dtype)
+        if dtype == torch.float16:
+            raise NotImplementedError("its CPU kernels take float32 and bfloat16, not float16.")
+        self._kernels = kernels or load_kernels()
+        self._lanes: int = self._kernels.lanes()
+        if any(size % self._lanes for size in (shape.width, shape.feed_forward, shape.head_dim // 2)):
+            raise NotImplementedError(
+                f"its CPU kernels need the model's widths and half its head size to be multiples of {self._lanes}."
+            )
+        self._threads = torch.get_num_threads()
+        self.tile_tokens = max(QUERIES_PER_TILE // shape.group, 1)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        if self.dtype == torch.bfloat16:
+            return self._onednn_linear(weight, bias)
+        outputs, inputs = weight.shape
+        padding = -outputs % (2 * self._lanes)
+        panels = functional.pad(weight, (0, 0, 0, padding)).view(-1, 2, self._lanes, inputs)
+        if weight.dtype == torch.bfloat16:
+            panels = panels.permute(0, 3, 2, 1).contiguous()  # [panels, inputs, lanes, 2]
+        else:
+            panels = panels.permute(0, 3, 1, 2).float().contiguous()  # [panels, inputs, 2, lanes]
+        biases = functional.pad(torch.zeros(outputs) if bias is None else bias.float(), (0, padding))
+
+        def multiply(x: Tensor) -> Tensor:
+            rows = x.shape[0]
+            out = torch.empty(rows, outputs)
+            self._call("linear", panels.dtype, x, panels, biases, out, rows, inputs, outputs)
+            return out
+
+        return multiply
+
+    def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+        out = torch.empty_like(update)
+        self._call("add_norm", self.dtype, update, residual, weight, out, *out.shape, self.shape.norm_eps)
+        return out
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        out = gate_up.new_empty(gate_up.shape[0], self.shape.feed_forward)
+        self._call("gate", self.dtype, gate_up, out, *out.shape)
+        return out
+
+    def rotate_and_store(
+        self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        queries = qkv.new_empty(qkv.shape[0], self.shape.heads, self.shape.head_dim)
+        tensors = qkv, head_norms, rotations, batch.positions, batch.slots, cache, queries
+        self._call("rotate_and_store", self.dtype, *tensors, *self._sizes(qkv, cache), self.shape.norm_eps)
+        return queries
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        out = queries.new_empty(queries.shape[0], self.shape.heads * self.shape.head_dim)
+        pages = batch.tile_count, batch.tiles, batch.pages, batch.visible
+        trails = batch.trail_lengths, batch.seats, batch.trails, batch.trails.shape[1]
+        self._call("attend", self.dtype, queries, cache, out, *pages, *trails, *self._sizes(queries, cache))
+        return out
+
+    def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
+        found = Candidates(torch.empty(len(logits), most, dtype=torch.int32), torch.empty(len(logits), most))
+        self._call("candidates", self.dtype, logits, counts, found.ids, found.logprobs, *logits.shape, most)
+        return found
+
+    def _onednn_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """oneDNN uses the processor's bfloat16 instructions. Packing once saves it a copy on every call."""
+        if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            return super().linear(weight, bias)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(self.dtype), None)
+        bias = None if bias is None else bias.to(self.dtype)
+        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+
+    def _sizes(self, rows: Tensor, cache: Tensor) -> tuple[int, ...]:
+        return rows.shape[0], self.shape.heads, self.shape.kv_heads, self.shape.head_dim, cache.shape[2]
+
+    def _call(self, kernel: str, dtype: torch.dtype, *arguments: Tensor | int | float | None) -> None:
+        """Kernels take contiguous tensors by address, and every other argument as a long or a double."""
+        getattr(self._kernels, kernel)(
+            *[
+                ctypes.c_double(value)
+                if type(value) is float
+                else ctypes.c_long(value.data_ptr() if isinstance(value, Tensor) else int(value or 0))
+                for value in (self._threads, dtype == torch.bfloat16, *arguments)
+            ]
+        )

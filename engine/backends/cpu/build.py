@@ -1,0 +1,44 @@
+"""Compiles the C++ kernels for this very processor on first use, and keeps the result."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+SOURCES = Path(__file__).parent
+FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC")
+
+
+def load_kernels(target: str = "-march=native") -> ctypes.CDLL:
+    """Raises NotImplementedError, with the cause, where they cannot be built."""
+    compiler = [os.environ.get("CXX", "c++"), target, *FLAGS]
+    try:
+        # The compiler's own macros name its version and every instruction set that it will use.
+        macros = _run([*compiler, "-E", "-dM", "-x", "c++", os.devnull])
+        sources = [path.read_bytes() for path in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")])]
+        digest = hashlib.sha256(b"".join([*sorted(macros.split(b"\n")), *sources, repr(FLAGS).encode()]))
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inferlab"
+        library = folder / f"kernels-{digest.hexdigest()[:16]}.so"
+        if not library.exists():
+            _build(compiler, library)
+        return ctypes.CDLL(str(library))
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise NotImplementedError(
+            f"its CPU kernels could not be built ({error}). Install a C++17 compiler with OpenMP, "
+            "such as g++, or name one in CXX."
+        ) from error
+
+
+def _build(compiler: list[str], library: Path) -> None:
+    library.parent.mkdir(parents=True, exist_ok=True)
+    # Moved into place whole, as several engines may start at once.
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        built = Path(scratch) / library.name
+        _run([*compiler, "-shared", "-o", str(built), *map(str, sorted(SOURCES.glob("*.cpp")))])
+        built.replace(library)
+
+
+def _run(command: list[str]) -> bytes:
+    return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout

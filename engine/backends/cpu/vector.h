@@ -1,0 +1,120 @@
+// Vectors of floats as wide as this processor's, and the register tile that all matrix products share.
+// The compiler's vector extensions turn one source into AVX-512, AVX2, SSE or NEON.
+#pragma once
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, TILE_ROWS = 12;
+#elif defined(__AVX__)
+constexpr int LANES = 8, TILE_ROWS = 6;
+#else
+constexpr int LANES = 4, TILE_ROWS = 6;
+#endif
+constexpr int TILE_COLUMNS = 2 * LANES;  // with TILE_ROWS, this fills the vector registers
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+struct BFloat { uint16_t bits; };
+
+#define INLINE static inline __attribute__((always_inline))
+
+template <class V> INLINE V read(const void* from) { V v; memcpy(&v, from, sizeof v); return v; }
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+template <class T> INLINE T smaller(T a, T b) { return a < b ? a : b; }
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Floats load(const BFloat* from) {
+  return (Floats)(__builtin_convertvector(read<Halves>(from), Words) << 16);
+}
+INLINE void store(float* to, Floats v) { memcpy(to, &v, sizeof v); }
+INLINE void store(BFloat* to, Floats v) {  // rounds to nearest even
+  Words bits = (Words)v;
+  Halves halves = __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, Halves);
+  memcpy(to, &halves, sizeof halves);
+}
+INLINE float scalar(float x) { return x; }
+INLINE float scalar(BFloat x) { uint32_t bits = uint32_t(x.bits) << 16; return read<float>(&bits); }
+
+INLINE float sum(Floats v) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four four = read<Four>(&v);
+  for (int at = 4; at < LANES; at += 4) four += read<Four>((const float*)&v + at);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+INLINE float largest(Floats v) {
+  float best = v[0];
+  for (int lane = 1; lane < LANES; lane++) best = v[lane] > best ? v[lane] : best;
+  return best;
+}
+
+// e^x to within a few units in the last place: 2^n times a Taylor series on what is left. 0 below e^-87.
+INLINE Floats exponential(Floats x) {
+  const float ROUND = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+  Floats shifted = x * 1.44269504f + ROUND, n = shifted - ROUND;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats series = splat(1.f / 720);
+  series = series * r + 1.f / 120;
+  series = series * r + 1.f / 24;
+  series = series * r + 1.f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.f;
+  series = series * r + 1.f;
+  Floats result = (Floats)((Words)series + ((Words)shifted << 23));
+  return x > -87.f ? result : Floats{};
+}
+
+// One row of a panel, which is TILE_COLUMNS wide. In bfloat16 the two vectors are interleaved, so that
+// a shift and a mask widen them.
+INLINE void load_pair(const float* from, Floats& low, Floats& high) {
+  low = load(from);
+  high = load(from + LANES);
+}
+INLINE void load_pair(const BFloat* from, Floats& low, Floats& high) {
+  Words both = read<Words>(from);
+  low = (Floats)(both << 16);
+  high = (Floats)(both & 0xffff0000);
+}
+
+// tile[i][:] += sum over k of a[i * row_step + k * k_step] * panel[k][:]
+template <int ROWS, bool PREFETCH = false, class P>
+INLINE void multiply_tile(Floats (&tile)[ROWS][2], const float* a, long row_step, long k_step, const P* panel,
+                          int depth, const P* upcoming = nullptr) {
+#pragma GCC unroll 4
+  for (long k = 0; k < depth; k++) {
+    Floats low, high;
+    load_pair(panel + k * TILE_COLUMNS, low, high);
+    if (PREFETCH) __builtin_prefetch(upcoming + k * TILE_COLUMNS, 0, 2);
+#pragma GCC unroll 16
+    for (int i = 0; i < ROWS; i++) {
+      float x = a[i * row_step + k * k_step];
+      tile[i][0] += x * low;
+      tile[i][1] += x * high;
+    }
+  }
+}
+
+// Calls run(rows as a constant, first row) over `count` rows, in tiles of nearly equal height.
+template <int ROWS = TILE_ROWS, class F> INLINE void with_height(int height, int first, F&& run) {
+  if (height == ROWS) run(std::integral_constant<int, ROWS>(), first);
+  else if constexpr (ROWS > 1) with_height<ROWS - 1>(height, first, run);
+}
+template <class F> INLINE void for_each_tile(int count, F&& run) {
+  for (int first = 0, tiles = (count + TILE_ROWS - 1) / TILE_ROWS; tiles; tiles--) {
+    int height = (count - first + tiles - 1) / tiles;
+    with_height(height, first, run);
+    first += height;
+  }
+}
+
+// Calls run(a null pointer of the element type).
+template <class F> INLINE void with_type(long is_bfloat, F&& run) {
+  if (is_bfloat) run((BFloat*)nullptr);
+  else run((float*)nullptr);
+}
+#define ELEMENT(pointer) std::remove_pointer_t<decltype(pointer)>

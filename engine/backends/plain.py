@@ -1,0 +1,137 @@
+"""The backend's interface, written with PyTorch's own operators.
+
+It runs on any device, and is the twin that every faster backend is tested against.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from inferlab.engine.batch import Batch
+from inferlab.engine.cache.pages import pages_for
+from inferlab.engine.jobs import PAGE_TOKENS
+from inferlab.engine.model.shape import Shape
+
+Linear = Callable[[Tensor], Tensor]
+SEARCH_FIELDS = 6
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Each row's likeliest next tokens, in no promised order, and then -inf to fill the row."""
+
+    ids: Tensor  # [rows, most], int32
+    logprobs: Tensor  # [rows, most], float32
+
+
+class PlainBackend:
+    name = "plain"
+    tile_tokens = 256
+    # Whether no operation waits for the device, so that steps can be queued ahead and replayed as graphs.
+    queues_ahead = False
+
+    def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
+        self.shape = shape
+        self.device = device
+        self.dtype = dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """The layer for a weight of [outputs, inputs], which comes in the checkpoint's own type."""
+        bias = None if bias is None else bias.to(self.dtype)
+        return partial(functional.linear, weight=weight.to(self.dtype), bias=bias)
+
+    def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+        """Add `update` to `residual` in place, and return the RMS norm of the sum."""
+        residual += update
+        return self._norm(residual, weight)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def rotate_and_store(
+        self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        """Store the tokens' keys and values in `cache`, and return their queries.
+
+        head_norms: [2, head_dim], for queries and keys. rotations: [positions, head_dim], cosines then
+        sines. cache: [2, kv_heads, slots, head_dim]. Returns [tokens, heads, head_dim].
+        """
+        shape = self.shape
+        heads = qkv.view(len(qkv), -1, shape.head_dim)
+        queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        if head_norms is not None:
+            queries, keys = self._norm(queries, head_norms[0]), self._norm(keys, head_norms[1])
+        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+
+        def rotate(vectors: Tensor) -> Tensor:
+            low, high = vectors.chunk(2, dim=-1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(self.dtype)
+
+        cache[:, :, batch.slots] = torch.stack([rotate(keys), values]).transpose(1, 2)
+        return rotate(queries)
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        """Each token's attention over the pages that it sees and its trail: [tokens, heads * head_dim]."""
+        out = torch.zeros_like(queries)
+        paged = cache.unflatten(2, (-1, PAGE_TOKENS))
+        visible, trail_lengths = batch.visible.tolist(), batch.trail_lengths.tolist()
+        for first, count, start in batch.tiles[: int(batch.tile_count)].tolist():
+            rows = slice(first, first + count)
+            pages = batch.pages[start : start + pages_for(visible[first + count - 1])]
+            shared = paged.index_select(2, pages).flatten(2, 3)  # [2, kv_heads, keys, head_dim]
+            seen = torch.arange(shared.shape[2], device=self.device) < batch.visible[rows, None]
+            if trail_lengths[first]:
+                own = cache[:, :, batch.trails[batch.seats[rows], : trail_lengths[first]]]
+                out[rows] = self._attend_as_beams(queries[rows], shared[:, :, : visible[first]], own)
+            else:
+                out[rows] = functional.scaled_dot_product_attention(
+                    queries[None, rows].transpose(1, 2), shared[:1], shared[1:], seen, enable_gqa=True
+                )[0].transpose(0, 1)
+        return out.flatten(1)
+
+    def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
+        """The `counts[row]` likeliest tokens of each row. No count exceeds `most`, nor that the vocabulary."""
+        best, ids = logits.topk(most)
+        logprobs = best.float() - logits.float().logsumexp(dim=-1, keepdim=True)
+        unwanted = torch.arange(most, device=self.device) >= counts[:, None]
+        return Candidates(ids.int(), logprobs.masked_fill(unwanted, -torch.inf))
+
+    def pick_beams(
+        self, candidates: Candidates, sums: Tensor, searches: Tensor, end_ids: Tensor, total_width: int
+    ) -> tuple[Tensor, Tensor]:
+        """Each search's best candidates that are no end token: their flat places, and their sums.
+
+        sums: [rows]. searches: [searches, 6]: first row, row count, first pick, width, start in `end_ids`,
+        count there. Where too few candidates are left, a pick's sum is -inf.
+        """
+        most = candidates.ids.shape[1]
+        places = torch.empty(total_width, dtype=torch.int64, device=self.device)
+        picked = torch.full((total_width,), -torch.inf, device=self.device)
+        for first_row, row_count, first_pick, width, ends_start, ends_count in searches.tolist():
+            rows = slice(first_row, first_row + row_count)
+            totals = sums[rows, None] + candidates.logprobs[rows]
+            ends = torch.isin(candidates.ids[rows], end_ids[ends_start : ends_start + ends_count])
+            totals = totals.masked_fill(ends | totals.isnan(), -torch.inf).flatten()
+            best, chosen = totals.topk(min(width, len(totals)))
+            places[first_pick : first_pick + width] = first_row * most
+            places[first_pick : first_pick + len(best)] += chosen
+            picked[first_pick : first_pick + len(best)] = best
+        return places, picked
+
+    def _norm(self, vectors: Tensor, weight: Tensor) -> Tensor:
+        return functional.rms_norm(vectors.float(), weight.shape, weight, self.shape.norm_eps).to(self.dtype)
+
+    def _attend_as_beams(self, queries: Tensor, shared: Tensor, own: Tensor) -> Tensor:
+        """shared: [2, kv_heads, prompt, head_dim]. own: [2, kv_heads, beams, steps, head_dim]."""
+        grouped = queries.unflatten(1, (self.shape.kv_heads, -1)) * self.shape.head_dim**-0.5
+        scores = [torch.einsum("bhgd,hpd->bhgp", grouped, shared[0])]
+        scores.append(torch.einsum("bhgd,hbsd->bhgs", grouped, own[0]))
+        weights = torch.cat(scores, dim=-1).softmax(dim=-1, dtype=torch.float32).to(self.dtype)
+        on_prompt, on_own = weights.split([shared.shape[2], own.shape[3]], dim=-1)
+        out = torch.einsum("bhgp,hpd->bhgd", on_prompt, shared[1])
+        return (out + torch.einsum("bhgs,hbsd->bhgd", on_own, own[1])).flatten(1, 2)

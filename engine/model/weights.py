@@ -1,0 +1,49 @@
+"""Where a decoder's tensors come from: a checkpoint, or a random generator."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from inferlab.engine.errors import SetupError
+
+# Gives the tensor of a name, which must have the given size.
+Weights = Callable[[str, tuple[int, ...]], Tensor]
+
+
+def checkpoint_weights(folder: Path, device: torch.device) -> Weights:
+    index = folder / "model.safetensors.index.json"
+    try:
+        shards = json.loads(index.read_bytes())["weight_map"] if index.exists() else {}
+        files = {}
+        for path in sorted({folder / name for name in shards.values() or ["model.safetensors"]}):
+            with safe_open(path, "pt") as file:
+                files |= dict.fromkeys(file.keys(), path)
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise SetupError(f"the weights in {folder} cannot be read ({error}). Fetch them again.") from error
+
+    def load(name: str, size: tuple[int, ...]) -> Tensor:
+        if name not in files:
+            raise SetupError(f"the weights in {folder} lack {name}, which config.json calls for")
+        with safe_open(files[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != size:
+            raise SetupError(f"{name} in {folder} has size {tuple(tensor.shape)}; config.json says {size}")
+        return tensor.to(device)
+
+    return load
+
+
+def random_weights(device: torch.device, dtype: torch.dtype) -> Weights:
+    """Weights as a model has them before training, the same ones at every start."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def draw(name: str, size: tuple[int, ...]) -> Tensor:
+        if name.endswith("norm.weight"):
+            return torch.ones(size, dtype=dtype, device=device)
+        return (0.02 * torch.randn(size, generator=generator, device=device)).to(dtype)
+
+    return draw

@@ -1,0 +1,189 @@
+"""The host's record of a beam search: who descends from whom, the finished beams, and when to stop.
+
+The device picks the beams (`selection.py`). Nothing here is needed to start the next step.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferlab.engine.cache.pages import pages_for
+from inferlab.engine.cache.prefix import Prefix
+from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Logprob, Update
+from inferlab.engine.search.unit import Piece, Unit
+
+# Beams start over when preempted, so they reserve this many steps, and twice as many as they last got.
+RESERVED_STEPS = 32
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Alternatives = list[list[tuple[int, float]]]
+
+
+@dataclass(frozen=True)
+class BeamStep:
+    """What one step found. A place is an index into the flattened candidates."""
+
+    ids: Ints  # [beams, candidates]
+    logprobs: Floats  # [beams, candidates]; -inf where there is no candidate
+    screened: NDArray[np.bool_] | None  # [beams, candidates]; the screen finished these
+    places: Ints  # [width], of the candidates that live on
+    sums: Floats  # [width]; -inf where too few were left
+    alternatives: Alternatives | None  # for each beam, if the job reports log-probabilities
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Beams of one length: each is a beam of the generation before, and one more token."""
+
+    parents: Ints
+    tokens: Ints
+    logprobs: Floats
+    sums: Floats
+    alternatives: Alternatives | None  # by parent
+
+
+@dataclass(frozen=True)
+class Finished:
+    score: float
+    ancestors: int  # generations before its last token
+    last: Generation
+    index: int
+    reason: Literal["stop", "length"]
+
+
+class BeamSearch(Unit):
+    def __init__(self, job: Job, prefix: Prefix, beams: Beams) -> None:
+        super().__init__(job, prefix, rows=job.n)
+        self.beams = beams
+        self.end_ids = np.array(sorted(job.end_ids), np.int32)
+        self._uncounted_ids = np.array(sorted(job.end_ids | beams.model_end_ids), np.int32)
+        self._reserved_steps = RESERVED_STEPS
+        self._generations: list[Generation] = []
+        self._pool: list[Finished] = []
+
+    def pages_needed(self) -> tuple[int, int]:
+        steps = min(max(self.picks, self._reserved_steps), self.job.max_tokens - 1)
+        return pages_for(len(self.tokens)), pages_for(self.rows * steps)
+
+    def restart(self) -> None:
+        self._reserved_steps = max(self._reserved_steps, 2 * self.picks)
+        self.picks = 0
+        self._generations, self._pool = [], []
+
+    def decode(self) -> Piece:
+        position = self.computed + self.picks - 1
+        self.picks += 1
+        return Piece(self, position, self.rows, from_seats=True)
+
+    def trail_slots(self, depth: int) -> Ints:
+        """Where the beams' keys and values of one step go."""
+        first_page, start = divmod(depth * self.rows, PAGE_TOKENS)
+        pages = np.array(self.trail_pages[first_page : pages_for((depth + 1) * self.rows)], np.int32)
+        slots = pages[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS, dtype=np.int32)
+        return slots.ravel()[start : start + self.rows]
+
+    def screen(self, ids: Ints, logprobs: Floats) -> NDArray[np.bool_] | None:
+        """Show the live beams and their candidates to the job's screen, and mark those that it finishes."""
+        assert self.beams.screen is not None
+        live = np.flatnonzero(np.isfinite(self._sums()))
+        count = int(np.isfinite(logprobs[live]).sum(axis=1).max(initial=0))
+        beams = self._trace(len(self._generations), live)[1]
+        answer = self.beams.screen(beams.tolist(), ids[live, :count].tolist())
+        if answer is None:
+            return None
+        screened = np.zeros(ids.shape, bool)
+        screened[live, :count] = answer
+        return screened
+
+    def accept(self, step: BeamStep) -> list[Update]:
+        """Take in a step, and give the answer if the search is over."""
+        ending = np.isin(step.ids, self.end_ids) if self.end_ids.size else np.zeros(step.ids.shape, bool)
+        if step.screened is not None:
+            ending |= step.screened
+        if ending.any():
+            sums = (self._sums()[:, None] + step.logprobs)[ending]
+            self._finish(_generation(step, np.flatnonzero(ending).astype(np.int32), sums), "stop")
+        live = _generation(step, step.places, step.sums)
+        is_last = len(self._generations) + 1 == self.job.max_tokens
+        if is_last:
+            self._finish(live, "length")
+        self._generations.append(live)
+        self.ended = is_last or not self._can_improve()
+        return self._answer() if self.ended else []
+
+    def _sums(self) -> Floats:
+        return self._generations[-1].sums if self._generations else np.zeros(1, np.float32)
+
+    def _scores(self, sums: NDArray[np.floating], generated: NDArray[np.integer]) -> NDArray[np.float64]:
+        lengths = (len(self.job.prompt) + generated).astype(np.float64)
+        # Clipped, so that no length penalty, however large, overflows.
+        exponents = np.clip(-self.beams.length_penalty * np.log(lengths), -600, 600)
+        return np.asarray(sums * np.exp(exponents), np.float64)
+
+    def _finish(self, beams: Generation, reason: Literal["stop", "length"]) -> None:
+        ancestors = len(self._generations)
+        scores = self._scores(beams.sums, ancestors + 1 - np.isin(beams.tokens, self._uncounted_ids))
+        best = np.argsort(-scores, kind="stable")[: self.rows]
+        for index in best[np.isfinite(scores[best])].tolist():
+            self._pool.append(Finished(float(scores[index]), ancestors, beams, index, reason))
+        self._pool.sort(key=lambda beam: -beam.score)
+        del self._pool[self.rows :]
+
+    def _can_improve(self) -> bool:
+        """Sums only fall, so no live beam can beat its present sum at the most favourable length."""
+        best_sum = self._sums().max(keepdims=True)
+        if len(self._pool) < self.rows:
+            return bool(np.isfinite(best_sum[0]))
+        lengths = np.array([len(self._generations), self.job.max_tokens])
+        return bool(self._scores(best_sum, lengths).max() >= self._pool[-1].score)
+
+    def _trace(self, generations: int, last: NDArray[np.integer]) -> tuple[Ints, Ints]:
+        """The index in each generation, and the token there, of some beams' ancestors: [beams, steps]."""
+        indices = np.empty((len(last), generations), np.int32)
+        tokens = np.empty_like(indices)
+        for step in reversed(range(generations)):
+            indices[:, step] = last
+            tokens[:, step] = self._generations[step].tokens[last]
+            last = self._generations[step].parents[last]
+        return indices, tokens
+
+    def _answer(self) -> list[Update]:
+        updates = []
+        for ancestors in {beam.ancestors for beam in self._pool}:
+            ranked = [(rank, beam) for rank, beam in enumerate(self._pool) if beam.ancestors == ancestors]
+            parents = np.array([beam.last.parents[beam.index] for _, beam in ranked])
+            indices, tokens = self._trace(ancestors, parents)
+            for (rank, beam), path, ids in zip(ranked, indices.tolist(), tokens.tolist(), strict=True):
+                updates.append(
+                    Update(
+                        self.job.id,
+                        rank,
+                        [*ids, int(beam.last.tokens[beam.index])],
+                        finish_reason=beam.reason,
+                        logprobs=None if self.job.logprobs is None else self._logprobs(beam, path),
+                        prompt_logprobs=self.prompt_logprobs if self.job.score_prompt else None,
+                        cached_tokens=self.prefix.cached_tokens or 0,
+                        score=beam.score,
+                        choices=len(self._pool),
+                    )
+                )
+        # A model that gives only NaN leaves no beam, and the job must still end.
+        nothing = [Update(self.job.id, 0, [], finish_reason="stop")]
+        return sorted(updates, key=lambda update: update.choice) or nothing
+
+    def _logprobs(self, beam: Finished, path: list[int]) -> list[Logprob]:
+        steps = [*zip(self._generations, path, strict=False), (beam.last, beam.index)]
+        return [
+            Logprob(float(beams.logprobs[index]), beams.alternatives[beams.parents[index]])
+            for beams, index in steps
+            if beams.alternatives is not None
+        ]
+
+
+def _generation(step: BeamStep, places: Ints, sums: Floats) -> Generation:
+    parents, columns = np.divmod(places, step.ids.shape[1])
+    tokens, logprobs = step.ids[parents, columns], step.logprobs[parents, columns]
+    return Generation(parents, tokens, logprobs, sums, step.alternatives)

@@ -1,0 +1,39 @@
+"""One sampled or greedy answer. A job's `n` samples share their prompt's pages through the page pool."""
+
+from inferlab.engine.cache.pages import pages_for
+from inferlab.engine.cache.prefix import Prefix
+from inferlab.engine.jobs import Job, Logprob, Sampling, Update
+from inferlab.engine.search.unit import Piece, Unit
+
+
+class Sample(Unit):
+    def __init__(self, job: Job, prefix: Prefix, sampling: Sampling, choice: int) -> None:
+        super().__init__(job, prefix, rows=1)
+        self.sampling = sampling
+        self.choice = choice
+
+    def pages_needed(self) -> tuple[int, int]:
+        return pages_for(len(self.job.prompt) + self.picks), 0
+
+    def decode(self) -> Piece:
+        self.computed += 1
+        self.picks += 1
+        return Piece(self, self.computed - 1, 1, from_seats=True)
+
+    def accept(self, token: int, logprob: Logprob | None) -> Update:
+        job = self.job
+        is_first = len(self.tokens) == len(job.prompt)
+        new = [token] if job.max_tokens else []
+        self.tokens += new
+        stopped = not job.end_ids.isdisjoint(new)
+        self.ended = stopped or len(self.tokens) == len(job.prompt) + job.max_tokens
+        return Update(
+            job.id,
+            self.choice,
+            new,
+            finish_reason="stop" if stopped else "length" if self.ended else None,
+            logprobs=None if logprob is None else [logprob] * len(new),
+            prompt_logprobs=self.prompt_logprobs if is_first and job.score_prompt else None,
+            cached_tokens=self.prefix.cached_tokens or 0,
+            choices=job.n,
+        )

@@ -1,0 +1,139 @@
+"""Draws the samples' next tokens on the device: penalties, temperature, filters, then the draw."""
+
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inferlab.engine.backends.transfer import download, upload
+from inferlab.engine.jobs import Sampling, Update
+from inferlab.engine.search.logprobs import ROWS_AT_ONCE, report
+from inferlab.engine.search.sample import Sample
+from inferlab.engine.search.seats import Seats
+
+# Dividing by less overflows, and the draw is the likeliest token anyway.
+GREEDY_BELOW = 1e-5
+
+
+class Sampler:
+    def __init__(self, seats: Seats) -> None:
+        self._seats = seats
+        self._device = seats.tokens.device
+        self._penalties: WeakKeyDictionary[Sample, Penalties] = WeakKeyDictionary()
+        self._seeded = torch.Generator(self._device)
+        self._unseeded = torch.Generator(self._device)
+        self._unseeded.seed()
+
+    def launch(self, logits: Tensor, samples: list[Sample]) -> Callable[[], list[Update]]:
+        """Pick a token for each row. Call the result once the step is done."""
+        starts = range(0, len(samples), ROWS_AT_ONCE)
+        tokens = torch.cat(
+            [self._pick(logits[at:][:ROWS_AT_ONCE], samples[at:][:ROWS_AT_ONCE]) for at in starts]
+        )
+        self._seats.tokens[upload([sample.seats[0] for sample in samples], self._device)] = tokens.int()
+        wanted = {row: s.job.logprobs for row, s in enumerate(samples) if s.job.logprobs is not None}
+        if wanted:
+            rows = upload(list(wanted), self._device)
+            read_logprobs = report(logits[rows], tokens[rows], list(wanted.values()))
+        picked = download(tokens)
+
+        def deliver() -> list[Update]:
+            logprobs = dict(zip(wanted, read_logprobs(), strict=True)) if wanted else {}
+            pairs = enumerate(zip(samples, picked.tolist(), strict=True))
+            return [
+                sample.accept(token, logprobs.get(row)) for row, (sample, token) in pairs if not sample.ended
+            ]
+
+        return deliver
+
+    def _pick(self, logits: Tensor, samples: list[Sample]) -> Tensor:
+        penalized = {row: sample for row, sample in enumerate(samples) if _is_penalized(sample)}
+        if penalized:
+            logits = logits.to(torch.float32, copy=True)
+        for row, sample in penalized.items():
+            if sample not in self._penalties:
+                self._penalties[sample] = Penalties(sample, logits[row])
+            self._penalties[sample].apply(logits[row], sample.picks - 1)
+        tokens = logits.argmax(dim=-1)
+        drawn = {row: s for row, s in enumerate(samples) if s.sampling.temperature >= GREEDY_BELOW}
+        if drawn:
+            rows = upload(list(drawn), self._device)
+            tokens[rows] = self._draw(logits[rows].float(), list(drawn.values()))
+        for row, sample in penalized.items():
+            self._penalties[sample].count(tokens[row : row + 1])
+        return tokens
+
+    def _draw(self, logits: Tensor, samples: list[Sample]) -> Tensor:
+        """A race of exponential clocks, which rounding sways far less than a search in cumulative sums."""
+        weights = filtered_weights(logits, [sample.sampling for sample in samples])
+        noise = torch.empty_like(weights)
+        if any(sample.sampling.seed is None for sample in samples):
+            noise.uniform_(generator=self._unseeded)
+        for row, sample in enumerate(samples):
+            if sample.sampling.seed is not None:
+                # Seeded by its place in the answer, a draw does not depend on the batch or on preemption.
+                entropy = np.random.SeedSequence([sample.sampling.seed % 2**64, sample.choice, sample.picks])
+                self._seeded.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
+                noise[row].uniform_(generator=self._seeded)
+        return weights.div_(noise.clamp_(min=1e-30).log_().neg_()).argmax(dim=-1)
+
+
+def filtered_weights(logits: Tensor, settings: list[Sampling]) -> Tensor:
+    """Probabilities relative to the likeliest token's, and 0 for those that min-p, top-k or top-p drop."""
+    vocab_size = logits.shape[1]
+    columns = [
+        (min(s.temperature, 1e30), s.min_p, min(s.top_k, vocab_size) or vocab_size, s.top_p) for s in settings
+    ]
+    temperature, min_p, top_k, top_p = upload(columns, logits.device, np.float32).T[:, :, None]
+    weights = (logits - logits.amax(dim=-1, keepdim=True)).div_(temperature).exp_()
+    if any(s.min_p for s in settings):
+        weights.masked_fill_(weights < min_p, 0)
+    if any(s.top_k or s.top_p < 1 for s in settings):
+        longest = max(count for _, _, count, _ in columns)
+        ranked, ids = weights.topk(longest)
+        ranked.masked_fill_(torch.arange(longest, device=logits.device) >= top_k, 0)
+        mass = ranked.cumsum(dim=-1)
+        beyond = (mass[:, :-1] >= top_p * mass[:, -1:]) & (top_p < 1)
+        ranked[:, 1:].masked_fill_(beyond, 0)
+        weights = torch.zeros_like(weights).scatter_(1, ids, ranked)
+    return weights
+
+
+def _is_penalized(sample: Sample) -> bool:
+    sampling = sample.sampling
+    return bool(
+        sampling.logit_bias
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sampling.repetition_penalty != 1
+        or sample.picks <= sampling.min_tokens
+    )
+
+
+class Penalties:
+    """One sample's changes to its logits. Counts stay on the device, which knows each token first."""
+
+    def __init__(self, sample: Sample, logits: Tensor) -> None:
+        device, self._sampling = logits.device, sample.sampling
+        self._biased = upload(list(self._sampling.logit_bias), device, np.int64)
+        self._biases = upload(list(self._sampling.logit_bias.values()), device, np.float32)
+        self._end_ids = upload(list(sample.job.end_ids), device, np.int64)
+        self._counts = torch.zeros_like(logits)
+        self._in_prompt = torch.zeros_like(logits, dtype=torch.bool)
+        self._in_prompt.index_fill_(0, upload(sample.job.prompt, device, np.int64), True)
+
+    def apply(self, logits: Tensor, generated: int) -> None:
+        sampling = self._sampling
+        logits.index_add_(0, self._biased, self._biases)
+        if sampling.repetition_penalty != 1:
+            penalty = min(max(sampling.repetition_penalty, 1e-30), 1e30)  # so that logits stay finite
+            scaled = torch.where(logits > 0, logits / penalty, logits * penalty)
+            logits.copy_(torch.where(self._in_prompt | (self._counts > 0), scaled, logits))
+        logits -= sampling.frequency_penalty * self._counts + sampling.presence_penalty * self._counts.sign()
+        if generated < sampling.min_tokens:
+            logits.index_fill_(0, self._end_ids, -torch.inf)
+
+    def count(self, token: Tensor) -> None:
+        self._counts.index_add_(0, token, self._counts.new_ones(1))

@@ -1,0 +1,25 @@
+"""What the device remembers of each row between steps, so that the host need not know it."""
+
+import torch
+from torch import Tensor
+
+
+class Seats:
+    def __init__(self, count: int, context_len: int, device: torch.device) -> None:
+        self.root = count  # stands for the prompt, as the one beam that a search starts with
+        self.tokens = torch.zeros(count + 1, dtype=torch.int32, device=device)  # the newest picks
+        self.sums = torch.zeros(count + 1, dtype=torch.float32, device=device)  # of beams' log-probabilities
+        self.trails = torch.empty(count + 1, context_len, dtype=torch.int32, device=device)
+
+    def resolve(self, token_ids: Tensor, seats: Tensor) -> Tensor:
+        """Put the seats' newest picks where `token_ids` is -1."""
+        return torch.where(token_ids < 0, self.tokens.index_select(0, seats), token_ids)
+
+    def extend_trails(self, seats: Tensor, trail_lengths: Tensor, slots: Tensor) -> None:
+        """End each beam's trail with the slot that this step fills. Other tokens write to the root's."""
+        ends = torch.where(trail_lengths > 0, seats.long() * self.trails.shape[1] + trail_lengths, 0) - 1
+        self.trails.view(-1)[ends] = slots
+
+    def inherit_trails(self, seats: Tensor, parents: Tensor, length: int) -> None:
+        """Reordering beams moves these indices, never keys and values."""
+        self.trails[seats, :length] = self.trails[parents, :length]

@@ -1,0 +1,108 @@
+"""Picks the next beams of every search in a step, on the device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from inferlab.engine.backends.clock import StepClock
+from inferlab.engine.backends.plain import SEARCH_FIELDS, Candidates, PlainBackend
+from inferlab.engine.backends.transfer import download, upload, upload_together
+from inferlab.engine.jobs import Logprob, Update
+from inferlab.engine.search.beam import BeamSearch, BeamStep
+from inferlab.engine.search.logprobs import report
+from inferlab.engine.search.seats import Seats
+
+
+@dataclass
+class Contest:
+    """One search's part of a selection."""
+
+    search: BeamSearch
+    rows: slice  # of the logits
+    picks: slice
+    screened: NDArray[np.bool_] | None = None
+    read_alternatives: Callable[[], list[Logprob]] | None = None
+
+
+class BeamSelector:
+    def __init__(self, backend: PlainBackend, seats: Seats) -> None:
+        self._backend = backend
+        self._seats = seats
+
+    def launch(
+        self, logits: Tensor, searches: list[BeamSearch], clock: StepClock
+    ) -> Callable[[], list[Update]]:
+        """Seat the next beams. Call the result once the step is done."""
+        backend, seats = self._backend, self._seats
+        contests, indices = self._lay_out(searches)
+        counts, row_seats, pick_seats, table, end_ids = upload_together(indices, backend.device)
+        most = max(indices[0])
+
+        candidates = backend.candidates(logits, counts, most)
+        ids, logprobs = download(candidates.ids), download(candidates.logprobs)
+        if any(search.beams.screen for search in searches):
+            with clock.paused():
+                candidates = self._screen(contests, candidates, ids, logprobs)
+        places, sums = backend.pick_beams(
+            candidates, seats.sums[row_seats], table.view(-1, SEARCH_FIELDS), end_ids, len(pick_seats)
+        )
+        seats.tokens[pick_seats] = candidates.ids.view(-1)[places]
+        seats.sums[pick_seats] = sums
+        seats.inherit_trails(pick_seats, row_seats[places // most], max(s.picks for s in searches) - 1)
+
+        for contest in contests:
+            if (count := contest.search.job.logprobs) is not None:
+                rows = logits[contest.rows]
+                contest.read_alternatives = report(rows, candidates.ids[contest.rows, 0], [count] * len(rows))
+        results = [ids, logprobs, download(places), download(sums)]
+        return lambda: [update for contest in contests for update in _deliver(contest, *results)]
+
+    def _lay_out(self, searches: list[BeamSearch]) -> tuple[list[Contest], list[list[int]]]:
+        contests = []
+        counts: list[int] = []
+        row_seats: list[int] = []
+        pick_seats: list[int] = []
+        table: list[int] = []
+        end_ids: list[int] = []
+        for search in searches:
+            parents = search.seats if search.picks > 1 else [self._seats.root]
+            row, pick, width = len(row_seats), len(pick_seats), search.rows
+            contests.append(Contest(search, slice(row, row + len(parents)), slice(pick, pick + width)))
+            table += (row, len(parents), pick, width, len(end_ids), len(search.job.end_ids))
+            counts += [min(2 * width, self._backend.shape.vocab_size)] * len(parents)
+            row_seats += parents
+            pick_seats += search.seats
+            end_ids += search.job.end_ids
+        return contests, [counts, row_seats, pick_seats, table, end_ids]
+
+    def _screen(
+        self, contests: list[Contest], candidates: Candidates, ids: Tensor, logprobs: Tensor
+    ) -> Candidates:
+        """Take the candidates that a job's screen finishes out of the contest."""
+        finished = np.zeros(ids.shape, bool)
+        for contest in contests:
+            if contest.search.beams.screen:
+                rows = contest.rows
+                contest.screened = contest.search.screen(ids.numpy()[rows], logprobs.numpy()[rows])
+                finished[rows] = False if contest.screened is None else contest.screened
+        mask = upload(finished, self._backend.device, bool)
+        return Candidates(candidates.ids, candidates.logprobs.masked_fill(mask, -torch.inf))
+
+
+def _deliver(contest: Contest, ids: Tensor, logprobs: Tensor, places: Tensor, sums: Tensor) -> list[Update]:
+    if contest.search.ended:
+        return []
+    read = contest.read_alternatives
+    step = BeamStep(
+        ids.numpy()[contest.rows],
+        logprobs.numpy()[contest.rows],
+        contest.screened,
+        (places.numpy()[contest.picks] - contest.rows.start * ids.shape[1]).astype(np.int32),
+        sums.numpy()[contest.picks].copy(),
+        alternatives=None if read is None else [logprob.top for logprob in read()],
+    )
+    return contest.search.accept(step)

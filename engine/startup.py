@@ -1,0 +1,111 @@
+"""Loads a model onto its device, and sizes the cache and the batch for the memory there."""
+
+import platform
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from inferlab.engine.backends.choice import choose_backend, choose_device, choose_dtype
+from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.cache.pages import pages_for
+from inferlab.engine.errors import SetupError
+from inferlab.engine.jobs import PAGE_TOKENS, Setup
+from inferlab.engine.model.decoder import Decoder
+from inferlab.engine.model.files import locate
+from inferlab.engine.model.shape import read_config, rotations, shape_of
+from inferlab.engine.model.weights import checkpoint_weights, random_weights
+from inferlab.engine.options import EngineOptions
+from inferlab.engine.runner import Runner
+
+GIB = 2**30
+CPU_CACHE_BYTES = 3 * GIB // 2
+# Enough to run matrix products at full rate; more only holds up the requests that are decoding.
+PREFILL_TOKENS = {"cpu": 768, "cuda": 4096}
+
+
+@dataclass(frozen=True)
+class Started:
+    runner: Runner
+    setup: Setup
+    pages: int
+    max_prefill_tokens: int
+    queues_ahead: bool
+
+
+@torch.inference_mode()
+def start(model: str, options: EngineOptions) -> Started:
+    device = choose_device(options.device)
+    dtype = choose_dtype(options.dtype, device)
+    config = read_config(locate(model, with_weights=False))
+    shape = shape_of(config, options.max_model_len)
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(device)
+    if options.weights == "random":
+        weights = random_weights(device, config.dtype or dtype)
+    else:
+        weights = checkpoint_weights(locate(model, with_weights=True), device)
+    max_prefill_tokens = options.max_prefill_tokens or PREFILL_TOKENS[device.type]
+
+    try:
+        backend, notes = choose_backend(options.kernels, shape, device, dtype)
+        decoder = Decoder(backend, weights, rotations(config, shape))
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"the weights do not fit in the free memory of {device}. Use a 16-bit dtype or a smaller model, "
+            "stop what else uses the GPU, or set device=cpu."
+        ) from error
+    pages = _cache_pages(backend, options, max_prefill_tokens)
+    try:
+        graphs = on_gpu and backend.queues_ahead and options.cuda_graphs
+        max_tokens = options.max_batch_rows + max_prefill_tokens
+        runner = Runner(decoder, pages, options.max_batch_rows, max_tokens, graphs=graphs)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"{device} ran out of memory at start-up. Lower cache_gb, max_prefill_tokens or max_batch_rows."
+        ) from error
+
+    setup = Setup(
+        context_len=shape.context_len,
+        vocab_size=shape.vocab_size,
+        device=str(device),
+        device_name=torch.cuda.get_device_name(device) if on_gpu else platform.machine(),
+        backend=backend.name + ("+graphs" if graphs else ""),
+        dtype=str(dtype).removeprefix("torch."),
+        weights=options.weights,
+        notes=notes,
+    )
+    return Started(runner, setup, pages, max_prefill_tokens, backend.queues_ahead)
+
+
+def _cache_pages(backend: PlainBackend, options: EngineOptions, max_prefill_tokens: int) -> int:
+    shape, rows = backend.shape, options.max_batch_rows
+    page_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * PAGE_TOKENS * backend.dtype.itemsize
+    context_pages = pages_for(shape.context_len)
+    if backend.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(backend.device)[0]
+        # A full step's logits, activations (eager and recorded) and trails, and room for graphs and cuBLAS.
+        activations = (rows + max_prefill_tokens) * (8 * shape.width + 6 * shape.feed_forward)
+        working = 4 * (2 * rows * shape.vocab_size + activations + rows * shape.context_len) + GIB
+        default = int(0.9 * (free - working))
+    else:
+        free = psutil.virtual_memory().available
+        default = min(max(CPU_CACHE_BYTES, context_pages * page_bytes), free // 2)
+    if options.cache_gb is None:
+        # A small model needs no more than a few dozen whole contexts.
+        pages = min(default // page_bytes, 64 * max(context_pages, 1024))
+    elif options.cache_gb * GIB > free:
+        raise SetupError(
+            f"cache_gb is {options.cache_gb}, but {backend.device} has {free / GIB:.1f} GiB free "
+            "beside the weights. Lower cache_gb."
+        )
+    else:
+        pages = int(options.cache_gb * GIB) // page_bytes
+    if pages < 2:
+        raise SetupError(
+            f"no room for a cache, whose pages take {page_bytes / GIB:.2g} GiB each; {backend.device} has "
+            f"{free / GIB:.1f} GiB free. Set cache_gb to a size that fits, or lower max_batch_rows."
+        )
+    return int(pages)
