@@ -1,1 +1,24 @@
 """The inference engine, as a library and as a server."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from inferlab.engine.errors import RequestError, SetupError
+from inferlab.engine.options import EngineOptions
+from inferlab.engine.outputs import Output, Token
+from inferlab.engine.step_loop import EngineStopped
+
+if TYPE_CHECKING:
+    from inferlab.engine.llm import LLM
+    from inferlab.engine.server.serve import serve
+
+__all__ = ["LLM", "EngineOptions", "EngineStopped", "Output", "RequestError", "SetupError", "Token", "serve"]
+
+_LATE = {"LLM": "inferlab.engine.llm", "serve": "inferlab.engine.server.serve"}
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use what needs torch and transformers, which take seconds to load."""
+    if name not in _LATE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LATE[name]), name)

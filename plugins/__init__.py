@@ -1,6 +1,8 @@
 """The built-in plugins, which register as any other package's do."""
 
 from inferlab import hookimpl
+from inferlab.plugins.clients.direct import Direct
+from inferlab.plugins.engines.builtin import Builtin, Transformers
 
 
 @hookimpl
@@ -10,12 +12,17 @@ def inferlab_datasets() -> dict[str, type]:
 
 @hookimpl
 def inferlab_clients() -> dict[str, type]:
-    return {}
+    return {
+        "direct": Direct,
+    }
 
 
 @hookimpl
 def inferlab_engines() -> dict[str, type]:
-    return {}
+    return {
+        "builtin": Builtin,
+        "transformers": Transformers,
+    }
 
 
 @hookimpl

@@ -1,0 +1,127 @@
+"""Queues jobs for `generate`, and runs like ones together in one call."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from queue import SimpleQueue
+
+from inferlab.engine.baseline.beams import BeamCall
+from inferlab.engine.baseline.call import Call
+from inferlab.engine.baseline.loading import load
+from inferlab.engine.baseline.samples import SampleCall
+from inferlab.engine.errors import RequestError
+from inferlab.engine.jobs import Beams, Job, Sampling, Stats, Update
+from inferlab.engine.options import EngineOptions
+
+CPU_BATCH_TOKENS = 16_384  # a CPU gains nothing from a larger batch
+# When a call ends with others waiting, its clients get this long to join them. Otherwise steady
+# clients would take turns in two half-empty batches, and the baseline would look twice as slow.
+GATHER_S = 0.015
+
+
+class TransformersCore:
+    """Implements `jobs.Core`. `generate` cannot be stepped, so it runs on a thread and reports each step."""
+
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        self._worker = ThreadPoolExecutor(1, "generate")
+        self._model, self.setup, self._cache_tokens = self._worker.submit(load, model, options).result()
+        on_cpu = self.setup.device == "cpu"
+        self._batch_tokens = min(self._cache_tokens, CPU_BATCH_TOKENS) if on_cpu else self._cache_tokens
+        self._max_rows = options.max_batch_rows
+        self._waiting: dict[int, Job] = {}
+        self._call: Call | None = None
+        self._reports: SimpleQueue[list[Update] | Future[None]] = SimpleQueue()  # the future comes last
+        self._gather_until = self._reported_at = self._model_s = 0.0
+        self._steps = 0
+
+    def check(self, job: Job) -> None:
+        if isinstance(job.search, Sampling):
+            for name in ("presence_penalty", "frequency_penalty"):
+                if getattr(job.search, name):
+                    raise RequestError(f"engine=transformers does not support {name}", name)
+        elif job.logprobs is not None:
+            raise RequestError("engine=transformers does not support logprobs in a beam search", "logprobs")
+        widest = min(self._max_rows, self.setup.vocab_size // 2) if _is_beams(job) else self._max_rows
+        if job.n > widest:
+            raise RequestError(f"n is {job.n}, and this engine takes at most {widest}", "n")
+        if job.n * (len(job.prompt) + job.max_tokens) > self._cache_tokens:
+            raise RequestError(
+                f"n={job.n} times {len(job.prompt)} prompt tokens plus max_tokens={job.max_tokens} do not "
+                f"fit the cache of {self._cache_tokens} tokens. Ask for less, or raise cache_gb.",
+                "max_tokens",
+            )
+
+    def room(self, prompt_len: int, width: int) -> int:
+        return min(self.setup.context_len, self._cache_tokens // width) - prompt_len
+
+    def add(self, job: Job) -> None:
+        self._waiting[job.id] = job
+
+    def abort(self, job_id: int, choice: int | None = None) -> None:
+        if choice is None:
+            self._waiting.pop(job_id, None)
+        if self._call:
+            self._call.abort(job_id, choice)
+
+    def busy(self) -> bool:
+        return bool(self._waiting or self._call)
+
+    def step(self) -> list[Update]:
+        if self._call is None:
+            if (pause := self._gather_until - time.perf_counter()) > 0:
+                time.sleep(pause)
+                return []
+            self._start()
+        report = self._reports.get()
+        now = time.perf_counter()
+        self._model_s += now - self._reported_at
+        self._reported_at = now
+        if isinstance(report, list):
+            self._steps += 1
+            return report
+        report.result()
+        self._call = None
+        self._gather_until = now + GATHER_S if self._waiting else 0.0
+        return []
+
+    def reset_prefix_cache(self) -> None:
+        """There is none."""
+
+    def stats(self) -> Stats:
+        return Stats(
+            running=len(self._call.jobs) if self._call else 0,
+            waiting=len(self._waiting),
+            steps=self._steps,
+            model_s=self._model_s,
+        )
+
+    def _start(self) -> None:
+        jobs = self._next_batch()
+        for job in jobs:
+            del self._waiting[job.id]
+        self._call = (BeamCall if _is_beams(jobs[0]) else SampleCall)(self._model, jobs, self._reports.put)
+        self._reported_at = time.perf_counter()
+        self._worker.submit(self._call.run).add_done_callback(self._reports.put)
+
+    def _next_batch(self) -> list[Job]:
+        """The oldest job, and those with the same settings that fit beside it."""
+        first, *others = self._waiting.values()
+        jobs, longest, settings = [first], len(first.prompt), _settings(first)
+        if isinstance(first.search, Sampling) and first.search.seed is not None and first.search.temperature:
+            return jobs  # a call has one stream of random numbers
+        for job in others:
+            if _settings(job) == settings:
+                rows, longest = (len(jobs) + 1) * job.n, max(longest, len(job.prompt))
+                if rows > self._max_rows or rows * (longest + job.max_tokens) > self._batch_tokens:
+                    break
+                jobs.append(job)
+        return jobs
+
+
+def _is_beams(job: Job) -> bool:
+    return isinstance(job.search, Beams)
+
+
+def _settings(job: Job) -> Job:
+    search = replace(job.search, screen=None) if isinstance(job.search, Beams) else job.search
+    return replace(job, id=0, prompt=[], search=search)

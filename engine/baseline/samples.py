@@ -1,0 +1,99 @@
+"""Greedy and sampled answers from `generate`, reported token by token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inferlab.engine.baseline.call import Call, NothingLeft
+from inferlab.engine.jobs import Job, Logprob, Sampling, Update
+
+
+class SampleCall(Call):
+    def search(self) -> None:
+        first = self.jobs[0]
+        assert isinstance(first.search, Sampling)
+        self._rows = [(job, choice) for job in self.jobs for choice in range(job.n)]
+        self._prompt_logprobs = {job.id: self._score(job) for job in self.jobs if job.score_prompt}
+        if first.max_tokens == 0:
+            self.report([self._update(job, choice, [], 0, None) for job, choice in self._rows])
+            return
+
+        seed, device = first.search.seed, self.model.device
+        with (
+            self.model.register_forward_hook(self._keep_logits),
+            torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seed is not None),
+        ):
+            if seed is not None:
+                torch.manual_seed(seed)
+            self.generate(
+                [job.prompt for job, _ in self._rows],
+                eos_token_id=sorted(first.end_ids) or None,
+                stopping_criteria=[self._after_step],
+                **_settings(first.search, first),
+            )
+
+    def _keep_logits(self, model: object, inputs: object, output: Any) -> None:
+        self._logits = output.logits[:, -1]  # [rows, vocabulary], before any penalty or temperature
+
+    def _after_step(self, sequences: Tensor, scores: object, **_: object) -> Tensor:
+        count, tokens = sequences.shape[1] - self.prompt_len, sequences[:, -1]
+        alternatives = self.jobs[0].logprobs
+        logprobs = None if alternatives is None else _logprobs(self._logits, tokens, alternatives)
+        updates = [
+            self._update(job, choice, [token], count, logprobs and [logprobs[row]])
+            for row, ((job, choice), token) in enumerate(zip(self._rows, tokens.tolist(), strict=True))
+            if not self.ended & {(job.id, choice), (job.id, None)}
+        ]
+        self.report(updates)
+        self.ended.update((update.job_id, update.choice) for update in updates if update.finish_reason)
+        if all(update.finish_reason for update in updates):
+            raise NothingLeft
+        return torch.zeros_like(tokens, dtype=torch.bool)
+
+    def _update(
+        self, job: Job, choice: int, ids: list[int], count: int, logprobs: list[Logprob] | None
+    ) -> Update:
+        stopped = bool(ids) and ids[-1] in job.end_ids
+        return Update(
+            job.id,
+            choice,
+            ids,
+            finish_reason="stop" if stopped else "length" if count == job.max_tokens else None,
+            logprobs=logprobs,
+            prompt_logprobs=self._prompt_logprobs.get(job.id) if count <= 1 else None,
+            choices=job.n,
+        )
+
+    def _score(self, job: Job) -> list[Logprob]:
+        ids = torch.tensor(job.prompt, device=self.model.device)
+        return _logprobs(self.model(ids[None], use_cache=False).logits[0, :-1], ids[1:], job.logprobs or 0)
+
+
+def _settings(sampling: Sampling, job: Job) -> dict[str, Any]:
+    """Only what differs from doing nothing, since each setting adds a pass over the logits."""
+    settings = {
+        "min_new_tokens": sampling.min_tokens if job.end_ids else None,
+        "repetition_penalty": sampling.repetition_penalty,
+        "sequence_bias": {(token_id,): bias for token_id, bias in sampling.logit_bias.items()},
+    }
+    settings = {name: value for name, value in settings.items() if value}
+    if sampling.temperature:
+        settings |= {
+            "do_sample": True,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p or None,
+        }
+    return settings
+
+
+def _logprobs(logits: Tensor, tokens: Tensor, alternatives: int) -> list[Logprob]:
+    logprobs = logits.float().log_softmax(-1)  # [places, vocabulary]
+    values, ids = logprobs.topk(alternatives)
+    chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+    return [
+        Logprob(value, list(zip(top_ids, top_values, strict=True)))
+        for value, top_ids, top_values in zip(chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
+    ]

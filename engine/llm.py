@@ -1,0 +1,127 @@
+"""The engine from Python. The server answers through the same object."""
+
+import difflib
+import itertools
+import logging
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any, Literal, Self
+
+from inferlab.engine.errors import RequestError, SetupError
+from inferlab.engine.generation import Generation, Parts
+from inferlab.engine.jobs import Core, Setup
+from inferlab.engine.metrics import Metrics, Totals
+from inferlab.engine.model.files import locate
+from inferlab.engine.options import EngineOptions
+from inferlab.engine.outputs import Output
+from inferlab.engine.params import (
+    UNSUPPORTED,
+    ChatParams,
+    CompletionParams,
+    Conversation,
+    Text,
+    Tokens,
+    parse,
+)
+from inferlab.engine.step_loop import StepLoop
+from inferlab.engine.text.prompts import Prompter
+from inferlab.engine.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# Fields that only shape an HTTP answer. They are accepted, so that one request serves both ways in.
+_HTTP_ONLY = {"model", "return_token_ids", "stream", "stream_options"}
+
+
+class LLM:
+    """A loaded model that answers any number of threads and tasks at once, in shared batches."""
+
+    extensions = ("truncation_strategy", "detokenize", "detokenize_candidates")  # fields that vLLM lacks
+
+    def __init__(
+        self,
+        model: str,
+        options: EngineOptions | None = None,
+        *,
+        core: Literal["builtin", "transformers"] = "builtin",
+    ) -> None:
+        self.model = model
+        loop = StepLoop(lambda: _build_core(core, model, options or EngineOptions()))
+        self.setup: Setup = loop.core.setup
+        try:
+            tokenizer = Tokenizer(locate(model, with_weights=False))
+        except BaseException:
+            loop.close()
+            raise
+        prompter = Prompter(tokenizer, self.setup.context_len, self.setup.vocab_size)
+        self._parts = Parts(prompter, loop, Totals(), itertools.count())
+        for note in self.setup.notes:
+            log.warning(note)
+
+    def generate(self, prompt: str | list[str] | list[int] | list[list[int]], **fields: Any) -> list[Output]:
+        """The choices of `/v1/completions`: `n` for each prompt, prompt by prompt."""
+        return self._prepare(CompletionParams, {"prompt": prompt, **fields}).wait()
+
+    def chat(self, messages: list[dict[str, Any]], **fields: Any) -> list[Output]:
+        """The choices of `/v1/chat/completions`."""
+        return self._prepare(ChatParams, {"messages": messages, **fields}).wait()
+
+    async def stream(self, **fields: Any) -> AsyncGenerator[Output]:
+        """The pieces of the answer to `prompt=` or `messages=`. Closing the stream aborts the request."""
+        generation = self._prepare(ChatParams if "messages" in fields else CompletionParams, fields)
+        async with aclosing(generation.steps()) as steps:
+            async for pieces in steps:
+                for piece in pieces:
+                    yield piece
+
+    def tokenize(self, **fields: Any) -> list[int]:
+        """The ids that `prompt=` (a string) or `messages=` would become."""
+        prompter = self._parts.prompter
+        if fields.get("messages") is None:
+            text = parse(Text, fields)
+            return prompter.encode(text.prompt, text.add_special_tokens, "prompt")
+        chat = parse(Conversation, fields)
+        rendered = prompter.tokenizer.render(chat, chat.messages)
+        return prompter.encode(rendered, chat.add_special_tokens, "messages")
+
+    def detokenize(self, tokens: list[int]) -> str:
+        self._parts.prompter.check_ids(parse(Tokens, {"tokens": tokens}).tokens, "tokens")
+        return self._parts.prompter.tokenizer.decode(tokens)
+
+    def reset_prefix_cache(self) -> None:
+        self._parts.loop.reset_prefix_cache()
+
+    def metrics(self) -> str:
+        """What `/metrics` gives."""
+        return Metrics(self._parts.totals, self._parts.loop).text()
+
+    def close(self) -> None:
+        """Stop the step loop. Unfinished requests raise EngineStopped."""
+        self._parts.loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prepare(self, kind: type[CompletionParams | ChatParams], fields: Mapping[str, Any]) -> Generation:
+        # A server must ignore what newer clients send, but in a program an unknown name is a slip.
+        if unknown := fields.keys() - kind.model_fields.keys() - UNSUPPORTED.keys() - _HTTP_ONLY:
+            name = min(unknown)
+            nearest = difflib.get_close_matches(name, kind.model_fields, n=1)
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise RequestError(f"{name} is not a field of this request.{hint}", name)
+        return Generation(parse(kind, fields), self._parts)
+
+
+def _build_core(name: str, model: str, options: EngineOptions) -> Core:
+    if name == "builtin":
+        from inferlab.engine.engine import Engine
+
+        return Engine(model, options)
+    if name == "transformers":
+        from inferlab.engine.baseline.core import TransformersCore
+
+        return TransformersCore(model, options)
+    raise SetupError(f"core must be builtin or transformers, not {name!r}")

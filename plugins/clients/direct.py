@@ -1,0 +1,71 @@
+"""Calls the engine's Python API, with no HTTP in between."""
+
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from inferlab import Chat, Choice, ConfigError, EngineError, Handle, Record, Request, Send
+from inferlab.engine import EngineStopped, Output
+
+if TYPE_CHECKING:
+    from inferlab.engine import LLM
+
+
+@dataclass(frozen=True)
+class Direct:
+    """The offline path: inferlab's engine, called in this process."""
+
+    in_process: ClassVar[bool] = True
+
+    @asynccontextmanager
+    async def connect(self, handle: Handle, connections: int) -> AsyncIterator[Send]:
+        if handle.engine is None:
+            raise ConfigError("client=direct needs an engine in this process: engine=builtin or transformers")
+        yield partial(_send, handle.engine)
+
+
+async def _send(llm: "LLM", request: Request) -> Record:
+    fields = _fields(request)
+    pieces: dict[int, list[Output]] = defaultdict(list)
+    times_s: dict[int, list[float]] = defaultdict(list)
+    sent_s = time.perf_counter()
+    try:
+        async with aclosing(llm.stream(**fields)) as stream:
+            async for piece in stream:
+                pieces[piece.index].append(piece)
+                if request.options.streamed and piece.token_ids:
+                    times_s[piece.index].append(time.perf_counter())
+    except EngineStopped as error:
+        raise EngineError(str(error)) from error
+    finished_s = time.perf_counter()
+
+    choices = [
+        Choice(
+            text="".join(piece.text for piece in pieces[index]),
+            token_ids=[token_id for piece in pieces[index] for token_id in piece.token_ids],
+            chunk_times_s=times_s[index],
+            finish_reason=pieces[index][-1].finish_reason,
+        )
+        for index in sorted(pieces)
+    ]
+    return Record(
+        sent_s,
+        finished_s,
+        choices,
+        prompt_tokens=len(piece.prompt_token_ids),
+        cached_tokens=pieces[0][0].cached_tokens,
+        output_tokens=sum(len(choice.token_ids) for choice in choices),
+    )
+
+
+def _fields(request: Request) -> dict[str, Any]:
+    prompt, fields = request.prompt, {"max_tokens": request.output_len} | request.options.sent_fields()
+    if not isinstance(prompt, Chat):
+        return {"prompt": prompt if isinstance(prompt, str) else list(prompt)} | fields
+    if request.options.logprobs is not None:
+        fields |= {"logprobs": True, "top_logprobs": request.options.logprobs}
+    return {"messages": prompt.messages} | fields

@@ -1,0 +1,131 @@
+"""inferlab's own server, with its own core or that of transformers."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass, fields
+from typing import ClassVar, Literal
+
+import inferlab.engine
+from inferlab import ConfigError, Handle, Launch
+from inferlab.engine import EngineOptions, SetupError
+from inferlab.plugins.engines import child
+from inferlab.plugins.engines.routes import FACTS
+
+SERVE_PORT = 8000
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclass(frozen=True)
+class OwnServer:
+    """Where the server listens. Subclasses add those of EngineOptions' fields that their core obeys."""
+
+    core: ClassVar[Literal["builtin", "transformers"]]
+
+    host: str = "127.0.0.1"
+    port: int | None = None  # None: a free one, or 8000 for `inferlab serve`
+    api_key_env: str | None = None  # the environment variable with the key that requests must carry
+
+    def __post_init__(self) -> None:
+        if self.port is not None and not 1 <= self.port <= 65535:
+            raise ConfigError(f"engine.port must be from 1 to 65535, not {self.port}")
+        self._options()
+
+    def start(self, launch: Launch) -> AbstractContextManager[Handle]:
+        return self._in_process(launch) if launch.in_process else self._as_child(launch)
+
+    def serve(self, model: str) -> None:
+        """Serve in this process, until SIGTERM or Ctrl-C."""
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("inferlab.engine").setLevel(logging.INFO)
+        options, port, api_key = self._options(), self.port or SERVE_PORT, self._api_key()
+        with _as_config_error():
+            inferlab.engine.serve(model, options, core=self.core, host=self.host, port=port, api_key=api_key)
+
+    @contextmanager
+    def _as_child(self, launch: Launch) -> Iterator[Handle]:
+        port, api_key = self.port or child.free_port(), self._api_key()
+        options = asdict(self._options())
+        settings = {
+            "model": launch.model,
+            "options": options,
+            "core": self.core,
+            "host": self.host,
+            "port": port,
+        }
+        argv = [sys.executable, "-P", "-m", "inferlab.engine.server", json.dumps(settings)]
+        host = _LOOPBACK_OF.get(self.host, self.host)
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        env = {"INFERLAB_SERVER_KEY": api_key or ""}
+        try:
+            with child.serve(argv, url, launch, env=env, api_key=api_key) as handle:
+                yield handle
+        except child.ChildExited as exited:
+            if exited.status == 2:
+                raise ConfigError(exited.output.strip().splitlines()[-1]) from None
+            raise
+
+    @contextmanager
+    def _in_process(self, launch: Launch) -> Iterator[Handle]:
+        with _as_config_error():
+            llm = inferlab.engine.LLM(launch.model, self._options(), core=self.core)
+
+        def reset_cache() -> bool:
+            llm.reset_prefix_cache()
+            return True
+
+        with llm:
+            yield Handle(
+                model=llm.model,
+                context_len=llm.setup.context_len,
+                extensions=frozenset(llm.extensions),
+                reset_cache=reset_cache,
+                engine=llm,
+                pid=os.getpid(),
+                facts={name: getattr(llm.setup, name) for name in FACTS},
+                notes=llm.setup.notes,
+            )
+
+    def _options(self) -> EngineOptions:
+        names = [field.name for field in fields(EngineOptions) if hasattr(self, field.name)]
+        with _as_config_error("engine."):
+            return EngineOptions(**{name: getattr(self, name) for name in names})
+
+    def _api_key(self) -> str | None:
+        if self.api_key_env is None:
+            return None
+        if not (api_key := os.environ.get(self.api_key_env, "").strip()):
+            raise ConfigError("the environment variable that engine.api_key_env names is empty or not set")
+        return api_key
+
+
+@dataclass(frozen=True)
+class Builtin(OwnServer, EngineOptions):
+    """inferlab's engine, for Llama, Mistral, Qwen2 and Qwen3 models."""
+
+    core = "builtin"
+
+
+@dataclass(frozen=True)
+class Transformers(OwnServer):
+    """`transformers.generate` behind inferlab's server, for any causal model."""
+
+    core = "transformers"
+
+    device: str = EngineOptions.device
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = EngineOptions.dtype
+    weights: Literal["pretrained", "random"] = EngineOptions.weights
+    max_model_len: int | None = None
+    max_batch_rows: int = EngineOptions.max_batch_rows
+    cache_gb: float | None = None
+
+
+@contextmanager
+def _as_config_error(prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise ConfigError(f"{prefix}{error}") from None
