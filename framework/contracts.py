@@ -45,7 +45,7 @@ class Metric(Protocol):
     """What to report.
 
     An optional `watch(handle)` is a context manager that surrounds the load, without the warm-ups.
-    What it yields is `run.watched`.
+    What it yields is `run.watched`. An optional `headline` names the numbers that the final table shows.
     """
 
     def measure(self, run: Run) -> Mapping[str, float]:

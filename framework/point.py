@@ -33,7 +33,7 @@ class Point:
         return Launch(self.model, log_path, self.in_process)
 
     def dataset_digest(self) -> str:
-        """A hash of the seed, the dataset's options and, in place of their names, the files that they name."""
+        """A hash of the seed and the dataset's options, with a file's contents in place of its path."""
         digest = hashlib.sha256(f"{type(self.dataset).__name__} {self.seed}".encode())
         for name, value in vars(self.dataset).items():
             if name.endswith("path") and value and (path := Path(value).expanduser()).is_file():

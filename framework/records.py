@@ -30,6 +30,7 @@ class DatasetContext:
     tokenizer: Tokenizer
     context_len: int | None = None  # the room for a prompt and its output; None if no limit is known
     salt: int = 0  # mix it into made-up tokens: it is new each time that a cache cannot be emptied
+    note: Callable[[str], None] = lambda message: None  # tells the user of rows that were left out or cut
 
 
 @dataclass(frozen=True)

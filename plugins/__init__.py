@@ -2,17 +2,34 @@
 
 from inferlab import hookimpl
 from inferlab.plugins.clients.direct import Direct
+from inferlab.plugins.clients.openai import ChatClient, CompletionsClient
+from inferlab.plugins.datasets.prompts import PromptsDataset
+from inferlab.plugins.datasets.random import RandomDataset
+from inferlab.plugins.datasets.timed_trace import TimedTraceDataset
 from inferlab.plugins.engines.builtin import Builtin, Transformers
+from inferlab.plugins.engines.command import CommandEngine
+from inferlab.plugins.engines.remote import RemoteEngine
+from inferlab.plugins.metrics.goodput import Goodput
+from inferlab.plugins.metrics.latency import Latency
+from inferlab.plugins.metrics.resources import Resources
+from inferlab.plugins.metrics.server import Server
+from inferlab.plugins.metrics.throughput import Throughput
 
 
 @hookimpl
 def inferlab_datasets() -> dict[str, type]:
-    return {}
+    return {
+        "random": RandomDataset,
+        "prompts": PromptsDataset,
+        "timed_trace": TimedTraceDataset,
+    }
 
 
 @hookimpl
 def inferlab_clients() -> dict[str, type]:
     return {
+        "completions": CompletionsClient,
+        "chat": ChatClient,
         "direct": Direct,
     }
 
@@ -22,9 +39,17 @@ def inferlab_engines() -> dict[str, type]:
     return {
         "builtin": Builtin,
         "transformers": Transformers,
+        "remote": RemoteEngine,
+        "command": CommandEngine,
     }
 
 
 @hookimpl
 def inferlab_metrics() -> dict[str, type]:
-    return {}
+    return {
+        "latency": Latency,
+        "throughput": Throughput,
+        "goodput": Goodput,
+        "resources": Resources,
+        "server": Server,
+    }

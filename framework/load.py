@@ -1,0 +1,172 @@
+"""The load generator's event loop: sends each request when it is due, and times its own delays."""
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+from inferlab.contracts import Send
+from inferlab.errors import EngineError
+from inferlab.records import Chat, Record, Request
+from inferlab.sharing import Blocks
+from inferlab.workload import Prepared, Workload
+
+BATCH_TOKENS = 250_000
+BATCHES_AHEAD = 4
+SENDS_PER_TURN = 8  # in a burst, answers are read between this many sends
+PULSE_S = 0.01
+SILENT_TIMEOUTS = 3  # an engine that answers nothing for this many timeouts is taken for dead
+
+
+@dataclass
+class Outcome:
+    """What a load leaves."""
+
+    records: list[Record] = field(default_factory=list)
+    blocks: list[Blocks | None] = field(default_factory=list)  # of each prompt sent
+    late_s: list[float] = field(default_factory=list)  # from when each request could go to when it went
+    loop_lag_s: list[float] = field(default_factory=list)
+    engine_lost: bool = False
+
+
+class LoadGenerator:
+    """Sends one workload once."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.outcome = Outcome()
+        self._workload = workload
+        self._slots = asyncio.Semaphore(workload.cap or len(workload.requests))
+        self._preparing = ThreadPoolExecutor(1, "inferlab-prepare")
+        self._batches = _batches(workload.requests)
+        self._ahead: deque[asyncio.Future[list[Prepared]]] = deque()
+        self._start = self._last_success = 0.0
+
+    async def get_ready(self) -> None:
+        """Prepare the first requests, which for most workloads is all of them, before the clock starts."""
+        self._prepare_more(BATCHES_AHEAD)
+        await asyncio.gather(*self._ahead)
+
+    async def run(self, send: Send, start: float) -> None:
+        self._start = self._last_success = start
+        pulse = asyncio.create_task(self._time_the_loop())
+        try:
+            async with asyncio.TaskGroup() as in_flight:
+                self._sending = in_flight.create_task(self._send_all(send, in_flight))
+        finally:
+            pulse.cancel()
+
+    def close(self) -> None:
+        self._preparing.shutdown(wait=False, cancel_futures=True)
+
+    async def _send_all(self, send: Send, in_flight: asyncio.TaskGroup) -> None:
+        workload = self._workload
+        end_s = workload.load.duration_s or float("inf")
+        requests = self._prepared()
+        unblocked_s = 0.0
+        for index in range(len(workload.requests)):
+            due_s = workload.due_s[index] if workload.due_s else 0.0
+            if due_s >= end_s:
+                return
+            while (early_s := due_s - self._now_s()) > 0:
+                await asyncio.sleep(early_s)
+            blocked = self._slots.locked()
+            await self._slots.acquire()
+            if blocked or not workload.due_s:
+                unblocked_s = self._now_s()
+            if unblocked_s >= end_s:
+                return
+            free_s = max(due_s, unblocked_s)
+            scheduled_s = due_s if workload.due_s else free_s
+            in_flight.create_task(self._send_one(send, await anext(requests), index, scheduled_s, free_s))
+            if (index + 1) % SENDS_PER_TURN == 0:
+                await asyncio.sleep(0)
+
+    async def _send_one(
+        self, send: Send, prepared: Prepared, index: int, scheduled_s: float, free_s: float
+    ) -> None:
+        record = await self._attempt(send, prepared.request)
+        self._slots.release()
+        start = self._start
+        record = replace(
+            record,
+            index=index,
+            scheduled_s=scheduled_s,
+            sent_s=record.sent_s - start,
+            finished_s=record.finished_s - start,
+            choices=[
+                replace(choice, chunk_times_s=[moment - start for moment in choice.chunk_times_s])
+                if choice.chunk_times_s
+                else choice
+                for choice in record.choices
+            ],
+            output_len=prepared.request.output_len,
+            expected_prompt_tokens=prepared.expected_tokens,
+        )
+        self.outcome.records.append(record)
+        self.outcome.blocks.append(prepared.blocks)
+        self.outcome.late_s.append(record.sent_s - free_s)
+
+    async def _attempt(self, send: Send, request: Request) -> Record:
+        timeout_s = self._workload.load.timeout_s
+        began = time.perf_counter()
+        try:
+            async with asyncio.timeout(timeout_s):
+                record = await send(request)
+        except TimeoutError:
+            cause = f"no whole answer within load.timeout_s={timeout_s:g}"
+            lost = time.perf_counter() - self._last_success >= (SILENT_TIMEOUTS - 0.5) * timeout_s
+        except EngineError as error:
+            cause, lost = str(error), True
+        except Exception as error:
+            cause, lost = f"{type(error).__name__}: {error}", False
+        else:
+            self._last_success = record.finished_s
+            return record
+        if lost:
+            self.outcome.engine_lost = True
+            self._sending.cancel()
+        return Record(began, time.perf_counter(), error=cause)
+
+    async def _prepared(self) -> AsyncIterator[Prepared]:
+        while self._ahead:
+            batch = await self._ahead.popleft()
+            self._prepare_more(1)
+            for prepared in batch:
+                yield prepared
+
+    def _prepare_more(self, count: int) -> None:
+        def prepare(batch: list[Request]) -> list[Prepared]:
+            return [self._workload.preparer.prepare(request) for request in batch]
+
+        loop = asyncio.get_running_loop()
+        for batch in itertools.islice(self._batches, count):
+            self._ahead.append(loop.run_in_executor(self._preparing, prepare, batch))
+
+    async def _time_the_loop(self) -> None:
+        while True:
+            asleep = time.perf_counter()
+            await asyncio.sleep(PULSE_S)
+            lag_s = max(0.0, time.perf_counter() - asleep - PULSE_S)
+            # A stall also swallows the pulses that were due during it, and would count only once.
+            self.outcome.loop_lag_s += [
+                lag_s - missed * PULSE_S for missed in range(int(lag_s / PULSE_S) + 1)
+            ]
+
+    def _now_s(self) -> float:
+        return time.perf_counter() - self._start
+
+
+def _batches(requests: list[Request]) -> Iterator[list[Request]]:
+    batch, tokens = [], 0
+    for request in requests:
+        batch.append(request)
+        prompt = request.prompt
+        tokens += len(str(prompt)) // 4 if isinstance(prompt, str | Chat) else len(prompt)
+        if tokens >= BATCH_TOKENS:
+            yield batch
+            batch, tokens = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,187 @@
+"""Runs a load in one thread or in several processes, which all start at the same moment.
+
+A worker reports over a pipe: `None` once it is ready, then counts of finished requests, and last its
+outcome or an exception. It stops when the pipe closes, so it never outlives the run.
+"""
+
+import asyncio
+import gc
+import multiprocessing
+import resource
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import uvloop
+
+from inferlab.errors import ConfigError, EngineError
+from inferlab.load import LoadGenerator, Outcome
+from inferlab.records import Handle
+from inferlab.workload import Workload
+
+REPORT_EVERY_S = 0.25
+SPARE_FILES = 64
+UNCAPPED_CONNECTIONS = 16  # opened ahead for timed arrivals, which open more as they need them
+SWITCH_INTERVAL_S = 0.0005  # how long another thread may keep the event loop from the GIL
+
+
+def run_load(
+    workload: Workload,
+    handle: Handle,
+    around: AbstractContextManager[object],
+    progress: Callable[[int], None],
+) -> Outcome:
+    """Send the workload. `around` is entered once every worker is ready, and left after the last answer."""
+    shares = _split(workload)
+    with ExitStack() as stack:
+        stack.enter_context(_undisturbed())
+        pipes = [stack.enter_context(_worker(share, handle, alone=len(shares) == 1)) for share in shares]
+        for pipe in pipes:
+            _receive(pipe)
+        with around:
+            start = time.perf_counter()  # this clock is the same in every process
+            for pipe in pipes:
+                pipe.send(start)
+            return _merge(_collect(pipes, progress))
+
+
+def check_open_files(workload: Workload) -> None:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    needed = _connections(_split(workload)[0]) + SPARE_FILES
+    if limit != resource.RLIM_INFINITY and needed > limit:
+        raise ConfigError(
+            f"load.concurrency needs {needed} open files in one process, and the limit is {limit}. "
+            "Raise it with `ulimit -Hn`, or set more load.workers."
+        )
+
+
+def _split(workload: Workload) -> list[Workload]:
+    """Deal the requests, and the slots, to the workers in turn."""
+    cap, due_s = workload.cap, workload.due_s
+    count = min(workload.load.workers, len(workload.requests), cap or sys.maxsize)
+    return [
+        replace(
+            workload,
+            requests=workload.requests[worker::count],
+            due_s=due_s and due_s[worker::count],
+            load=replace(workload.load, concurrency=cap and len(range(worker, cap, count))),
+        )
+        for worker in range(count)
+    ]
+
+
+def _connections(share: Workload) -> int:
+    return min(len(share.requests), share.cap or (UNCAPPED_CONNECTIONS if share.due_s else sys.maxsize))
+
+
+def _collect(pipes: list[Connection], progress: Callable[[int], None]) -> list[Outcome]:
+    done = dict.fromkeys(pipes, 0)
+    outcomes: dict[Connection, Outcome] = {}
+    while running := [pipe for pipe in pipes if pipe not in outcomes]:
+        ready = wait(running)
+        for pipe in (pipe for pipe in running if pipe in ready):
+            message = _receive(pipe)
+            if isinstance(message, Outcome):
+                outcomes[pipe], message = message, len(message.records)
+            done[pipe] = message
+        progress(sum(done.values()))
+    return [outcomes[pipe] for pipe in pipes]
+
+
+def _merge(outcomes: list[Outcome]) -> Outcome:
+    whole = Outcome(engine_lost=any(outcome.engine_lost for outcome in outcomes))
+    for worker, outcome in enumerate(outcomes):
+        whole.records += [replace(r, index=r.index * len(outcomes) + worker) for r in outcome.records]
+        whole.blocks += outcome.blocks
+        whole.late_s += outcome.late_s
+        whole.loop_lag_s += outcome.loop_lag_s
+    whole.records.sort(key=lambda record: record.index)
+    return whole
+
+
+def _receive(pipe: Connection) -> Any:
+    try:
+        message = pipe.recv()
+    except (EOFError, ConnectionError):
+        raise EngineError("a load worker ended before it had finished. Was it out of memory?") from None
+    if isinstance(message, Exception):
+        raise message
+    return message
+
+
+@contextmanager
+def _worker(share: Workload, handle: Handle, *, alone: bool) -> Iterator[Connection]:
+    ours, theirs = multiprocessing.Pipe()
+    worker: threading.Thread | multiprocessing.process.BaseProcess
+    if alone:  # a thread, so that the caller may have an event loop of its own, as a notebook does
+        worker = threading.Thread(target=_work, args=(share, handle, theirs), daemon=True)
+        worker.start()
+    else:
+        arguments = (share, replace(handle, reset_cache=None), theirs)
+        worker = multiprocessing.get_context("spawn").Process(target=_work_apart, args=arguments, daemon=True)
+        worker.start()
+        theirs.close()
+    try:
+        yield ours
+    finally:
+        ours.close()
+        worker.join(timeout=5)
+
+
+def _work_apart(share: Workload, handle: Handle, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then closes the pipe
+    with _undisturbed():
+        _work(share, handle, pipe)
+
+
+def _work(share: Workload, handle: Handle, pipe: Connection) -> None:
+    with pipe, suppress(ConnectionError, EOFError, asyncio.CancelledError):  # the run has stopped listening
+        try:
+            result: Outcome | Exception = uvloop.run(_generate(share, handle, pipe))
+        except ExceptionGroup as group:
+            result = group.exceptions[0]
+        except Exception as error:
+            result = error
+        pipe.send(result)
+
+
+async def _generate(share: Workload, handle: Handle, pipe: Connection) -> Outcome:
+    generator = LoadGenerator(share)
+    try:
+        await generator.get_ready()
+        async with share.preparer.client.connect(handle, _connections(share)) as send:
+            pipe.send(None)
+            start = await asyncio.to_thread(pipe.recv)
+            load = asyncio.create_task(generator.run(send, start))
+            while not (await asyncio.wait([load], timeout=REPORT_EVERY_S))[0]:
+                if pipe.poll():  # only its closing can make it readable
+                    load.cancel()
+                else:
+                    pipe.send(len(generator.outcome.records))
+            await load
+    finally:
+        generator.close()
+    return generator.outcome
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keep the file limit, other threads and full garbage collections from holding the load back."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (max(soft, 10_240) if hard == resource.RLIM_INFINITY else hard, hard)
+    )
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        sys.setswitchinterval(interval)

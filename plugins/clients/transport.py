@@ -1,0 +1,125 @@
+"""Posts requests over HTTP, and stamps each read with its time. Parsing waits until an answer has ended."""
+
+import asyncio
+import errno
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import aiohttp
+import orjson
+
+from inferlab import ConfigError, EngineError, Handle, Record, Request, Send
+from inferlab.plugins.clients.answers import BadAnswer, describe, read_stream, read_whole
+
+CAUSE_CHARS = 500
+OPENING_TIMEOUT_S = 10
+KEEP_ALIVE_S = 600
+SERVER_GONE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
+
+
+@asynccontextmanager
+async def connect(
+    handle: Handle,
+    route: str,
+    body_of: Callable[[Request], dict[str, Any]],
+    headers: Mapping[str, str],
+    connections: int,
+) -> AsyncIterator[Send]:
+    """Open `connections` before the clock starts, so that no request's time includes a handshake."""
+    if handle.url is None:
+        raise ConfigError("this engine has no URL to send to. Use client=direct.")
+    all_headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    if handle.api_key:
+        all_headers["Authorization"] = f"Bearer {handle.api_key}"
+    all_headers |= headers
+    secrets = [secret for secret in (handle.api_key, *headers.values()) if secret]
+    async with (
+        _session(all_headers, keepalive_timeout=KEEP_ALIVE_S) as pooled,
+        _session(all_headers, force_close=True) as fresh,
+    ):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(OPENING_TIMEOUT_S):
+                await asyncio.gather(*(_open(pooled, handle.url) for _ in range(connections)))
+        yield _Poster(handle.url + route, body_of, pooled, fresh, secrets).send
+
+
+@dataclass(frozen=True)
+class _Poster:
+    url: str
+    body_of: Callable[[Request], dict[str, Any]]
+    pooled: aiohttp.ClientSession
+    fresh: aiohttp.ClientSession
+    secrets: list[str]
+
+    async def send(self, request: Request) -> Record:
+        body = orjson.dumps(self.body_of(request), option=orjson.OPT_SERIALIZE_NUMPY)
+        sent_s = time.perf_counter()
+        try:
+            async with await self._post(body) as response:
+                return await _read(response, sent_s)
+        except aiohttp.ClientConnectorError as error:
+            if error.errno in SERVER_GONE:
+                raise EngineError(f"the server at {self.url} takes no connection") from error
+            cause = str(error)
+        except aiohttp.ClientResponseError as error:  # its own text would show the request's headers
+            cause = f"the answer is not HTTP: {error.message}"
+        except aiohttp.ClientError as error:
+            cause = f"the connection broke: {error}"
+        except BadAnswer as error:
+            cause = str(error)
+        for secret in self.secrets:  # a server may quote the key that it refuses
+            cause = cause.replace(secret, "***")
+        return Record(sent_s, time.perf_counter(), error=cause[:CAUSE_CHARS])
+
+    async def _post(self, body: bytes) -> aiohttp.ClientResponse:
+        connection = {"reused": False}
+        try:
+            return await self.pooled.post(
+                self.url, data=aiohttp.BytesPayload(body), allow_redirects=False, trace_request_ctx=connection
+            )
+        except aiohttp.ClientConnectionError:
+            if not connection["reused"]:
+                raise
+        # A server may close an idle connection just as it is reused. Nothing else is retried.
+        return await self.fresh.post(self.url, data=aiohttp.BytesPayload(body), allow_redirects=False)
+
+
+async def _read(response: aiohttp.ClientResponse, sent_s: float) -> Record:
+    reads, times_s = [], []
+    read, now = response.content.readany, time.perf_counter
+    while data := await read():
+        times_s.append(now())
+        reads.append(data)
+    if response.status != 200:
+        raise BadAnswer(f"HTTP {response.status}: {describe(b''.join(reads))}")
+    if not reads:
+        raise BadAnswer("the answer is empty")
+    if response.content_type == "text/event-stream" or reads[0].startswith(b"data:"):
+        return read_stream(reads, times_s, sent_s)
+    return read_whole(b"".join(reads), sent_s, times_s[-1])
+
+
+def _session(headers: Mapping[str, str], **connector_options: Any) -> aiohttp.ClientSession:
+    async def mark_reused(session: object, context: SimpleNamespace, details: object) -> None:
+        if context.trace_request_ctx:
+            context.trace_request_ctx["reused"] = True
+
+    trace = aiohttp.TraceConfig()
+    trace.on_connection_reuseconn.append(mark_reused)
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, **connector_options),
+        headers=headers,
+        timeout=aiohttp.ClientTimeout(),  # the load generator keeps the time
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trace_configs=[trace],
+    )
+
+
+async def _open(session: aiohttp.ClientSession, url: str) -> None:
+    with suppress(aiohttp.ClientError):
+        async with session.get(f"{url}/v1/models", allow_redirects=False) as response:
+            await response.read()

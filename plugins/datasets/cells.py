@@ -1,0 +1,97 @@
+"""Reads counts and times as people and spreadsheets write them, and refuses what could mean two things."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from dateutil import parser
+
+from inferlab.plugins.datasets.limits import MAX_COUNT
+from inferlab.plugins.datasets.rows import Row
+
+GROUPED = r"[+-]?[1-9]\d{{0,2}}(\{0}\d{{3}})+(\{1}\d*)?"
+TWO_READINGS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+DAY_AND_MONTH = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-]\d\d")
+CLOCK_TIME = re.compile(r"\d:\d\d")
+
+
+def read_count(row: Row, name: str) -> int:
+    value = row.get(name)
+    number = _number(row, name, value)
+    if number is None or number % 1 or not 1 <= number <= MAX_COUNT:
+        raise row.error(name, f"it must be a whole number from 1 to {MAX_COUNT:,}, not {_shown(value)}")
+    return int(number)
+
+
+def read_times_s(rows: Sequence[Row], name: str, seconds_per_unit: float) -> list[float]:
+    """Each row's time, counted from the earliest. The column holds numbers, or else dates."""
+    numbers = [_number(row, name, row.get(name)) for row in rows]
+    for row, number in zip(rows, numbers, strict=True):
+        if (number is None) != (numbers[0] is None) or row.get(name) is None:
+            raise row.error(
+                name, f"times must be all numbers or all dates, and this is {_shown(row.get(name))}"
+            )
+    if numbers[0] is None:
+        return _dates_s(rows, name)
+    known = [number for number in numbers if number is not None]
+    earliest = min(known)
+    return [(number - earliest) * seconds_per_unit for number in known]
+
+
+def _number(row: Row, name: str, value: Any) -> float | None:
+    if isinstance(value, str):
+        value = re.sub(r"[\s'\u2019]", "", value)
+        if TWO_READINGS.fullmatch(value) and (row.separator == ";" or "," in value):
+            raise row.error(
+                name, f"'{value}' could hold thousands or decimals. Write it with no thousands mark."
+            )
+        if re.fullmatch(GROUPED.format(",", "."), value):
+            value = value.replace(",", "")
+        elif re.fullmatch(GROUPED.format(".", ","), value) and not TWO_READINGS.fullmatch(value):
+            value = value.replace(".", "")
+        value = value.replace(",", ".")
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) and not isinstance(value, bool) else None
+
+
+def _dates_s(rows: Sequence[Row], name: str) -> list[float]:
+    """Only the time between rows counts, so it seldom matters whether the day or the month comes first."""
+    pairs = [match for row in rows if (match := DAY_AND_MONTH.match(str(row.get(name)).strip()))]
+    day_first = any(int(pair[1]) > 12 for pair in pairs)
+    month_first = not pairs or any(int(pair[2]) > 12 for pair in pairs)
+    readings = []
+    for order in (True, False) if day_first == month_first else (day_first,):
+        dates = [_date(row, name, order) for row in rows]
+        earliest = min(dates)
+        readings.append([(date - earliest).total_seconds() for date in dates])
+    if readings[0] != readings[-1] or (day_first and month_first):
+        raise rows[0].error(
+            name, "the dates could be day/month or month/day. Write them as 2024-01-31 12:00:00."
+        )
+    return readings[0]
+
+
+def _date(row: Row, name: str, day_first: bool) -> datetime:
+    text = str(row.get(name)).strip()
+    try:
+        date = datetime.fromisoformat(text)
+    except ValueError:
+        try:
+            if not CLOCK_TIME.search(text):  # dateutil would make a date of almost anything
+                raise
+            date = parser.parse(
+                text, dayfirst=day_first and not text[:4].isdigit(), default=datetime(2000, 1, 1)
+            )
+        except (ValueError, OverflowError) as error:
+            raise row.error(name, f"{_shown(text)} is neither a number nor a date with a time") from error
+    return date if date.tzinfo else date.replace(tzinfo=UTC)
+
+
+def _shown(value: Any) -> str:
+    return "nothing" if value is None else json.dumps(value, ensure_ascii=False)[:60]

@@ -1,0 +1,132 @@
+"""Production traffic, from a trace of its times, lengths and shared prefixes."""
+
+import itertools
+import math
+import re
+from array import array
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from inferlab import ConfigError, DatasetContext, Request
+from inferlab.plugins.datasets.cells import read_count, read_times_s
+from inferlab.plugins.datasets.limits import check_counts
+from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
+from inferlab.plugins.datasets.rows import Row, plain, read_rows
+
+HINT = "Set dataset.label_timestamp, label_input_length and label_output_length to the trace's own names."
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    """A row, checked and scaled."""
+
+    time: Row  # holds the timestamp alone, since a date is read beside all the others
+    input_len: int
+    output_len: int
+    hashes: "array[int]"
+
+
+@dataclass(frozen=True)
+class TimedTraceDataset:
+    """A trace in JSON Lines or CSV. Rows with the same hashes get the same tokens."""
+
+    path: str | None = None
+    num_prompts: int | None = None  # the file's first rows; None: all
+    label_timestamp: str = "timestamp"
+    label_input_length: str = "input_length"
+    label_output_length: str = "output_length"
+    label_hash_ids: str | None = "hash_ids"
+    chunk_hash_size: int = 512  # tokens that one hash stands for
+    sec_multiplier: float = 0.001  # seconds per unit of a numeric timestamp
+    overflow: Literal["error", "skip", "truncate"] = "error"
+    output_len: int | None = None  # replaces every row's
+    length_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not self.path:
+            raise ConfigError("a trace needs a file: set dataset.path")
+        check_counts(self, num_prompts=1, chunk_hash_size=1, output_len=1)
+        if not 0 <= self.sec_multiplier < math.inf:
+            raise ConfigError(f"dataset.sec_multiplier must be 0 or more, not {self.sec_multiplier}")
+        if not 0 < self.length_scale <= 1:
+            raise ConfigError(f"dataset.length_scale must be above 0 and at most 1, not {self.length_scale}")
+
+    def requests(self, context: DatasetContext) -> list[Request]:
+        rows = read_rows(str(self.path), [self.label_input_length], HINT)
+        entries = [self._entry(row) for row in itertools.islice(rows, self.num_prompts)]
+        if not entries:
+            raise ConfigError(f"{self.path} holds no row")
+        if len(entries) < (self.num_prompts or 0):
+            context.note(f"{self.path} holds only {len(entries)} of the {self.num_prompts} rows asked for")
+        entries = self._fit(entries, context)
+        times_s = read_times_s([entry.time for entry in entries], self.label_timestamp, self.sec_multiplier)
+        source = TokenSource.of(context)
+        return [
+            Request(self._prompt(entry, index, source), entry.output_len, time_s, prefers_ignore_eos=True)
+            for index, (entry, time_s) in enumerate(zip(entries, times_s, strict=True))
+        ]
+
+    def _entry(self, row: Row) -> _Entry:
+        for label in (self.label_timestamp, self.label_input_length):
+            if plain(label) not in row.fields:
+                raise row.error(label, f"the row has only {', '.join(row.fields)}. {HINT}")
+        input_len = read_count(row, self.label_input_length)
+        output_len = self.output_len or self._scaled(read_count(row, self.label_output_length))
+        time = replace(row, fields={plain(self.label_timestamp): row.get(self.label_timestamp)})
+        return _Entry(time, self._scaled(input_len), output_len, self._hashes(row, input_len))
+
+    def _hashes(self, row: Row, input_len: int) -> "array[int]":
+        label = self.label_hash_ids
+        hashes = row.get(label) if label else None
+        if isinstance(hashes, str):  # a list in a CSV cell
+            hashes = re.findall(r"[^\s,;|\[\]\"']+", hashes)
+        if label is None or hashes is None or hashes == []:
+            return array("Q")
+        if not isinstance(hashes, list) or not all(type(item) in (int, str) for item in hashes):
+            raise row.error(label, f"it must be a list of whole numbers, not {str(hashes)[:60]}")
+        if len(hashes) != (needed := math.ceil(input_len / self.chunk_hash_size)):
+            raise row.error(
+                label,
+                f"it has {len(hashes)} hashes, but {input_len} tokens need {needed} at "
+                f"dataset.chunk_hash_size={self.chunk_hash_size}. Set that to the trace's block size.",
+            )
+        return array("Q", map(_key, hashes))
+
+    def _fit(self, entries: list[_Entry], context: DatasetContext) -> list[_Entry]:
+        limit = context.context_len or math.inf
+        long = [entry for entry in entries if entry.input_len + entry.output_len > limit]
+        if not long:
+            return entries
+        problem = f"{len(long)} of {len(entries)} rows do not fit the model's context of {limit} tokens"
+        if self.overflow == "error" or (self.overflow == "skip" and len(long) == len(entries)):
+            raise long[0].time.error(
+                self.label_input_length,
+                f"{problem}, this one first. Set dataset.overflow to skip or truncate, or lower "
+                "dataset.length_scale.",
+            )
+        if self.overflow == "skip":
+            context.note(f"{problem}, and were left out")
+            return [entry for entry in entries if entry.input_len + entry.output_len <= limit]
+        context.note(f"{problem}, and were cut")
+        return [_cut(entry, int(limit)) for entry in entries]
+
+    def _prompt(self, entry: _Entry, index: int, source: TokenSource) -> MadeUpIds:
+        keys = entry.hashes or [key_of(f"row {index}")]
+        return MadeUpIds(source, keys, self.chunk_hash_size * self.length_scale, entry.input_len)
+
+    def _scaled(self, length: int) -> int:
+        return max(1, round(length * self.length_scale))
+
+
+def _cut(entry: _Entry, limit: int) -> _Entry:
+    """Keep the prompt's start, where its shared part is. An output gives way only past half the context."""
+    input_len = min(entry.input_len, max(limit - entry.output_len, limit // 2))
+    return replace(entry, input_len=input_len, output_len=min(entry.output_len, limit - input_len))
+
+
+def _key(hash_id: Any) -> int:
+    try:
+        number = int(hash_id)
+    except ValueError:
+        return key_of(hash_id)
+    return number % 2**64 if abs(number) < 2**64 else key_of(str(number))

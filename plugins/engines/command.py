@@ -1,0 +1,58 @@
+"""A server that the run starts from an argument list."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from inferlab import ConfigError, Handle, Launch
+from inferlab.plugins.engines.child import free_port, serve
+from inferlab.plugins.engines.remote import read_api_key
+
+Value = str | bool | int | float
+
+
+@dataclass(frozen=True)
+class CommandEngine:
+    """Any OpenAI-compatible server. `{port}` and `{model}` are filled in wherever they stand."""
+
+    argv: list[Value] = field(default_factory=list)
+    # Added to argv as `--NAME VALUE`, so that one can be swept; true is `--NAME`, false and null are nothing.
+    flags: dict[str, Value | None] = field(default_factory=dict)
+    env: dict[str, Value] = field(default_factory=dict, repr=False)
+    api_key_env: str | None = None
+    startup_timeout_s: float = 1800.0
+
+    def __post_init__(self) -> None:
+        if not self.argv or not any(
+            "{port}" in text for text in (*self._arguments(), *map(str, self.env.values()))
+        ):
+            raise ConfigError(
+                "engine.argv must be a command that listens on {port}, "
+                """such as 'engine.argv=[my-server, --port, "{port}", "{model}"]'"""
+            )
+        if not self.startup_timeout_s > 0:
+            raise ConfigError(f"engine.startup_timeout_s must be positive, not {self.startup_timeout_s}")
+        read_api_key(self.api_key_env)
+
+    def start(self, launch: Launch) -> AbstractContextManager[Handle]:
+        if launch.in_process:
+            raise ConfigError("engine=command cannot run in this process. Use client=completions or chat.")
+        port = free_port()
+
+        def filled(value: Value) -> str:
+            return str(value).replace("{port}", str(port)).replace("{model}", launch.model)
+
+        return serve(
+            [filled(argument) for argument in self._arguments()],
+            f"http://127.0.0.1:{port}",
+            launch,
+            env={name: filled(value) for name, value in self.env.items()},
+            api_key=read_api_key(self.api_key_env),
+            timeout_s=self.startup_timeout_s,
+        )
+
+    def _arguments(self) -> list[str]:
+        arguments = [str(argument) for argument in self.argv]
+        for name, value in self.flags.items():
+            if value is not None and value is not False:
+                arguments += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+        return arguments

@@ -1,0 +1,43 @@
+"""How much work was done in time."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from inferlab import ConfigError, Record, Run
+from inferlab.plugins.metrics.latency import e2el_s, tpots_s, ttft_s, wait_s
+
+
+@dataclass(frozen=True)
+class Goodput:
+    """The requests that met every limit, their wait for a slot included."""
+
+    headline: ClassVar[tuple[str, ...]] = ("request_goodput", "goodput_share")
+
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    e2el_ms: float | None = None
+
+    def __post_init__(self) -> None:
+        limits = {name: limit for name, limit in vars(self).items() if limit is not None}
+        if not limits:
+            raise ConfigError("metric=goodput needs a limit: set metric.goodput.ttft_ms, tpot_ms or e2el_ms")
+        for name, limit in limits.items():
+            if not limit > 0:
+                raise ConfigError(f"metric.goodput.{name} must be a positive number, not {limit}")
+
+    def measure(self, run: Run) -> dict[str, float]:
+        if (self.ttft_ms or self.tpot_ms) and any(ttft_s(record) is None for record in run.completed):
+            run.note(
+                "for answers that were not streamed, goodput held e2el to the ttft limit and had no tpot"
+            )
+        good = sum(map(self._in_time, run.completed))
+        return {"request_goodput": good / run.duration_s, "goodput_share": good / len(run.records)}
+
+    def _in_time(self, record: Record) -> bool:
+        taken_s = [
+            (wait_s(record) + (ttft_s(record) or e2el_s(record)), self.ttft_ms),
+            (max(tpots_s(record), default=0.0), self.tpot_ms),
+            (wait_s(record) + e2el_s(record), self.e2el_ms),
+        ]
+        return all(seconds * 1000 <= (limit_ms or math.inf) for seconds, limit_ms in taken_s)

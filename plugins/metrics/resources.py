@@ -1,0 +1,129 @@
+"""What the engine and the client took of the machine."""
+
+import multiprocessing
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from statistics import fmean
+from typing import ClassVar
+
+import psutil
+
+from inferlab import Handle, Run
+from inferlab.plugins.metrics.counters import growth
+from inferlab.plugins.metrics.gpu import Gpus, engine_gpus
+
+SAMPLE_EVERY_S = 0.1
+MB = 1e6
+
+
+@dataclass(frozen=True)
+class Resources:
+    """CPU and memory of the engine and the client, and the engine's GPU use, memory and energy."""
+
+    headline: ClassVar[tuple[str, ...]] = ("engine_cpu_cores", "engine_memory_mb", "gpu_busy_share")
+
+    @contextmanager
+    def watch(self, handle: Handle) -> Iterator[tuple["_Sampler", dict[str, float]]]:
+        # The run's own process is the client's, unless the engine is in it too.
+        client = [
+            psutil.Process(),
+            *(psutil.Process(child.pid) for child in multiprocessing.active_children()),
+        ]
+        engine = _process_tree(handle)
+        device = handle.facts.get("device")
+        on_gpu = device is not None and device.startswith("cuda")
+        with ExitStack() as stack:
+            gpus = Gpus([])
+            if engine and (on_gpu or device is None):
+                gpus = stack.enter_context(engine_gpus({process.pid for process in engine}, device))
+            counters = stack.enter_context(growth(handle)) if on_gpu else {}
+            sampler = _Sampler({"engine": engine, "client": client if handle.url else []}, gpus)
+            with sampler.running():
+                yield sampler, counters
+
+    def measure(self, run: Run) -> dict[str, float]:
+        sampler, counters = run.watched
+        numbers: dict[str, float] = sampler.figures()
+        if run.handle.pid is None:
+            run.note("the run did not start the engine, so its CPU, memory and GPU were not measured")
+        elif run.handle.url is None:
+            run.note("the engine's CPU and memory include the client's, as they share a process")
+        if "model_seconds" in counters:
+            numbers["gpu_busy_share"] = counters["model_seconds"] / run.duration_s
+            if run.handle.pid and "gpu_memory_mb" not in numbers:
+                run.note("NVML did not show the engine's GPU, so its memory and power were not measured")
+        output_tokens = sum(record.output_tokens or 0 for record in run.completed)
+        if "gpu_energy_j" in numbers and output_tokens:
+            numbers["gpu_joules_per_token"] = numbers["gpu_energy_j"] / output_tokens
+        return numbers
+
+
+class _Sampler:
+    """Reads processes and GPUs at the load's start and end, and in between from a thread."""
+
+    def __init__(self, groups: dict[str, list[psutil.Process]], gpus: Gpus) -> None:
+        self._groups = {name: processes for name, processes in groups.items() if processes}
+        self._gpus = gpus
+        self._readings: dict[object, list[float]] = defaultdict(list)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def keep_sampling() -> None:
+            while not stop.wait(SAMPLE_EVERY_S):
+                self._sample(sm_share=self._gpus.sm_share(), power_w=self._gpus.power_w())
+
+        self._sample(energy_j=self._gpus.energy_j(), time_s=time.perf_counter())
+        thread = threading.Thread(target=keep_sampling, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+            self._sample(energy_j=self._gpus.energy_j(), time_s=time.perf_counter())
+
+    def figures(self) -> dict[str, float]:
+        readings = self._readings
+        wall_s = self._growth("time_s")
+        numbers = {}
+        for name, processes in self._groups.items():
+            numbers[f"{name}_cpu_cores"] = sum(map(self._growth, processes)) / wall_s
+            numbers[f"{name}_memory_mb"] = max(readings[name]) / MB
+        if readings["sm_share"]:
+            numbers["gpu_sm_share"] = fmean(readings["sm_share"])
+        if readings["gpu_memory"]:
+            numbers["gpu_memory_mb"] = max(readings["gpu_memory"]) / MB
+        # The energy counter is exact; power readings are averaged by the driver, and trail a short load.
+        if energy_j := self._growth("energy_j") or fmean(readings["power_w"] or [0]) * wall_s:
+            numbers |= {"gpu_energy_j": energy_j, "gpu_power_w": energy_j / wall_s}
+        return numbers
+
+    def _sample(self, **given: float | None) -> None:
+        for name, value in {**given, "gpu_memory": self._gpus.memory_bytes()}.items():
+            if value is not None:
+                self._readings[name].append(value)
+        for name, processes in self._groups.items():
+            resident = 0
+            for process in processes:
+                with suppress(psutil.Error):
+                    self._readings[process].append(sum(process.cpu_times()[:2]))
+                    resident += process.memory_info().rss
+            self._readings[name].append(resident)
+
+    def _growth(self, key: object) -> float:
+        values = self._readings[key]
+        return values[-1] - values[0] if values else 0.0
+
+
+def _process_tree(handle: Handle) -> list[psutil.Process]:
+    try:
+        root = psutil.Process(handle.pid) if handle.pid else None
+        return [root, *root.children(recursive=True)] if root else []
+    except psutil.Error:
+        return []

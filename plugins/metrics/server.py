@@ -1,0 +1,43 @@
+"""What the server says of itself."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import ClassVar
+
+from inferlab import Handle, Run
+from inferlab.plugins.metrics.counters import growth
+
+# Each figure, and the names of its counter: inferlab's, which follow vLLM's, then other servers'.
+FIGURES = {
+    "server_prompt_tokens": ("prompt_tokens",),
+    "server_output_tokens": ("generation_tokens", "tokens_predicted"),
+    "server_cache_queries": ("prefix_cache_queries",),
+    "server_cache_hits": ("prefix_cache_hits", "cached_tokens"),
+    "server_preemptions": ("num_preemptions",),
+    "server_steps": ("steps",),
+    "server_model_s": ("model_seconds",),
+    "server_detokenize_s": ("detokenize_seconds",),
+}
+
+
+@dataclass(frozen=True)
+class Server:
+    """How much the server's Prometheus counters grew during the load."""
+
+    headline: ClassVar[tuple[str, ...]] = ("server_cache_hit_share", "server_preemptions")
+
+    def watch(self, handle: Handle) -> AbstractContextManager[dict[str, float]]:
+        return growth(handle)
+
+    def measure(self, run: Run) -> dict[str, float]:
+        grown = run.watched
+        numbers = {
+            figure: grown[name] for figure, names in FIGURES.items() for name in names if name in grown
+        }
+        if not numbers:
+            run.note("the server gives no known counters at /metrics, so there are no server figures")
+        if numbers.get("server_cache_queries"):
+            numbers["server_cache_hit_share"] = (
+                numbers.get("server_cache_hits", 0) / numbers["server_cache_queries"]
+            )
+        return numbers
