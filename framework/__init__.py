@@ -3,6 +3,7 @@
 from inferlab.contracts import Client, Dataset, Engine, Metric, Send
 from inferlab.errors import ConfigError, EngineError
 from inferlab.hookspecs import hookimpl
+from inferlab.notebook import load_results, run_experiment
 from inferlab.options import RequestOptions
 from inferlab.records import (
     DEFAULT_MODEL,
@@ -37,4 +38,6 @@ __all__ = [
     "Send",
     "Tokenizer",
     "hookimpl",
+    "load_results",
+    "run_experiment",
 ]

@@ -1,0 +1,161 @@
+"""The commands `run` and `inferlab`. Each imports what it needs when it runs, so that --help is quick."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from inferlab.errors import ConfigError, EngineError
+
+RUN_EPILOG = """\
+examples:
+  run +experiment=beam_sweep                 a packaged experiment, or ./experiments/NAME.yaml
+  run -m request.beam_width=4,20 repeats=3   a grid
+  run engine=remote engine.url=http://127.0.0.1:8000 dataset=prompts dataset.path=prompts.txt
+  run +experiment=beam_sweep output_dir=DIR  resume the sweep in DIR
+
+`inferlab plugins` lists the experiments, plugins and presets, with their options.
+Exit status: 0 every point ran; 1 a point failed, or was invalid under strict=true; 2 bad config or input.
+"""
+
+
+def run(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "run",
+        description="Measure an LLM engine at one point, or sweep it over many.",
+        epilog=RUN_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="in Hydra's grammar; A,B sweeps a key"
+    )
+    parser.add_argument("-m", "--multirun", action="store_true", help="as in Hydra, but never needed")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print each point's config, and measure nothing")
+    arguments = parser.parse_intermixed_args(argv)
+    return _exit_status(_show_config if arguments.cfg else _run, arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "inferlab", description="Serve a model, or work with the results of `run`."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Callable[[argparse.Namespace], int], text: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=text, description=text)
+        subparser.set_defaults(action=action)
+        return subparser
+
+    serve = command("serve", _serve, "serve a model over OpenAI's routes")
+    serve.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="such as model=NAME engine.port=8000"
+    )
+    command("plugins", _plugins, "list the plugins with their packages and options, and the experiments")
+    compare = command("compare", _compare, "say whether B is better or worse than A, and by how much")
+    compare.add_argument("a", type=Path, metavar="A", help="the folder of a sweep or a point")
+    compare.add_argument("b", type=Path, metavar="B", help="another")
+    compare.add_argument(
+        "--metric",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="compare this metric; may be repeated; `all` for all",
+    )
+    compare.add_argument(
+        "--fail-if-worse",
+        type=float,
+        metavar="PERCENT",
+        help="exit with 1 if B is surely worse by more than this",
+    )
+    command("report", _report, "rebuild report.html and the summaries").add_argument(
+        "dir", type=Path, metavar="DIR"
+    )
+    sync = command("sync", _sync, "log a sweep's folder to MLflow, with no duplicates")
+    sync.add_argument("dir", type=Path, metavar="DIR")
+    sync.add_argument(
+        "--uri", help="default: MLFLOW_TRACKING_URI, else the sweep's own, else outputs/mlflow.db"
+    )
+    arguments = parser.parse_args(argv)
+    return _exit_status(arguments.action, arguments)
+
+
+def _exit_status(action: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
+    """The one place where an error becomes a message."""
+    from inferlab.results.terminal import say
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as orderly as Ctrl-C
+    try:
+        return action(arguments)
+    except BrokenPipeError:  # as in `inferlab plugins | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ConfigError, EngineError, OSError) as error:
+        say(f"error: {error}", stderr=True)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        say("Interrupted", stderr=True)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from inferlab.sweep.run import run_sweep
+
+    return run_sweep(arguments.overrides).exit_status
+
+
+def _show_config(arguments: argparse.Namespace) -> int:
+    from inferlab.config.listing import describe_points
+
+    print(describe_points(arguments.overrides), end="")
+    return 0
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    from inferlab.config.catalog import discover
+    from inferlab.config.compose import Composer
+    from inferlab.config.points import build_point
+
+    composer = Composer(discover(), arguments.overrides)
+    if composer.axes:
+        raise ConfigError(f"a server has one config: give {', '.join(composer.axes)} one value")
+    point = build_point(composer.point([]).config, composer.catalog)
+    if not hasattr(point.engine, "serve"):
+        raise ConfigError(
+            "this engine cannot be served by inferlab: use engine=builtin or engine=transformers"
+        )
+    point.engine.serve(point.model)
+    return 0
+
+
+def _plugins(arguments: argparse.Namespace) -> int:
+    from inferlab.config.listing import describe_plugins
+
+    print(describe_plugins())
+    return 0
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from inferlab.results.compare import compare
+
+    return compare(arguments.a, arguments.b, arguments.metric, arguments.fail_if_worse)
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from inferlab.results.folder import read_sweep
+    from inferlab.results.publish import Publisher
+    from inferlab.results.terminal import print_sweep
+
+    sweep = read_sweep(arguments.dir.resolve())
+    print_sweep(sweep)
+    Publisher(None).finish(sweep)
+    return 0
+
+
+def _sync(arguments: argparse.Namespace) -> int:
+    from inferlab.results.publish import sync
+
+    return 0 if sync(arguments.dir.resolve(), arguments.uri) else 1

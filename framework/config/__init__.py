@@ -1,0 +1,1 @@
+"""From YAML files, plugins and the command line to checked points."""

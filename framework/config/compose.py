@@ -1,0 +1,253 @@
+"""Turns a command line into the options of a sweep and, one by one, its points.
+
+Hydra composes the plugins, presets and experiment, once for each set of choices. Values are laid over
+that here, so that a point costs milliseconds and a wrong key gets a suggestion.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from inferlab.config.catalog import KINDS, Catalog
+from inferlab.config.options import SWEEP_KEYS, SweepOptions
+from inferlab.config.overrides import Setting, parse, setting_of
+from inferlab.config.points import check_keys
+from inferlab.config.schema import NAME_KEY, build, defaults_of, suggestion
+from inferlab.config.secrets import is_secret
+from inferlab.config.sources import config_loader
+from inferlab.errors import ConfigError
+
+MAX_POINTS = 10_000
+
+
+@dataclass(frozen=True)
+class Composed:
+    """One point's config, secrets included, and the values that set it apart from the other points."""
+
+    config: dict[str, Any]
+    swept: dict[str, Any]
+
+
+class Composer:
+    """The points that a command line stands for. Later wins: experiment, grid, case, command line."""
+
+    def __init__(self, catalog: Catalog, arguments: Sequence[str]) -> None:
+        self.catalog = catalog
+        self.loader = config_loader(catalog)
+        self._notes: dict[str, bool] = {}  # and whether each has been taken
+        self.axes: dict[str, Override] = {}  # the swept keys
+        self._fixed: dict[str, Setting] = {}
+        self._typed_keys: set[str] = set()
+        self._for_hydra: list[str] = []
+        self._compositions: dict[tuple[str, ...], DictConfig] = {}
+
+        typed = [parse(argument, self.loader) for argument in arguments]
+        self._for_hydra = [_hydra_argument(override) for override in typed if _is_for_hydra(override)]
+        self.hydra = self._compose(()).hydra
+        self.experiment: str = self.hydra.runtime.choices.get("experiment") or "run"
+        for key, values in (self.hydra.sweeper.get("params") or {}).items():
+            self._add(parse(f"{key}={values}", self.loader), typed=False)
+        for override in typed:
+            if not _is_for_hydra(override):
+                self._add(override, typed=True)
+        self.options = self._sweep_options()
+        if self.options.cases and "case" not in {*self.axes, *self._fixed}:
+            names = ",".join(f"'{name}'" for name in self.options.cases)
+            self.axes = {"case": parse(f"case=choice({names})", self.loader), **self.axes}
+        elif "case" in self._fixed:
+            self.axes["case"] = parse(f"case=choice('{self._fixed.pop('case').value}')", self.loader)
+
+    def grid(self) -> list[list[str]]:
+        """Every combination of the swept values, as overrides for `point`."""
+        axes = []
+        for key, override in self.axes.items():
+            if not override.is_discrete_sweep():
+                raise ConfigError(f"{key}: an interval needs a sweeper such as hydra/sweeper=optuna")
+            values = itertools.islice(override.sweep_string_iterator(), MAX_POINTS + 1)
+            axes.append([f"{override.get_key_element()}={value}" for value in values])
+        if not 0 < math.prod(map(len, axes)) <= MAX_POINTS:
+            raise ConfigError(f"the sweep over {', '.join(self.axes)} must have 1 to {MAX_POINTS} points")
+        return [list(combination) for combination in itertools.product(*axes)]
+
+    def point(self, overrides: Sequence[str]) -> Composed:
+        """The point where the swept keys have these values."""
+        parsed = [parse(text, self.loader) for text in overrides]
+        swept = [setting_of(each, typed=each.key_or_group in self._typed_keys) for each in parsed]
+        settings = [s for s in [*self._fixed.values(), *swept] if s.key != "case"]
+        settings += [
+            setting for case in swept if case.key == "case" for setting in self._case(str(case.value))
+        ]
+        settings.sort(key=lambda setting: setting.typed)
+        config, settings = self._choose_plugins(settings)
+        node = _apply(settings, config)
+        config = _resolve(node, [str(key) for key in node if key not in SWEEP_KEYS])
+        last = {setting.key: setting for setting in [*(s for s in swept if s.key == "case"), *settings]}
+        return Composed(config, {s.key: last[s.key].value for s in swept if s.key in last})
+
+    def take_notes(self) -> list[str]:
+        """What composing the points so far has to tell the user, each thing once."""
+        new = [note for note, taken in self._notes.items() if not taken]
+        self._notes = dict.fromkeys(self._notes, True)
+        return new
+
+    def _add(self, override: Override, *, typed: bool) -> None:
+        key = override.key_or_group
+        if typed:
+            self._typed_keys.add(key)
+        if not override.is_sweep_override():
+            setting = setting_of(override, typed=typed)
+            if key == "metric" and setting.sign:
+                key = setting.choice  # these add up
+            self.axes.pop(key, None)
+            self._fixed[key] = setting
+        elif _is_sweep_key(key):
+            raise ConfigError(
+                f"{key} holds for the whole sweep and cannot be swept. A list is written [a,b]."
+            )
+        elif is_secret(key):
+            raise ConfigError(f"{key} is never shown, so it cannot be swept. Use cases, or quote its commas.")
+        else:
+            self._fixed.pop(key, None)
+            self.axes[key] = override
+
+    def _sweep_options(self) -> SweepOptions:
+        node = _apply(list(self._fixed.values()), _plain(self._compose(())))
+        config = _resolve(node, [key for key in SWEEP_KEYS if key != "cases"])
+        config["cases"] = _plain(node).get("cases") or {}  # their interpolations are each point's own
+        check_keys(config, defaults_of(SweepOptions))
+        return build(SweepOptions, config, "")
+
+    def _case(self, name: str) -> list[Setting]:
+        cases = self.options.cases
+        if name not in cases:
+            raise ConfigError(f"there is no case '{name}'.{suggestion(name, cases)} The cases: {list(cases)}")
+        settings = [
+            Setting(key.lstrip("+"), value, sign="+" * key.startswith("+"))
+            for key, value in (cases[name] or {}).items()
+        ]
+        for setting in settings:
+            if _is_sweep_key(setting.key):
+                raise ConfigError(f"cases.{name}: {setting.key} holds for the whole sweep, not for one case")
+        return settings
+
+    def _choose_plugins(self, settings: list[Setting]) -> tuple[dict[str, Any], list[Setting]]:
+        """Compose the chosen plugins, and drop what the experiment set for those that they displace."""
+        choices = [setting for setting in settings if setting.is_choice]
+        last = {
+            setting.choice.partition("=")[0]: setting.choice
+            for setting in choices
+            if not setting.sign or setting.key != "metric"
+        }
+        added = [setting.choice for setting in choices if setting.sign and setting.key == "metric"]
+        config = _plain(self._compose((*last.values(), *added)))
+        earlier = [self._compose(()), *(self._compose((setting.choice,)) for setting in choices)]
+        stale = {
+            f"{kind}.{option}": f"{kind}={config[kind][NAME_KEY]} has no such option"
+            for kind in KINDS[:-1]
+            for before in earlier
+            for option in self._options(kind, before) - self._options(kind, config)
+        }
+        if "metric" in last:
+            chosen = {name for s in choices if s.key == "metric" for name in _names(s.value)}
+            stale |= {
+                f"metric.{name}": "it is not chosen" for name in earlier[0].metric if name not in chosen
+            }
+        dropped = [
+            key for key in stale if config[key.partition(".")[0]].pop(key.partition(".")[2], self) is not self
+        ]
+        kept = []
+        for setting in settings:
+            key = ".".join(setting.key.split(".")[:2])
+            if key in stale and not setting.typed:
+                dropped.append(key)
+            else:
+                kept.append(setting)
+        for key in dropped:
+            self._notes.setdefault(f"dropped the experiment's {key}: {stale[key]}", False)
+        return config, kept
+
+    def _options(self, kind: str, config: Any) -> set[str]:
+        name = config[kind].get(NAME_KEY)
+        offers = [offer for offer in self.catalog.offers if (offer.kind, offer.name) == (kind, name)]
+        return {option for offer in offers for option in defaults_of(offer.cls)}
+
+    def _compose(self, choices: tuple[str, ...]) -> DictConfig:
+        if choices not in self._compositions:
+            try:
+                config = self.loader.load_configuration("config", [*self._for_hydra, *choices], RunMode.RUN)
+            except MissingConfigException as error:
+                group, _, name = (error.missing_cfg_file or "").rpartition("/")
+                raise ConfigError(self.catalog.unknown(group, name, list(error.options or []))) from None
+            except (HydraException, YAMLError) as error:
+                raise ConfigError(str(error) or str(error.__cause__)) from None
+            for kind in KINDS:
+                if not OmegaConf.is_dict(config.get(kind)):
+                    raise ConfigError(
+                        f"an experiment chooses its {kind} under `defaults:`, as `- override /{kind}: NAME`; "
+                        f"under `{kind}:` stand its options"
+                    )
+            self._compositions[choices] = config
+        return self._compositions[choices]
+
+
+def _apply(settings: list[Setting], config: dict[str, Any]) -> DictConfig:
+    node = OmegaConf.create(config)
+    for setting in settings:
+        group, _, name = setting.key.rpartition(".")
+        try:
+            if setting.is_choice or setting.key == "case":
+                continue
+            if setting.sign == "~":
+                del OmegaConf.select(node, group)[name]
+            else:
+                OmegaConf.update(node, setting.key, setting.value, merge=setting.key != "baseline")
+        except (OmegaConfBaseException, TypeError, ValueError) as error:
+            raise ConfigError(f"cannot change {setting.key}: {str(error).splitlines()[0]}") from None
+    return node
+
+
+def _resolve(node: DictConfig, keys: list[str]) -> dict[str, Any]:
+    """The values of `keys`, with their interpolations filled in."""
+    try:
+        values = {key: node[key] for key in keys if key in node}
+        return {
+            key: OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            for key, value in values.items()
+        }
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def _plain(config: DictConfig) -> Any:
+    return OmegaConf.to_container(
+        OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    )
+
+
+def _names(value: Any) -> list[str]:
+    return value if isinstance(value, list) else [value]
+
+
+def _is_sweep_key(key: str) -> bool:
+    return key.partition(".")[0] in SWEEP_KEYS
+
+
+def _is_for_hydra(override: Override) -> bool:
+    return override.key_or_group == "experiment" or override.is_hydra_override()
+
+
+def _hydra_argument(override: Override) -> str:
+    if override.is_sweep_override():
+        raise ConfigError(f"{override.key_or_group} cannot be swept")
+    if override.key_or_group == "experiment":
+        return f"+experiment={override.get_value_element_as_str()}"
+    return str(override.input_line)

@@ -1,0 +1,43 @@
+"""What is installed and what a command line means, as text for people."""
+
+import inspect
+import json
+from collections.abc import Sequence
+
+import yaml
+
+from inferlab.config.catalog import KINDS, Offer, discover
+from inferlab.config.compose import Composer
+from inferlab.config.points import build_point, config_of
+from inferlab.config.schema import defaults_of
+from inferlab.config.secrets import Secrets
+from inferlab.config.sources import config_loader
+
+
+def describe_plugins() -> str:
+    catalog = discover()
+    loader = config_loader(catalog)
+    sections = []
+    for kind in KINDS:
+        offers = [offer for offer in catalog.offers if offer.kind == kind]
+        sections += map(_describe, offers)
+        if presets := sorted(set(loader.get_group_options(kind)) - {offer.name for offer in offers}):
+            sections.append(f"{kind} presets: {', '.join(presets)}")
+    sections.append(f"experiments: {', '.join(loader.get_group_options('experiment'))}")
+    return "\n\n".join([*sections, *(f"warning: {problem}" for problem in catalog.problems())])
+
+
+def describe_points(arguments: Sequence[str]) -> str:
+    """A YAML document for each point of the grid, with no secret in it."""
+    composer = Composer(discover(), arguments)
+    configs = (composer.point(overrides).config for overrides in composer.grid())
+    understood = [config_of(build_point(config, composer.catalog), config) for config in configs]
+    notes = "".join(f"# note: {note}\n" for note in composer.take_notes())
+    return notes + yaml.safe_dump_all(map(Secrets().hide, understood), sort_keys=False, allow_unicode=True)
+
+
+def _describe(offer: Offer) -> str:
+    summary = (inspect.getdoc(offer.cls) or "").partition("\n")[0]
+    prefix = f"metric.{offer.name}" if offer.kind == "metric" else offer.kind
+    options = [f"    {prefix}.{name}={json.dumps(value)}" for name, value in defaults_of(offer.cls).items()]
+    return "\n".join([f"{offer.kind}={offer.name}  ({offer.package})  {summary}", *options])

@@ -1,0 +1,56 @@
+"""Overrides, from the command line or an experiment, in Hydra's grammar."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from inferlab.config.catalog import KINDS
+from inferlab.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One key with one value."""
+
+    key: str
+    value: Any
+    typed: bool = False  # on the command line, rather than in an experiment
+    sign: str = ""  # Hydra's + or ~
+
+    @property
+    def is_choice(self) -> bool:
+        """Whether it picks a plugin or preset, rather than setting an option."""
+        return self.key in KINDS and not isinstance(self.value, dict)
+
+    @property
+    def choice(self) -> str:
+        """As Hydra takes it. Only metrics add up: any other choice replaces the one before."""
+        if self.sign == "~" or self.value is None:
+            raise ConfigError(f"a run needs its {self.key}: choose one with {self.key}=NAME")
+        if self.key != "metric":
+            return f"{self.key}={json.dumps(str(self.value))}"
+        names = self.value if isinstance(self.value, list) else [self.value]
+        return f"{self.sign}metric={json.dumps([str(name) for name in names])}"
+
+
+def parse(text: str, loader: ConfigLoader) -> Override:
+    try:
+        override: Override = OverridesParser.create(loader).parse_override(text)
+    except HydraException:
+        # The value is left out, as it may be a secret.
+        key = text.partition("=")[0]
+        raise ConfigError(
+            f"cannot read the override '{key}'. Write KEY=VALUE, and put a value that holds "
+            f"other than ASCII letters, digits and / : . - _ in two kinds of quotes: \"{key}='a=b'\""
+        ) from None
+    return override
+
+
+def setting_of(override: Override, *, typed: bool) -> Setting:
+    sign = "~" if override.is_delete() else "+" if override.is_add() or override.is_force_add() else ""
+    return Setting(override.key_or_group, override.value(), typed, sign)

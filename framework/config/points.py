@@ -1,0 +1,74 @@
+"""Builds a point from its resolved config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from inferlab.config.catalog import KINDS, Catalog
+from inferlab.config.options import SWEEP_KEYS
+from inferlab.config.schema import NAME_KEY, build, defaults_of, flatten, plain, suggestion
+from inferlab.config.sources import POINT_KEYS
+from inferlab.errors import ConfigError
+from inferlab.options import LoadOptions, RequestOptions
+from inferlab.point import Point
+from inferlab.records import DEFAULT_MODEL
+
+
+def build_point(config: Mapping[str, Any], catalog: Catalog) -> Point:
+    """The point, or a ConfigError on its first wrong key."""
+    for group in (*KINDS, "request", "load"):
+        if not isinstance(config.get(group), Mapping):
+            raise ConfigError(f"{group} is a group of keys: set {group}.KEY=VALUE")
+    plugins = {kind: catalog.find(kind, config[kind].get(NAME_KEY)) for kind in KINDS if kind != "metric"}
+    metrics = {name: catalog.find("metric", name) for name in config["metric"]}
+    known = {key: value for key, value in defaults_of(Point).items() if key in POINT_KEYS}
+    known |= {kind: defaults_of(cls) | {NAME_KEY: None} for kind, cls in plugins.items()}
+    known["metric"] = {name: defaults_of(cls) for name, cls in metrics.items()}
+    check_keys(config, known | dict.fromkeys([*SWEEP_KEYS, "case"]))
+
+    def options(kind: str) -> Any:
+        return build(plugins[kind], {k: v for k, v in config[kind].items() if k != NAME_KEY}, f"{kind}.")
+
+    root = build(_Root, {key: config[key] for key in ("model", "tokenizer", "seed") if key in config}, "")
+    return Point(
+        dataset=options("dataset"),
+        client=options("client"),
+        engine=options("engine"),
+        metrics={
+            name: build(cls, config["metric"][name] or {}, f"metric.{name}.") for name, cls in metrics.items()
+        },
+        request=build(RequestOptions, config["request"], "request."),
+        load=build(LoadOptions, config["load"], "load."),
+        **vars(root),
+    )
+
+
+def config_of(point: Point, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config as the point understood it: defaults filled in, and every value of its own type."""
+    understood = {key: plain(getattr(point, key)) for key in POINT_KEYS}
+    for kind in ("dataset", "client", "engine"):
+        understood[kind] = {NAME_KEY: config[kind][NAME_KEY]} | plain(getattr(point, kind))
+    return understood | {"metric": plain(dict(point.metrics))}
+
+
+def check_keys(config: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    """Refuse a key that `known` lacks. A node with no defaults, such as a client's headers, takes any key."""
+
+    def check(node: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str) -> None:
+        for name, value in node.items():
+            if name not in defaults:
+                key = next(iter(flatten({name: value}, prefix)))
+                owner = f" of {prefix[:-1]}={node[NAME_KEY]}" if NAME_KEY in node else ""
+                keys = f" The keys{owner}: {', '.join(k for k in defaults if k != NAME_KEY)}."
+                raise ConfigError(f"unknown key {key}.{suggestion(key, flatten(known)) or keys}")
+            if isinstance(value, Mapping) and isinstance(defaults[name], Mapping) and defaults[name]:
+                check(value, defaults[name], f"{prefix}{name}.")
+
+    check(config, known, "")
+
+
+@dataclass(frozen=True)
+class _Root:
+    model: str = DEFAULT_MODEL
+    tokenizer: str | None = None
+    seed: int = 0

@@ -1,0 +1,99 @@
+"""Between dataclasses and config nodes: defaults one way, checked values the other."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+from omegaconf import MISSING
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails, to_jsonable_python
+
+from inferlab.errors import ConfigError
+
+NAME_KEY = "plugin"  # in a plugin's node, the key that says whose options these are
+
+T = TypeVar("T")
+
+
+def defaults_of(cls: type) -> dict[str, Any]:
+    """A plain node of the defaults. OmegaConf's own structured configs refuse frozen dataclasses."""
+    node = {}
+    for option in dataclasses.fields(cls):
+        default = (
+            option.default if option.default_factory is dataclasses.MISSING else option.default_factory()
+        )
+        if option.init:
+            node[option.name] = MISSING if default is dataclasses.MISSING else plain(default)
+    return node
+
+
+def build(cls: type[T], node: Any, prefix: str) -> T:
+    """The dataclass with the values of `node`, whose keys users know as `prefix` + key."""
+    if not isinstance(node, Mapping):
+        raise ConfigError(f"{prefix.rstrip('.')} is a group of keys: set {prefix}KEY=VALUE")
+    values = {key: value for key, value in node.items() if value != MISSING}
+    try:
+        built: T = _adapter(cls).validate_python([values])[0]
+    except ValidationError as error:
+        raise ConfigError(_explain(error.errors(), values, prefix)) from None
+    return built
+
+
+def plain(value: Any) -> Any:
+    """Dataclasses, tuples and paths as JSON's types."""
+    return to_jsonable_python(value, fallback=str)
+
+
+def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested keys as dotted ones."""
+    return dict(_leaves(node, prefix))
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names what was probably meant, or nothing."""
+    known = list(known)
+    misplaced = [key for key in known if key.rpartition(".")[2] == word.rpartition(".")[2]]
+    nearest = misplaced or difflib.get_close_matches(word, known, n=1) or [k for k in known if word in k]
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _leaves(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+@cache
+def _adapter(cls: Any) -> TypeAdapter[Any]:
+    # pydantic takes a config for a plain dataclass only from a type around it.
+    config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+    return TypeAdapter(list[cls], config=config)
+
+
+def _explain(errors: list[ErrorDetails], values: Any, prefix: str) -> str:
+    """One sentence on the first wrong key. It quotes no value, as that may be a secret."""
+    first = errors[0]
+    if first["type"] == "value_error":
+        return str(first["ctx"]["error"])
+    key = prefix + _key_of(first, values)
+    if first["type"] == "missing":
+        return f"{key} needs a value"
+    if first["type"] == "unexpected_keyword_argument":
+        return f"unknown key {key}"
+    # A union gives an error for each of its types.
+    wanted = [e["msg"].removeprefix("Input should be ") for e in errors if prefix + _key_of(e, values) == key]
+    return f"{key} must be {' or '.join(dict.fromkeys(text.partition(', unable')[0] for text in wanted))}"
+
+
+def _key_of(error: ErrorDetails, values: Any) -> str:
+    """The error's place, without the names of a union's types that pydantic puts in it."""
+    parts = []
+    for part in error["loc"][1:]:
+        if isinstance(values, Mapping) and part in values:
+            parts.append(part)
+            values = values[part]
+    return ".".join(map(str, [*parts, error["loc"][-1]] if error["type"] == "missing" else parts))

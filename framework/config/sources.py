@@ -1,0 +1,97 @@
+"""Tells Hydra where configs come from: plugins' dataclasses, conf/ folders and experiments/ folders."""
+
+from importlib.resources import files
+from pathlib import Path
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from yaml import YAMLError
+
+from inferlab.config.catalog import Catalog
+from inferlab.config.options import SweepOptions
+from inferlab.config.schema import NAME_KEY, defaults_of
+from inferlab.errors import ConfigError
+from inferlab.point import Point
+
+# Hydra starts a launcher only if its name begins like this, wherever the class lives.
+LAUNCHER_MODULE = "hydra_plugins.inferlab"
+LAUNCHER = f"{LAUNCHER_MODULE}.SweepLauncher"
+POINT_KEYS = ("model", "tokenizer", "seed", "request", "load")
+
+
+def config_loader(catalog: Catalog) -> ConfigLoader:
+    """A loader of its own, so that a program that uses Hydra itself can call inferlab."""
+    version.setbase("1.3")
+    setup_globals()
+    _store_defaults(catalog)
+    Plugins.instance().register(ExperimentSource)
+    homes = [Path.cwd(), *catalog.folders]
+    experiments = [home / "experiments" for home in homes]
+    experiments.insert(1, Path(str(files("inferlab.experiments"))))
+    search_path = create_config_search_path("pkg://inferlab.conf")
+    plugins = SearchPathQuery("schema")  # the defaults stored above, which Hydra wants last
+    for folder in filter(Path.is_dir, (home / "conf" for home in homes)):
+        search_path.prepend("presets", f"file://{folder}", plugins)
+    for folder in filter(Path.is_dir, experiments):
+        search_path.prepend("experiments", f"experiments://{folder}", plugins)
+
+    def experiment_file(name: str) -> str:
+        paths = [folder / name for folder in experiments]
+        return str(next(filter(Path.exists, paths), paths[0]))
+
+    OmegaConf.register_new_resolver("experiment_file", experiment_file, replace=True)
+    return ConfigLoaderImpl(search_path)
+
+
+def _store_defaults(catalog: Catalog) -> None:
+    store = ConfigStore.instance().store
+    point = defaults_of(Point)
+    store("inferlab_options", {key: point[key] for key in POINT_KEYS} | defaults_of(SweepOptions))
+    store("inferlab", {"_target_": LAUNCHER}, group="hydra/launcher")
+    for offer in catalog.offers:
+        if offer.kind == "metric":
+            store(offer.name, defaults_of(offer.cls), group="metric", package=f"metric.{offer.name}")
+        else:
+            store(offer.name, {NAME_KEY: offer.name} | defaults_of(offer.cls), group=offer.kind)
+
+
+class ExperimentSource(FileConfigSource):
+    """Shows a folder as the config group `experiment`, whose files set keys from the root."""
+
+    PREFIX = "experiment/"
+
+    @staticmethod
+    def scheme() -> str:
+        return "experiments"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        name = config_path.removeprefix(self.PREFIX)
+        try:
+            result = super().load_config(name)
+        except (YAMLError, OSError, UnicodeError) as error:
+            raise ConfigError(f"the experiment {name} in {self.path} cannot be read: {error}") from error
+        if not OmegaConf.is_dict(result.config):
+            raise ConfigError(f"the experiment {name} in {self.path} must hold keys and values, not a list")
+        result.header["package"] = "_global_"
+        return result
+
+    def is_group(self, config_path: str) -> bool:
+        return config_path in ("", "experiment")
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path.startswith(self.PREFIX) and super().is_config(
+            config_path.removeprefix(self.PREFIX)
+        )
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return [file.stem for file in Path(self.path).glob("*.yaml")] if config_path else ["experiment"]

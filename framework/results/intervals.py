@@ -1,0 +1,52 @@
+"""Confidence intervals from repeats. A repeat is the unit, as the requests of one share its luck."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+RISK = 0.05
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """How many times one mean is another. It has no interval without two repeats on each side."""
+
+    value: float
+    interval: tuple[float, float] | None
+
+
+def margin(values: Sequence[float]) -> float | None:
+    """Half the width of the 95% interval of the mean."""
+    if len(values) < 2:
+        return None
+    return _t_quantile(len(values) - 1, RISK) * statistics.stdev(values) / math.sqrt(len(values))
+
+
+def ratio(above: Sequence[float], below: Sequence[float], comparisons: int = 1) -> Ratio | None:
+    """The ratio of two means, or None unless both are positive.
+
+    The interval is Welch's, on the ratio's logarithm. Bonferroni's correction widens it so that
+    `comparisons` such intervals all hold at once with 95% confidence.
+    """
+    sides = (above, below)
+    if not all(side and statistics.fmean(side) > 0 for side in sides):
+        return None
+    value = statistics.fmean(above) / statistics.fmean(below)
+    if min(map(len, sides)) < 2:
+        return Ratio(value, None)
+    variances = [statistics.variance(side) / len(side) / statistics.fmean(side) ** 2 for side in sides]
+    if not any(variances):
+        return Ratio(value, (value, value))
+    freedom = sum(variances) ** 2 / sum(
+        v**2 / (len(side) - 1) for v, side in zip(variances, sides, strict=True)
+    )
+    log_margin = _t_quantile(freedom, RISK / comparisons) * math.sqrt(sum(variances))
+    factor = math.exp(min(log_margin, 700))  # e to the 710 is no float
+    return Ratio(value, (value / factor, value * factor))
+
+
+def _t_quantile(freedom: float, risk: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 1 - risk / 2))

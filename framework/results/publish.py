@@ -1,0 +1,85 @@
+"""Makes from a result folder what people look at: the summaries, the report and MLflow's runs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from inferlab.config.options import DEFAULT_URI
+from inferlab.config.secrets import HIDDEN, Secrets
+from inferlab.errors import ConfigError
+from inferlab.results import folder as files
+from inferlab.results.folder import Index, PointResults, SweepResults
+from inferlab.results.table import markdown, write_csv
+from inferlab.results.terminal import say
+from inferlab.results.tracking import Tracker, absolute, how_to_open
+
+
+def write_summaries(sweep: SweepResults) -> Path:
+    """Write summary.csv, summary.md and report.html, and return the report's path."""
+    from inferlab.results.report import render_report  # matplotlib takes a second to import
+
+    write_csv(sweep, sweep.folder / "summary.csv")
+    (sweep.folder / "summary.md").write_text(markdown(sweep), encoding="utf-8")
+    report = sweep.folder / "report.html"
+    report.write_text(render_report(sweep), encoding="utf-8")
+    return report
+
+
+def sync(folder: Path, uri: str | None) -> bool:
+    """Log a sweep's folder to MLflow, and say whether that worked."""
+    sweep = files.read_sweep(folder)
+    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or sweep.index.tracking.uri or DEFAULT_URI
+    if HIDDEN in uri:
+        raise ConfigError(f"the password in {uri} was not stored: give the whole address with --uri")
+    publisher = Publisher(uri)
+    publisher.finish(sweep)
+    return not publisher.failed
+
+
+class Publisher:
+    """Logs to MLflow for as long as that works. A sweep loses nothing when it stops working."""
+
+    def __init__(self, uri: str | None) -> None:
+        self.failed = False
+        self._uri = uri and absolute(uri)
+        self._secrets = Secrets()
+        self._shown_uri = self._secrets.hide(self._uri)
+        self._tracker: Tracker | None = None
+
+    @property
+    def run_id(self) -> str | None:
+        return self._tracker.run_id if self._tracker else None
+
+    def log_point(self, folder: Path, index: Index, point: PointResults) -> None:
+        if self._uri and not self.failed:
+            with self._warning_on_failure(folder):
+                self._connect(self._uri, folder, index).log_point(point)
+
+    def finish(self, sweep: SweepResults) -> None:
+        """Write the summaries, log all that MLflow lacks, and say where things are."""
+        say(f"Results: {sweep.folder}\nReport:  {write_summaries(sweep)}")
+        if self._uri and not self.failed:
+            with self._warning_on_failure(sweep.folder):
+                tracker = self._connect(self._uri, sweep.folder, sweep.index)
+                files.write(sweep.folder / files.INDEX, replace(sweep.index, mlflow_run_id=tracker.run_id))
+                tracker.finish(sweep)
+                say(f"MLflow:  {how_to_open(self._shown_uri)}")
+
+    def _connect(self, uri: str, folder: Path, index: Index) -> Tracker:
+        self._tracker = self._tracker or Tracker(uri, folder, index)
+        return self._tracker
+
+    @contextmanager
+    def _warning_on_failure(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # MLflow passes on whatever its stores and their drivers raise
+            self.failed = True
+            cause = self._secrets.scrub(str(error).strip().partition("\n")[0])[:300]
+            say(
+                f"warning: cannot log to MLflow at {self._shown_uri}: {cause}\n"
+                f"The results are safe. Log them later with: inferlab sync {folder}",
+                stderr=True,
+            )

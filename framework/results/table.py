@@ -1,0 +1,184 @@
+"""A sweep as a table, a row per point: for the terminal, for a pull request and for a spreadsheet."""
+
+import csv
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from inferlab.results.folder import PointResults, SweepResults, show
+from inferlab.results.intervals import Ratio, margin, ratio
+
+SPEEDUP_METRIC = "mean_e2el_ms"
+ABSENT = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as text, with what must be said below them."""
+
+    header: list[str]
+    rows: list[list[str]]
+    numeric: range  # the columns that hold figures
+    footnotes: list[str]
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something to say about some points."""
+
+    kind: str  # failed, invalid or note
+    text: str
+
+
+def summarize(sweep: SweepResults) -> Table:
+    keys, metrics = sweep.swept_keys, sweep.main_metrics
+    columns = [
+        (name, [show(p.swept[key]) if key in p.swept else ABSENT for p in sweep.points])
+        for key, name in short_names(keys).items()
+    ]
+    if any(prompt_lengths := [_prompt_length(point) for point in sweep.points]):
+        columns.append(("prompt_tokens", [figure(length) for length in prompt_lengths]))
+    columns += [(metric, [_mean_cell(point, metric) for point in sweep.points]) for metric in metrics]
+    footnotes = []
+    if any(len(point.results) > 1 for point in sweep.points):
+        footnotes.append("± is the 95% confidence interval of the mean over repeats.")
+    if any(gains := speedups(sweep)):
+        cells = [_speedup_cell(sweep, point, gain) for point, gain in zip(sweep.points, gains, strict=True)]
+        columns.append(("speed-up", cells))
+        baseline = " ".join(f"{key}={show(value)}" for key, value in (sweep.index.baseline or {}).items())
+        footnotes.append(f"The speed-up is in {SPEEDUP_METRIC}, over {baseline}.")
+    columns.append(("verdict", [_verdict_cell(point, sweep.index.repeats) for point in sweep.points]))
+    rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
+    return Table([name for name, _ in columns], rows, range(len(keys), len(columns) - 1), footnotes)
+
+
+def remarks(sweep: SweepResults) -> list[Remark]:
+    """Why points failed or are invalid, and their notes. What holds for several points is said once."""
+    points_of: dict[tuple[str, str], list[PointResults]] = defaultdict(list)
+    for point in sweep.points:
+        said = [("failed", failure.cause) for failure in point.failures.values()]
+        said += [("invalid", f"{reason.code}: {reason.message}") for reason in point.reasons]
+        said += [("note", f"{note.code}: {note.message}") for note in point.notes]
+        for kind, text in dict.fromkeys(said):
+            points_of[kind, text].append(point)
+
+    def whose(points: list[PointResults]) -> str:
+        if len(points) == len(sweep.points):
+            return "" if len(points) == 1 else " (every point)"
+        return f" ({points[0].label}{f', and {len(points) - 1} more' if len(points) > 1 else ''})"
+
+    found = [Remark(kind, text + whose(points)) for (kind, text), points in points_of.items()]
+    return sorted(found, key=lambda remark: remark.kind)
+
+
+def speedups(sweep: SweepResults) -> list[Ratio | None]:
+    """For each point, against the point that differs from it only in having the baseline's values."""
+    gains = []
+    for point in sweep.points:
+        base = _baseline_of(sweep, point)
+        gains.append(base and ratio(base.values(SPEEDUP_METRIC), point.values(SPEEDUP_METRIC)))
+    return gains
+
+
+def records(sweep: SweepResults) -> list[dict[str, Any]]:
+    """A row of plain values per point: every metric's mean and, with repeats, its margin."""
+    rows = []
+    for point, gain in zip(sweep.points, speedups(sweep), strict=True):
+        row = {"point": point.folder.name} | {key: point.swept.get(key) for key in sweep.swept_keys}
+        row |= {"verdict": point.status, "repeats": len(point.results)}
+        causes = [failure.cause for failure in point.failures.values()]
+        row["reasons"] = "; ".join(dict.fromkeys([*causes, *(reason.code for reason in point.reasons)]))
+        if gain:
+            row["speedup"] = gain.value
+        row |= {metric: point.mean(metric) for metric in point.metric_names}
+        if len(point.results) > 1:
+            row |= {f"{metric}_ci95": margin(point.values(metric)) for metric in point.metric_names}
+        rows.append(row)
+    return rows
+
+
+def write_csv(sweep: SweepResults, path: Path) -> None:
+    rows = records(sweep)
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    with path.open("w", newline="", encoding="utf-8") as file:
+        lines = [header, *([row.get(name) for name in header] for row in rows)]
+        csv.writer(file).writerows([_csv_cell(value) for value in line] for line in lines)
+
+
+def markdown(sweep: SweepResults) -> str:
+    table = summarize(sweep)
+    rule = ["--:" if column in table.numeric else "---" for column in range(len(table.header))]
+    cells = [[_markdown_text(cell) for cell in row] for row in [table.header, *table.rows]]
+    lines = [f"| {' | '.join(row)} |" for row in [cells[0], rule, *cells[1:]]]
+    below = [*sweep.index.findings, *table.footnotes, *(f"{r.kind}: {r.text}" for r in remarks(sweep))]
+    return "\n".join([*lines, "", *(f"- {_markdown_text(text)}" for text in below)]).rstrip() + "\n"
+
+
+def short_names(keys: list[str]) -> dict[str, str]:
+    """Each key by its last part, where that tells it from the others."""
+    last = [key.rpartition(".")[2] for key in keys]
+    return {key: name if last.count(name) == 1 else key for key, name in zip(keys, last, strict=True)}
+
+
+def figure(value: float | None, like: float | None = None) -> str:
+    """A number to three significant digits or its whole part, or to as many places as `like` has."""
+    if value is None:
+        return ABSENT
+    size = abs(like or value)
+    if like is None and value == int(value):
+        return f"{value:,.0f}"
+    return f"{value:,.{min(6, max(0, 2 - math.floor(math.log10(size or 1))))}f}"
+
+
+def ratio_text(gain: Ratio) -> str:
+    span = f" ({gain.interval[0]:.2f} to {min(gain.interval[1], 999):.2f})" if gain.interval else ""
+    return f"{gain.value:.2f}x{span}"
+
+
+def _baseline_of(sweep: SweepResults, point: PointResults) -> PointResults | None:
+    baseline = sweep.index.baseline
+    if not baseline:
+        return None
+    wanted = point.swept | baseline
+    # A point lacks a swept key that its plugin has no option for.
+    matches = (
+        p for p in sweep.points if baseline.keys() <= p.swept.keys() and p.swept.items() <= wanted.items()
+    )
+    return next(matches, None)
+
+
+def _prompt_length(point: PointResults) -> float | None:
+    tokens, completed = point.mean("total_input_tokens"), point.mean("completed")
+    return round(tokens / completed) if tokens and completed else None
+
+
+def _mean_cell(point: PointResults, metric: str) -> str:
+    mean, spread = point.mean(metric), margin(point.values(metric))
+    return figure(mean) if spread is None else f"{figure(mean, mean)} ±{figure(spread, mean)}"
+
+
+def _speedup_cell(sweep: SweepResults, point: PointResults, gain: Ratio | None) -> str:
+    if gain is None:
+        return ABSENT
+    return "baseline" if _baseline_of(sweep, point) is point else ratio_text(gain)
+
+
+def _verdict_cell(point: PointResults, repeats: int) -> str:
+    codes = f": {', '.join(reason.code for reason in point.reasons)}" if point.reasons else ""
+    partial = f" ({len(point.results)} of {repeats})" if 0 < len(point.results) < repeats else ""
+    return point.status + codes + partial
+
+
+def _csv_cell(value: Any) -> Any:
+    if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
+        return value
+    text = show(value)
+    # A spreadsheet would run these as formulas.
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|&~@$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))

@@ -1,0 +1,147 @@
+"""Copies a result folder into MLflow: a parent run for the sweep and a child for each point.
+
+Runs are found again by their tags, so logging a folder twice, or after a crash, adds nothing.
+"""
+
+import hashlib
+import logging
+import os
+import re
+import shlex
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from inferlab.config.options import SWEEP_KEYS
+from inferlab.config.schema import flatten
+from inferlab.results.folder import INDEX, Index, PointResults, SweepResults, show
+
+SWEEP_TAG, POINT_TAG, LOGGED_TAG = "inferlab.sweep", "inferlab.point", "inferlab.logged"
+SQLITE = "sqlite:///"
+SUMMARIES = (INDEX, "report.html", "summary.csv", "summary.md")
+MAX_VALUE = 6000
+# MLflow's own retries wait for minutes on a server that is not there.
+ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+
+
+class Tracker:
+    """A sweep's runs in MLflow. Making one takes seconds, so it waits until there is a result."""
+
+    def __init__(self, uri: str, folder: Path, index: Index) -> None:
+        for name, value in ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        from mlflow import MlflowClient
+
+        for name in ("mlflow", "alembic", "urllib3"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+        database = _database(uri)
+        if database:
+            database.parent.mkdir(parents=True, exist_ok=True)
+            database.open("ab").close()  # fails at once where MLflow would retry for minutes
+        self._client = MlflowClient(uri)
+        self._tags = {**index.tracking.tags, SWEEP_TAG: index.id}
+        self._experiment_id = self._experiment(index.tracking.experiment or index.experiment, database)
+        self._runs = self._find_runs(index.id)  # by the point's name, the parent by None
+        parent = self._runs.get(None) or self._client.create_run(
+            self._experiment_id,
+            _milliseconds(index.started),
+            self._tags,
+            index.tracking.run_name or folder.name,
+        )
+        self.run_id: str = parent.info.run_id
+        self._client.update_run(self.run_id, status="RUNNING")
+
+    def log_point(self, point: PointResults) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        outcomes = [*point.results.values(), *point.failures.values()]
+        state = hashlib.sha256(repr(outcomes).encode()).hexdigest()[:16]
+        name = point.folder.name
+        run = self._runs.get(name)
+        if not outcomes or (run and run.data.tags.get(LOGGED_TAG) == state):
+            return
+        if run is None:
+            tags = {**self._tags, POINT_TAG: name, "mlflow.parentRunId": self.run_id}
+            run = self._client.create_run(self._experiment_id, tags=tags, run_name=point.label[:250])
+        run_id = run.info.run_id
+        config = {key: value for key, value in outcomes[0].config.items() if key not in SWEEP_KEYS}
+        params = {
+            _name(key): show(value)[:MAX_VALUE] for key, value in (flatten(config) | point.swept).items()
+        }
+        causes = [
+            *(f.cause for f in point.failures.values()),
+            *(f"{r.code}: {r.message}" for r in point.reasons),
+        ]
+        tags = {
+            "verdict": point.status,
+            "verdict.reasons": "\n".join(causes),
+            "verdict.notes": "\n".join(f"{note.code}: {note.message}" for note in point.notes),
+            "repeats": str(len(point.results)),
+        }
+        now = _milliseconds(datetime.now().isoformat())
+        self._client.log_batch(  # the client splits a batch that is too large
+            run_id,
+            metrics=[Metric(_name(metric), point.mean(metric) or 0, now, 0) for metric in point.metric_names],
+            params=[Param(key, value) for key, value in params.items() if key not in run.data.params],
+            tags=[RunTag(key, value[:MAX_VALUE]) for key, value in tags.items()],
+        )
+        self._client.log_artifacts(run_id, str(point.folder))
+        self._client.set_terminated(run_id, "FAILED" if point.failures else "FINISHED")
+        self._client.set_tag(run_id, LOGGED_TAG, state)
+        self._runs[name] = self._client.get_run(run_id)
+
+    def finish(self, sweep: SweepResults) -> None:
+        """Log what is missing, and close the parent."""
+        for point in sweep.points:
+            self.log_point(point)
+        for file in filter(Path.is_file, (sweep.folder / name for name in SUMMARIES)):
+            self._client.log_artifact(self.run_id, str(file))
+        cut_short = any(len(p.results) + len(p.failures) < sweep.index.repeats for p in sweep.points)
+        failed = any(point.failures for point in sweep.points)
+        self._client.set_terminated(
+            self.run_id, "KILLED" if cut_short else "FAILED" if failed else "FINISHED"
+        )
+
+    def _experiment(self, name: str, database: Path | None) -> str:
+        if found := self._client.get_experiment_by_name(name):
+            return str(found.experiment_id)
+        # Left to itself, MLflow would put the files in ./mlruns, wherever the database is.
+        artifacts = database and (database.parent / "mlflow-artifacts").as_uri()
+        return str(self._client.create_experiment(name, artifacts))
+
+    def _find_runs(self, sweep_id: str) -> dict[str | None, Any]:
+        runs, token = {}, None
+        while True:
+            query = f"tags.`{SWEEP_TAG}` = '{sweep_id}'"
+            page = self._client.search_runs([self._experiment_id], query, page_token=token)
+            runs |= {run.data.tags.get(POINT_TAG): run for run in page}
+            if not (token := page.token):
+                return runs
+
+
+def absolute(uri: str) -> str:
+    """The same store, from any working directory."""
+    database = _database(uri)
+    return f"{SQLITE}{database}" if database else uri
+
+
+def how_to_open(uri: str) -> str:
+    return uri if uri.startswith("http") else f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
+
+
+def _database(uri: str) -> Path | None:
+    return Path(uri.removeprefix(SQLITE)).resolve() if uri.startswith(SQLITE) else None
+
+
+def _name(key: str) -> str:
+    return re.sub(r"[^\w.\- ]", "_", key)[:250]
+
+
+def _milliseconds(time: str) -> int:
+    return int(datetime.fromisoformat(time).timestamp() * 1000)

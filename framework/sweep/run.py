@@ -1,0 +1,195 @@
+"""One sweep, from the command line's overrides to the table."""
+
+import fcntl
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+from inferlab.config.catalog import discover
+from inferlab.config.compose import Composer
+from inferlab.config.schema import suggestion
+from inferlab.config.secrets import Secrets
+from inferlab.errors import ConfigError
+from inferlab.results import folder as files
+from inferlab.results.folder import Entry, Index, PointResults, SweepResults
+from inferlab.results.publish import Publisher
+from inferlab.results.table import figure
+from inferlab.results.terminal import print_sweep, say
+from inferlab.results.tracking import absolute
+from inferlab.sweep import launchers
+from inferlab.sweep.bench import Bench
+from inferlab.sweep.capacity import search_capacity
+from inferlab.sweep.job import Job, make_job
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    exit_status: int
+
+
+def run_sweep(arguments: Sequence[str]) -> Outcome:
+    """Run what the overrides describe. Whatever ends it early, the finished points are published."""
+    composer = Composer(discover(), arguments)
+    with _own_folder(composer) as folder:
+        sweep = Sweep(composer, folder)
+        try:
+            with closing(sweep.bench):
+                sweep.run()
+        except ConfigError:
+            if sweep.has_results:
+                sweep.publish()
+            raise
+        except KeyboardInterrupt:
+            if sweep.has_results:
+                sweep.publish()
+                say(f"To go on, run the same command with output_dir={folder}", stderr=True)
+            raise
+        points = sweep.publish().points
+    bad = {"failed", "not run", "invalid"} if composer.options.strict else {"failed", "not run"}
+    return Outcome(folder, 2 if sweep.bench.late_config_error else int(any(p.status in bad for p in points)))
+
+
+class Sweep:
+    """Takes batches of points from a grid or a search, and keeps the folder and MLflow up to date."""
+
+    def __init__(self, composer: Composer, folder: Path) -> None:
+        self.bench = Bench()
+        self.has_results = False
+        self._composer = composer
+        self._folder = folder
+        self._jobs: dict[str, Job] = {}
+        self._findings: list[str] = []
+        self._publisher = Publisher(composer.options.tracking.uri)
+        self._index = _first_index(composer, folder)
+
+    def run(self) -> None:
+        composer = self._composer
+        if composer.options.capacity.set_limits:
+            for overrides in composer.grid():
+                self._findings.append(search_capacity(composer.options.capacity, overrides, self.launch))
+        elif launchers.has_own_sweeper(composer):
+            self._findings += launchers.run_sweeper(composer, self._folder, self.launch)
+        else:
+            self.launch(composer.grid())
+
+    def launch(self, batch: Sequence[Sequence[str]]) -> list[PointResults]:
+        """Check every point of the batch, then measure what the folder lacks of them."""
+        composer = self._composer
+        jobs = [
+            make_job(composer.point(each), composer.catalog, composer.options, self._folder) for each in batch
+        ]
+        jobs = [self._jobs.setdefault(job.digest, job) for job in jobs]
+        for note in composer.take_notes():
+            say(f"note: {note}", stderr=True)
+        distinct = list({job.digest: job for job in jobs}.values())
+        unfinished = [job for job in distinct if job.missing_repeats]
+        if done := len(distinct) - len(unfinished):
+            say(f"Already measured: {done} of {len(distinct)} points", stderr=True)
+        for job in unfinished:
+            job.forget_failures()
+        if not launchers.has_own_launcher(composer):
+            self.bench.run(unfinished, self._on_stored)
+        elif unfinished:
+            try:
+                launchers.run_elsewhere(composer, self._folder, unfinished)
+            finally:
+                self.has_results |= any(job.folder.exists() for job in unfinished)
+        return [job.results() for job in jobs]
+
+    def publish(self) -> SweepResults:
+        self._save_index()
+        sweep = files.read_sweep(self._folder)
+        print_sweep(sweep)
+        _warn_of_unknown_columns(sweep)
+        self._publisher.finish(sweep)
+        return sweep
+
+    def _on_stored(self, job: Job, repeat: int) -> None:
+        """Runs between two measurements, never during one."""
+        self.has_results = True
+        point = job.results()
+        result = point.results.get(repeat)
+        headline = (
+            [f"{name} {figure(result.metrics.get(name))}" for name in result.headline[:1]]
+            if result
+            else ["failed"]
+        )
+        turn = f" #{repeat + 1}" if job.repeats > 1 else ""
+        say(f"  {point.label}{turn}: {' '.join(headline) or 'done'}", stderr=True)
+        self._save_index()
+        if len(point.results) + len(point.failures) >= job.repeats:
+            self._publisher.log_point(self._folder, self._index, point)
+
+    def _save_index(self) -> None:
+        entries = [Entry(job.folder.name, job.swept) for job in self._jobs.values()]
+        run_id = self._publisher.run_id or self._index.mlflow_run_id
+        index = replace(self._index, points=entries, findings=list(self._findings), mlflow_run_id=run_id)
+        if index != self._index:
+            files.write(self._folder / files.INDEX, index)
+            self._index = index
+
+
+def _first_index(composer: Composer, folder: Path) -> Index:
+    """With no points yet. A folder that holds a sweep keeps that sweep's identity."""
+    options = composer.options
+    earlier = files.read(folder / files.INDEX, Index) if (folder / files.INDEX).exists() else None
+    hide = Secrets().hide
+    return Index(
+        id=earlier.id if earlier else uuid.uuid4().hex,
+        started=earlier.started if earlier else datetime.now().astimezone().isoformat(timespec="seconds"),
+        mlflow_run_id=earlier and earlier.mlflow_run_id,
+        experiment=composer.experiment,
+        repeats=options.repeats,
+        points=[],
+        baseline=options.baseline,
+        columns=[*options.columns, *options.capacity.set_limits],
+        tracking=replace(
+            options.tracking,
+            uri=hide(options.tracking.uri and absolute(options.tracking.uri)),
+            tags=hide(options.tracking.tags),
+        ),
+    )
+
+
+@contextmanager
+def _own_folder(composer: Composer) -> Iterator[Path]:
+    """The sweep's folder, which no other run may use meanwhile. It is not left behind empty."""
+    time = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+    folder = (
+        Path(composer.options.output_dir or Path("outputs", composer.experiment, time)).expanduser().resolve()
+    )
+    if folder.exists() and not composer.options.output_dir:
+        folder = folder.with_name(f"{time}_{uuid.uuid4().hex[:6]}")
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise ConfigError(f"output_dir: {folder} cannot be made: {error.strerror}") from None
+    try:
+        if not os.access(folder, os.W_OK):
+            raise ConfigError(f"output_dir: {folder} cannot be written to")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"output_dir: another run is using {folder}") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        yield folder
+    finally:
+        os.close(lock)
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+def _warn_of_unknown_columns(sweep: SweepResults) -> None:
+    measured = {name for point in sweep.points for name in point.metric_names}
+    for name in sweep.index.columns:
+        if measured and name not in measured:
+            say(f"note: no point has the column {name}.{suggestion(name, measured)}")
