@@ -1,6 +1,7 @@
 // Attention straight over the pages. First each tile of queries reads its pages, a share of them per
 // thread; then each token merges those shares with its own trail.
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "vector.h"
@@ -92,7 +93,7 @@ void attend_columns(Columns& c, int head_dim, const float* keys, const float* va
     Floats tile[height][2] = {};
     multiply_tile<height>(tile, keys + key * head_dim, head_dim, 1, c.queries, head_dim);
 #pragma GCC unroll 16
-    for (int i = 0; i < height; i++) scores[key + i][0] = tile[i][0], scores[key + i][1] = tile[i][1];
+    for (int i = 0; i < height.value; i++) scores[key + i][0] = tile[i][0], scores[key + i][1] = tile[i][1];
   });
   for (int key = std::max(c.fewest_visible - first, 0); key < count; key++)
     for (int half : {0, 1})
@@ -110,7 +111,7 @@ void attend_columns(Columns& c, int head_dim, const float* keys, const float* va
     Floats tile[height][2] = {};
     multiply_tile<height>(tile, values + d, 1, head_dim, (const float*)scores, count);
 #pragma GCC unroll 16
-    for (int i = 0; i < height; i++)
+    for (int i = 0; i < height.value; i++)
       for (int half : {0, 1}) {
         float* out = c.values + (d + i) * TILE_COLUMNS + half * LANES;
         store(out, load(out) * kept[half] + tile[i][half]);
@@ -180,8 +181,10 @@ extern "C" void attend(long threads, long is_bfloat, const void* all_queries, co
                        const int* trail_lengths, const int* seats, const int* trails, long trail_capacity,
                        long tokens, long heads, long kv_heads, long head_dim, long slots) {
   const Sizes n = {heads, kv_heads, head_dim, slots, heads / kv_heads};
+  const long keys_seen = std::accumulate(visible, visible + tokens, 0L);
+  if (!worth_threads(4 * keys_seen * heads * head_dim)) threads = 1;
   // Split the keys only where the tiles alone would leave threads idle.
-  const long shares = std::clamp(3 * threads / (*tile_count * kv_heads), 1L, 16L);
+  const long shares = std::clamp(6 * (threads - 1) / (*tile_count * kv_heads), 1L, 16L);
   thread_local std::vector<float> memory;
   memory.resize(std::max<size_t>(memory.size(), shares * tokens * heads * (head_dim + LANES)));
   const Running all = {memory.data(), head_dim};

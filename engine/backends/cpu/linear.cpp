@@ -19,7 +19,7 @@ void multiply_panel(const float* x, const W* panel, const float* bias, float* ou
     if (first == 0) multiply_tile<height, true>(tile, a, inputs, 1, panel, inputs, upcoming);
     else multiply_tile<height>(tile, a, inputs, 1, panel, inputs);
 #pragma GCC unroll 16
-    for (int i = 0; i < height; i++) {
+    for (int i = 0; i < height.value; i++) {
       float edge[TILE_COLUMNS], *row = out + (first + i) * outputs, *to = columns < TILE_COLUMNS ? edge : row;
       store(to, tile[i][0]);
       store(to + LANES, tile[i][1]);
@@ -39,7 +39,7 @@ extern "C" void linear(long threads, long weights_are_bfloat, const float* x, co
   long block_rows = ((rows + blocks - 1) / blocks + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
   long panels = (outputs + TILE_COLUMNS - 1) / TILE_COLUMNS;
   with_type(weights_are_bfloat, [&](auto type) {
-#pragma omp parallel for collapse(2) schedule(guided, 1) num_threads(threads)
+#pragma omp parallel for collapse(2) schedule(guided) num_threads(threads) if (worth_threads(rows * inputs * outputs))
     for (long first = 0; first < rows; first += block_rows)
       for (long panel = 0; panel < panels; panel++) {
         long column = panel * TILE_COLUMNS;

@@ -7,7 +7,7 @@
 
 namespace {
 
-constexpr long WORTH_THREADS = 8;  // tokens; for fewer, waking the threads takes longer than the work
+constexpr long ELEMENT_COST = 16;  // of a pass over memory, in a matrix product's multiplications
 
 template <class T> INLINE float inverse_rms(const T* row, long size, float eps) {
   Floats squares = {};
@@ -73,7 +73,7 @@ extern "C" void add_norm(long threads, long is_bfloat, const void* update, void*
                          void* out, long tokens, long width, double eps) {
   with_type(is_bfloat, [&](auto type) {
     using T = ELEMENT(type);
-#pragma omp parallel for num_threads(threads) if (tokens >= WORTH_THREADS)
+#pragma omp parallel for num_threads(threads) if (worth_threads(ELEMENT_COST * tokens * width))
     for (long start = 0; start < tokens * width; start += width) {
       T* row = (T*)residual + start;
       for (long at = 0; at < width; at += LANES) store(row + at, load(row + at) + load((T*)update + start + at));
@@ -87,7 +87,7 @@ extern "C" void add_norm(long threads, long is_bfloat, const void* update, void*
 extern "C" void gate(long threads, long is_bfloat, const void* gate_up, void* out, long tokens, long size) {
   with_type(is_bfloat, [&](auto type) {
     using T = ELEMENT(type);
-#pragma omp parallel for num_threads(threads) if (tokens >= WORTH_THREADS)
+#pragma omp parallel for num_threads(threads) if (worth_threads(ELEMENT_COST * tokens * size))
     for (long token = 0; token < tokens; token++)
       for (long at = 0; at < size; at += LANES) {
         const T* in = (const T*)gate_up + 2 * token * size + at;
@@ -103,7 +103,7 @@ extern "C" void rotate_and_store(long threads, long is_bfloat, const void* qkv, 
                                  long slots, double eps) {
   with_type(is_bfloat, [&](auto type) {
     using T = ELEMENT(type);
-#pragma omp parallel for num_threads(threads) if (tokens >= WORTH_THREADS)
+#pragma omp parallel for num_threads(threads) if (worth_threads(ELEMENT_COST * tokens * heads * dim))
     for (long token = 0; token < tokens; token++) {
       const T* in = (const T*)qkv + token * (heads + 2 * kv_heads) * dim;
       const float* rotation = rotations + positions[token] * dim;
@@ -123,7 +123,7 @@ extern "C" void candidates(long threads, long is_bfloat, const void* logits, con
   std::fill_n(ids, rows * most, 0);
   std::fill_n(logprobs, rows * most, -INFINITY);
   with_type(is_bfloat, [&](auto type) {
-#pragma omp parallel for schedule(guided) num_threads(threads)
+#pragma omp parallel for schedule(guided) num_threads(threads) if (worth_threads(ELEMENT_COST * rows * vocab))
     for (long row = 0; row < rows; row++)
       row_candidates((decltype(type))logits + row * vocab, vocab, counts[row], ids + row * most,
                      logprobs + row * most);

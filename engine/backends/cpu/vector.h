@@ -23,6 +23,9 @@ struct BFloat { uint16_t bits; };
 
 #define INLINE static inline __attribute__((always_inline))
 
+// For fewer multiplications than this, waking the threads costs more than they save.
+INLINE bool worth_threads(long multiplications) { return multiplications > 250'000; }
+
 template <class V> INLINE V read(const void* from) { V v; memcpy(&v, from, sizeof v); return v; }
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }

@@ -1,0 +1,126 @@
+"""The CUDA backend: launches the Triton kernels beside this file. cuBLAS does the matrix products."""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from inferlab.engine.backends.cuda import attention, rows, selection
+from inferlab.engine.backends.plain import Candidates, PlainBackend
+from inferlab.engine.batch import Batch
+from inferlab.engine.model.shape import Shape
+
+BLOCK_QUERIES = 64
+MAX_SHARES = 16
+SELECT_BLOCK = 8192
+SUMMARY_CHUNKS = 128
+
+
+class CudaBackend(PlainBackend):
+    name = "triton"
+    queues_ahead = True
+
+    def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(shape, device, dtype)
+        if shape.head_dim not in (16, 32, 64, 128, 256) or shape.group > BLOCK_QUERIES:
+            raise NotImplementedError(
+                "its GPU kernels need a head size that is a power of two from 16 to 256, "
+                f"and at most {BLOCK_QUERIES} query heads for each key-value head."
+            )
+        self.tile_tokens = BLOCK_QUERIES // shape.group
+        # Triton's interpreter runs the kernels on the CPU.
+        on_gpu = device.type == "cuda"
+        self._programs = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 8
+        self._heads = {"HEADS": shape.heads, "KV_HEADS": shape.kv_heads, "DIM": shape.head_dim}
+
+    def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+        out = torch.empty_like(update)
+        width, block = self.shape.width, next_power_of_2(self.shape.width)
+        rows.add_norm[(len(out),)](
+            update,
+            residual,
+            weight,
+            out,
+            self.shape.norm_eps,
+            width,
+            block,
+            num_warps=8 if block > 2048 else 4,
+        )
+        return out
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        size, block = self.shape.feed_forward, 2048
+        out = gate_up.new_empty(len(gate_up), size)
+        rows.gate[(len(out), cdiv(size, block))](gate_up, out, size, block)
+        return out
+
+    def rotate_and_store(
+        self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        shape, block = self.shape, 16
+        queries = qkv.new_empty(len(qkv), shape.heads, shape.head_dim)
+        rows.rotate_and_store[(len(qkv), cdiv(shape.heads + 2 * shape.kv_heads, block))](
+            *(qkv, head_norms, rotations, batch.positions, batch.slots, cache, queries),
+            *(cache.shape[2], shape.norm_eps),
+            **self._heads,
+            BLOCK_HEADS=block,
+        )
+        return queries
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        shape, tokens = self.shape, len(queries)
+        fewest_works = cdiv(tokens, self.tile_tokens) * shape.kv_heads
+        max_shares = min(max(self._programs // fewest_works, 1), MAX_SHARES)
+        parts = queries.new_empty(max_shares, *queries.shape)
+        log_totals = queries.new_empty(parts.shape[:3], dtype=torch.float32)
+        tensors = queries, cache, parts, log_totals, batch.tile_count
+        sizes = tokens, cache.shape[2], max_shares
+        is_large = shape.head_dim * self.dtype.itemsize > 256  # for a block's room in shared memory
+        attention.attend_pages[(fewest_works + 2 * self._programs,)](
+            *(*tensors, batch.tiles, batch.pages, batch.visible, *sizes),
+            **self._heads,
+            PROGRAMS=self._programs,
+            BLOCK_QUERIES=BLOCK_QUERIES,
+            BLOCK_KEYS=32 if is_large else 64,
+            num_stages=1 if is_large else 3,
+        )
+        attention.merge_trails[(tokens, shape.kv_heads)](
+            *(*tensors, batch.visible, batch.trail_lengths, batch.seats, batch.trails),
+            *(batch.trails.shape[1], *sizes),
+            **self._heads,
+            PROGRAMS=self._programs,
+            BLOCK_GROUP=next_power_of_2(shape.group),
+            BLOCK_KEYS=16 if shape.group <= 2 else 8,
+            num_warps=1,
+        )
+        return parts[0].flatten(1)
+
+    def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
+        count, vocab = logits.shape
+        chunks = cdiv(vocab, selection.CHUNK_TOKENS)
+        blocks = cdiv(chunks, SUMMARY_CHUNKS)
+        maxima, log_totals = self._floats(count, chunks), self._floats(count, blocks)
+        selection.summarize[(count, blocks)](logits, maxima, log_totals, vocab, SUMMARY_CHUNKS)
+        ids = torch.empty(count, most, dtype=torch.int32, device=self.device)
+        logprobs = self._floats(count, most)
+        scratch = torch.empty_like(ids), self._floats(count, most * selection.CHUNK_TOKENS)
+        selection.find_candidates[(count,)](
+            *(logits, maxima, log_totals, counts, *scratch, ids, logprobs, most),
+            *(vocab, blocks, next_power_of_2(blocks), SELECT_BLOCK),
+            num_warps=8,
+        )
+        return Candidates(ids, logprobs)
+
+    def pick_beams(
+        self, candidates: Candidates, sums: Tensor, searches: Tensor, end_ids: Tensor, total_width: int
+    ) -> tuple[Tensor, Tensor]:
+        places = torch.empty(total_width, dtype=torch.int64, device=self.device)
+        picked, totals = self._floats(total_width), torch.empty_like(candidates.logprobs)
+        selection.pick_beams[(len(searches),)](
+            *(candidates.ids, candidates.logprobs, sums, searches, end_ids, totals, places, picked),
+            *(totals.shape[1], SELECT_BLOCK),
+            num_warps=16,
+        )
+        return places, picked
+
+    def _floats(self, *size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.float32, device=self.device)

@@ -1,0 +1,164 @@
+"""Kernels that find each beam's candidates and each search's next beams, with no sort and no full softmax.
+
+The k best tokens lie in the k chunks with the largest maxima. So one pass over the logits finds those
+maxima and the log-sum-exp, and all that follows looks at a few thousand numbers a row.
+"""
+
+import triton
+import triton.language as tl
+
+CHUNK_TOKENS = 32
+CHUNK = tl.constexpr(CHUNK_TOKENS)
+LOWEST_KEY = tl.constexpr(-(2**31))
+
+
+@triton.jit
+def summarize(
+    logits: tl.tensor,
+    maxima: tl.tensor,  # [rows, chunks]
+    log_totals: tl.tensor,  # [rows, blocks]
+    VOCAB: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
+) -> None:
+    CHUNKS: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    chunk = block * BLOCK_CHUNKS + tl.arange(0, BLOCK_CHUNKS)
+    ids = chunk[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
+    values = tl.load(logits + row * VOCAB + ids, ids < VOCAB, -float("inf")).to(tl.float32)
+    tops = tl.max(values, 1)
+    tl.store(maxima + row * CHUNKS + chunk, tops, chunk < CHUNKS)
+    top = tl.maximum(tl.max(tops), -1e30)
+    total = tl.sum(tl.sum(tl.exp(values - top), 1))
+    tl.store(log_totals + row * tl.num_programs(1) + block, top + tl.log(total))
+
+
+@triton.jit(do_not_specialize=["most"], do_not_specialize_on_alignment=["counts"])
+def find_candidates(
+    logits: tl.tensor,
+    maxima: tl.tensor,
+    log_totals: tl.tensor,
+    counts: tl.tensor,
+    best_chunks: tl.tensor,  # scratch, [rows, most]
+    shortlist: tl.tensor,  # scratch, [rows, most * CHUNK]
+    ids: tl.tensor,
+    logprobs: tl.tensor,
+    most: int,
+    VOCAB: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCKS_PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    CHUNKS: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
+    row = tl.program_id(0).to(tl.int64)
+    best_chunks, shortlist = best_chunks + row * most, shortlist + row * most * CHUNK
+    ids, logprobs = ids + row * most, logprobs + row * most
+    count = tl.load(counts + row).to(tl.int32)
+    chunk_count = tl.minimum(count, CHUNKS)
+
+    _select(maxima + row * CHUNKS, CHUNKS, chunk_count, best_chunks, BLOCK)
+    for start in range(0, chunk_count, BLOCK // CHUNK):
+        rank = start + tl.arange(0, BLOCK // CHUNK)[:, None]
+        within = tl.arange(0, CHUNK)[None, :]
+        token = tl.load(best_chunks + rank, rank < chunk_count, CHUNKS) * CHUNK + within
+        values = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf"))
+        tl.store(shortlist + rank * CHUNK + within, values, rank < chunk_count)
+    tl.debug_barrier()
+    _select(shortlist, chunk_count * CHUNK, count, ids, BLOCK)
+
+    blocks = tl.arange(0, BLOCKS_PADDED)
+    totals = tl.load(log_totals + row * BLOCKS + blocks, blocks < BLOCKS, -float("inf"))
+    log_total = tl.max(totals) + tl.log(tl.sum(tl.exp(totals - tl.max(totals))))
+    for start in range(0, most, 512):
+        column = start + tl.arange(0, 512)
+        found = column < count
+        place = tl.load(ids + column, found, 0)
+        found_id = tl.load(best_chunks + place // CHUNK, found, 0) * CHUNK + place % CHUNK
+        logprob = tl.load(shortlist + place, found, -float("inf")) - log_total
+        tl.debug_barrier()
+        tl.store(ids + column, tl.minimum(found_id, VOCAB - 1), column < most)
+        tl.store(logprobs + column, logprob, column < most)
+
+
+@triton.jit(do_not_specialize=["most"], do_not_specialize_on_alignment=["searches", "end_ids"])
+def pick_beams(
+    ids: tl.tensor,
+    logprobs: tl.tensor,
+    sums: tl.tensor,
+    searches: tl.tensor,
+    end_ids: tl.tensor,
+    totals: tl.tensor,  # scratch, [rows, most]
+    places: tl.tensor,
+    picked: tl.tensor,
+    most: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    search = searches + 6 * tl.program_id(0)
+    first, size = tl.load(search).to(tl.int32) * most, tl.load(search + 1).to(tl.int32) * most
+    places, picked = places + tl.load(search + 2), picked + tl.load(search + 2)
+    width, ends = tl.load(search + 3).to(tl.int32), end_ids + tl.load(search + 4)
+
+    for start in range(0, size, BLOCK):
+        at = first + start + tl.arange(0, BLOCK)
+        inside = at < first + size
+        total = tl.load(sums + at // most, inside, 0) + tl.load(logprobs + at, inside, 0)
+        token = tl.load(ids + at, inside)
+        for end in range(tl.load(search + 5).to(tl.int32)):
+            total = tl.where(token == tl.load(ends + end).to(tl.int32), -float("inf"), total)
+        tl.store(totals + at, tl.where(total == total, total, -float("inf")), inside)
+    tl.debug_barrier()
+    _select(totals + first, size, tl.minimum(width, size), places, BLOCK)
+
+    for start in range(0, width, 512):
+        pick = start + tl.arange(0, 512)
+        found = pick < tl.minimum(width, size)
+        place = first + tl.load(places + pick, found, 0)
+        tl.store(picked + pick, tl.load(totals + place, found, -float("inf")), pick < width)
+        tl.debug_barrier()
+        tl.store(places + pick, place, pick < width)
+
+
+@triton.jit
+def _select(values: tl.tensor, size: int, count: int, out: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Write the indices of the `count` largest values in rising order. Of equal values, the first win."""
+    # The least key to take is found bit by bit. The first block, most often the only one, stays in registers.
+    first_keys = _keys(values, 0, size, BLOCK)
+    bar, reached, bit = (
+        tl.full([], LOWEST_KEY, tl.int32),
+        size + tl.zeros([], tl.int32),
+        tl.full([], 31, tl.int32),
+    )
+    while (bit >= 0) & (reached != count):
+        higher = bar ^ (tl.full([], 1, tl.int32) << bit)
+        reaching = tl.sum((first_keys >= higher).to(tl.int32))
+        for start in range(BLOCK, size, BLOCK):
+            reaching += tl.sum((_keys(values, start, size, BLOCK) >= higher).to(tl.int32))
+        bar, reached = (
+            tl.where(reaching >= count, higher, bar),
+            tl.where(reaching >= count, reaching, reached),
+        )
+        bit -= 1
+
+    ties_left = count
+    for start in range(0, size, BLOCK):
+        ties_left -= tl.sum((_keys(values, start, size, BLOCK) > bar).to(tl.int32))
+    written = 0
+    for start in range(0, size, BLOCK):
+        keys = _keys(values, start, size, BLOCK)
+        # One scan counts both: those above the bar in the low half, and those on it in the high.
+        marks = tl.where(keys > bar, 1, tl.where(keys == bar, 1 << 16, 0))
+        so_far = tl.cumsum(marks)
+        taken = (keys > bar) | ((keys == bar) & (so_far >> 16 <= ties_left))
+        rank = written + (so_far & 0xFFFF) + tl.minimum(so_far >> 16, ties_left) - 1
+        tl.store(out + rank, start + tl.arange(0, BLOCK), taken)
+        in_block = tl.sum(marks)
+        ties = tl.minimum(in_block >> 16, ties_left)
+        written, ties_left = written + (in_block & 0xFFFF) + ties, ties_left - ties
+    tl.debug_barrier()
+
+
+@triton.jit
+def _keys(values: tl.tensor, start: int, size: int, BLOCK: tl.constexpr) -> tl.tensor:
+    """A block of floats as integers in the same order."""
+    at = start + tl.arange(0, BLOCK)
+    bits = tl.load(values + at, at < size, 0).to(tl.int32, bitcast=True)
+    return tl.where(at < size, bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST_KEY)

@@ -1,0 +1,203 @@
+"""Whole steps through the CUDA backend: interpreted, on the meta device, and on a GPU where there is one."""
+
+import os
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from inferlab.engine import startup
+from inferlab.engine.errors import SetupError
+from inferlab.engine.jobs import Beams, Job, Sampling
+from inferlab.engine.model.decoder import Decoder
+from inferlab.engine.runner import Runner
+from support.core import answer, prompt_of, small_engine
+
+triton = pytest.importorskip("triton")
+cuda = pytest.importorskip("inferlab.engine.backends.cuda.backend")
+pytestmark = pytest.mark.usefixtures("triton_kernels")
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="kernels are not interpreted beside a GPU")
+
+KERNELS = {
+    cuda.rows: ["add_norm", "gate", "rotate_and_store"],
+    cuda.attention: ["attend_pages", "merge_trails"],
+    cuda.selection: ["summarize", "find_candidates", "pick_beams"],
+}
+ENDS = frozenset(range(0, 512, 9))
+EVERY_SETTING = Sampling(0.8, 0.9, 20, 0.01, 1, 2, 0.1, 0.1, 1.1, {7: 1.0})
+MIXED_JOBS = [
+    Job(0, prompt_of(35), 4, Beams(), 5, ENDS),
+    Job(1, prompt_of(18, 1), 4, Sampling(frequency_penalty=0.5), logprobs=2, score_prompt=True),
+    Job(
+        2,
+        prompt_of(3, 2),
+        3,
+        Beams(screen=lambda beams, rows: [[t % 5 == 0 for t in row] for row in rows]),
+        2,
+    ),
+]
+
+
+def engine_on_cuda_backend(model, monkeypatch, device=None):
+    def choose_backend(kernels, shape, chosen_device, dtype):
+        return cuda.CudaBackend(shape, device or chosen_device, dtype), ()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(startup, "choose_backend", choose_backend)
+        return small_engine(model, max_batch_rows=16)
+
+
+def skip_kernels(monkeypatch):
+    """Launches are recorded, as the devices of their tensors, and not run."""
+    launches = []
+
+    class Recorded:
+        def __getitem__(self, grid):
+            return lambda *values, **_: launches.append({v.device.type for v in values if torch.is_tensor(v)})
+
+    for module, names in KERNELS.items():
+        for name in names:
+            monkeypatch.setattr(module, name, Recorded())
+    return launches
+
+
+@without_gpu
+def test_the_interpreted_backend_gives_the_cpus_answers(model, monkeypatch):
+    expected = answer(small_engine(model), *MIXED_JOBS)
+    found = answer(engine_on_cuda_backend(model, monkeypatch), *MIXED_JOBS)
+    assert [found.ids(job.id) for job in MIXED_JOBS] == [expected.ids(job.id) for job in MIXED_JOBS]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_in_bfloat16(capability):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
+    tests = Path(__file__).parents[2]
+    compiled = subprocess.run(command, cwd=tests, env=environment, capture_output=True, text=True)
+    assert compiled.returncode == 0, compiled.stderr
+    public = {
+        name
+        for module in KERNELS
+        for name, value in vars(module).items()
+        if isinstance(value, triton.KernelInterface) and not name.startswith("_")
+    }
+    assert set(compiled.stdout.split()) == public
+
+
+class QueuedDownloads(TorchDispatchMode):
+    """Lets a copy to the host through if nothing waits for it. Any other read of a meta tensor raises."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if (
+            args
+            and torch.is_tensor(args[0])
+            and args[0].is_meta
+            and operator.__name__.startswith(("to.", "_to_"))
+        ):
+            settings = [*args[1:], *kwargs.values()]
+            if any(value == torch.device("cpu") for value in settings) and any(v is True for v in settings):
+                return torch.empty(args[0].shape, dtype=args[0].dtype)
+        return operator(*args, **kwargs)
+
+
+@torch.inference_mode()
+def test_steps_are_queued_with_nothing_read_back_from_the_device(model, monkeypatch):
+    launches = skip_kernels(monkeypatch)
+    monkeypatch.setattr(
+        startup, "checkpoint_weights", lambda *_: lambda _, size: torch.empty(size, device="meta")
+    )
+    monkeypatch.setattr(torch, "Generator", lambda device: torch._C.Generator())
+    engine = engine_on_cuda_backend(model, monkeypatch, torch.device("meta"))
+    engine.add(Job(0, prompt_of(35), 9, Beams(), 5, ENDS, logprobs=1))
+    engine.add(Job(1, prompt_of(9), 9, EVERY_SETTING, 2, ENDS, logprobs=2))
+    engine.add(Job(2, prompt_of(9), 9))
+    with QueuedDownloads():
+        # No step is finished, so the later ones are planned with no token known to the host.
+        steps = [engine._runner.launch(engine._scheduler.schedule()) for _ in range(4)]
+        with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+            engine._runner._seats.tokens.cpu()
+    assert [sum(piece.count for piece in step.pieces) for step in steps] == [62, 8, 8, 8]
+    assert set.union(*launches) == {"meta"}
+
+
+@torch.inference_mode()
+def test_decode_steps_read_buffers_of_the_same_shapes_and_addresses(model, monkeypatch):
+    skip_kernels(monkeypatch)
+    layouts = []
+
+    def forward(self, token_ids, batch, caches):
+        tensors = [*(getattr(batch, field.name) for field in fields(batch)), *caches]
+        layouts.append([(tensor.data_ptr(), tensor.shape) for tensor in tensors])
+        return torch.zeros(len(token_ids), 64)
+
+    monkeypatch.setattr(Decoder, "forward", forward)
+    monkeypatch.setattr("inferlab.engine.search.selection.BeamSelector.launch", lambda *_: list)
+    engine = engine_on_cuda_backend(model, monkeypatch)
+    engine.add(Job(0, prompt_of(30), 40, Beams(), 5))
+    engine.add(Job(1, prompt_of(9), 5))
+    for _ in range(20):  # past the sample's end, and over page boundaries
+        engine.step()
+    assert len(layouts) == 20
+    assert all(layout == layouts[1] for layout in layouts[2:])
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["graphs", "no graphs"])
+def gpu_engine(request, model):
+    engine = small_engine(
+        model, device="cuda", cuda_graphs=request.param, cache_gb=0.05, max_prefill_tokens=200
+    )
+    assert engine.setup.backend == ("triton+graphs" if request.param else "triton")
+    return engine
+
+
+@pytest.mark.gpu
+def test_the_gpu_gives_the_cpus_answers(gpu_engine, model):
+    jobs = [*MIXED_JOBS, Job(3, prompt_of(700), 40), Job(4, prompt_of(50, 4), 6, Beams(), 200, ENDS)]
+    expected, found = answer(small_engine(model, kernels="plain"), *jobs), answer(gpu_engine, *jobs)
+    assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
+
+
+@pytest.mark.gpu
+def test_a_seeded_sample_on_the_gpu_does_not_depend_on_its_batch(gpu_engine):
+    job = Job(9, prompt_of(20), 12, EVERY_SETTING, 3)
+    assert answer(gpu_engine, job, *MIXED_JOBS).ids(9) == answer(gpu_engine, job).ids(9)
+
+
+@pytest.mark.gpu
+def test_queueing_a_step_never_waits_for_the_gpu(gpu_engine, monkeypatch):
+    launch = Runner.launch
+
+    def launch_without_waiting(self, pieces):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(self, pieces)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Runner, "launch", launch_without_waiting)
+    found = answer(gpu_engine, *MIXED_JOBS[:2], Job(2, prompt_of(9), 9, EVERY_SETTING, logprobs=1))
+    assert len(found.ids(2)[0]) == 9
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.5), ("float16", 0.06)])
+def test_beams_in_16_bits_have_the_logprobs_that_float32_gives_them(model, reference, dtype, tolerance):
+    job = Job(0, prompt_of(100), 20, Beams(), 20, logprobs=0)
+    for beam in answer(small_engine(model, device="cuda", dtype=dtype, max_prefill_tokens=64), job)[0]:
+        expected = reference.logprobs([job.prompt + beam.token_ids])[0, range(99, 119), beam.token_ids]
+        assert [logprob.value for logprob in beam.logprobs] == pytest.approx(expected.tolist(), abs=tolerance)
+
+
+@pytest.mark.gpu
+def test_running_out_of_gpu_memory_at_start_up_names_the_setting(model):
+    torch.cuda.set_per_process_memory_fraction(0.02)
+    try:
+        with pytest.raises(SetupError, match="Lower cache_gb"):
+            small_engine(model, device="cuda", cache_gb=0.05 * torch.cuda.mem_get_info()[1] / 2**30)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

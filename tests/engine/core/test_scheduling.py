@@ -1,0 +1,158 @@
+"""Sharing, admission, preemption and fairness: none of them may change an answer or lose a page."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.errors import RequestError
+from inferlab.engine.jobs import Beams, Job, Sampling
+from support.core import Answers, answer, prompt_of, small_engine
+
+PAGE_GB = 2 * 2 * 2 * 32 * 16 * 4 / 2**30  # of the tiny model: keys and values, layers, heads, size, tokens
+
+
+def held_pages(engine):
+    stats = engine.stats()
+    return stats.total_pages - stats.free_pages - stats.cached_pages
+
+
+def random_job(generator, job_id):
+    stem = prompt_of(generator.choice([0, 16, 40]), seed=generator.randrange(2))
+    prompt = stem + prompt_of(generator.randint(1, 30), seed=generator.randrange(4))
+    end_ids = generator.choice([frozenset(), frozenset(range(0, 512, 100))])
+    job = Job(job_id, prompt, generator.choice([1, 5, 20, 90]), end_ids=end_ids)
+    if generator.random() < 0.5:
+        screen = generator.choice([None, None, lambda beams, candidates: None])
+        return replace(
+            job, search=Beams(screen=screen), n=generator.randint(1, 4 if job.max_tokens > 20 else 12)
+        )
+    sampling = Sampling(
+        generator.choice([0.0, 1.0]), seed=job_id, frequency_penalty=generator.choice([0, 0.5])
+    )
+    return replace(job, search=sampling, n=generator.randint(1, 6), score_prompt=generator.random() < 0.2)
+
+
+@pytest.fixture(scope="module")
+def roomy_engine(model):
+    return small_engine(model, prefix_caching=False)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_traffic_gets_the_answers_given_alone(model, roomy_engine, monkeypatch, seed):
+    generator = random.Random(seed)
+    jobs = [random_job(generator, job_id) for job_id in range(20)]
+    alone = {job.id: answer(roomy_engine, job).ids(job.id) for job in jobs}
+    # Odd seeds take results a step late, as a GPU does.
+    monkeypatch.setattr(PlainBackend, "queues_ahead", bool(seed % 2))
+    limits = {"cache_gb": 32 * PAGE_GB, "max_batch_rows": 20, "max_prefill_tokens": 24}
+    engine = small_engine(model, kernels="plain" if seed % 2 else "auto", prefix_caching=seed < 6, **limits)
+
+    answers, arriving, aborted = Answers(), list(jobs), set()
+    while arriving or engine.busy():
+        if arriving and generator.random() < 0.3:
+            engine.add(arriving.pop())
+        if len(arriving) < len(jobs) and generator.random() < 0.02:
+            aborted.add(victim := generator.choice(jobs[len(arriving) :]).id)
+            engine.abort(victim)
+        if generator.random() < 0.01:
+            engine.reset_prefix_cache()
+        answers.add(engine.step())
+
+    for job in jobs:
+        if job.id not in aborted:
+            assert answers.ids(job.id) == alone[job.id]
+            assert (
+                not job.score_prompt or len(answers[job.id][0].first.prompt_logprobs) == len(job.prompt) - 1
+            )
+    assert aborted
+    assert engine.stats().preemptions > 0
+    assert held_pages(engine) == 0
+
+
+def test_a_preempted_beam_search_starts_over_and_gives_the_same_answer(model, roomy_engine):
+    jobs = [Job(job_id, prompt_of(10, job_id), 70, Beams(), 4) for job_id in range(2)]
+    engine = small_engine(model, cache_gb=22 * PAGE_GB)
+    found = answer(engine, *jobs)
+    assert engine.stats().preemptions == 1
+    assert found.ids(1) == answer(roomy_engine, jobs[1]).ids(1)
+
+
+@pytest.mark.parametrize("search", [Sampling(), Beams()], ids=["sample", "beams"])
+@pytest.mark.parametrize(
+    ("second", "cached"), [(prompt_of(70) + [5] * 20, 64), (prompt_of(96), 80), ([5], 0)]
+)
+def test_a_prefix_is_reused_in_whole_pages_short_of_the_last_token(
+    model, roomy_engine, search, second, cached
+):
+    engine = small_engine(model)
+    answer(engine, Job(0, prompt_of(96), 2, search, 2))
+    job = Job(1, second, 5, search, 2)
+    found = answer(engine, job)
+    assert [choice.last.cached_tokens for choice in found[1]] == [cached, cached]
+    assert found.ids(1) == answer(roomy_engine, job).ids(1)
+
+
+def test_an_answer_is_cached_for_the_next_turn(model):
+    engine = small_engine(model)
+    (reply,) = answer(engine, Job(0, prompt_of(10), 30)).ids(0)
+    assert answer(engine, Job(1, prompt_of(10) + reply, 1))[1][0].last.cached_tokens == 32
+
+
+def test_the_least_recently_used_prompt_is_evicted_first(model):
+    engine = small_engine(model, cache_gb=8 * PAGE_GB)
+
+    def cached(seed):
+        return answer(engine, Job(0, prompt_of(49, seed), 1))[0][0].last.cached_tokens
+
+    assert [cached(seed) for seed in (1, 2, 1, 3, 1, 2)] == [0, 0, 48, 0, 48, 16]
+    engine.reset_prefix_cache()
+    assert cached(2) == 0
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_samples_share_their_prompts_pages(model, prefix_caching):
+    engine = small_engine(model, prefix_caching=prefix_caching)
+    engine.add(Job(0, prompt_of(165), 4, Sampling(1.0), 8))
+    updates = engine.step()
+    assert [update.cached_tokens for update in updates] == [0] * 8
+    assert held_pages(engine) == 10 + 8
+
+
+def test_beams_hold_the_prompt_once_and_only_their_own_tokens_besides(model):
+    engine = small_engine(model)
+    engine.add(Job(0, prompt_of(160), 9, Beams(), 200))
+    engine.step()
+    assert held_pages(engine) == (160 + 200 * 8) // 16
+
+
+def test_a_job_that_could_never_fit_is_refused_and_one_that_just_fits_runs(model):
+    engine = small_engine(model, cache_gb=10 * PAGE_GB, max_batch_rows=8)
+    assert engine.room(32, 4) == 33
+    assert len(answer(engine, Job(0, prompt_of(32), 33, Beams(), 4)).ids(0)[0]) == 33
+    assert len(answer(engine, Job(0, prompt_of(32), 129)).ids(0)[0]) == 129
+    for job in (Job(0, prompt_of(32), 34, Beams(), 4), Job(0, prompt_of(32), 130), Job(0, prompt_of(161), 0)):
+        with pytest.raises(RequestError, match="cache_gb"):
+            engine.add(job)
+    with pytest.raises(RequestError, match="max_batch_rows is 8"):
+        engine.add(Job(0, [5], 1, Beams(), 9))
+
+
+def test_a_small_request_passes_wide_searches_that_wait(model):
+    engine = small_engine(model, max_batch_rows=12)
+    for job_id in range(5):
+        engine.add(Job(job_id, [5], 10, Beams(), 10))
+    engine.add(Job(9, [5], 2))
+    assert [update.job_id for _ in range(2) for update in engine.step()] == [9, 9]
+
+
+def test_a_stream_of_small_requests_does_not_starve_a_wide_search(model):
+    engine = small_engine(model, max_batch_rows=12)
+    for step in range(100):
+        engine.add(Job(step, [5], 8))
+        if step == 10:
+            engine.add(Job(-1, [5], 3, Beams(), 12))
+        if any(update.job_id == -1 for update in engine.step()):
+            return
+    pytest.fail("the wide search never ran")

@@ -1,0 +1,100 @@
+"""Drives the engine's core, and gives the plain reference that its answers are compared with."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from inferlab.engine.engine import Engine
+from inferlab.engine.options import EngineOptions
+
+
+def small_engine(model, **options):
+    defaults = {"device": "cpu", "dtype": "float32", "cache_gb": 0.01}
+    return Engine(model, EngineOptions(**{**defaults, **options}))
+
+
+def prompt_of(length, seed=0, vocab_size=512):
+    generator = random.Random(seed)
+    return [generator.randrange(3, vocab_size) for _ in range(length)]
+
+
+@dataclass
+class Answer:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    first: object = None
+    last: object = None
+
+
+class Answers:
+    """Joins updates into each job's answers."""
+
+    def __init__(self):
+        self._answers = defaultdict(lambda: defaultdict(Answer))
+
+    def add(self, updates):
+        for update in updates:
+            answer = self._answers[update.job_id][update.choice]
+            assert answer.last is None or answer.last.finish_reason is None
+            answer.token_ids += update.token_ids
+            answer.logprobs += update.logprobs or []
+            answer.first, answer.last = answer.first or update, update
+
+    def __getitem__(self, job_id):
+        return [answer for _, answer in sorted(self._answers[job_id].items())]
+
+    def ids(self, job_id):
+        return [answer.token_ids for answer in self[job_id]]
+
+
+def answer(engine, *jobs):
+    answers = Answers()
+    for job in jobs:
+        engine.add(job)
+    while engine.busy():
+        answers.add(engine.step())
+    return answers
+
+
+class Reference:
+    """transformers' forward pass with no cache, and beam search as its rules read."""
+
+    def __init__(self, model):
+        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+    @torch.inference_mode()
+    def logprobs(self, sequences):
+        return self._model(torch.tensor(sequences)).logits.log_softmax(-1)
+
+    def greedy(self, prompt, count, adjust=lambda logits, generated: logits):
+        generated = []
+        for _ in range(count):
+            with torch.inference_mode():
+                logits = self._model(torch.tensor([prompt + generated])).logits[0, -1]
+                generated.append(int(adjust(logits, generated).argmax()))
+        return generated
+
+    def beams(self, job, finishes=lambda tokens: False):
+        """The best (tokens, score) pairs."""
+        live, pool = [([], 0.0)], []
+        for _ in range(job.max_tokens):
+            if not live:
+                break
+            rows = self.logprobs([job.prompt + tokens for tokens, _ in live])[:, -1]
+            values, ids = rows.topk(min(2 * job.n, rows.shape[1]))
+            grown = []
+            for (tokens, total), row_values, row_ids in zip(live, values.tolist(), ids.tolist(), strict=True):
+                for value, token in zip(row_values, row_ids, strict=True):
+                    ends = token in job.end_ids or finishes([*tokens, token])
+                    (pool if ends else grown).append(([*tokens, token], total + value))
+            live = sorted(grown, key=lambda beam: -beam[1])[: job.n]
+
+        def score(tokens, total):
+            length = len(job.prompt + tokens) - (tokens[-1] in job.end_ids | job.search.model_end_ids)
+            return total / length**job.search.length_penalty
+
+        scored = [(tokens, score(tokens, total)) for tokens, total in pool + live]
+        return sorted(scored, key=lambda beam: -beam[1])[: job.n]

@@ -1,0 +1,156 @@
+"""Compares each operation of a backend with its plain twin, on made-up batches."""
+
+import random
+from dataclasses import replace
+
+import torch
+from torch.testing import assert_close
+
+from inferlab.engine.backends.plain import Candidates, PlainBackend
+from inferlab.engine.batch import Batch, pack
+from inferlab.engine.cache.pages import pages_for
+from inferlab.engine.cache.prefix import Prefix
+from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Sampling
+from inferlab.engine.model.shape import Shape
+from inferlab.engine.search.beam import BeamSearch
+from inferlab.engine.search.sample import Sample
+from inferlab.engine.search.unit import Piece
+
+PAGES = 300
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+HEAD_LAYOUTS = [(6, 2, 64), (4, 2, 128), (2, 2, 64), (7, 1, 32)]
+# ("prompt", first position, count), ("sample", position) or ("beams", prompt length, width, depth)
+BATCHES = {
+    "ragged": [
+        ("prompt", 0, 1),
+        ("sample", 16),
+        ("prompt", 32, 70),
+        ("beams", 17, 1, 3),
+        ("sample", 15),
+        ("beams", 16, 5, 18),
+    ],
+    "one long sample": [("sample", 700)],
+    "few beams on a long prompt": [("beams", 333, 3, 0)],
+    "wide beams": [("beams", 31, 200, 2)],
+}
+
+
+def shape_with(heads=4, kv_heads=2, head_dim=64):
+    return Shape(1, 96, 160, heads, kv_heads, head_dim, vocab_size=1000, context_len=1024, norm_eps=1e-5)
+
+
+class Twins:
+    """Runs a backend on its device and in its type, and the twin on the CPU in float32."""
+
+    def __init__(self, backend):
+        self.backend, self.shape = backend, backend.shape
+        self.plain = PlainBackend(backend.shape, torch.device("cpu"), torch.float32)
+        torch.manual_seed(0)
+
+    def random(self, *size):
+        """The same numbers for the backend and for the twin."""
+        values = torch.randn(size).to(self.backend.dtype)
+        return values.to(self.backend.device), values.to(torch.float32, copy=True)
+
+    def assert_close(self, found, expected):
+        tolerance = TOLERANCES[self.backend.dtype]
+        assert_close(found.float().cpu(), expected, atol=tolerance, rtol=tolerance)
+
+    def check_rows(self, tokens):
+        (update, plain_update), (residual, plain_residual) = (self.random(tokens, 96) for _ in range(2))
+        weight = torch.rand(96)
+        found = self.backend.add_norm(update, residual, weight.to(self.backend.device))
+        self.assert_close(found, self.plain.add_norm(plain_update, plain_residual, weight))
+        self.assert_close(residual, plain_residual)
+        gate_up, plain_gate_up = self.random(tokens, 320)
+        gate_up[0, :2] = plain_gate_up[0, :2] = torch.tensor([-80.0, 80.0])
+        self.assert_close(self.backend.gate(gate_up), self.plain.gate(plain_gate_up))
+
+    def check_attention(self, entries, head_norms):
+        shape, device = self.shape, self.backend.device
+        pieces, trails = _pieces(entries)
+        tokens = sum(piece.count for piece in pieces)
+        padded = tokens + 3 * self.backend.queues_ahead
+        spare = PAGES * PAGE_TOKENS
+        buffer = torch.from_numpy(pack(pieces, padded, self.backend.tile_tokens, spare))
+        batch = Batch.view(buffer.to(device), padded, trails.to(device))
+        plain_batch = Batch.view(torch.from_numpy(pack(pieces, tokens, 256, spare)), tokens, trails)
+        cache, plain_cache = self.random(2, shape.kv_heads, spare + PAGE_TOKENS, shape.head_dim)
+        qkv, plain_qkv = self.random(padded, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        angles = torch.randn(shape.context_len, shape.head_dim // 2)
+        rotations = torch.cat([angles.cos(), angles.sin()], dim=-1)
+        norms = torch.rand(2, shape.head_dim) + 0.5 if head_norms else None
+
+        own_norms = norms.to(device) if head_norms else None
+        queries = self.backend.rotate_and_store(qkv, own_norms, rotations.to(device), cache, batch)
+        plain_queries = self.plain.rotate_and_store(
+            plain_qkv[:tokens], norms, rotations, plain_cache, plain_batch
+        )
+        self.assert_close(queries[:tokens], plain_queries)
+        self.assert_close(cache[:, :, :spare], plain_cache[:, :, :spare])
+        expected = self.plain.attend(plain_queries, plain_cache, plain_batch)
+        self.assert_close(self.backend.attend(queries, cache, batch)[:tokens], expected)
+
+    def check_candidates(self, vocab_size, counts):
+        logits, plain_logits = self.random(len(counts), vocab_size)
+        for tensor in (logits, plain_logits):
+            tensor[0] = tensor[0].round()  # ties
+            tensor[-1] = tensor[-1].sort().values  # the best side by side
+        counts = torch.tensor(counts)
+        found = self.backend.candidates(logits, counts.to(self.backend.device), int(counts.max()))
+        expected = self.plain.candidates(plain_logits, counts, int(counts.max()))
+        assert_close(found.logprobs.cpu().sort(descending=True).values, expected.logprobs)
+        for row, count in enumerate(counts.tolist()):
+            ids = found.ids[row, :count].cpu()
+            assert len(set(ids.tolist())) == count
+            assert_close(found.logprobs[row, :count].cpu(), plain_logits[row].log_softmax(-1)[ids])
+
+    def check_pick_beams(self, searches, most):
+        """searches: (rows, width, end ids) of each."""
+        table, end_ids, rows, picks = [], [], 0, 0
+        for row_count, width, ends in searches:
+            table.append([rows, row_count, picks, width, len(end_ids), len(ends)])
+            rows, picks, end_ids = rows + row_count, picks + width, end_ids + ends
+        ids = torch.stack([torch.randperm(most) for _ in range(rows)]).int()
+        candidates, sums = Candidates(ids, -9 * torch.rand(rows, most)), -torch.rand(rows)
+        sums[-1] = -torch.inf
+        others = [sums, torch.tensor(table), torch.tensor(end_ids, dtype=torch.int64)]
+        device = self.backend.device
+        moved = replace(candidates, ids=ids.to(device), logprobs=candidates.logprobs.to(device))
+        places, picked = self.backend.pick_beams(moved, *[tensor.to(device) for tensor in others], picks)
+        expected_places, expected = self.plain.pick_beams(candidates, *others, picks)
+        for _, _, first, width, _, _ in table:
+            part = slice(first, first + width)
+            assert_close(picked[part].cpu().sort(descending=True).values, expected[part])
+            live = set(places[part][picked[part].isfinite()].tolist())
+            assert live == set(expected_places[part][expected[part].isfinite()].tolist())
+        assert places.min() >= 0
+        assert places.max() < rows * most
+
+
+def _pieces(entries):
+    """Pieces on scattered pages, and beams' trails that cross at random."""
+    generator = random.Random(0)
+    pages, seats = generator.sample(range(PAGES), PAGES), generator.sample(range(256), 256)
+    trails = torch.zeros(256, 32, dtype=torch.int32)
+    pieces = []
+    for kind, position, *more in entries:
+        if kind == "beams":
+            width, depth = more
+            unit = BeamSearch(Job(0, [0] * position, 99, n=width), Prefix(b""), Beams())
+            unit.computed = position
+            unit.trail_pages = [pages.pop() for _ in range(pages_for(width * (depth + 1)))]
+            piece = Piece(unit, position + depth, width, from_seats=True)
+        else:
+            count = more[0] if more else 1
+            unit = Sample(Job(0, [0] * (position + count), 99), Prefix(b""), Sampling(), 0)
+            piece = Piece(unit, position, count, from_seats=kind == "sample")
+        unit.pages = [pages.pop() for _ in range(pages_for(len(unit.tokens)))]
+        unit.seats = [seats.pop() for _ in range(unit.rows)]
+        for step in range(depth + 1 if kind == "beams" else 0):
+            slots = unit.trail_slots(step).tolist()
+            trails[unit.seats, step] = torch.tensor(
+                slots if step == depth else generator.choices(slots, k=width)
+            ).int()
+        pieces.append(piece)
+    return pieces, trails
