@@ -17,7 +17,7 @@ from inferlab.config.sources import config_loader
 def describe_plugins() -> str:
     catalog = discover()
     loader = config_loader(catalog)
-    sections = []
+    sections: list[str] = []
     for kind in KINDS:
         offers = [offer for offer in catalog.offers if offer.kind == kind]
         sections += map(_describe, offers)

@@ -2,9 +2,9 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from omegaconf import MISSING
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -35,7 +35,7 @@ def build(cls: type[T], node: Any, prefix: str) -> T:
         raise ConfigError(f"{prefix.rstrip('.')} is a group of keys: set {prefix}KEY=VALUE")
     values = {key: value for key, value in node.items() if value != MISSING}
     try:
-        built: T = _adapter(cls).validate_python([values])[0]
+        built: T = _adapter(cast(Hashable, cls)).validate_python([values])[0]
     except ValidationError as error:
         raise ConfigError(_explain(error.errors(), values, prefix)) from None
     return built

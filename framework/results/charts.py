@@ -27,7 +27,7 @@ STYLE: dict[Any, Any] = {
     "font.family": "sans-serif",
     "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
     "font.size": 9,
-    "axes.prop_cycle": matplotlib.cycler(color=COLOURS),
+    "axes.prop_cycle": f"cycler(color={COLOURS})",
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#94a3b8",
@@ -99,7 +99,7 @@ class _Layout:
         numeric = [key for key in keys if all(type(p.swept.get(key)) in (int, float) for p in points)]
         self.x = max(numeric, key=lambda key: len({p.swept[key] for p in points}), default=None)
         self.series: dict[str, list[PointResults]] = defaultdict(list)
-        for point in sorted(points, key=lambda p: p.swept[self.x]) if self.x else points:
+        for point in sorted(points, key=lambda p: p.swept[self.x] if self.x else 0):
             self.series[self.name(point, without=self.x)].append(point)
 
     def name(self, point: PointResults, without: str | None = None) -> str:
@@ -225,7 +225,7 @@ def _request_times(point: PointResults) -> list[np.ndarray]:
 
 def _cross_invalid(axes: Axes, points: list[PointResults], xs: Sequence[float], ys: Sequence[float]) -> None:
     if marks := [(x, y) for point, x, y in zip(points, xs, ys, strict=True) if point.reasons]:
-        axes.scatter(*np.transpose(marks), marker="x", s=70, color="#0f172a", linewidths=1.2, zorder=5)
+        axes.plot(*np.transpose(marks), "x", ms=9, color="#0f172a", zorder=5)
 
 
 def _means(points: list[PointResults], metric: str) -> list[float]:

@@ -79,7 +79,7 @@ def speedups(sweep: SweepResults) -> list[Ratio | None]:
     gains = []
     for point in sweep.points:
         base = _baseline_of(sweep, point)
-        gains.append(base and ratio(base.values(SPEEDUP_METRIC), point.values(SPEEDUP_METRIC)))
+        gains.append(ratio(base.values(SPEEDUP_METRIC), point.values(SPEEDUP_METRIC)) if base else None)
     return gains
 
 
@@ -104,7 +104,7 @@ def write_csv(sweep: SweepResults, path: Path) -> None:
     rows = records(sweep)
     header = list(dict.fromkeys(name for row in rows for name in row))
     with path.open("w", newline="", encoding="utf-8") as file:
-        lines = [header, *([row.get(name) for name in header] for row in rows)]
+        lines: list[list[Any]] = [header, *([row.get(name) for name in header] for row in rows)]
         csv.writer(file).writerows([_csv_cell(value) for value in line] for line in lines)
 
 

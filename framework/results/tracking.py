@@ -14,7 +14,7 @@ from typing import Any
 
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten
-from inferlab.results.folder import INDEX, Index, PointResults, SweepResults, show
+from inferlab.results.folder import INDEX, Failure, Index, PointResults, Result, SweepResults, show
 
 SWEEP_TAG, POINT_TAG, LOGGED_TAG = "inferlab.sweep", "inferlab.point", "inferlab.logged"
 SQLITE = "sqlite:///"
@@ -60,7 +60,7 @@ class Tracker:
     def log_point(self, point: PointResults) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
-        outcomes = [*point.results.values(), *point.failures.values()]
+        outcomes: list[Result | Failure] = [*point.results.values(), *point.failures.values()]
         state = hashlib.sha256(repr(outcomes).encode()).hexdigest()[:16]
         name = point.folder.name
         run = self._runs.get(name)
@@ -112,11 +112,12 @@ class Tracker:
         if found := self._client.get_experiment_by_name(name):
             return str(found.experiment_id)
         # Left to itself, MLflow would put the files in ./mlruns, wherever the database is.
-        artifacts = database and (database.parent / "mlflow-artifacts").as_uri()
+        artifacts = (database.parent / "mlflow-artifacts").as_uri() if database else None
         return str(self._client.create_experiment(name, artifacts))
 
     def _find_runs(self, sweep_id: str) -> dict[str | None, Any]:
-        runs, token = {}, None
+        runs: dict[str | None, Any] = {}
+        token = None
         while True:
             query = f"tags.`{SWEEP_TAG}` = '{sweep_id}'"
             page = self._client.search_runs([self._experiment_id], query, page_token=token)

@@ -142,7 +142,7 @@ def _first_index(composer: Composer, folder: Path) -> Index:
     return Index(
         id=earlier.id if earlier else uuid.uuid4().hex,
         started=earlier.started if earlier else datetime.now().astimezone().isoformat(timespec="seconds"),
-        mlflow_run_id=earlier and earlier.mlflow_run_id,
+        mlflow_run_id=earlier.mlflow_run_id if earlier else None,
         experiment=composer.experiment,
         repeats=options.repeats,
         points=[],
