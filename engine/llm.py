@@ -74,7 +74,7 @@ class LLM:
                 for piece in pieces:
                     yield piece
 
-    def tokenize(self, **fields: Any) -> list[int]:
+    def tokenize(self, /, **fields: Any) -> list[int]:
         """The ids that `prompt=` (a string) or `messages=` would become."""
         prompter = self._parts.prompter
         if fields.get("messages") is None:
@@ -96,7 +96,7 @@ class LLM:
         return Metrics(self._parts.totals, self._parts.loop).text()
 
     def close(self) -> None:
-        """Stop the step loop. Unfinished requests raise EngineStopped."""
+        """Stop, and free the model's memory. Unfinished requests raise EngineStopped."""
         self._parts.loop.close()
 
     def __enter__(self) -> Self:

@@ -120,7 +120,7 @@ class Message(Fields):
 class Conversation(Fields):
     """What a chat template renders."""
 
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=10_000, fail_fast=True)
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -162,10 +162,10 @@ class Params(Fields):
 
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=256)]],
-        Field(max_length=64),
+        Field(max_length=64, fail_fast=True),
         BeforeValidator(_as_list),
     ] = []
-    stop_token_ids: list[int] = Field([], max_length=1024)
+    stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
 

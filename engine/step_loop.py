@@ -1,5 +1,6 @@
 """The thread that owns a core: it builds it, feeds it and steps it."""
 
+import gc
 import logging
 import threading
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from queue import SimpleQueue
 from inferlab.engine.jobs import Core, Job, Stats, Update
 
 log = logging.getLogger(__name__)
+
+SHUT_DOWN = "the engine was shut down"
 
 
 class EngineStopped(RuntimeError):
@@ -33,7 +36,14 @@ class StepLoop:
         built: Future[Core] = Future()
         self._thread = threading.Thread(target=self._run, args=(build, built), name="step loop", daemon=True)
         self._thread.start()
-        self.core = built.result()
+        self._core: Core | None = built.result()
+
+    @property
+    def core(self) -> Core:
+        """Other threads may use only its `setup`, `check` and `room`."""
+        if (core := self._core) is None:
+            raise EngineStopped(SHUT_DOWN)
+        return core
 
     @property
     def waiting(self) -> int:
@@ -72,11 +82,13 @@ class StepLoop:
 
     def close(self) -> None:
         def stop() -> None:
-            for job_id in self._stop("the engine was shut down"):
+            for job_id in self._stop(SHUT_DOWN):
                 self.core.abort(job_id)
 
         self._commands.put(stop)
         self._thread.join()
+        self._core = None
+        gc.collect()  # the next engine sizes its cache from the memory that is free
 
     def _run(self, build: Callable[[], Core], built: Future[Core]) -> None:
         try:

@@ -64,16 +64,18 @@ class Pool:
         self.live: dict[int, tuple[list[int], float]] = {}  # by row: the generated ids, and their sum
         self._rules = job.search
         self._finished: list[Update] = []
-        self._logprobs = torch.empty(0)  # [width, vocabulary], of the last step
+        self._logprobs: Tensor | None = None  # [width, vocabulary], of the last step
 
     def follow(self, beams: list[list[int]]) -> None:
         """Work out the sums of the beams that transformers chose. Rows that it could not fill are dead."""
-        if not beams[0]:
+        if self._logprobs is None:
             self.live = {0: ([], 0.0)}
             return
         row_of = {tuple(beam): row for row, (beam, _) in self.live.items()}
         rows = {
-            tuple(beam): row for row, beam in reversed(list(enumerate(beams))) if tuple(beam[:-1]) in row_of
+            tuple(beam): row
+            for row, beam in reversed(list(enumerate(beams)))
+            if beam and tuple(beam[:-1]) in row_of
         }
         parents = [row_of[beam[:-1]] for beam in rows]
         gains = self._logprobs[parents, [beam[-1] for beam in rows]].tolist()

@@ -27,6 +27,7 @@ from inferlab.engine.server.replies import ChatReply, Delivery, Json, Reply, eve
 
 MAX_WAITING = 10_000  # prompts
 MAX_CHOICES = 65_536  # of one request
+MAX_REPEATED = 2**23  # characters, ids and log-probabilities of the prompts in one answer
 LARGE_BODY_BYTES = 64 * 1024
 
 T = TypeVar("T")
@@ -100,7 +101,9 @@ class Routes:
         def prepare(body: Json, delivery: Delivery) -> tuple[Generation, Delivery]:
             params = parse(kind, body)
             self._admit(len(params.prompt) if isinstance(params, CompletionParams) else 1, params.n)
-            return Generation(params, self._parts), delivery
+            generation = Generation(params, self._parts)
+            _check_repeats(params, generation, delivery)
+            return generation, delivery
 
         generation, delivery = await self._read(request, prepare)
         reply = reply_kind(self._llm.model, generation, delivery)
@@ -137,6 +140,20 @@ class Routes:
         self._parts.loop.check_alive()
         if self._parts.loop.waiting + prompts > MAX_WAITING:
             raise Refusal(429, f"the queue is full, at {MAX_WAITING:,} waiting requests. Try again later.")
+
+
+def _check_repeats(params: CompletionParams | ChatParams, generation: Generation, delivery: Delivery) -> None:
+    """Each choice may repeat its prompt, at no cost to the model: a small request could fill the memory."""
+    repeated = generation.prompt_tokens * (delivery.return_token_ids and isinstance(params, CompletionParams))
+    if params.echo:
+        repeated += sum(len(prompt.source or prompt.ids) for prompt in generation.prompts)
+        repeated += generation.prompt_tokens * (0 if params.alternatives is None else params.alternatives + 1)
+    if repeated * params.n > MAX_REPEATED:
+        raise RequestError(
+            f"with echo or return_token_ids, the choices would repeat over {MAX_REPEATED:,} characters, ids "
+            "and log-probabilities of the prompt. Lower n or logprobs, or send less.",
+            "echo" if params.echo else "return_token_ids",
+        )
 
 
 async def _stream(request: web.Request, generation: Generation, reply: Reply) -> web.StreamResponse:

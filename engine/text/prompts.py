@@ -108,13 +108,13 @@ class Prompter:
         while len(ids := encode([*earlier, last.model_copy(update={"content": content})])) > keep:
             excess = len(ids) - keep
             token_starts = self.tokenizer.token_starts(content)
-            if excess >= len(token_starts) or first == len(roles):
+            content = content[max(1, token_starts[excess]) :] if excess < len(token_starts) else ""
+            if not content or first == len(roles):
                 raise RequestError(
                     f"truncate_prompt_tokens={keep} leaves no room for the last message beside the system "
                     "prompt and the chat template. Raise it, or set truncation_strategy=tokens.",
                     "truncate_prompt_tokens",
                 )
-            content = content[max(1, token_starts[excess]) :]
         return ids
 
     def _around(self, add_special_tokens: bool) -> tuple[list[int], list[int]]:
