@@ -77,7 +77,7 @@ class Engine:
                 f"{len(job.prompt)} prompt tokens and max_tokens {job.max_tokens}"
                 + (f" for each of {width} beams" if width > 1 else "")
                 + f" do not fit: the context is {self.setup.context_len} tokens and the cache holds "
-                f"{self._pool.total * PAGE_TOKENS}. Ask for less, or start the engine with a larger cache_gb.",
+                f"{self._pool.total * PAGE_TOKENS}. Ask for less, or raise the engine's cache_gb.",
                 "max_tokens",
             )
 

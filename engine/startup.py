@@ -37,7 +37,7 @@ class Started:
 def start(model: str, options: EngineOptions) -> Started:
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
-    config = read_config(locate(model, with_weights=False))
+    config = read_config(locate(model, with_weights=False))  # refused, if it must be, before any weights come
     shape = shape_of(config, options.max_model_len)
     on_gpu = device.type == "cuda"
     if on_gpu:

@@ -9,6 +9,7 @@ from inferlab.plugins.datasets.timed_trace import TimedTraceDataset
 from inferlab.plugins.engines.builtin import Builtin, Transformers
 from inferlab.plugins.engines.command import CommandEngine
 from inferlab.plugins.engines.remote import RemoteEngine
+from inferlab.plugins.metrics.efficiency import Efficiency
 from inferlab.plugins.metrics.goodput import Goodput
 from inferlab.plugins.metrics.latency import Latency
 from inferlab.plugins.metrics.resources import Resources
@@ -52,4 +53,5 @@ def inferlab_metrics() -> dict[str, type]:
         "goodput": Goodput,
         "resources": Resources,
         "server": Server,
+        "efficiency": Efficiency,
     }

@@ -95,7 +95,7 @@ class PlainBackend:
         return out.flatten(1)
 
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
-        """The `counts[row]` likeliest tokens of each row. No count exceeds `most`, nor that the vocabulary."""
+        """The `counts[row]` likeliest tokens of each row. `most` is the largest count."""
         best, ids = logits.topk(most)
         logprobs = best.float() - logits.float().logsumexp(dim=-1, keepdim=True)
         unwanted = torch.arange(most, device=self.device) >= counts[:, None]

@@ -1,7 +1,11 @@
-"""Writes model folders that need no download: random weights and a generated tokenizer."""
+"""Writes model folders that need no download: random weights and a generated tokenizer.
+
+python -m support.models FOLDER      Qwen3-1.7B's shape, for engine.weights=random
+"""
 
 import itertools
 import string
+import sys
 from pathlib import Path
 
 import torch
@@ -26,6 +30,21 @@ TINY = {
     "vocab_size": 512,
     "max_position_embeddings": 1024,
     "initializer_range": 0.2,  # wide enough that rounding seldom decides between two tokens
+}
+QWEN3_1_7B = {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151_936,
+    "max_position_embeddings": 40_960,
+    "tie_word_embeddings": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "rms_norm_eps": 1e-6,
+    "initializer_range": 0.02,
+    "dtype": "bfloat16",
 }
 
 
@@ -66,3 +85,7 @@ def generated_tokenizer(vocab_size):
         pad_token=SPECIAL_TOKENS[0],
         chat_template=CHAT_TEMPLATE,
     )
+
+
+if __name__ == "__main__":
+    write_model(sys.argv[1], "qwen3", with_weights=False, **QWEN3_1_7B)

@@ -27,7 +27,7 @@ class CpuBackend(PlainBackend):
         self._lanes: int = self._kernels.lanes()
         if any(size % self._lanes for size in (shape.width, shape.feed_forward, shape.head_dim // 2)):
             raise NotImplementedError(
-                f"its CPU kernels need the model's widths and half its head size to be multiples of {self._lanes}."
+                f"its CPU kernels need the widths and half the head size to be multiples of {self._lanes}."
             )
         self._threads = torch.get_num_threads()
         self.tile_tokens = max(QUERIES_PER_TILE // shape.group, 1)

@@ -42,11 +42,11 @@ def roomy_engine(model):
 @pytest.mark.parametrize("seed", range(8))
 def test_random_traffic_gets_the_answers_given_alone(model, roomy_engine, monkeypatch, seed):
     generator = random.Random(seed)
-    jobs = [random_job(generator, job_id) for job_id in range(20)]
+    jobs = [random_job(generator, job_id) for job_id in range(30)]
     alone = {job.id: answer(roomy_engine, job).ids(job.id) for job in jobs}
     # Odd seeds take results a step late, as a GPU does.
     monkeypatch.setattr(PlainBackend, "queues_ahead", bool(seed % 2))
-    limits = {"cache_gb": 32 * PAGE_GB, "max_batch_rows": 20, "max_prefill_tokens": 24}
+    limits = {"cache_gb": 28 * PAGE_GB, "max_batch_rows": 20, "max_prefill_tokens": 24}
     engine = small_engine(model, kernels="plain" if seed % 2 else "auto", prefix_caching=seed < 6, **limits)
 
     answers, arriving, aborted = Answers(), list(jobs), set()

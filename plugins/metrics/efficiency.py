@@ -1,0 +1,106 @@
+"""How close an engine came to what this machine's hardware allows."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import ClassVar, Literal
+from urllib.parse import urlsplit
+
+from inferlab import Handle, Record, Run
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The hardware's peak rates, and the model's sizes."""
+
+    operations_per_s: float
+    bytes_per_s: float
+    layer_weights: float
+    head_weights: float
+    attention_width: float  # of all layers together
+    weight_bytes: float
+    token_bytes: float  # keys and values
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """The floor that this machine's peak rates set for the requests that ran, and the share of it reached."""
+
+    headline: ClassVar[tuple[str, ...]] = ("efficiency",)
+
+    # These three are for a server that does not report its own.
+    model: str | None = None
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+
+    @contextmanager
+    def watch(self, handle: Handle) -> Iterator[Limits | str]:
+        """Peaks are measured before the load, while the engine is idle."""
+        if (
+            handle.url
+            and not handle.pid
+            and urlsplit(handle.url).hostname not in ("127.0.0.1", "localhost", "::1")
+        ):
+            yield "the engine is not on this machine"
+        else:
+            device, dtype = handle.facts.get("device", self.device), handle.facts.get("dtype", self.dtype)
+            yield _limits(self.model or handle.model, device, dtype)
+
+    def measure(self, run: Run) -> dict[str, float]:
+        limits, records = run.watched, run.completed
+        if any(None in (record.prompt_tokens, record.output_tokens) for record in records):
+            limits = "the engine did not count its tokens"
+        if isinstance(limits, str):
+            run.note(f"efficiency was not measured: {limits}")
+            return {}
+        busy_s, most_at_once = _in_flight(records)
+        floor = floor_s(records, most_at_once, limits)
+        return {
+            "efficiency": floor / busy_s,
+            "floor_s": floor,
+            "peak_gflop_per_s": limits.operations_per_s / 1e9,
+            "peak_read_gb_per_s": limits.bytes_per_s / 1e9,
+        }
+
+
+def floor_s(records: Sequence[Record], most_at_once: int, limits: Limits) -> float:
+    """The work's arithmetic at the peak matrix rate, or its memory traffic if that takes longer."""
+    weights = limits.layer_weights + limits.head_weights
+    operations = tokens_read = 0.0
+    steps = []
+    for record in records:
+        prompt, cached = record.prompt_tokens or 0, record.cached_tokens or 0
+        width = max(len(record.choices), 1)
+        steps.append(max((record.output_tokens or 0) / width, 1))
+        later = steps[-1] - 1  # the prompt's own pass gives the first token
+        pairs = (prompt**2 - cached**2) / 2 + width * later * (prompt + steps[-1] / 2)
+        operations += 2 * limits.layer_weights * (prompt - cached) + 2 * weights * width * later
+        operations += 4 * limits.attention_width * pairs
+        # At best, a request's answers share all but their newest tokens.
+        tokens_read += later * (prompt + steps[-1] / 2)
+    passes = max(*steps, sum(steps) / most_at_once)
+    traffic = passes * weights * limits.weight_bytes + tokens_read * limits.token_bytes
+    return max(operations / limits.operations_per_s, traffic / limits.bytes_per_s)
+
+
+def _in_flight(records: Sequence[Record]) -> tuple[float, int]:
+    """For how long any request was in flight, and the most that were at once."""
+    changes = sorted([(r.sent_s, 1) for r in records] + [(r.finished_s, -1) for r in records])
+    counts = list(accumulate(change for _, change in changes))
+    gaps = [end - start for (start, _), (end, _) in pairwise(changes)]
+    return sum(gap for gap, count in zip(gaps, counts, strict=False) if count), max(counts)
+
+
+@cache  # one yardstick for all of a sweep's points
+def _limits(model: str, device: str, dtype: str) -> Limits | str:
+    """The limits, or why there are none."""
+    command = [sys.executable, "-P", "-m", "inferlab.engine.limits", model, device, dtype]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        return done.stderr.strip().rpartition("\n")[2] or f"measuring the peaks ended with {done.returncode}"
+    return Limits(**json.loads(done.stdout))
