@@ -6,7 +6,8 @@ from typing import Protocol
 
 from inferlab.records import DatasetContext, Handle, Launch, Record, Request, Run
 
-Send = Callable[[Request], Awaitable[Record]]
+# In place of a record, `send` may return a function that makes it, which is called when the client has time.
+Send = Callable[[Request], Awaitable[Record | Callable[[], Record]]]
 
 
 class Dataset(Protocol):

@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +19,8 @@ BATCH_TOKENS = 250_000
 BATCHES_AHEAD = 4
 SENDS_PER_TURN = 8  # in a burst, answers are read between this many sends
 PULSE_S = 0.01
+LULL_S = 0.00005  # a turn of the loop this short did nothing else
+MOST_UNREAD = 4096  # answers; past this they are parsed at once, to bound memory
 SILENT_TIMEOUTS = 3  # an engine that answers nothing for this many timeouts is taken for dead
 
 
@@ -37,12 +40,14 @@ class LoadGenerator:
 
     def __init__(self, workload: Workload) -> None:
         self.outcome = Outcome()
+        self.answered = 0
         self._workload = workload
+        self._reading = asyncio.Lock()
         self._slots = asyncio.Semaphore(workload.cap or len(workload.requests))
         self._preparing = ThreadPoolExecutor(1, "inferlab-prepare")
         self._batches = _batches(workload.requests)
         self._ahead: deque[asyncio.Future[list[Prepared]]] = deque()
-        self._start = self._last_success = 0.0
+        self._start = self._last_answer = 0.0
 
     async def get_ready(self) -> None:
         """Prepare the first requests, which for most workloads is all of them, before the clock starts."""
@@ -50,7 +55,7 @@ class LoadGenerator:
         await asyncio.gather(*self._ahead)
 
     async def run(self, send: Send, start: float) -> None:
-        self._start = self._last_success = start
+        self._start = self._last_answer = start
         pulse = asyncio.create_task(self._time_the_loop())
         try:
             async with asyncio.TaskGroup() as in_flight:
@@ -63,7 +68,7 @@ class LoadGenerator:
 
     async def _send_all(self, send: Send, in_flight: asyncio.TaskGroup) -> None:
         workload = self._workload
-        end_s = workload.load.duration_s or float("inf")
+        end_s = workload.load.duration_s or math.inf
         requests = self._prepared()
         unblocked_s = 0.0
         for index in range(len(workload.requests)):
@@ -87,8 +92,11 @@ class LoadGenerator:
     async def _send_one(
         self, send: Send, prepared: Prepared, index: int, scheduled_s: float, free_s: float
     ) -> None:
-        record = await self._attempt(send, prepared.request)
+        began = time.perf_counter()
+        answer = await self._attempt(send, prepared.request, began)
         self._slots.release()
+        self.answered += 1
+        record = answer if isinstance(answer, Record) else await self._read_in_a_lull(answer, began)
         start = self._start
         record = replace(
             record,
@@ -109,26 +117,40 @@ class LoadGenerator:
         self.outcome.blocks.append(prepared.blocks)
         self.outcome.late_s.append(record.sent_s - free_s)
 
-    async def _attempt(self, send: Send, request: Request) -> Record:
+    async def _attempt(self, send: Send, request: Request, began: float) -> Record | Callable[[], Record]:
         timeout_s = self._workload.load.timeout_s
-        began = time.perf_counter()
         try:
             async with asyncio.timeout(timeout_s):
-                record = await send(request)
+                answer = await send(request)
         except TimeoutError:
             cause = f"no whole answer within load.timeout_s={timeout_s:g}"
-            lost = time.perf_counter() - self._last_success >= (SILENT_TIMEOUTS - 0.5) * timeout_s
+            lost = time.perf_counter() - self._last_answer >= SILENT_TIMEOUTS * timeout_s
         except EngineError as error:
             cause, lost = str(error), True
         except Exception as error:
-            cause, lost = f"{type(error).__name__}: {error}", False
+            return _failure(error, began)
         else:
-            self._last_success = record.finished_s
-            return record
+            self._last_answer = time.perf_counter()
+            return answer
         if lost:
             self.outcome.engine_lost = True
             self._sending.cancel()
         return Record(began, time.perf_counter(), error=cause)
+
+    async def _read_in_a_lull(self, read: Callable[[], Record], began: float) -> Record:
+        """Parsing one answer must not delay the timing of others, so it waits until the loop is idle."""
+        async with self._reading:
+            lull_s = LULL_S
+            while self.answered - len(self.outcome.records) < MOST_UNREAD:
+                turn_began = time.perf_counter()
+                await asyncio.sleep(0)
+                if time.perf_counter() - turn_began < lull_s:
+                    break
+                lull_s *= 1.2  # so that the wait ends on a slow machine too
+            try:
+                return read()
+            except Exception as error:
+                return _failure(error, began)
 
     async def _prepared(self) -> AsyncIterator[Prepared]:
         while self._ahead:
@@ -157,6 +179,10 @@ class LoadGenerator:
 
     def _now_s(self) -> float:
         return time.perf_counter() - self._start
+
+
+def _failure(error: Exception, began: float) -> Record:
+    return Record(began, time.perf_counter(), error=f"{type(error).__name__}: {error}")
 
 
 def _batches(requests: list[Request]) -> Iterator[list[Request]]:

@@ -112,7 +112,8 @@ class Handle:
     model: str  # the name that requests carry
     context_len: int | None = None
     extensions: frozenset[str] = frozenset()  # those of inferlab's own request fields that it obeys
-    reset_cache: Callable[[], bool] | None = None  # empties the prefix cache, and says whether it could
+    # Empties the prefix cache, and says whether it could.
+    reset_cache: Callable[[], bool] | None = field(default=None, repr=False)
     url: str | None = None  # without /v1
     api_key: str | None = field(default=None, repr=False)
     engine: Any = None  # the in-process object

@@ -16,7 +16,7 @@ def hash_blocks(ids: Sequence[int]) -> Blocks:
     terms *= np.uint64(0x9E3779B97F4A7C15)
     terms ^= terms >> np.uint64(29)
     terms *= np.uint64(0xBF58476D1CE4E5B9)
-    return (terms.cumsum()[BLOCK_TOKENS - 1 :: BLOCK_TOKENS] >> np.uint64(32)).astype(np.uint32)
+    return np.asarray(terms.cumsum()[BLOCK_TOKENS - 1 :: BLOCK_TOKENS] >> np.uint64(32), dtype=np.uint32)
 
 
 def shared_blocks(prompts: Sequence[Blocks], warmups: Sequence[Blocks]) -> int:

@@ -35,14 +35,14 @@ class Tokenizer:
         if self._chat_template is None:
             raise ConfigError(f"'{self.name}' has no chat template. Use client=completions with plain text.")
         try:
-            texts, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 [list(messages)],
                 chat_template=self._chat_template,
                 **{"add_generation_prompt": True, **self._named_tokens, **template_options},
             )
         except TemplateError as error:
             raise ConfigError(f"the chat template of '{self.name}' refuses a prompt: {error}") from error
-        return self.encode(texts[0], add_special_tokens=False)
+        return self.encode(rendered[0][0], add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""

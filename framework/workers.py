@@ -163,7 +163,7 @@ async def _generate(share: Workload, handle: Handle, pipe: Connection) -> Outcom
                 if pipe.poll():  # only its closing can make it readable
                     load.cancel()
                 else:
-                    pipe.send(len(generator.outcome.records))
+                    pipe.send(generator.answered)
             await load
     finally:
         generator.close()

@@ -1,13 +1,13 @@
 """Reads an OpenAI-style answer, streamed or whole, into a record."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
 
 from inferlab import Choice, Record
+from inferlab.plugins.clients.arrivals import TimedBody
 from inferlab.plugins.clients.events import parse_events
 
 
@@ -42,27 +42,37 @@ class _Parts:
         return bool(text or token_ids or (message and message.get("tool_calls")))
 
 
-def read_stream(reads: Sequence[bytes], times_s: Sequence[float], sent_s: float) -> Record:
+def read_answer(status: int, content_type: str, body: TimedBody, sent_s: float) -> Record:
+    if status != 200:
+        raise BadAnswer(f"HTTP {status}: {_describe(body.data)}")
+    if not body.data:
+        raise BadAnswer("the answer is empty")
+    if content_type == "text/event-stream" or body.data.startswith(b"data:"):
+        return _read_stream(body, sent_s)
+    return _read_whole(body.data, sent_s, body.arrival_s(len(body.data) - 1))
+
+
+def _read_stream(body: TimedBody, sent_s: float) -> Record:
     parts: dict[int, _Parts] = defaultdict(_Parts)
     usage = None
-    for time_s, kind, data in parse_events(reads, times_s):
+    for position, kind, data in parse_events(body.data):
         if kind == b"error":
-            raise BadAnswer(describe(data))
+            raise BadAnswer(_describe(data))
         if data == b"[DONE]":
-            return _record(parts, usage, sent_s, time_s)
+            return _record(parts, usage, sent_s, body.arrival_s(position))
         if data and kind in (b"", b"message"):
             chunk = _parse(data)
             usage = chunk.get("usage") or usage
             for choice in chunk.get("choices") or ():
                 growing = parts[choice.get("index", 0)]
                 if growing.add(choice):
-                    growing.times_s.append(time_s)
+                    growing.times_s.append(body.arrival_s(position))
     if not parts or any(growing.finish_reason is None for growing in parts.values()):
         raise BadAnswer("the stream ended before the answer did")
-    return _record(parts, usage, sent_s, times_s[-1])
+    return _record(parts, usage, sent_s, body.times_s[-1])
 
 
-def read_whole(body: bytes, sent_s: float, finished_s: float) -> Record:
+def _read_whole(body: bytes, sent_s: float, finished_s: float) -> Record:
     answer = _parse(body)
     parts: dict[int, _Parts] = defaultdict(_Parts)
     for index, choice in enumerate(answer.get("choices") or ()):
@@ -70,7 +80,7 @@ def read_whole(body: bytes, sent_s: float, finished_s: float) -> Record:
     return _record(parts, answer.get("usage"), sent_s, finished_s)
 
 
-def describe(body: bytes) -> str:
+def _describe(body: bytes) -> str:
     """An error's message if it has OpenAI's form, or else its start."""
     try:
         message = str(orjson.loads(body)["error"]["message"])
@@ -85,9 +95,9 @@ def _parse(data: bytes) -> dict[str, Any]:
     except ValueError:
         parsed = None
     if not isinstance(parsed, dict):
-        raise BadAnswer(f"the answer is no JSON object: {describe(data)}")
+        raise BadAnswer(f"the answer is no JSON object: {_describe(data)}")
     if parsed.get("error") or parsed.get("object") == "error":
-        raise BadAnswer(describe(data))
+        raise BadAnswer(_describe(data))
     return parsed
 
 

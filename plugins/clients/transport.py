@@ -1,4 +1,4 @@
-"""Posts requests over HTTP, and stamps each read with its time. Parsing waits until an answer has ended."""
+"""Posts requests over HTTP, on connections that are opened ahead."""
 
 import asyncio
 import errno
@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,11 +14,13 @@ import aiohttp
 import orjson
 
 from inferlab import ConfigError, EngineError, Handle, Record, Request, Send
-from inferlab.plugins.clients.answers import BadAnswer, describe, read_stream, read_whole
+from inferlab.plugins.clients.answers import BadAnswer, read_answer
+from inferlab.plugins.clients.arrivals import TimedBody, read_timed
 
 CAUSE_CHARS = 500
 OPENING_TIMEOUT_S = 10
 KEEP_ALIVE_S = 600
+LONGEST_ANSWER_BYTES = 2**29
 SERVER_GONE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 
@@ -55,25 +58,33 @@ class _Poster:
     fresh: aiohttp.ClientSession
     secrets: list[str]
 
-    async def send(self, request: Request) -> Record:
+    async def send(self, request: Request) -> Record | Callable[[], Record]:
         body = orjson.dumps(self.body_of(request), option=orjson.OPT_SERIALIZE_NUMPY)
         sent_s = time.perf_counter()
         try:
             async with await self._post(body) as response:
-                return await _read(response, sent_s)
+                answer = await read_timed(response)
+            return partial(self._read, response.status, response.content_type, answer, sent_s)
         except aiohttp.ClientConnectorError as error:
             if error.errno in SERVER_GONE:
                 raise EngineError(f"the server at {self.url} takes no connection") from error
             cause = str(error)
-        except aiohttp.ClientResponseError as error:  # its own text would show the request's headers
+        except aiohttp.ClientResponseError as error:
             cause = f"the answer is not HTTP: {error.message}"
         except aiohttp.ClientError as error:
             cause = f"the connection broke: {error}"
+        return self._failure(cause, sent_s, time.perf_counter())
+
+    def _read(self, status: int, content_type: str, answer: TimedBody, sent_s: float) -> Record:
+        try:
+            return read_answer(status, content_type, answer, sent_s)
         except BadAnswer as error:
-            cause = str(error)
+            return self._failure(str(error), sent_s, answer.times_s[-1])
+
+    def _failure(self, cause: str, sent_s: float, finished_s: float) -> Record:
         for secret in self.secrets:  # a server may quote the key that it refuses
             cause = cause.replace(secret, "***")
-        return Record(sent_s, time.perf_counter(), error=cause[:CAUSE_CHARS])
+        return Record(sent_s, finished_s, error=cause[:CAUSE_CHARS])
 
     async def _post(self, body: bytes) -> aiohttp.ClientResponse:
         connection = {"reused": False}
@@ -88,21 +99,6 @@ class _Poster:
         return await self.fresh.post(self.url, data=aiohttp.BytesPayload(body), allow_redirects=False)
 
 
-async def _read(response: aiohttp.ClientResponse, sent_s: float) -> Record:
-    reads, times_s = [], []
-    read, now = response.content.readany, time.perf_counter
-    while data := await read():
-        times_s.append(now())
-        reads.append(data)
-    if response.status != 200:
-        raise BadAnswer(f"HTTP {response.status}: {describe(b''.join(reads))}")
-    if not reads:
-        raise BadAnswer("the answer is empty")
-    if response.content_type == "text/event-stream" or reads[0].startswith(b"data:"):
-        return read_stream(reads, times_s, sent_s)
-    return read_whole(b"".join(reads), sent_s, times_s[-1])
-
-
 def _session(headers: Mapping[str, str], **connector_options: Any) -> aiohttp.ClientSession:
     async def mark_reused(session: object, context: SimpleNamespace, details: object) -> None:
         if context.trace_request_ctx:
@@ -114,6 +110,7 @@ def _session(headers: Mapping[str, str], **connector_options: Any) -> aiohttp.Cl
         connector=aiohttp.TCPConnector(limit=0, **connector_options),
         headers=headers,
         timeout=aiohttp.ClientTimeout(),  # the load generator keeps the time
+        read_bufsize=LONGEST_ANSWER_BYTES,
         cookie_jar=aiohttp.DummyCookieJar(),
         trace_configs=[trace],
     )

@@ -27,7 +27,7 @@ class TokenSource:
         """`length` tokens: a chunk for each key, and the last cut short."""
         starts = np.minimum(np.round(np.arange(len(keys)) * chunk_len), length).astype(np.uint64)
         origins = _mix(np.array(keys, dtype=np.uint64) ^ self.secret) - starts
-        sizes = np.diff(starts.astype(np.int64), append=length)
+        sizes = np.diff(starts, append=length).astype(np.int64)
         draws = _mix(np.repeat(origins, sizes) + np.arange(length, dtype=np.uint64)) >> np.uint64(32)
         return self.vocabulary[(draws * np.uint64(len(self.vocabulary)) >> np.uint64(32)).view(np.int64)]
 
@@ -51,7 +51,7 @@ class MadeUpIds(Sequence[int]):
         return len(self.before) + self.length + len(self.after)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.__array__().tolist())
+        yield from self.__array__().tolist()
 
     def __getitem__(self, index: Any) -> Any:
         return self.__array__()[index].tolist()

@@ -41,13 +41,15 @@ class TimedTraceDataset:
     overflow: Literal["error", "skip", "truncate"] = "error"
     output_len: int | None = None  # replaces every row's
     length_scale: float = 1.0
+    time_scale: float = 1.0  # 0.1 replays ten times as fast, dates too
 
     def __post_init__(self) -> None:
         if not self.path:
             raise ConfigError("a trace needs a file: set dataset.path")
         check_counts(self, num_prompts=1, chunk_hash_size=1, output_len=1)
-        if not 0 <= self.sec_multiplier < math.inf:
-            raise ConfigError(f"dataset.sec_multiplier must be 0 or more, not {self.sec_multiplier}")
+        for name in ("sec_multiplier", "time_scale"):
+            if not 0 <= getattr(self, name) < math.inf:
+                raise ConfigError(f"dataset.{name} must be 0 or more, not {getattr(self, name)}")
         if not 0 < self.length_scale <= 1:
             raise ConfigError(f"dataset.length_scale must be above 0 and at most 1, not {self.length_scale}")
 
@@ -60,6 +62,7 @@ class TimedTraceDataset:
             context.note(f"{self.path} holds only {len(entries)} of the {self.num_prompts} rows asked for")
         entries = self._fit(entries, context)
         times_s = read_times_s([entry.time for entry in entries], self.label_timestamp, self.sec_multiplier)
+        times_s = [time_s * self.time_scale for time_s in times_s]
         source = TokenSource.of(context)
         return [
             Request(self._prompt(entry, index, source), entry.output_len, time_s, prefers_ignore_eos=True)

@@ -23,7 +23,7 @@ def attach(url: str, model: str, api_key: str | None, *, any_name: bool = False)
     if status >= 500:
         raise EngineError(f"{url} is not ready: /v1/models gave HTTP {status}.")
     cards = _model_cards(body) if status == 200 else {}
-    if not cards and model == DEFAULT_MODEL:
+    if not cards and model == DEFAULT_MODEL and not any_name:
         raise EngineError(
             f"{url} lists no model at /v1/models (HTTP {status}). Check the URL, or set model=."
         )

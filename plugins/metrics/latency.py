@@ -30,7 +30,7 @@ class Latency:
             "itl": [gap for r in records for c in r.choices for gap in np.diff(c.chunk_times_s).tolist()],
             "wait": [wait_s(record) for record in records],
         }
-        numbers = {}
+        numbers: dict[str, float] = {}
         for name, samples in seconds.items():
             if samples:
                 ms = np.array(samples) * 1000

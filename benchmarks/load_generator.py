@@ -1,0 +1,72 @@
+"""How truly a client sees a server with known timing: inferlab, and `vllm bench serve` if it is on the PATH.
+
+python benchmarks/load_generator.py [STREAMS ...]
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from inferlab import DEFAULT_MODEL
+from inferlab.measurement import measure
+from inferlab.options import LoadOptions
+from inferlab.plugins import CommandEngine, CompletionsClient, Latency, RandomDataset, Throughput
+from inferlab.point import Point
+
+FIRST_TOKEN_MS, GAP_MS = 100, 10
+INPUT_LEN, OUTPUT_LEN = 128, 200
+REQUESTS_PER_STREAM = 4
+SERVER = [sys.executable, str(Path(__file__).with_name("known_timing.py")), "{port}"]
+
+
+def main(stream_counts: list[int], folder: Path) -> None:
+    engine = CommandEngine([*SERVER, FIRST_TOKEN_MS, GAP_MS])
+    metrics = {"latency": Latency(), "throughput": Throughput()}
+    print("| streams | client | tokens/s | of the ideal | mean ttft error, ms | verdict |\n|" + "---|" * 6)
+    for streams in stream_counts:
+        dataset = RandomDataset(streams * REQUESTS_PER_STREAM, INPUT_LEN, OUTPUT_LEN)
+        load = LoadOptions(concurrency=streams, warmups=0)
+        point = Point(dataset, CompletionsClient(), engine, metrics, load=load)
+        with engine.start(point.launch(folder / "server.log")) as handle:
+            ours = measure(point, handle)
+            report(
+                streams, "inferlab", ours.metrics, " ".join(r.code for r in ours.verdict.reasons) or "valid"
+            )
+            if shutil.which("vllm"):
+                report(streams, "vllm bench serve", vllm_bench(str(handle.url), streams, folder), "")
+
+
+def vllm_bench(url: str, streams: int, folder: Path) -> dict[str, float]:
+    flags = {
+        "base-url": url,
+        "model": DEFAULT_MODEL,
+        "dataset-name": "random",
+        "random-input-len": INPUT_LEN,
+        "random-output-len": OUTPUT_LEN,
+        "num-prompts": streams * REQUESTS_PER_STREAM,
+        "max-concurrency": streams,
+        "result-filename": folder / "vllm.json",
+    }
+    command = ["vllm", "bench", "serve", "--save-result", "--disable-tqdm", "--ignore-eos"]
+    subprocess.run(
+        [*command, *(f"--{name}={value}" for name, value in flags.items())], check=True, capture_output=True
+    )
+    result: dict[str, float] = json.loads((folder / "vllm.json").read_text())
+    return result
+
+
+def report(streams: int, client: str, metrics: dict[str, float], verdict: str) -> None:
+    ideal = streams * OUTPUT_LEN * 1000 / (FIRST_TOKEN_MS + (OUTPUT_LEN - 1) * GAP_MS)
+    seen, error_ms = metrics["output_throughput"], metrics["mean_ttft_ms"] - FIRST_TOKEN_MS
+    print(
+        f"| {streams} | {client} | {seen:,.0f} | {seen / ideal:.0%} | {error_ms:.1f} | {verdict} |",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main([int(count) for count in sys.argv[1:]] or [16, 512, 1024], Path(scratch))

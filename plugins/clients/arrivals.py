@@ -1,0 +1,65 @@
+"""Reads a response's body, and notes when each part of it arrived."""
+
+import asyncio
+import time
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import aiohttp
+
+
+@dataclass(frozen=True)
+class TimedBody:
+    data: bytes
+    sizes: list[int]  # how much had come after each read
+    times_s: list[float]
+
+    def arrival_s(self, position: int) -> float:
+        return self.times_s[bisect_right(self.sizes, position)]
+
+
+async def read_timed(response: aiohttp.ClientResponse) -> TimedBody:
+    """The session's read buffer must hold the whole body, as nothing takes from it until the end."""
+    content = response.content
+    sizes, times_s = [content.total_bytes], [time.perf_counter()]
+    transport = response.connection.transport if response.connection else None
+    if transport is not None and not content.is_eof() and content.exception() is None:
+        tap = _Tap(transport, content, sizes, times_s)
+        content.on_eof(tap.remove)  # before the connection serves another request
+        await content.wait_eof()
+    data = await content.read()
+    return TimedBody(data, [*sizes, len(data)], [*times_s, time.perf_counter()])
+
+
+class _Tap(asyncio.Protocol):
+    """Stands between the socket and aiohttp. Waking a task for every token would double the cost of each."""
+
+    def __init__(
+        self,
+        transport: asyncio.Transport,
+        content: aiohttp.StreamReader,
+        sizes: list[int],
+        times_s: list[float],
+    ) -> None:
+        protocol = transport.get_protocol()
+        assert isinstance(protocol, asyncio.Protocol)
+        self._transport, self._protocol = transport, protocol
+        self._content, self._sizes, self._times_s = content, sizes, times_s
+        transport.set_protocol(self)
+
+    def remove(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.set_protocol(self._protocol)
+
+    def data_received(self, data: bytes) -> None:
+        self._times_s.append(time.perf_counter())
+        self._protocol.data_received(data)
+        self._sizes.append(self._content.total_bytes)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._protocol.connection_lost(error)
+        if not self._content.is_eof() and self._content.exception() is None:  # as after a malformed chunk
+            self._content.set_exception(aiohttp.ClientPayloadError("the answer's body is not whole"))
+
+    def resume_writing(self) -> None:
+        self._protocol.resume_writing()

@@ -1,0 +1,165 @@
+"""The `remote` and `command` engines, and what the HTTP clients send them."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from aiohttp import web
+
+from inferlab import DEFAULT_MODEL, ConfigError, EngineError, Launch
+from inferlab.plugins import ChatClient, CommandEngine, CompletionsClient, PromptsDataset, RemoteEngine
+from inferlab.plugins.engines.child import free_port
+from support.measuring import run
+from support.scripted_server import ScriptedServer
+
+# Starts a helper that leaves its session, as a server's workers may, and says what it was given.
+SERVER = f"""
+import json, os, subprocess, sys, time
+sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+from support.scripted_server import ScriptedServer
+helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+print(json.dumps(dict(pids=[os.getpid(), helper.pid], argv=sys.argv[2:], env=os.environ.get("GIVEN"))), flush=True)
+with ScriptedServer(port=int(sys.argv[1])):
+    time.sleep(600)
+"""
+OWNER = """
+import pathlib, sys, time
+from inferlab import Launch
+from inferlab.plugins import CommandEngine
+with CommandEngine(sys.argv[2:]).start(Launch("m", pathlib.Path(sys.argv[1]))):
+    print("up", flush=True)
+    time.sleep(600)
+"""
+
+
+@pytest.fixture
+def argv(tmp_path):
+    (tmp_path / "server.py").write_text(SERVER)
+    return [sys.executable, str(tmp_path / "server.py"), "{port}"]
+
+
+def attach(url, model=DEFAULT_MODEL, **options):
+    with RemoteEngine(url, **options).start(Launch(model, None)) as handle:
+        return handle
+
+
+def running(pids):
+    processes = psutil.process_iter(["status"])
+    return [p.pid for p in processes if p.pid in pids and p.info["status"] != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
+def test_remote_takes_the_model_and_context_that_the_server_lists(ending):
+    with ScriptedServer(model="alias", card={"max_model_len": 77}) as server:
+        handle = attach(server.url + ending)
+    assert (handle.url, handle.model, handle.context_len, server.bodies) == (server.url, "alias", 77, [])
+
+
+def test_remote_refuses_a_model_that_is_not_served():
+    with ScriptedServer(model="alias") as server, pytest.raises(ConfigError, match="It lists alias"):
+        attach(server.url, "other")
+
+
+def test_a_server_that_is_not_there_is_an_engine_error():
+    with pytest.raises(EngineError, match="no server answers"):
+        attach(f"http://127.0.0.1:{free_port()}")
+
+
+@pytest.mark.parametrize(
+    "url", [None, "127.0.0.1:8000", "http://", "http://127.0.0.1:x", "http://me:pw@127.0.0.1"]
+)
+def test_a_wrong_url_is_refused(url):
+    with pytest.raises(ConfigError, match=r"engine\.url"):
+        RemoteEngine(url)
+
+
+def test_the_key_and_headers_reach_the_server_and_no_result(monkeypatch):
+    async def quote(request, body):
+        return web.Response(
+            status=400, text=f"bad: {request.headers['Authorization']} {request.headers['X-Team']}"
+        )
+
+    monkeypatch.setenv("MY_KEY", "sk-secret")
+    with ScriptedServer(api_key="sk-secret", script=quote) as server:
+        with pytest.raises(ConfigError, match="api_key_env"):
+            attach(server.url)
+        client = CompletionsClient(headers={"X-Team": "other-secret"})
+        measured = run(server, client=client, engine=RemoteEngine(server.url, "MY_KEY"))
+        assert "secret" not in repr((measured, client, attach(server.url, api_key_env="MY_KEY")))
+    assert measured.records[0].error == "HTTP 400: bad: Bearer *** ***"
+
+
+def test_a_key_given_in_place_of_its_variable_is_not_shown():
+    with pytest.raises(ConfigError, match="api_key_env") as raised:
+        RemoteEngine("http://127.0.0.1:1", "sk-secret")
+    assert "secret" not in str(raised.value)
+
+
+def test_a_header_cannot_smuggle_another():
+    with pytest.raises(ConfigError, match=r"client\.headers"):
+        ChatClient(headers={"X-Team": "a\r\nHost: b"})
+
+
+def test_a_request_holds_only_what_was_asked(tmp_path):
+    (tmp_path / "prompts.txt").write_text("Hello")
+    dataset = PromptsDataset(str(tmp_path / "prompts.txt"), output_len=2)
+    beams = {
+        "beam_width": 3,
+        "length_penalty": 0.5,
+        "logprobs": 1,
+        "ignore_eos": True,
+        "extra_body": {"seed": 1},
+    }
+    with ScriptedServer() as server:
+        run(server, dataset)
+        run(server, dataset, ChatClient(), request=beams)
+    always = {"model": "scripted", "max_tokens": 2, "temperature": 0}
+    assert server.bodies == [
+        always | {"prompt": "Hello", "stream": True, "stream_options": {"include_usage": True}},
+        always
+        | {"messages": [{"role": "user", "content": "Hello"}], "use_beam_search": True, "n": 3}
+        | {"length_penalty": 0.5, "logprobs": True, "top_logprobs": 1, "ignore_eos": True, "seed": 1},
+    ]
+
+
+def test_command_fills_in_its_arguments_with_no_shell_and_stops_the_whole_tree(argv, tmp_path):
+    flags = {"size": 3, "on": True, "off": False, "unset": None}
+    engine = CommandEngine([*argv, "{model}", '{"json": 1}'], flags, {"GIVEN": "of {model}"})
+    with engine.start(Launch("a; $HOME", tmp_path / "engine.log")) as handle:
+        told = json.loads((tmp_path / "engine.log").read_text())
+        assert running(told["pids"]) == sorted(told["pids"])
+        assert (handle.pid, handle.model) == (told["pids"][0], "scripted")
+    assert (told["argv"], told["env"]) == (["a; $HOME", '{"json": 1}', "--size", "3", "--on"], "of a; $HOME")
+    assert running(told["pids"]) == []
+
+
+def test_the_server_ends_when_the_run_is_killed(argv, tmp_path):
+    log = tmp_path / "engine.log"
+    with subprocess.Popen([sys.executable, "-c", OWNER, log, *argv], stdout=subprocess.PIPE) as owner:
+        assert owner.stdout.readline() == b"up\n"
+        owner.send_signal(signal.SIGKILL)
+    pids, deadline = json.loads(log.read_text())["pids"], time.monotonic() + 30
+    while running(pids) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert running(pids) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "error", "message"),
+    [
+        (["no-such-server"], ConfigError, "cannot run 'no-such-server'"),
+        ([sys.executable, "-c", "exit('no GPU')"], EngineError, "(?s)status 1.*no GPU"),
+        ([sys.executable, "-c", "import time; time.sleep(600)"], EngineError, "did not answer"),
+    ],
+)
+def test_a_server_that_does_not_start_says_why(tmp_path, command, error, message):
+    engine = CommandEngine([*command, "{port}"], startup_timeout_s=0.2 if "answer" in message else 60)
+    before = set(psutil.Process().children())
+    with pytest.raises(error, match=message), engine.start(Launch("m", tmp_path / "engine.log")):
+        pass
+    assert set(psutil.Process().children()) <= before

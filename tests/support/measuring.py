@@ -1,0 +1,50 @@
+"""Measures a point against a scripted server, with small defaults."""
+
+from dataclasses import dataclass
+
+from inferlab import Request, RequestOptions
+from inferlab.measurement import check, measure
+from inferlab.options import LoadOptions
+from inferlab.plugins import CompletionsClient, Latency, RemoteEngine, Throughput
+from inferlab.point import Point
+
+
+@dataclass(frozen=True)
+class Ids:
+    """Prompts that share nothing and need no tokenizer."""
+
+    count: int = 1
+    input_len: int = 8
+    output_len: int = 3
+    times_s: tuple = ()
+
+    def requests(self, context):
+        for index in range(len(self.times_s) or self.count):
+            prompt = list(range(index, index + self.input_len))
+            yield Request(prompt, self.output_len, self.times_s[index] if self.times_s else None)
+
+
+def run(
+    server, dataset=None, client=None, *, metrics=None, request=None, tokenizer=None, engine=None, **load
+):
+    point = Point(
+        dataset or Ids(),
+        client or CompletionsClient(),
+        engine or RemoteEngine(server.url),
+        {"latency": Latency(), "throughput": Throughput(), **(metrics or {})},
+        tokenizer=tokenizer,
+        request=RequestOptions(**request or {}),
+        load=LoadOptions(**{"warmups": 0, "timeout_s": 30, **load}),
+    )
+    check(point)
+    with point.engine.start(point.launch(None)) as handle:
+        return measure(point, handle)
+
+
+def reasons(measurement):
+    """The verdict's codes, but for client_lag, which a busy test machine can raise at any time."""
+    return {reason.code for reason in measurement.verdict.reasons} - {"client_lag"}
+
+
+def notes(measurement):
+    return " | ".join(f"{note.code}: {note.message}" for note in measurement.verdict.notes)
