@@ -5,9 +5,10 @@ that here, so that a point costs milliseconds and a wrong key gets a suggestion.
 """
 
 import itertools
+import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hydra.core.override_parser.types import Override
@@ -21,7 +22,7 @@ from inferlab.config.catalog import KINDS, Catalog
 from inferlab.config.options import SWEEP_KEYS, SweepOptions
 from inferlab.config.overrides import Setting, parse, setting_of
 from inferlab.config.points import check_keys
-from inferlab.config.schema import NAME_KEY, build, defaults_of, suggestion
+from inferlab.config.schema import NAME_KEY, build, defaults_of, flatten, suggestion
 from inferlab.config.secrets import is_secret
 from inferlab.config.sources import config_loader
 from inferlab.errors import ConfigError
@@ -55,7 +56,8 @@ class Composer:
         self.hydra = self._compose(()).hydra
         self.experiment: str = self.hydra.runtime.choices.get("experiment") or "run"
         for key, values in (self.hydra.sweeper.get("params") or {}).items():
-            self._add(parse(f"{key}={values}", self.loader), typed=False)
+            text = ",".join(map(json.dumps, values)) if OmegaConf.is_list(values) else values
+            self._add(parse(f"{key}={text}", self.loader), typed=False)
         for override in typed:
             if not _is_for_hydra(override):
                 self._add(override, typed=True)
@@ -124,7 +126,17 @@ class Composer:
         config = _resolve(node, [key for key in SWEEP_KEYS if key != "cases"])
         config["cases"] = _plain(node).get("cases") or {}  # their interpolations are each point's own
         check_keys(config, defaults_of(SweepOptions))
-        return build(SweepOptions, config, "")
+        options = build(SweepOptions, config, "")
+        baseline = flatten(options.baseline or {})
+        known = [
+            *self.axes,
+            *KINDS,
+            "case",
+            *(key for key in flatten(_plain(node)) if not _is_sweep_key(key)),
+        ]
+        for key in baseline.keys() - set(known):
+            raise ConfigError(f"baseline: unknown key {key}.{suggestion(key, known)}")
+        return replace(options, baseline=baseline or None)
 
     def _case(self, name: str) -> list[Setting]:
         cases = self.options.cases
@@ -186,15 +198,15 @@ class Composer:
                 config = self.loader.load_configuration("config", [*self._for_hydra, *choices], RunMode.RUN)
             except MissingConfigException as error:
                 group, _, name = (error.missing_cfg_file or "").rpartition("/")
-                raise ConfigError(self.catalog.unknown(group, name, list(error.options or []))) from None
+                if (kind := group.removeprefix("experiment/")) != group:
+                    raise ConfigError(_how_to_choose(kind)) from None
+                options = self.loader.get_group_options(group)
+                raise ConfigError(self.catalog.unknown(group, name, options)) from None
             except (HydraException, YAMLError) as error:
                 raise ConfigError(str(error) or str(error.__cause__)) from None
             for kind in KINDS:
                 if not OmegaConf.is_dict(config.get(kind)):
-                    raise ConfigError(
-                        f"an experiment chooses its {kind} under `defaults:`, as `- override /{kind}: NAME`; "
-                        f"under `{kind}:` stand its options"
-                    )
+                    raise ConfigError(_how_to_choose(kind))
             self._compositions[choices] = config
         return self._compositions[choices]
 
@@ -210,8 +222,8 @@ def _apply(settings: list[Setting], config: dict[str, Any]) -> DictConfig:
                 del OmegaConf.select(node, group)[name]
             else:
                 OmegaConf.update(node, setting.key, setting.value, merge=setting.key != "baseline")
-        except (OmegaConfBaseException, TypeError, ValueError) as error:
-            raise ConfigError(f"cannot change {setting.key}: {str(error).splitlines()[0]}") from None
+        except (OmegaConfBaseException, TypeError, ValueError):
+            raise ConfigError(f"cannot change {setting.key}: there is no such key") from None
     return node
 
 
@@ -231,6 +243,10 @@ def _plain(config: DictConfig) -> Any:
     return OmegaConf.to_container(
         OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     )
+
+
+def _how_to_choose(kind: str) -> str:
+    return f"an experiment chooses its {kind} under `defaults:`, as `- override /{kind}: NAME`"
 
 
 def _names(value: Any) -> list[str]:

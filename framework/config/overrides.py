@@ -1,6 +1,7 @@
 """Overrides, from the command line or an experiment, in Hydra's grammar."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,14 +40,17 @@ class Setting:
 
 
 def parse(text: str, loader: ConfigLoader) -> Override:
+    key, equals, value = text.partition("=")
+    # Hydra wants quotes around a path such as ~/données.csv, which can mean nothing else.
+    if equals and re.search(r"[^ -~]|[=~!#&;<>^]", value) and not re.search(r"""[][{}(),'"\\]""", value):
+        text = f"{key}='{value}'"
     try:
         override: Override = OverridesParser.create(loader).parse_override(text)
     except HydraException:
         # The value is left out, as it may be a secret.
-        key = text.partition("=")[0]
         raise ConfigError(
-            f"cannot read the override '{key}'. Write KEY=VALUE, and put a value that holds "
-            f"other than ASCII letters, digits and / : . - _ in two kinds of quotes: \"{key}='a=b'\""
+            f"cannot read the override '{key}'. Write KEY=VALUE, and put text that holds a comma or "
+            f"a bracket in two kinds of quotes: \"{key}='a,b'\""
         ) from None
     return override
 

@@ -1,8 +1,8 @@
 """Between dataclasses and config nodes: defaults one way, checked values the other."""
 
 import dataclasses
-import difflib
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from difflib import SequenceMatcher
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails, to_jsonable_python
 from inferlab.errors import ConfigError
 
 NAME_KEY = "plugin"  # in a plugin's node, the key that says whose options these are
+LIKE_ENOUGH = 0.65
 
 T = TypeVar("T")
 
@@ -53,10 +54,17 @@ def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names what was probably meant, or nothing."""
-    known = list(known)
-    misplaced = [key for key in known if key.rpartition(".")[2] == word.rpartition(".")[2]]
-    nearest = misplaced or difflib.get_close_matches(word, known, n=1) or [k for k in known if word in k]
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+    def likeness(key: str) -> tuple[float, float]:
+        # By the last part first: a group's name alone makes all of its keys look alike.
+        name, other = word.rpartition(".")[2].lower(), key.rpartition(".")[2].lower()
+        close = max(
+            SequenceMatcher(None, name, other).ratio(), LIKE_ENOUGH * (len(name) > 3 and name in other)
+        )
+        return close, SequenceMatcher(None, word, key).ratio()
+
+    nearest = max(known, key=likeness, default=None)
+    return f" Did you mean {nearest}?" if nearest and likeness(nearest)[0] >= LIKE_ENOUGH else ""
 
 
 def _leaves(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

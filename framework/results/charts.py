@@ -1,6 +1,7 @@
 """The report's charts, each as SVG text."""
 
 import io
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,7 +64,8 @@ def draw_sections(sweep: SweepResults) -> list[Section]:
     times = [_request_times(point) for point in shown]
     some = f" {len(shown)} of the {len(points)} points are shown." if len(shown) < len(points) else ""
     many = len(points) > 1
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
         sections = [
             Section(
                 "Metrics against the swept keys",

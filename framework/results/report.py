@@ -15,7 +15,9 @@ from inferlab.results.table import remarks, summarize
 
 def render_report(sweep: SweepResults) -> str:
     source = files("inferlab.results").joinpath("report.html.jinja").read_text(encoding="utf-8")
-    template: jinja2.Template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    template: jinja2.Template = jinja2.Template(
+        source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
     results = [result for point in sweep.points for result in point.results.values()]
     configs = [{key: value for key, value in r.config.items() if key not in SWEEP_KEYS} for r in results]
     found = remarks(sweep)

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import platform
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -59,6 +60,7 @@ def run_sweeper(composer: Composer, folder: Path, launch: Launch) -> list[str]:
         objectives.extend(values)
         return values
 
+    sys.modules[LAUNCHER_MODULE] = sys.modules[__name__]
     Plugins.instance().register(SweepLauncher)
     context, config = _bare_hydra(folder, sweeper=composer.hydra.sweeper, launcher={"_target_": LAUNCHER})
     config.hydra.sweeper.params = None

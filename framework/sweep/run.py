@@ -105,7 +105,7 @@ class Sweep:
         self._save_index()
         sweep = files.read_sweep(self._folder)
         print_sweep(sweep)
-        _warn_of_unknown_columns(sweep)
+        _note_what_the_table_lacks(sweep)
         self._publisher.finish(sweep)
         return sweep
 
@@ -188,8 +188,11 @@ def _own_folder(composer: Composer) -> Iterator[Path]:
                 path.rmdir()
 
 
-def _warn_of_unknown_columns(sweep: SweepResults) -> None:
+def _note_what_the_table_lacks(sweep: SweepResults) -> None:
     measured = {name for point in sweep.points for name in point.metric_names}
     for name in sweep.index.columns:
         if measured and name not in measured:
             say(f"note: no point has the column {name}.{suggestion(name, measured)}")
+    for key, value in (sweep.index.baseline or {}).items():
+        if key in sweep.swept_keys and all(point.swept.get(key) != value for point in sweep.points):
+            say(f"note: there is no speed-up, as no point has the baseline's {key}={files.show(value)}")

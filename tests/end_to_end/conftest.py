@@ -1,0 +1,50 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from support.scripted_server import ScriptedServer
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+
+
+@pytest.fixture
+def small(empty_folder):
+    """Overrides for three short requests, with results in ./out and no MLflow."""
+    Path("prompts.txt").write_text("one two three\nfour five six\nseven eight nine\n")
+    dataset = ["dataset=prompts", "dataset.path=prompts.txt", "dataset.output_len=2"]
+    return [*dataset, "load.warmups=0", "output_dir=out", "tracking.uri=null"]
+
+
+@pytest.fixture
+def server():
+    with ScriptedServer() as running:
+        yield running
+
+
+@pytest.fixture
+def remote(small, server):
+    return [*small, "engine=remote", f"engine.url={server.url}"]
+
+
+@pytest.fixture(scope="session")
+def database(tmp_path_factory):
+    """One MLflow database for all tests, as making one takes seconds."""
+    return tmp_path_factory.mktemp("mlflow") / "mlflow.db"
+
+
+@pytest.fixture
+def uri(database):
+    return f"sqlite:///{database}"
+
+
+@pytest.fixture
+def tracked(uri, tmp_path):
+    """Overrides that log to an MLflow experiment of the test's own."""
+    return [f"tracking.uri={uri}", f"tracking.experiment={tmp_path.name}"]

@@ -1,0 +1,52 @@
+import subprocess
+
+import pytest
+
+import inferlab
+from inferlab.cli import run
+from support.sweeps import RUN, command_engine, engine_pids, files_holding, mlflow_runs, read_results
+
+LOCAL_RAY = "+hydra.launcher.ray.init={address:local,num_cpus:2,include_dashboard:false}"
+
+
+@pytest.fixture
+def ray_stays_on_loopback(tmp_path, monkeypatch):
+    """Even with its usage reports off, Ray asks the clouds' metadata services, unless this file exists."""
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system: use 127.0.0.1
+
+
+@pytest.mark.usefixtures("ray_stays_on_loopback")
+@pytest.mark.parametrize(
+    ("package", "launcher"),
+    [("submitit", ["hydra/launcher=submitit_local"]), ("ray", ["hydra/launcher=ray", LOCAL_RAY])],
+)
+def test_points_run_at_once_with_their_own_engines_and_one_parent(small, tracked, uri, package, launcher):
+    pytest.importorskip(f"hydra_plugins.hydra_{package}_launcher")
+    sweep = [*command_engine(ttft_s=0.5), "engine.env.SERVER_TOKEN=hush-env", "seed=1,2", "repeats=2"]
+    command = [RUN, *small, *tracked, *launcher, *sweep]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    results = read_results("out")
+    assert [result["config"]["seed"] for result in results] == [1, 1, 2, 2]
+    assert all("shared_cores" in [note["code"] for note in result["verdict"]["notes"]] for result in results)
+    assert len(set(engine_pids())) == 2
+    parent, children = mlflow_runs(uri, "out")
+    assert [child.data.tags["mlflow.parentRunId"] for child in children] == [parent.info.run_id] * 2
+    assert files_holding("hush", ".") == []
+    assert len(files_holding("] <hidden>", "out")) == 2  # each engine did get the secret, and printed it
+
+
+def test_optuna_minimizes_the_objective(small, capsys):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    optuna = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=6", "hydra.sweeper.sampler.seed=0"]
+    search = ["objective=total_output_tokens", "dataset.output_len=range(2,30)"]
+    assert run([*small, *command_engine(), *optuna, *search]) == 0
+    tried = inferlab.load_results("out")["dataset.output_len"]
+    assert len(tried) > 2
+    best = f"Best total_output_tokens: {3 * tried.min()}, with dataset.output_len={tried.min()}."
+    assert best in capsys.readouterr().out
+    assert len(engine_pids()) == 1

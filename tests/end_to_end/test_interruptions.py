@@ -1,0 +1,85 @@
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from inferlab.cli import main, run
+from support.sweeps import RUN, command_engine, engine_pids, mlflow_runs, read_results, wait_until
+
+
+def is_running(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def finished():
+    return {file: file.stat().st_mtime_ns for file in Path("out").glob("*/*/result.json")}
+
+
+@pytest.mark.parametrize("cause", [signal.SIGKILL, signal.SIGINT])
+def test_a_sweep_that_is_stopped_leaves_no_engine_and_resumes(small, tracked, uri, cause, capsys):
+    arguments = [*small, *tracked, *command_engine(ttft_s=0.4), "seed=1,2,3,4"]
+    with subprocess.Popen([RUN, *arguments], stderr=subprocess.PIPE, text=True) as sweep:
+        wait_until(lambda: len(finished()) >= 2)
+        sweep.send_signal(signal.SIGSTOP)
+        assert run(arguments) == 2
+        assert "another run is using" in capsys.readouterr().err
+        sweep.send_signal(cause)
+        sweep.send_signal(signal.SIGCONT)
+        assert "Traceback" not in sweep.communicate()[1]
+    wait_until(lambda: not any(map(is_running, engine_pids())))
+    kept = finished()
+    assert 2 <= len(read_results("out")) == len(kept) < 4
+    if cause == signal.SIGINT:
+        parent, children = mlflow_runs(uri, "out")
+        assert (sweep.returncode, parent.info.status) == (130, "KILLED")
+        assert [child.info.status for child in children] == ["FINISHED"] * len(kept)
+
+    assert run(arguments) == 0
+    assert kept.items() < finished().items()
+    parent, children = mlflow_runs(uri, "out")
+    assert sorted(child.data.params["seed"] for child in children) == ["1", "2", "3", "4"]
+    assert {run.info.status for run in [parent, *children]} == {"FINISHED"}
+
+
+@contextmanager
+def mlflow_server(port, uri):
+    def answers():
+        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+            return True
+
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
+    server = psutil.Popen([*command, "--backend-store-uri", uri, "--workers", "1"])
+    try:
+        wait_until(answers, timeout_s=120)
+        yield
+    finally:
+        for process in [*server.children(recursive=True), server]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        server.wait()
+
+
+def test_a_sweep_outlasts_an_absent_mlflow_server_and_syncs_later(remote, uri, monkeypatch, capsys):
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    with socket.socket() as bound_but_deaf:
+        bound_but_deaf.bind(("127.0.0.1", 0))
+        port = bound_but_deaf.getsockname()[1]
+        url = f"http://127.0.0.1:{port}"
+        assert run([*remote, f"tracking.uri={url}", "tracking.experiment=later", "seed=1,2"]) == 0
+        assert capsys.readouterr().err.count("warning: cannot log to MLflow") == 1
+        assert main(["sync", "out"]) == 1
+
+    with mlflow_server(port, uri):
+        assert main(["sync", "out"]) == 0
+        assert main(["sync", "out"]) == 0
+        parent, children = mlflow_runs(url, "out")
+    assert [child.data.tags["mlflow.parentRunId"] for child in children] == [parent.info.run_id] * 2
+    assert len(list(Path("mlartifacts").rglob("result.json"))) == 2

@@ -1,0 +1,127 @@
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from inferlab.cli import main
+from inferlab.results.intervals import margin, ratio
+from support.sweeps import write_sweep
+
+NOISE = np.array([0.99, 1.0, 1.01, 0.995, 1.005])
+
+
+def sweep(folder, latency_by_width, **options):
+    points = [
+        ({"width": width}, {"mean_e2el_ms": latency * NOISE, "output_throughput": 1e5 / latency * NOISE})
+        for width, latency in latency_by_width.items()
+    ]
+    return str(write_sweep(folder, points, **options))
+
+
+def rows(capsys, metric):
+    return [
+        " ".join(line.split())
+        for line in capsys.readouterr().out.splitlines()
+        if line.startswith(f" {metric}")
+    ]
+
+
+def test_the_margin_is_students():
+    values = [3.0, 4.5, 4.0, 5.5]
+    low, high = stats.ttest_1samp(values, 0).confidence_interval()
+    assert margin(values) == pytest.approx((high - low) / 2)
+
+
+def test_the_ratios_interval_is_close_to_welchs_on_logarithms():
+    above, below = [120, 123, 118, 121, 125], [100, 101, 98]
+    expected = stats.ttest_ind(np.log(above), np.log(below), equal_var=False).confidence_interval(
+        1 - 0.05 / 3
+    )
+    assert ratio(above, below, comparisons=3).interval == pytest.approx(np.exp(expected), rel=1e-3)
+
+
+@pytest.mark.parametrize("repeats", [2, 3, 5])
+def test_intervals_miss_the_true_ratio_in_about_one_trial_of_twenty_at_most(repeats):
+    trials = np.random.default_rng(0).lognormal(0, 0.1, (1000, 2, repeats)).tolist()
+    intervals = [ratio(one, other).interval for one, other in trials]
+    assert 0.01 < np.mean([not low <= 1 <= high for low, high in intervals]) < 0.06
+
+
+def test_points_are_paired_by_their_swept_values_not_their_order(tmp_path, capsys):
+    a = sweep(tmp_path / "a", {4: 100, 20: 200, 60: 400})
+    b = sweep(tmp_path / "b", {60: 500, 4: 80, 20: 200})
+    assert main(["compare", a, b]) == 0
+    better, same, worse = rows(capsys, "mean_e2el_ms")
+    assert better.startswith("mean_e2el_ms 100 80 0.80x (")
+    assert better.endswith("better")
+    assert same.endswith("no detectable difference")
+    assert "1.25x" in worse
+    assert worse.endswith("worse")
+
+
+def test_it_says_what_else_differs(tmp_path, capsys):
+    a = sweep(tmp_path / "a", {4: 100, 8: 100})
+    reasons = [{"code": "client_lag", "message": "late"}]
+    b = sweep(tmp_path / "b", {4: 100, 20: 100}, cpu="Y", output="b", reasons=reasons)
+    main(["compare", a, b])
+    out = capsys.readouterr().out
+    assert "environment.hardware.cpu: X -> Y" in out
+    assert "Outputs: differ in 1 of the 1" in out
+    assert "warning: B is invalid: client_lag" in out
+    assert "only A has width=8" in out
+    main(["compare", f"{a}/p0", f"{a}/p1"])
+    out = capsys.readouterr().out
+    assert "Differs: width: 4 -> 8" in out
+    assert "Outputs: identical" in out
+
+
+def test_one_repeat_gives_a_ratio_but_no_judgement_and_no_gate(tmp_path, capsys):
+    a, b = sweep(tmp_path / "a", {4: 100}), sweep(tmp_path / "b", {4: 200})
+    assert main(["compare", f"{a}/p0/1", f"{b}/p0/1"]) == 0
+    out = capsys.readouterr().out
+    assert "2.00x" in out
+    assert "run-to-run noise" in out
+    assert "worse" not in out
+    assert main(["compare", f"{a}/p0/1", f"{b}/p0/1", "--fail-if-worse", "5"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("latency", "options", "status"),
+    [
+        (120, "--fail-if-worse 10", 1),
+        (120, "--fail-if-worse 19.5", 0),  # the ratio is past the limit, but not its whole interval
+        (80, "--fail-if-worse 0", 0),
+        (120, "--fail-if-worse 10 --metric output_throughput", 1),
+        (120, "--fail-if-worse 17 --metric output_throughput", 0),
+        (120, "--fail-if-worse 10 --metric mean_e2e_ms", 2),
+        (120, "--fail-if-worse nan", 2),
+    ],
+)
+def test_the_gate_fails_only_if_a_whole_interval_is_past_the_limit(tmp_path, latency, options, status):
+    a, b = sweep(tmp_path / "a", {4: 100}), sweep(tmp_path / "b", {4: latency})
+    assert main(["compare", a, b, *options.split()]) == status
+
+
+def test_the_gate_allows_for_the_number_of_comparisons(tmp_path):
+    same = dict.fromkeys(range(1, 30), 100)
+    a, b = sweep(tmp_path / "a", {0: 100} | same), sweep(tmp_path / "b", {0: 102} | same)
+    assert main(["compare", f"{a}/p0", f"{b}/p0", "--fail-if-worse", "0"]) == 1
+    assert main(["compare", a, b, "--fail-if-worse", "0"]) == 0
+
+
+def test_the_gate_fails_if_b_lacks_a_result(tmp_path):
+    a, b = sweep(tmp_path / "a", {4: 100, 8: 100}), sweep(tmp_path / "b", {4: 100, 8: 100})
+    for result in (tmp_path / "b" / "p1").glob("*/result.json"):
+        result.unlink()
+    assert main(["compare", a, b, "--fail-if-worse", "5"]) == 1
+
+
+@pytest.mark.parametrize("content", ["{", json.dumps({"format": 2})])
+def test_a_damaged_folder_gets_a_message(tmp_path, capsys, content):
+    a = sweep(tmp_path / "a", {4: 100})
+    assert main(["compare", a, str(tmp_path / "absent")]) == 2
+    assert "no sweep's folder" in capsys.readouterr().err
+    (tmp_path / "a/p0/2/result.json").write_text(content)
+    assert main(["report", a]) == 2
+    assert "p0/2/result.json is damaged" in capsys.readouterr().err

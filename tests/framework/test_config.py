@@ -1,0 +1,192 @@
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from inferlab import ConfigError
+from inferlab.cli import run
+from inferlab.config.catalog import discover
+from inferlab.config.compose import Composer
+from inferlab.config.options import SweepOptions
+from inferlab.config.points import build_point
+from inferlab.config.schema import defaults_of, flatten
+from inferlab.config.secrets import Secrets
+from inferlab.options import LoadOptions, RequestOptions
+from support.sweeps import ROOT
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("experiments").mkdir()
+
+
+def compose(*arguments, experiment=None):
+    """Each point's swept values, each point, and the notes."""
+    if experiment:
+        Path("experiments/mine.yaml").write_text(experiment)
+    composer = Composer(discover(), ["+experiment=mine"] * bool(experiment) + list(arguments))
+    composed = [composer.point(overrides) for overrides in composer.grid()]
+    points = [build_point(each.config, composer.catalog) for each in composed]
+    return [each.swept for each in composed], points, composer.take_notes()
+
+
+def test_beam_sweep_is_three_widths_with_and_without_detokenizing():
+    _, points, _ = compose("+experiment=beam_sweep")
+    assert [(point.request.beam_width, point.request.detokenize_candidates) for point in points] == [
+        (width, detokenize) for width in (4, 20, 60) for detokenize in (True, False)
+    ]
+    assert {(p.seed, p.dataset.num_prompts, p.dataset.input_len, p.load.concurrency) for p in points} == {
+        (12345, 8, 512, 4)
+    }
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in (ROOT / "experiments").glob("*.yaml")))
+def test_every_packaged_experiment_composes(name):
+    swept, points, _ = compose(f"+experiment={name}")
+    assert len({str(values) for values in swept}) == len(points) > 0
+
+
+def test_an_override_replaces_a_swept_key():
+    swept, points, _ = compose("+experiment=beam_sweep", "request.beam_width=2")
+    assert swept == [{"request.detokenize_candidates": True}, {"request.detokenize_candidates": False}]
+    assert {point.request.beam_width for point in points} == {2}
+
+
+CASES = """
+engine: {dtype: float32, prefix_caching: false}
+hydra: {sweeper: {params: {seed: [1, 2]}}}
+cases:
+  ours: {dataset.input_len: "${seed}"}
+  theirs: {engine: transformers, dataset: {input_len: 7}}
+"""
+
+
+def test_cases_are_crossed_with_the_grid_and_may_swap_a_plugin():
+    swept, points, notes = compose(experiment=CASES)
+    assert swept == [{"case": case, "seed": seed} for case in ("ours", "theirs") for seed in (1, 2)]
+    assert [point.dataset.input_len for point in points] == [1, 2, 7, 7]
+    assert [(point.engine.core, point.engine.dtype) for point in points[1:3]] == [
+        ("builtin", "float32"),
+        ("transformers", "float32"),
+    ]
+    assert notes == ["dropped the experiment's engine.prefix_caching: engine=transformers has no such option"]
+
+
+def test_the_command_line_picks_a_case_and_wins_over_it():
+    swept, points, _ = compose("case=theirs", "dataset.input_len=9", "seed=5", experiment=CASES)
+    assert swept == [{"case": "theirs"}]
+    assert (points[0].dataset.input_len, points[0].seed) == (9, 5)
+
+
+def test_a_swapped_plugin_keeps_what_it_has_and_drops_the_rest_with_a_note():
+    _, points, notes = compose("+experiment=beam_sweep", "dataset=prompts", "dataset.path=p.txt")
+    assert (points[0].dataset.num_prompts, points[0].dataset.output_len) == (8, 32)
+    assert notes == ["dropped the experiment's dataset.input_len: dataset=prompts has no such option"]
+
+
+def test_a_swap_drops_a_swept_key_too():
+    experiment = "hydra: {sweeper: {params: {engine.prefix_caching: 'true,false'}}}"
+    swept, _, notes = compose("engine=transformers", experiment=experiment)
+    assert swept == [{}, {}]
+    assert len(notes) == 1
+
+
+def test_a_swap_excuses_neither_a_typo_nor_a_typed_key():
+    with pytest.raises(ConfigError, match=r"unknown key dataset\.inptu_len"):
+        compose("dataset=prompts", "dataset.path=p.txt", experiment="dataset: {inptu_len: 3}")
+    with pytest.raises(ConfigError, match=r"unknown key dataset\.input_len\. .*dataset\.output_len"):
+        compose("dataset=prompts", "dataset.path=p.txt", "dataset.input_len=3")
+
+
+def test_metrics_are_added_or_replaced():
+    experiment = "metric: {goodput: {ttft_ms: 5}}"
+    assert list(compose("+metric=server", experiment=experiment)[1][0].metrics) == [
+        "latency",
+        "throughput",
+        "goodput",
+        "server",
+    ]
+    assert list(compose("metric=[latency]", experiment=experiment)[1][0].metrics) == ["latency"]
+
+
+def test_a_preset_can_be_swept_and_the_users_own_is_found():
+    Path("conf/engine").mkdir(parents=True)
+    Path("conf/engine/exact.yaml").write_text("defaults: [builtin, _self_]\ndtype: float32")
+    swept, points, _ = compose("engine=builtin,exact")
+    assert swept == [{"engine": "builtin"}, {"engine": "exact"}]
+    assert [point.engine.dtype for point in points] == ["auto", "float32"]
+
+
+@pytest.mark.parametrize("path", ["données.csv", "~/a b.txt", "lr=3/p.txt", "12"])
+def test_a_path_needs_no_quotes(path):
+    assert compose("dataset=prompts", f"dataset.path={path}")[1][0].dataset.path == path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "experiment", "message"),
+    [
+        ("request.beam_widht=4", None, "unknown key request.beam_widht. Did you mean request.beam_width?"),
+        ("beam_width=4", None, "Did you mean request.beam_width?"),
+        ("tracking.url=x", None, "Did you mean tracking.uri?"),
+        ("dataset.foo=1", None, "The keys of dataset=random: "),
+        ("engine=remot", None, "there is no engine 'remot'. Did you mean remote?"),
+        ("+metric=goodpt", None, "Did you mean goodput?"),
+        ("+experiment=beam_swep", None, "Did you mean beam_sweep?"),
+        ("request.beam_width=4,0", None, "request.beam_width must be from 1 to"),
+        ("load.concurrency=many", None, "load.concurrency must be a valid integer or 'auto'"),
+        ("dataset=prompts dataset.path=absent.txt", None, "absent.txt"),
+        ("repeats=1,2", None, "cannot be swept"),
+        ("seed=range(100000000)", None, "1 to 10000 points"),
+        ("baseline={beamwidth:1}", None, "Did you mean request.beam_width?"),
+        ("oops", None, "Write KEY=VALUE"),
+        ("+experiment=mine", "a: [", 'mine.yaml", line 1'),
+        ("+experiment=mine", "engine: remote", "- override /engine: NAME"),
+        ("+experiment=mine", "defaults: [{engine: remote}]", "- override /engine: NAME"),
+        ("+experiment=mine case=thiers", CASES, "Did you mean theirs?"),
+    ],
+)
+def test_a_wrong_config_gets_one_message_and_leaves_nothing(arguments, experiment, message, capsys):
+    Path("experiments/mine.yaml").write_text(experiment or "")
+    assert run(arguments.split()) == 2
+    error = capsys.readouterr().err
+    assert error.startswith("error: ")
+    assert message in error
+    assert not Path("outputs").exists()
+
+
+def test_secrets_are_hidden_wherever_a_config_can_hold_them(monkeypatch):
+    monkeypatch.setenv("MY_KEY", "secret-6")
+    config = {
+        "client": {"headers": {"X-Route": "Bearer secret-1"}},
+        "engine": {
+            "argv": ["serve", "--api-key", "secret-2", "--hf-token=secret-3", "--max-tokens", 5],
+            "env": {"HF_TOKEN": "secret-4", "MAX_TOKENS": "7"},
+            "api_key_env": "MY_KEY",
+        },
+        "tracking": {"uri": "postgresql://me:secret-5@db/mlflow"},
+    }
+    secrets = Secrets()
+    assert secrets.hide(config) == {
+        "client": {"headers": {"X-Route": "<hidden>"}},
+        "engine": {
+            "argv": ["serve", "--api-key", "<hidden>", "--hf-token=<hidden>", "--max-tokens", 5],
+            "env": {"HF_TOKEN": "<hidden>", "MAX_TOKENS": "7"},
+            "api_key_env": "MY_KEY",
+        },
+        "tracking": {"uri": "postgresql://me:<hidden>@db/mlflow"},
+    }
+    assert secrets.scrub(" ".join(f"secret-{n}" for n in range(1, 8))) == "<hidden> " * 6 + "secret-7"
+
+
+def test_the_reference_names_every_key():
+    reference = set(re.findall(r"`([\w.]+)", (ROOT / "docs" / "config.md").read_text()))
+    keys = set(flatten(defaults_of(SweepOptions)))
+    keys |= {f"request.{field.name}" for field in fields(RequestOptions)}
+    keys |= {f"load.{field.name}" for field in fields(LoadOptions)}
+    for offer in discover().offers:
+        if offer.package == "inferlab":
+            prefix = f"metric.{offer.name}" if offer.kind == "metric" else offer.kind
+            keys |= {f"{prefix}.{name}" for name in defaults_of(offer.cls)}
+    assert keys - reference == set()
