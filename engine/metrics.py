@@ -46,7 +46,7 @@ class Metrics:
 
         used = stats.total_pages - stats.free_pages - stats.cached_pages
         for name, meaning, value in (
-            ("num_requests_running", "Prompts being answered", stats.running),
+            ("num_requests_running", "Samples and beam searches being answered", stats.running),
             ("num_requests_waiting", "Prompts waiting for their turn", self.loop.waiting),
             ("kv_cache_usage_perc", "Share of pages in use, from 0 to 1", used / max(stats.total_pages, 1)),
         ):

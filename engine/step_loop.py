@@ -31,7 +31,7 @@ class StepLoop:
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._listeners: dict[int, Listener] = {}  # by job id
         self._admission = threading.Lock()  # so that no job slips in unheard while the loop stops
-        self._submitted = self._added = 0
+        self._submitted = self._added = self._in_stats = 0  # counts of jobs
         # OpenMP's pool and CUDA's state are per thread, so the core is built where it will run.
         built: Future[Core] = Future()
         self._thread = threading.Thread(target=self._run, args=(build, built), name="step loop", daemon=True)
@@ -47,7 +47,8 @@ class StepLoop:
 
     @property
     def waiting(self) -> int:
-        return self.stats.waiting + self._submitted - self._added
+        """Jobs that wait. A core may count each sample of a job, so the jobs in flight bound its figure."""
+        return min(self._submitted - self._in_stats + self.stats.waiting, len(self._listeners))
 
     def submit(self, jobs: list[Job], listener: Listener) -> None:
         """Start `jobs`. `listener` hears of each until `release` is called for it."""
@@ -111,7 +112,7 @@ class StepLoop:
         for _ in range(self._commands.qsize()):
             self._commands.get()()
         updates = core.step() if core.busy() and not self.stopped else []
-        self.stats = core.stats()
+        self.stats, self._in_stats = core.stats(), self._added
 
         deliveries: dict[Listener, list[Update]] = {}
         for update in updates:

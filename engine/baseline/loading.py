@@ -62,9 +62,12 @@ def _model(name: str, options: EngineOptions, device: torch.device, dtype: torch
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             with device:
                 return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
+        model, findings = loaded
+        if findings["missing_keys"]:  # which transformers would fill with random numbers
+            raise ValueError(f"the checkpoint lacks {min(findings['missing_keys'])}")
         return model.to(device)
     except Exception as error:  # transformers reports a bad checkpoint with errors of many types
         reason = str(error).strip().partition("\n")[0]

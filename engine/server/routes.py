@@ -14,7 +14,7 @@ from inferlab.engine.errors import RequestError
 from inferlab.engine.generation import Generation
 from inferlab.engine.llm import LLM
 from inferlab.engine.outputs import joined
-from inferlab.engine.params import ChatParams, CompletionParams, parse
+from inferlab.engine.params import ChatParams, CompletionParams, Tokens, parse
 from inferlab.engine.server.guards import (
     MAX_BODY_MIB,
     Refusal,
@@ -55,7 +55,7 @@ def application(llm: LLM, api_key: str | None = None) -> web.Application:
 class Routes:
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
-        self._parts = llm._parts
+        self._parts = llm._parts  # hidden from the library's users, not from its server
         self._started = int(time.time())
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
@@ -69,7 +69,7 @@ class Routes:
         return json_response({"count": len(ids), "max_model_len": self._llm.setup.context_len, "tokens": ids})
 
     async def detokenize(self, request: web.Request) -> web.Response:
-        text = await self._read(request, lambda body, _: self._llm.detokenize(body.get("tokens")))
+        text = await self._read(request, lambda body, _: self._llm.detokenize(parse(Tokens, body).tokens))
         return json_response({"prompt": text})
 
     async def reset_prefix_cache(self, request: web.Request) -> web.Response:

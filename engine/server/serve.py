@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import logging
+import resource
 import signal
 import socket
 import sys
+from contextlib import suppress
 from typing import Literal
 
 import uvloop
@@ -34,6 +36,9 @@ def serve(
 ) -> None:
     """Serve `model` until SIGTERM or Ctrl-C. Call it from the main thread of a process of its own."""
     with bind(host, port) as listener, LLM(model, options, core=core) as llm:
+        with suppress(ValueError):  # macOS refuses "unlimited"
+            _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each connection takes one
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         gc.freeze()  # a full collection would walk all of torch and transformers, and stall the step loop
         uvloop.run(_serve(llm, listener, api_key))

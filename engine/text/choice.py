@@ -61,7 +61,7 @@ class ChoiceWriter:
         return self._prompt.text if self._params.detokenize else self._prompt.source or ""
 
     def _logprobs(self, update: Update, ids: list[int], echo: str) -> list[Token]:
-        tokens = []
+        tokens: list[Token] = []
         if update.prompt_logprobs is not None:
             offsets = self._offsets(self._prompt.ids, self._prompt.tokenizer.pieces, 0)
             # The text may have lost its start to truncation, or gained a start token or a space.

@@ -37,7 +37,7 @@ class Caller:
 
     def send(self, route, body=None, headers=None):
         """A connection whose request is on its way."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=200)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         raw = body if body is None or isinstance(body, bytes) else json.dumps(body)
         connection.request("GET" if body is None else "POST", route, raw, headers or {})
         return connection

@@ -129,11 +129,10 @@ def test_each_of_a_models_end_tokens_ends_an_answer(tiny_model, core, tmp_path):
             (output,) = llm.generate(PROMPT, logit_bias={end: 100})
             assert (output.token_ids, output.text, output.finish_reason) == ([end], "", "stop")
             assert llm.generate(PROMPT, logit_bias={end: 100}, ignore_eos=True)[0].token_ids == [end] * 16
-        beams = llm.generate(PROMPT, use_beam_search=True, n=256, max_tokens=1)
-        assert sum(beam.finish_reason == "stop" for beam in beams) == sum(
-            not beam.token_ids for beam in beams
-        )
-        assert not {2, 50, 60, 70} & {token for beam in beams for token in beam.token_ids}
+        # Every token is a candidate, and this penalty puts the shorter beams first.
+        fields = {"use_beam_search": True, "n": 256, "max_tokens": 1, "length_penalty": -10}
+        beams = llm.generate(PROMPT, include_stop_str_in_output=True, **fields)
+        assert sorted(beam.token_ids[0] for beam in beams if beam.finish_reason == "stop") == [2, 50, 60, 70]
 
 
 def test_all_beams_may_end_on_the_first_step(llm, logprobs_of):

@@ -80,6 +80,13 @@ def test_random_weights_need_only_a_config(tmp_path):
         assert len(llm.generate("a", ignore_eos=True)[0].token_ids) == 16
 
 
+def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
+    write_model(tmp_path)
+    write_model(tmp_path, with_weights=False, num_hidden_layers=3)
+    with pytest.raises(SetupError, match=r"lacks model\.layers\.2"):
+        LLM(str(tmp_path), OPTIONS, core="transformers")
+
+
 @pytest.mark.parametrize("core", ["builtin", "transformers"])
 def test_a_folder_with_no_tokenizer_or_no_causal_model_is_a_setup_error(tmp_path, core):
     model = write_model(tmp_path)

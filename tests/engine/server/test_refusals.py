@@ -94,6 +94,7 @@ def test_null_is_the_default_and_unknown_fields_are_ignored(server):
     nulls = dict.fromkeys([*CompletionParams.model_fields, "tools", "model", "stream", "stream_options"])
     body = {**nulls, "prompt": "a", "ignore_eos": True, "user": "x", "response_format": {"type": "text"}}
     assert server.ok(COMPLETIONS, body)["usage"]["completion_tokens"] == 16
+    assert server.ok(COMPLETIONS, {**body, "max_tokens": 3.0})["usage"]["completion_tokens"] == 3
     assert server.ok("/tokenize", {"prompt": "a", "self": 1})["count"] == 1
 
 

@@ -46,6 +46,13 @@ def test_past_ten_thousand_waiting_a_request_gets_429(held):
     assert server.call(COMPLETIONS, ASK)[0] == 200
 
 
+def test_many_samples_of_a_few_prompts_do_not_fill_the_queue(server):
+    with closing(server.send(COMPLETIONS, {"prompt": [[5]] * 20, "n": 1000, "max_tokens": 1000})):
+        until(lambda: server.metrics()["num_requests_running"] > 0)
+        assert server.metrics()["num_requests_waiting"] <= 20
+    until(lambda: server.metrics()["num_requests_running"] == 0)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_has_its_request_aborted(held, stream):
     server, core, _ = held
