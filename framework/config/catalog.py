@@ -12,6 +12,7 @@ from inferlab.errors import ConfigError
 
 METHOD_OF_KIND = {"dataset": "requests", "client": "connect", "engine": "start", "metric": "measure"}
 KINDS = tuple(METHOD_OF_KIND)
+SINGLE_KINDS = ("dataset", "client", "engine")  # a point has one of each, but any number of metrics
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Catalog:
         if len(offers) > 1:
             raise ConfigError(_clash(offers))
         return offers[0].cls
+
+    def options(self, kind: str, name: str) -> set[str]:
+        return {option.name for offer in self._offers_of(kind, name) for option in fields(offer.cls)}
 
     def unknown(self, group: str, name: str, choices: list[str]) -> str:
         """The message for a choice that nothing offers."""

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from inferlab.config.catalog import KINDS, Catalog
+from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
 from inferlab.config.options import SWEEP_KEYS, SweepOptions
 from inferlab.config.overrides import Setting, parse, setting_of
 from inferlab.config.points import check_keys
@@ -48,7 +48,6 @@ class Composer:
         self.axes: dict[str, Override] = {}  # the swept keys
         self._fixed: dict[str, Setting] = {}
         self._typed_keys: set[str] = set()
-        self._for_hydra: list[str] = []
         self._compositions: dict[tuple[str, ...], DictConfig] = {}
 
         typed = [parse(argument, self.loader) for argument in arguments]
@@ -107,8 +106,8 @@ class Composer:
             self._typed_keys.add(key)
         if not override.is_sweep_override():
             setting = setting_of(override, typed=typed)
-            if key == "metric" and setting.sign:
-                key = setting.choice  # these add up
+            if setting.adds_metrics:
+                key = setting.choice  # so that the next one does not replace it
             self.axes.pop(key, None)
             self._fixed[key] = setting
         elif _is_sweep_key(key):
@@ -144,7 +143,7 @@ class Composer:
             raise ConfigError(f"there is no case '{name}'.{suggestion(name, cases)} The cases: {list(cases)}")
         settings = [
             Setting(key.lstrip("+"), value, sign="+" * key.startswith("+"))
-            for key, value in (cases[name] or {}).items()
+            for key, value in flatten(cases[name] or {}).items()
         ]
         for setting in settings:
             if _is_sweep_key(setting.key):
@@ -154,43 +153,34 @@ class Composer:
     def _choose_plugins(self, settings: list[Setting]) -> tuple[dict[str, Any], list[Setting]]:
         """Compose the chosen plugins, and drop what the experiment set for those that they displace."""
         choices = [setting for setting in settings if setting.is_choice]
-        last = {
-            setting.choice.partition("=")[0]: setting.choice
-            for setting in choices
-            if not setting.sign or setting.key != "metric"
-        }
-        added = [setting.choice for setting in choices if setting.sign and setting.key == "metric"]
+        last = {setting.key: setting.choice for setting in choices if not setting.adds_metrics}
+        added = [setting.choice for setting in choices if setting.adds_metrics]
         config = _plain(self._compose((*last.values(), *added)))
-        earlier = [self._compose(()), *(self._compose((setting.choice,)) for setting in choices)]
-        stale = {
-            f"{kind}.{option}": f"{kind}={config[kind][NAME_KEY]} has no such option"
-            for kind in KINDS[:-1]
-            for before in earlier
-            for option in self._options(kind, before) - self._options(kind, config)
-        }
-        if "metric" in last:
-            chosen = {name for s in choices if s.key == "metric" for name in _names(s.value)}
-            stale |= {
-                f"metric.{name}": "it is not chosen" for name in earlier[0].metric if name not in chosen
-            }
-        dropped = [
-            key for key in stale if config[key.partition(".")[0]].pop(key.partition(".")[2], self) is not self
-        ]
-        kept = []
-        for setting in settings:
-            key = ".".join(setting.key.split(".")[:2])
-            if key in stale and not setting.typed:
-                dropped.append(key)
-            else:
-                kept.append(setting)
-        for key in dropped:
-            self._notes.setdefault(f"dropped the experiment's {key}: {stale[key]}", False)
+        stale = self._stale_keys(config, choices)
+        kept = [setting for setting in settings if setting.typed or setting.option not in stale]
+        for key, reason in stale.items():
+            kind, _, option = key.partition(".")
+            if option in config[kind] or any(s.option == key and not s.typed for s in settings):
+                config[kind].pop(option, None)
+                self._notes.setdefault(f"dropped the experiment's {key}: {reason}", False)
         return config, kept
 
-    def _options(self, kind: str, config: Any) -> set[str]:
-        name = config[kind].get(NAME_KEY)
-        offers = [offer for offer in self.catalog.offers if (offer.kind, offer.name) == (kind, name)]
-        return {option for offer in offers for option in defaults_of(offer.cls)}
+    def _stale_keys(self, config: dict[str, Any], choices: list[Setting]) -> dict[str, str]:
+        """The keys that only a displaced plugin has, each with the reason to give."""
+        experiment = self._compose(())
+        stale: dict[str, str] = {}
+        for earlier in [experiment, *(self._compose((setting.choice,)) for setting in choices)]:
+            for kind in SINGLE_KINDS:
+                name = config[kind][NAME_KEY]
+                lost = self.catalog.options(kind, earlier[kind][NAME_KEY]) - self.catalog.options(kind, name)
+                stale |= {f"{kind}.{option}": f"{kind}={name} has no such option" for option in sorted(lost)}
+        metrics = [setting for setting in choices if setting.key == "metric"]
+        if not all(setting.adds_metrics for setting in metrics):
+            chosen = {name for setting in metrics for name in setting.names}
+            stale |= {
+                f"metric.{name}": "it is not chosen" for name in experiment.metric if name not in chosen
+            }
+        return stale
 
     def _compose(self, choices: tuple[str, ...]) -> DictConfig:
         if choices not in self._compositions:
@@ -205,7 +195,8 @@ class Composer:
             except (HydraException, YAMLError) as error:
                 raise ConfigError(str(error) or str(error.__cause__)) from None
             for kind in KINDS:
-                if not OmegaConf.is_dict(config.get(kind)):
+                node = config.get(kind)
+                if not OmegaConf.is_dict(node) or (kind in SINGLE_KINDS and NAME_KEY not in node):
                     raise ConfigError(_how_to_choose(kind))
             self._compositions[choices] = config
         return self._compositions[choices]
@@ -246,11 +237,10 @@ def _plain(config: DictConfig) -> Any:
 
 
 def _how_to_choose(kind: str) -> str:
-    return f"an experiment chooses its {kind} under `defaults:`, as `- override /{kind}: NAME`"
-
-
-def _names(value: Any) -> list[str]:
-    return value if isinstance(value, list) else [value]
+    return (
+        f"no {kind} is chosen. Under `defaults:`, an experiment needs `- override /{kind}: NAME`, "
+        "and a preset `- NAME`"
+    )
 
 
 def _is_sweep_key(key: str) -> bool:

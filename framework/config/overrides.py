@@ -29,14 +29,26 @@ class Setting:
         return self.key in KINDS and not isinstance(self.value, dict)
 
     @property
+    def adds_metrics(self) -> bool:
+        return self.is_choice and self.key == "metric" and self.sign == "+"
+
+    @property
+    def option(self) -> str:
+        """The key down to the plugin's option: engine.env for engine.env.HOME."""
+        return ".".join(self.key.split(".")[:2])
+
+    @property
+    def names(self) -> list[str]:
+        return [str(name) for name in (self.value if isinstance(self.value, list) else [self.value])]
+
+    @property
     def choice(self) -> str:
         """As Hydra takes it. Only metrics add up: any other choice replaces the one before."""
         if self.sign == "~" or self.value is None:
             raise ConfigError(f"a run needs its {self.key}: choose one with {self.key}=NAME")
         if self.key != "metric":
             return f"{self.key}={json.dumps(str(self.value))}"
-        names = self.value if isinstance(self.value, list) else [self.value]
-        return f"{self.sign}metric={json.dumps([str(name) for name in names])}"
+        return f"{self.sign}metric={json.dumps(self.names)}"
 
 
 def parse(text: str, loader: ConfigLoader) -> Override:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from inferlab.config.catalog import KINDS, Catalog
+from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import NAME_KEY, build, defaults_of, flatten, plain, suggestion
 from inferlab.config.sources import POINT_KEYS
@@ -19,7 +19,7 @@ def build_point(config: Mapping[str, Any], catalog: Catalog) -> Point:
     for group in (*KINDS, "request", "load"):
         if not isinstance(config.get(group), Mapping):
             raise ConfigError(f"{group} is a group of keys: set {group}.KEY=VALUE")
-    plugins = {kind: catalog.find(kind, config[kind].get(NAME_KEY)) for kind in KINDS if kind != "metric"}
+    plugins = {kind: catalog.find(kind, config[kind].get(NAME_KEY)) for kind in SINGLE_KINDS}
     metrics = {name: catalog.find("metric", name) for name in config["metric"]}
     known = {key: value for key, value in defaults_of(Point).items() if key in POINT_KEYS}
     known |= {kind: defaults_of(cls) | {NAME_KEY: None} for kind, cls in plugins.items()}
@@ -46,7 +46,7 @@ def build_point(config: Mapping[str, Any], catalog: Catalog) -> Point:
 def config_of(point: Point, config: Mapping[str, Any]) -> dict[str, Any]:
     """The config as the point understood it: defaults filled in, and every value of its own type."""
     understood = {key: plain(getattr(point, key)) for key in POINT_KEYS}
-    for kind in ("dataset", "client", "engine"):
+    for kind in SINGLE_KINDS:
         understood[kind] = {NAME_KEY: config[kind][NAME_KEY]} | plain(getattr(point, kind))
     return understood | {"metric": plain(dict(point.metrics))}
 

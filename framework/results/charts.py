@@ -79,7 +79,8 @@ def draw_sections(sweep: SweepResults) -> list[Section]:
             ),
             Section(
                 "Throughput against latency",
-                "A mark for each point. Up and to the left is better.",
+                f"A mark for each point{f', joined along {layout.x}' if layout.x else ''}. "
+                "Up and to the left is better.",
                 _trade_off(layout) if many else [],
             ),
             Section(
@@ -122,9 +123,11 @@ def _against_keys(layout: _Layout, metric: str) -> Chart:
     if values[0] > 0 and values[-1] >= 30 * values[0] and np.median(values) < values[-1] / 4:
         axes.set_xscale("log")
         axes.xaxis.set_minor_locator(NullLocator())
-    if len(values) <= 6:
+    elif len(values) <= 8 and min(np.diff(values), default=np.inf) > np.ptp(values) / 16:
         axes.set_xticks(values)
     axes.set_xlabel(layout.x)
+    axes.update_datalim([(values[0], 0)])
+    axes.autoscale_view()
     axes.set_ylim(bottom=min(0, *_means(layout.points, metric)))
     return Chart(metric, _svg(axes))
 
@@ -134,12 +137,15 @@ def _bars(layout: _Layout, metric: str) -> Chart:
     points = _spread(measured, MAX_BARS)
     axes = _new_axes(height=0.9 + 0.28 * len(points))
     places, means = range(len(points)), _means(points, metric)
-    bars = axes.barh(places, means, 0.65, xerr=_margins(points, metric), ecolor="#0f172a")
+    kinds = [show(list(point.swept.values())[-1:]) for point in points]  # the last swept key sets the colour
+    colours = [COLOURS[list(dict.fromkeys(kinds)).index(kind) % len(COLOURS)] for kind in kinds]
+    bars = axes.barh(places, means, 0.65, color=colours, xerr=_margins(points, metric), ecolor="#0f172a")
     axes.bar_label(bars, [figure(mean) for mean in means], padding=6, fontsize=8)
     _cross_invalid(axes, points, means, places)
     axes.set_yticks(places, [layout.name(point) for point in points], fontsize=8)
     axes.invert_yaxis()
     axes.margins(x=0.2)
+    axes.set_xlim(left=min(0, *means))
     axes.grid(False, axis="y")
     some = f" ({len(points)} of {len(measured)} points)" if len(points) < len(measured) else ""
     return Chart(metric + some, _svg(axes, numeric_y=False))
@@ -186,8 +192,7 @@ def _trade_off(layout: _Layout) -> list[Chart]:
             axes.update_datalim([(0, 0)])
             axes.margins(0.08)
             axes.set(xlim=(0, None), ylim=(0, None))
-            along = f", along {layout.x}" if layout.x else ""
-            charts.append(Chart(f"output_throughput against {latency}{along}", _svg(axes)))
+            charts.append(Chart(f"output_throughput against {latency}", _svg(axes)))
     return charts
 
 
@@ -253,9 +258,10 @@ def _svg(axes: Axes, *, numeric_y: bool = True) -> str:
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.7g}"))
     drawing = axes.get_figure(root=True)
     assert drawing is not None
-    if 1 < (series := len(axes.get_legend_handles_labels()[1])) <= MAX_POINTS:
-        drawing.set_figheight(drawing.get_figheight() + 0.17 * series)
-        drawing.legend(loc="outside lower left")
+    if 1 < len(labels := axes.get_legend_handles_labels()[1]) <= MAX_POINTS:
+        columns = 2 if max(map(len, labels)) <= 36 else 1
+        drawing.set_figheight(drawing.get_figheight() + 0.18 * len(labels) / columns)
+        drawing.legend(loc="outside lower left", ncols=columns)
     text = io.StringIO()
     drawing.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return "<svg" + text.getvalue().partition("<svg")[2]

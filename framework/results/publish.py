@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -54,8 +55,11 @@ class Publisher:
 
     def log_point(self, folder: Path, index: Index, point: PointResults) -> None:
         if self._uri and not self.failed:
-            with self._warning_on_failure(folder):
-                self._connect(self._uri, folder, index).log_point(point)
+            # Ctrl-C reaches only the main thread, which then waits: no run is left half made.
+            with self._warning_on_failure(folder), ThreadPoolExecutor(1) as thread:
+                thread.submit(
+                    lambda uri: self._connect(uri, folder, index).log_point(point), self._uri
+                ).result()
 
     def finish(self, sweep: SweepResults) -> None:
         """Write the summaries, log all that MLflow lacks, and say where things are."""

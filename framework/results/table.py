@@ -57,20 +57,24 @@ def summarize(sweep: SweepResults) -> Table:
 
 def remarks(sweep: SweepResults) -> list[Remark]:
     """Why points failed or are invalid, and their notes. What holds for several points is said once."""
-    points_of: dict[tuple[str, str], list[PointResults]] = defaultdict(list)
+    texts: dict[tuple[str, str], str] = {}
+    labels: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for point in sweep.points:
         said = [("failed", failure.cause) for failure in point.failures.values()]
         said += [("invalid", f"{reason.code}: {reason.message}") for reason in point.reasons]
         said += [("note", f"{note.code}: {note.message}") for note in point.notes]
-        for kind, text in dict.fromkeys(said):
-            points_of[kind, text].append(point)
+        for kind, text in said:
+            # Notes that differ only in a count are one note.
+            gist = kind, re.sub(r"\d+", "", text) if kind == "note" else text
+            texts.setdefault(gist, text)
+            labels[gist][point.folder.name] = point.label
 
-    def whose(points: list[PointResults]) -> str:
-        if len(points) == len(sweep.points):
-            return "" if len(points) == 1 else " (every point)"
-        return f" ({points[0].label}{f', and {len(points) - 1} more' if len(points) > 1 else ''})"
+    def whose(first: str, *others: str) -> str:
+        if 1 + len(others) == len(sweep.points):
+            return " (likewise at every point)" if others else ""
+        return f" ({first}, and likewise at {len(others)} more)" if others else f" ({first})"
 
-    found = [Remark(kind, text + whose(points)) for (kind, text), points in points_of.items()]
+    found = [Remark(gist[0], text + whose(*labels[gist].values())) for gist, text in texts.items()]
     return sorted(found, key=lambda remark: remark.kind)
 
 

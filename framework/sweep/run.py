@@ -59,13 +59,16 @@ class Sweep:
 
     def __init__(self, composer: Composer, folder: Path) -> None:
         self.bench = Bench()
-        self.has_results = False
         self._composer = composer
         self._folder = folder
         self._jobs: dict[str, Job] = {}
         self._findings: list[str] = []
         self._publisher = Publisher(composer.options.tracking.uri)
         self._index = _first_index(composer, folder)
+
+    @property
+    def has_results(self) -> bool:
+        return any(job.folder.exists() for job in self._jobs.values())
 
     def run(self) -> None:
         composer = self._composer
@@ -95,10 +98,7 @@ class Sweep:
         if not launchers.has_own_launcher(composer):
             self.bench.run(unfinished, self._on_stored)
         elif unfinished:
-            try:
-                launchers.run_elsewhere(composer, self._folder, unfinished)
-            finally:
-                self.has_results |= any(job.folder.exists() for job in unfinished)
+            launchers.run_elsewhere(composer, self._folder, unfinished)
         return [job.results() for job in jobs]
 
     def publish(self) -> SweepResults:
@@ -111,16 +111,9 @@ class Sweep:
 
     def _on_stored(self, job: Job, repeat: int) -> None:
         """Runs between two measurements, never during one."""
-        self.has_results = True
         point = job.results()
-        result = point.results.get(repeat)
-        headline = (
-            [f"{name} {figure(result.metrics.get(name))}" for name in result.headline[:1]]
-            if result
-            else ["failed"]
-        )
         turn = f" #{repeat + 1}" if job.repeats > 1 else ""
-        say(f"  {point.label}{turn}: {' '.join(headline) or 'done'}", stderr=True)
+        say(f"  {point.label}{turn}: {_in_brief(point.results.get(repeat))}", stderr=True)
         self._save_index()
         if len(point.results) + len(point.failures) >= job.repeats:
             self._publisher.log_point(self._folder, self._index, point)
@@ -186,6 +179,13 @@ def _own_folder(composer: Composer) -> Iterator[Path]:
         with suppress(OSError):
             for path in made:
                 path.rmdir()
+
+
+def _in_brief(result: files.Result | None) -> str:
+    if result is None:
+        return "failed"
+    figures = (f"{name} {figure(result.metrics[name])}" for name in result.headline if name in result.metrics)
+    return next(figures, "done")
 
 
 def _note_what_the_table_lacks(sweep: SweepResults) -> None:

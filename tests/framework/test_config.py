@@ -86,6 +86,14 @@ def test_a_swapped_plugin_keeps_what_it_has_and_drops_the_rest_with_a_note():
     assert notes == ["dropped the experiment's dataset.input_len: dataset=prompts has no such option"]
 
 
+def test_a_swap_drops_what_a_case_set():
+    swept, _, notes = compose(
+        "dataset=prompts", "dataset.path=p.txt", "case=theirs", "seed=1", experiment=CASES
+    )
+    assert swept == [{"case": "theirs"}]
+    assert "dropped the experiment's dataset.input_len: dataset=prompts has no such option" in notes
+
+
 def test_a_swap_drops_a_swept_key_too():
     experiment = "hydra: {sweeper: {params: {engine.prefix_caching: 'true,false'}}}"
     swept, _, notes = compose("engine=transformers", experiment=experiment)
