@@ -7,7 +7,8 @@ from collections.abc import Iterator
 def parse_events(stream: bytes) -> Iterator[tuple[int, bytes, bytes]]:
     """Each whole event: the place of the blank line that ended it, its type and its data."""
     position = len(codecs.BOM_UTF8) if stream.startswith(codecs.BOM_UTF8) else 0
-    kind, data = b"", []
+    kind = b""
+    data: list[bytes] = []
     for line in stream[position:].splitlines(keepends=True):
         if line[0] in b"\r\n":
             if data:

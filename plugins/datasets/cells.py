@@ -12,7 +12,8 @@ from dateutil import parser
 from inferlab.plugins.datasets.limits import MAX_COUNT
 from inferlab.plugins.datasets.rows import Row
 
-GROUPED = r"[+-]?[1-9]\d{{0,2}}(\{0}\d{{3}})+(\{1}\d*)?"
+GROUPED_BY_COMMAS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+GROUPED_BY_POINTS = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?")
 TWO_READINGS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 DAY_AND_MONTH = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-]\d\d")
 CLOCK_TIME = re.compile(r"\d:\d\d")
@@ -20,7 +21,7 @@ CLOCK_TIME = re.compile(r"\d:\d\d")
 
 def read_count(row: Row, name: str) -> int:
     value = row.get(name)
-    number = _number(row, name, value)
+    number = _number(row, name, value, whole=True)
     if number is None or number % 1 or not 1 <= number <= MAX_COUNT:
         raise row.error(name, f"it must be a whole number from 1 to {MAX_COUNT:,}, not {_shown(value)}")
     return int(number)
@@ -29,28 +30,27 @@ def read_count(row: Row, name: str) -> int:
 def read_times_s(rows: Sequence[Row], name: str, seconds_per_unit: float) -> list[float]:
     """Each row's time, counted from the earliest. The column holds numbers, or else dates."""
     numbers = [_number(row, name, row.get(name)) for row in rows]
-    for row, number in zip(rows, numbers, strict=True):
-        if (number is None) != (numbers[0] is None) or row.get(name) is None:
-            raise row.error(
-                name, f"times must be all numbers or all dates, and this is {_shown(row.get(name))}"
-            )
-    if numbers[0] is None:
-        return _dates_s(rows, name)
     known = [number for number in numbers if number is not None]
+    if not known:
+        return _dates_s(rows, name)
+    if len(known) < len(rows):
+        row = rows[numbers.index(None)]
+        raise row.error(name, f"it must be a number, as in other rows, not {_shown(row.get(name))}")
     earliest = min(known)
     return [(number - earliest) * seconds_per_unit for number in known]
 
 
-def _number(row: Row, name: str, value: Any) -> float | None:
+def _number(row: Row, name: str, value: Any, *, whole: bool = False) -> float | None:
     if isinstance(value, str):
         value = re.sub(r"[\s'\u2019]", "", value)
-        if TWO_READINGS.fullmatch(value) and (row.separator == ";" or "," in value):
-            raise row.error(
-                name, f"'{value}' could hold thousands or decimals. Write it with no thousands mark."
-            )
-        if re.fullmatch(GROUPED.format(",", "."), value):
+        european = row.separator == ";"
+        if TWO_READINGS.fullmatch(value) and (european or "," in value):
+            if not whole or (european and value.endswith("000")):
+                raise row.error(name, f"'{value}' could hold thousands or decimals. Leave out thousands marks.")
+            value = re.sub("[.,]", "", value)
+        elif GROUPED_BY_COMMAS.fullmatch(value):
             value = value.replace(",", "")
-        elif re.fullmatch(GROUPED.format(".", ","), value) and not TWO_READINGS.fullmatch(value):
+        elif GROUPED_BY_POINTS.fullmatch(value) and not TWO_READINGS.fullmatch(value):
             value = value.replace(".", "")
         value = value.replace(",", ".")
     try:
@@ -89,7 +89,7 @@ def _date(row: Row, name: str, day_first: bool) -> datetime:
                 text, dayfirst=day_first and not text[:4].isdigit(), default=datetime(2000, 1, 1)
             )
         except (ValueError, OverflowError) as error:
-            raise row.error(name, f"{_shown(text)} is neither a number nor a date with a time") from error
+            raise row.error(name, f"{_shown(row.get(name))} is neither a number nor a date with a time") from error
     return date if date.tzinfo else date.replace(tzinfo=UTC)
 
 

@@ -12,7 +12,8 @@ from inferlab.plugins.datasets.rows import Row, plain, read_rows
 
 FIELDS = ("prompt", "text", "messages", "turns", "conversations")
 CONVERSATION_FIELDS = FIELDS[2:]
-SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
+ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")  # ShareGPT's
 HINT = "Name the one with the prompts in dataset.column."
 
 
@@ -79,8 +80,9 @@ def _message(row: Row, name: str, message: dict[str, Any]) -> dict[str, str]:
         raise row.error(name, "each message needs `role` and `content`, or `from` and `value`")
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "\n".join(_text(row, name, part["text"]) for part in content)
-    role = role.strip().lower()
-    return {"role": SHAREGPT_ROLES.get(role, role), "content": _text(row, name, content)}
+    if plain(role) not in ROLES:
+        raise row.error(name, f"a role must be one of {', '.join(ROLES)}, not {role!r}")
+    return {"role": ROLES[plain(role)], "content": _text(row, name, content)}
 
 
 def _text(row: Row, name: str, value: Any) -> str:

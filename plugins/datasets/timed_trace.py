@@ -85,7 +85,7 @@ class TimedTraceDataset:
             hashes = re.findall(r"[^\s,;|\[\]\"']+", hashes)
         if label is None or hashes is None or hashes == []:
             return array("Q")
-        if not isinstance(hashes, list) or not all(type(item) in (int, str) for item in hashes):
+        if not isinstance(hashes, list) or not all(map(_is_hash, hashes)):
             raise row.error(label, f"it must be a list of whole numbers, not {str(hashes)[:60]}")
         if len(hashes) != (needed := math.ceil(input_len / self.chunk_hash_size)):
             raise row.error(
@@ -125,6 +125,11 @@ def _cut(entry: _Entry, limit: int) -> _Entry:
     """Keep the prompt's start, where its shared part is. An output gives way only past half the context."""
     input_len = min(entry.input_len, max(limit - entry.output_len, limit // 2))
     return replace(entry, input_len=input_len, output_len=min(entry.output_len, limit - input_len))
+
+
+def _is_hash(value: Any) -> bool:
+    """A float past 2**53 has lost digits, so two hashes might have become one."""
+    return type(value) in (int, str) or (type(value) is float and value.is_integer() and abs(value) < 2**53)
 
 
 def _key(hash_id: Any) -> int:

@@ -23,7 +23,8 @@ import json, os, subprocess, sys, time
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
 from support.scripted_server import ScriptedServer
 helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
-print(json.dumps(dict(pids=[os.getpid(), helper.pid], argv=sys.argv[2:], env=os.environ.get("GIVEN"))), flush=True)
+told = dict(pids=[os.getpid(), helper.pid], argv=sys.argv[2:], env=os.environ.get("GIVEN"))
+print(json.dumps(told), flush=True)
 with ScriptedServer(port=int(sys.argv[1])):
     time.sleep(600)
 """
