@@ -33,8 +33,6 @@ class Engine:
         self._in_flight: Step | None = None
         self._steps = 0
         self._model_s = 0.0
-        if self._queues_ahead and self.setup.device != "cpu":
-            self._warm_up()
 
     @torch.inference_mode()
     def step(self) -> list[Update]:
@@ -113,15 +111,6 @@ class Engine:
         self._steps += 1
         self._model_s += step.clock.seconds()
         return updates
-
-    def _warm_up(self) -> None:
-        """Compile and load the kernels that pick tokens, so that no request waits for that."""
-        self.add(Job(-1, [0], max_tokens=min(3, self.room(1, 1))))
-        width = min(2, self._max_rows)
-        self.add(Job(-2, [0], min(3, self.room(1, width)), Beams(), width))
-        while self.busy():
-            self.step()
-        self._steps, self._model_s = 0, 0.0
 
 
 def _is_screened(unit: Unit) -> bool:

@@ -17,7 +17,7 @@ from inferlab.engine.backends.choice import choose_backend, choose_device, choos
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.errors import SetupError
 from inferlab.engine.model.files import locate
-from inferlab.engine.model.shape import read_config, shape_of
+from inferlab.engine.model.shape import read_config, saved_dtype, shape_of
 
 # Rows, inputs and outputs of products that suit each kind of device.
 PRODUCTS = {"cpu": [(96, 512, 4096), (1536, 1024, 2048)], "cuda": [(8192, 4096, 8192)]}
@@ -41,7 +41,7 @@ def measure(model: str, device_name: str, dtype_name: str) -> dict[str, float]:
         "head_weights": shape.vocab_size * shape.width,
         "attention_width": shape.layers * queries,
         # Weights that were saved in 16 bits need never be read as more.
-        "weight_bytes": min(dtype.itemsize, (config.dtype or dtype).itemsize),
+        "weight_bytes": min(dtype.itemsize, (saved_dtype(config) or dtype).itemsize),
         "token_bytes": 2 * shape.layers * keys * dtype.itemsize,
     }
 
@@ -54,8 +54,9 @@ def _matrix_rate(backend: PlainBackend, rows: int, inputs: int, outputs: int) ->
 def _read_rate(backend: PlainBackend) -> float:
     weight = torch.ones(READ_BYTES // backend.dtype.itemsize, dtype=backend.dtype, device=backend.device)
     weight = weight.view(-1, 1024)
-    reads = [weight.view(torch.float32).sum, partial(backend.linear(weight, None), weight[:1])]
-    return READ_BYTES / min(_fastest_s(read, backend.device) for read in reads)
+    as_sum_s = _fastest_s(weight.view(torch.float32).sum, backend.device)
+    as_product_s = _fastest_s(partial(backend.linear(weight, None), weight[:1]), backend.device)
+    return READ_BYTES / min(as_sum_s, as_product_s)
 
 
 def _fastest_s(work: Callable[[], object], device: torch.device) -> float:

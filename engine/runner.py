@@ -105,7 +105,8 @@ class Runner:
 
 def _picking(pieces: list[Piece], firsts: list[int]) -> tuple[list[Sample], list[BeamSearch], list[int]]:
     """The units that pick a token in this step, and the tokens whose logits they need, samples first."""
-    samples, searches, sample_rows, beam_rows = [], [], [], []
+    samples, searches, sample_rows = [], [], []
+    beam_rows: list[int] = []
     for piece, end in zip(pieces, firsts[1:], strict=True):
         if piece.picks and isinstance(piece.unit, Sample):
             samples.append(piece.unit)

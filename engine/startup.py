@@ -1,19 +1,18 @@
 """Loads a model onto its device, and sizes the cache and the batch for the memory there."""
 
-import platform
 from dataclasses import dataclass
 
 import psutil
 import torch
 
-from inferlab.engine.backends.choice import choose_backend, choose_device, choose_dtype
+from inferlab.engine.backends.choice import choose_backend, choose_device, choose_dtype, name_of
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.cache.pages import pages_for
 from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import PAGE_TOKENS, Setup
 from inferlab.engine.model.decoder import Decoder
 from inferlab.engine.model.files import locate
-from inferlab.engine.model.shape import read_config, rotations, shape_of
+from inferlab.engine.model.shape import read_config, rotations, saved_dtype, shape_of
 from inferlab.engine.model.weights import checkpoint_weights, random_weights
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.runner import Runner
@@ -43,7 +42,7 @@ def start(model: str, options: EngineOptions) -> Started:
     if on_gpu:
         torch.cuda.set_device(device)
     if options.weights == "random":
-        weights = random_weights(device, config.dtype or dtype)
+        weights = random_weights(device, saved_dtype(config) or dtype)
     else:
         weights = checkpoint_weights(locate(model, with_weights=True), device)
     max_prefill_tokens = options.max_prefill_tokens or PREFILL_TOKENS[device.type]
@@ -70,7 +69,7 @@ def start(model: str, options: EngineOptions) -> Started:
         context_len=shape.context_len,
         vocab_size=shape.vocab_size,
         device=str(device),
-        device_name=torch.cuda.get_device_name(device) if on_gpu else platform.machine(),
+        device_name=name_of(device),
         backend=backend.name + ("+graphs" if graphs else ""),
         dtype=str(dtype).removeprefix("torch."),
         weights=options.weights,

@@ -1,5 +1,6 @@
 """Turns `auto` into the device, number type and backend that suit this machine."""
 
+import platform
 import re
 
 import torch
@@ -24,6 +25,10 @@ def choose_device(name: str) -> torch.device:
             "Set device=cpu to run without one."
         )
     return torch.device("cuda", index)
+
+
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

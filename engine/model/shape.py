@@ -84,6 +84,10 @@ def shape_of(config: PreTrainedConfig, max_model_len: int | None) -> Shape:
     )
 
 
+def saved_dtype(config: PreTrainedConfig) -> torch.dtype | None:
+    return config.dtype if isinstance(config.dtype, torch.dtype) else None
+
+
 def rotations(config: PreTrainedConfig, shape: Shape) -> Tensor:
     """RoPE's cosines and then sines at each position: [context_len, head_dim], float32."""
     rope = config.rope_parameters

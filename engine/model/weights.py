@@ -18,7 +18,7 @@ def checkpoint_weights(folder: Path, device: torch.device) -> Weights:
     index = folder / "model.safetensors.index.json"
     try:
         shards = json.loads(index.read_bytes())["weight_map"] if index.exists() else {}
-        files = {}
+        files: dict[str, Path] = {}
         for path in sorted({folder / name for name in shards.values() or ["model.safetensors"]}):
             with safe_open(path, "pt") as file:
                 files |= dict.fromkeys(file.keys(), path)

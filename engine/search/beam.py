@@ -82,8 +82,8 @@ class BeamSearch(Unit):
         """Where the beams' keys and values of one step go."""
         first_page, start = divmod(depth * self.rows, PAGE_TOKENS)
         pages = np.array(self.trail_pages[first_page : pages_for((depth + 1) * self.rows)], np.int32)
-        slots = pages[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS, dtype=np.int32)
-        return slots.ravel()[start : start + self.rows]
+        places = np.arange(start, start + self.rows)
+        return (pages[places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS).astype(np.int32)
 
     def screen(self, ids: Ints, logprobs: Floats) -> NDArray[np.bool_] | None:
         """Show the live beams and their candidates to the job's screen, and mark those that it finishes."""

@@ -28,53 +28,86 @@ struct Running {
   }
 };
 
-// One token's group of heads against up to a page's worth of keys, by dot products.
-template <class T>
-INLINE void attend_few(const Sizes& n, const T* queries, const T* keys, const T* values, const long* offsets,
-                       int count, Running state) {
-  const float scale = 1 / std::sqrt(float(n.head_dim));
-  for (int head = 0; head < n.group; head++) {
-    const T* query = queries + head * n.head_dim;
-    float weights[PAGE], top = state.top(head);
-    for (int key = 0; key < count; key += 4) {
-      Floats dots[4] = {};
-      for (int d = 0; d < n.head_dim; d += LANES)
-        for (int i = 0; i < 4; i++) dots[i] += load(query + d) * load(keys + offsets[key + i] + d);
-      for (int i = 0; i < 4; i++) weights[key + i] = sum(dots[i]) * scale;
+// Up to a page's worth of keys, as offsets into a head's keys and values. The last repeats to fill it.
+struct FewKeys {
+  long offsets[PAGE];
+  int count;
+};
+
+// Asks memory for keys and values a few at a time, so that they arrive while earlier ones are worked on.
+template <class T> struct Prefetcher {
+  const T *keys, *values;
+  const FewKeys& coming;
+  long head_dim;
+  int done = 0;
+  void one_more() {
+    if (done >= coming.count) return;
+    const long offset = coming.offsets[done++];
+    for (long d = 0; d < head_dim; d += 64 / sizeof(T)) {
+      __builtin_prefetch(keys + offset + d, 0, 2);
+      __builtin_prefetch(values + offset + d, 0, 2);
     }
-    std::fill(weights + count, weights + PAGE, NOTHING);
-    for (int key = 0; key < count; key++) top = std::max(top, weights[key]);
-    Floats total = {}, kept = exponential(splat(state.top(head) - top));
-    for (int key = 0; key < PAGE; key += LANES) {
-      store(weights + key, exponential(load(weights + key) - top));
-      total += load(weights + key);
+  }
+};
+
+// One head against a few keys, by dot products. The head size is a multiple of VECTORS vectors.
+template <int VECTORS, class T>
+INLINE void attend_few(const T* query, const FewKeys& few, Prefetcher<T>& memory, Running state) {
+  const long dim = state.head_dim;
+  float weights[PAGE];
+  for (int key = 0; key < few.count; key += 4) {
+    Floats dots[4] = {};
+    for (long d = 0; d < dim; d += VECTORS * LANES)
+      for (int v = 0; v < VECTORS * LANES; v += LANES)
+        for (int i = 0; i < 4; i++)
+          dots[i] += load(query + d + v) * load(memory.keys + few.offsets[key + i] + d + v);
+    const Four scores = sums(dots) * (1 / std::sqrt(float(dim)));
+    memcpy(weights + key, &scores, sizeof scores);
+    memory.one_more();
+  }
+  std::fill(weights + few.count, weights + PAGE, -INFINITY);
+  Floats tops = splat(state.top(0)), total = {};
+  for (int key = 0; key < PAGE; key += LANES) tops = larger(tops, load(weights + key));
+  const float top = largest(tops);
+  const Floats kept = exponential(splat(state.top(0) - top));
+  for (int key = 0; key < PAGE; key += LANES) {
+    store(weights + key, exponential(load(weights + key) - top));
+    total += load(weights + key);
+  }
+  state.top(0) = top;
+  state.total(0) = state.total(0) * kept[0] + sum(total);
+  for (long d = 0; d < dim; d += VECTORS * LANES) {
+    Floats out[VECTORS];
+    for (int v = 0; v < VECTORS; v++) out[v] = load(state.values(0) + d + v * LANES) * kept;
+    for (int key = 0; key < few.count; key++) {
+      const T* value = memory.values + few.offsets[key] + d;
+      for (int v = 0; v < VECTORS; v++) out[v] += weights[key] * load(value + v * LANES);
+      if (key % 4 == 0) memory.one_more();
     }
-    state.top(head) = top;
-    state.total(head) = state.total(head) * kept[0] + sum(total);
-    for (int d = 0; d < n.head_dim; d += LANES) {
-      Floats sums[4] = {load(state.values(head) + d) * kept};
-      for (int key = 0; key < count; key += 4)
-        for (int i = 0; i < 4; i++) sums[i] += weights[key + i] * load(values + offsets[key + i] + d);
-      store(state.values(head) + d, (sums[0] + sums[1]) + (sums[2] + sums[3]));
-    }
+    for (int v = 0; v < VECTORS; v++) store(state.values(0) + d + v * LANES, out[v]);
   }
 }
 
-// The same over keys `begin` to `end`, which lie in the slots that `slot_of` gives.
+// One token's group of heads against keys `begin` to `end`, which lie in the slots that `slot_of` gives.
 template <class T, class F>
 void attend_token(const Sizes& n, const T* queries, const T* keys, const T* values, int begin, int end,
                   F slot_of, Running state) {
+  auto few_from = [&](int first) {
+    FewKeys few;
+    few.count = std::min(PAGE, end - first);
+    for (int i = 0; i < PAGE && first < end; i++) few.offsets[i] = slot_of(std::min(first + i, end - 1)) * n.head_dim;
+    return few;
+  };
+  FewKeys coming = few_from(begin);
   for (int first = begin; first < end; first += PAGE) {
-    long offsets[PAGE];
-    for (int i = 0; i < PAGE; i++) {
-      offsets[i] = slot_of(std::min(first + i, end - 1)) * n.head_dim;
-      long later = slot_of(std::min(first + i + PAGE, end - 1)) * n.head_dim;
-      for (int d = 0; d < n.head_dim; d += 64 / sizeof(T)) {
-        __builtin_prefetch(keys + later + d, 0, 2);
-        __builtin_prefetch(values + later + d, 0, 2);
-      }
+    const FewKeys few = coming;
+    coming = few_from(first + PAGE);
+    Prefetcher<T> memory = {keys, values, coming, n.head_dim};
+    for (int head = 0; head < n.group; head++) {
+      const T* query = queries + head * n.head_dim;
+      if (n.head_dim % (8 * LANES) == 0) attend_few<8>(query, few, memory, state.from(head));
+      else attend_few<2>(query, few, memory, state.from(head));
     }
-    attend_few(n, queries, keys, values, offsets, std::min(PAGE, end - first), state);
   }
 }
 
@@ -87,9 +120,11 @@ struct Columns {
 };
 
 // Those queries against `count` keys and values, as two matrix products.
-void attend_columns(Columns& c, int head_dim, const float* keys, const float* values, int first, int count) {
+template <class F>
+void attend_columns(Columns& c, int head_dim, const float* keys, const float* values, int first, int count, F& prefetch) {
   Floats scores[KEYS_AT_ONCE][2], top[2] = {c.top[0], c.top[1]}, kept[2];
   for_each_tile(count, [&](auto height, int key) {
+    prefetch();
     Floats tile[height][2] = {};
     multiply_tile<height>(tile, keys + key * head_dim, head_dim, 1, c.queries, head_dim);
 #pragma GCC unroll 16
@@ -108,6 +143,7 @@ void attend_columns(Columns& c, int head_dim, const float* keys, const float* va
     c.top[half] = top[half];
   }
   for_each_tile(head_dim, [&](auto height, int d) {
+    prefetch();
     Floats tile[height][2] = {};
     multiply_tile<height>(tile, values + d, 1, head_dim, (const float*)scores, count);
 #pragma GCC unroll 16
@@ -152,9 +188,21 @@ void attend_tile(const Sizes& n, const T* queries, const int* visible, int token
         store(near_values + key * dim + at, load(values + page + at));
       }
     }
+    // The next keys are asked for a few at a time, in between the work on these.
+    int coming = first + KEYS_AT_ONCE;
+    const int last = std::min(coming + KEYS_AT_ONCE, end);
+    auto prefetch = [&] {
+      if (coming >= last) return;
+      const long at = (long(pages[coming / PAGE]) * PAGE + coming % PAGE) * dim;
+      for (long d = 0; d < dim; d += 64 / sizeof(T)) {
+        __builtin_prefetch(keys + at + d, 0, 2);
+        __builtin_prefetch(values + at + d, 0, 2);
+      }
+      coming++;
+    };
     for (Columns& c : blocks)
       if (c.most_visible > first)
-        attend_columns(c, dim, near_keys, near_values, first, std::min(count, c.most_visible - first));
+        attend_columns(c, dim, near_keys, near_values, first, std::min(count, c.most_visible - first), prefetch);
   }
   for (long row = 0; row < rows; row++) {
     const Columns& c = blocks[row / TILE_COLUMNS];
@@ -213,7 +261,7 @@ extern "C" void attend(long threads, long is_bfloat, const void* all_queries, co
               continue;
             }
             for (int head = 0; head < n.group; head++) state.clear(head);
-            auto slot_of = [&](int key) { return long(own[key / PAGE]) * PAGE + key % PAGE; };
+            auto slot_of = [&](unsigned key) { return long(own[key / PAGE]) * PAGE + key % PAGE; };
             attend_token(n, queries, keys, values, begin, end, slot_of, state);
           }
 #pragma omp for collapse(2) schedule(guided)

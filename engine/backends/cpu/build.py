@@ -5,10 +5,19 @@ import hashlib
 import os
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCES = Path(__file__).parent
-FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC")
+FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-fno-tree-vectorize",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fopenmp",
+    "-fPIC",
+)
 
 
 def load_kernels(target: str = "-march=native") -> ctypes.CDLL:
@@ -36,7 +45,10 @@ def _build(compiler: list[str], library: Path) -> None:
     # Moved into place whole, as several engines may start at once.
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         built = Path(scratch) / library.name
-        _run([*compiler, "-shared", "-o", str(built), *map(str, sorted(SOURCES.glob("*.cpp")))])
+        objects = {f"{scratch}/{source.stem}.o": str(source) for source in sorted(SOURCES.glob("*.cpp"))}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(_run, [[*compiler, "-c", source, "-o", out] for out, source in objects.items()]))
+        _run([*compiler, "-shared", "-o", str(built), *objects])
         built.replace(library)
 
 

@@ -16,6 +16,7 @@ constexpr int LANES = 4, TILE_ROWS = 6;
 constexpr int TILE_COLUMNS = 2 * LANES;  // with TILE_ROWS, this fills the vector registers
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef float Four __attribute__((vector_size(16)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
@@ -28,7 +29,7 @@ INLINE bool worth_threads(long multiplications) { return multiplications > 250'0
 
 template <class V> INLINE V read(const void* from) { V v; memcpy(&v, from, sizeof v); return v; }
 INLINE Floats splat(float x) { return x - Floats{}; }
-INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+template <class T> INLINE T larger(T a, T b) { return a > b ? a : b; }
 template <class T> INLINE T smaller(T a, T b) { return a < b ? a : b; }
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
@@ -44,16 +45,24 @@ INLINE void store(BFloat* to, Floats v) {  // rounds to nearest even
 INLINE float scalar(float x) { return x; }
 INLINE float scalar(BFloat x) { uint32_t bits = uint32_t(x.bits) << 16; return read<float>(&bits); }
 
+INLINE Four quarter(Floats v, int at) { return Four{v[at], v[at + 1], v[at + 2], v[at + 3]}; }
+INLINE Four folded(Floats v) {
+  Four four = quarter(v, 0);
+  for (int at = 4; at < LANES; at += 4) four += quarter(v, at);
+  return four;
+}
 INLINE float sum(Floats v) {
-  typedef float Four __attribute__((vector_size(16)));
-  Four four = read<Four>(&v);
-  for (int at = 4; at < LANES; at += 4) four += read<Four>((const float*)&v + at);
+  Four four = folded(v);
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
+INLINE Four sums(const Floats (&v)[4]) {
+  auto pairs = [](Four a, Four b) { return Four{a[0], a[2], b[0], b[2]} + Four{a[1], a[3], b[1], b[3]}; };
+  return pairs(pairs(folded(v[0]), folded(v[1])), pairs(folded(v[2]), folded(v[3])));
+}
 INLINE float largest(Floats v) {
-  float best = v[0];
-  for (int lane = 1; lane < LANES; lane++) best = v[lane] > best ? v[lane] : best;
-  return best;
+  Four four = quarter(v, 0);
+  for (int at = 4; at < LANES; at += 4) four = larger(four, quarter(v, at));
+  return larger(larger(four[0], four[2]), larger(four[1], four[3]));
 }
 
 // e^x to within a few units in the last place: 2^n times a Taylor series on what is left. 0 below e^-87.
