@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from inferlab.engine.errors import RequestError
-from inferlab.engine.jobs import Beams, Job, Sampling, Screen, Update
+from inferlab.engine.jobs import GREEDY_BELOW, Beams, Job, Sampling, Screen, Update
 from inferlab.engine.metrics import Totals
 from inferlab.engine.outputs import Output, joined
 from inferlab.engine.params import ChatParams, CompletionParams
@@ -17,7 +17,6 @@ from inferlab.engine.text.choice import ChoiceWriter
 from inferlab.engine.text.detokenize import StopFinder
 from inferlab.engine.text.prompts import Prompt, Prompter
 
-GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would change nothing
 MAX_LOGIT_BIAS = 100.0
 
 

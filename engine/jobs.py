@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 PAGE_TOKENS = 16
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would change nothing
 
 # Called between two steps with each live beam's generated ids and its 2·W candidates. It may answer,
 # in the candidates' shape, which of them finish their beam.

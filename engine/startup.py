@@ -16,6 +16,7 @@ from inferlab.engine.model.shape import read_config, rotations, saved_dtype, sha
 from inferlab.engine.model.weights import checkpoint_weights, random_weights
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.runner import Runner
+from inferlab.engine.trial import fault_of
 
 GIB = 2**30
 CPU_CACHE_BYTES = 3 * GIB // 2
@@ -36,7 +37,8 @@ class Started:
 def start(model: str, options: EngineOptions) -> Started:
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, device)
-    config = read_config(locate(model, with_weights=False))  # refused, if it must be, before any weights come
+    # The config comes first, so that a model that we lack is refused before its weights are fetched.
+    config = read_config(locate(model, with_weights=False))
     shape = shape_of(config, options.max_model_len)
     on_gpu = device.type == "cuda"
     if on_gpu:
@@ -49,7 +51,15 @@ def start(model: str, options: EngineOptions) -> Started:
 
     try:
         backend, notes = choose_backend(options.kernels, shape, device, dtype)
-        decoder = Decoder(backend, weights, rotations(config, shape))
+        rope = rotations(config, shape)
+        graphs = on_gpu and options.cuda_graphs
+        if backend.queues_ahead and (fault := fault_of(backend, rope, graphs=graphs)):
+            backend = PlainBackend(shape, device, dtype)
+            notes = (
+                f"WARNING: on {name_of(device)} the GPU kernels {fault}. Plain PyTorch runs, far slower.",
+            )
+        graphs = graphs and backend.queues_ahead
+        decoder = Decoder(backend, weights, rope)
     except torch.OutOfMemoryError as error:
         raise SetupError(
             f"the weights do not fit in the free memory of {device}. Use a 16-bit dtype or a smaller model, "
@@ -57,7 +67,6 @@ def start(model: str, options: EngineOptions) -> Started:
         ) from error
     pages = _cache_pages(backend, options, max_prefill_tokens)
     try:
-        graphs = on_gpu and backend.queues_ahead and options.cuda_graphs
         max_tokens = options.max_batch_rows + max_prefill_tokens
         runner = Runner(decoder, pages, options.max_batch_rows, max_tokens, graphs=graphs)
     except torch.OutOfMemoryError as error:

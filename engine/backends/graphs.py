@@ -29,8 +29,10 @@ class Graphs:
                     self._hidden = hidden
                 graph = self._graphs[tokens] = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
-                self._hidden[:tokens] = forward(tokens)
-                graph.capture_end()
+                try:
+                    self._hidden[:tokens] = forward(tokens)
+                finally:
+                    graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
 
     def replay(self, tokens: int) -> Tensor:

@@ -1,6 +1,5 @@
 """Loads any causal model with transformers, choosing device and type as the built-in core does."""
 
-import platform
 from typing import Any
 
 import psutil
@@ -8,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
-from inferlab.engine.backends.choice import choose_device, choose_dtype
+from inferlab.engine.backends.choice import choose_device, choose_dtype, name_of
 from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import Setup
 from inferlab.engine.model.files import locate
@@ -38,7 +37,7 @@ def load(name: str, options: EngineOptions) -> tuple[Any, Setup, int]:
         context_len=options.max_model_len or longest or UNSTATED_CONTEXT,
         vocab_size=config.vocab_size,
         device=str(device),
-        device_name=torch.cuda.get_device_name(device) if on_gpu else platform.machine(),
+        device_name=name_of(device),
         backend="transformers",
         dtype=str(dtype).removeprefix("torch."),
         weights=options.weights,

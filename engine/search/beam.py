@@ -119,9 +119,7 @@ class BeamSearch(Unit):
 
     def _scores(self, sums: NDArray[np.floating], generated: NDArray[np.integer]) -> NDArray[np.float64]:
         lengths = (len(self.job.prompt) + generated).astype(np.float64)
-        # Clipped, so that no length penalty, however large, overflows.
-        exponents = np.clip(-self.beams.length_penalty * np.log(lengths), -600, 600)
-        return np.asarray(sums * np.exp(exponents), np.float64)
+        return np.asarray(sums / lengths**self.beams.length_penalty, np.float64)
 
     def _finish(self, beams: Generation, reason: Literal["stop", "length"]) -> None:
         ancestors = len(self._generations)

@@ -8,13 +8,10 @@ import torch
 from torch import Tensor
 
 from inferlab.engine.backends.transfer import download, upload
-from inferlab.engine.jobs import Sampling, Update
+from inferlab.engine.jobs import GREEDY_BELOW, Sampling, Update
 from inferlab.engine.search.logprobs import ROWS_AT_ONCE, report
 from inferlab.engine.search.sample import Sample
 from inferlab.engine.search.seats import Seats
-
-# Dividing by less overflows, and the draw is the likeliest token anyway.
-GREEDY_BELOW = 1e-5
 
 
 class Sampler:
@@ -83,9 +80,7 @@ class Sampler:
 def filtered_weights(logits: Tensor, settings: list[Sampling]) -> Tensor:
     """Probabilities relative to the likeliest token's, and 0 for those that min-p, top-k or top-p drop."""
     vocab_size = logits.shape[1]
-    columns = [
-        (min(s.temperature, 1e30), s.min_p, min(s.top_k, vocab_size) or vocab_size, s.top_p) for s in settings
-    ]
+    columns = [(s.temperature, s.min_p, min(s.top_k, vocab_size) or vocab_size, s.top_p) for s in settings]
     temperature, min_p, top_k, top_p = upload(columns, logits.device, np.float32).T[:, :, None]
     weights = (logits - logits.amax(dim=-1, keepdim=True)).div_(temperature).exp_()
     if any(s.min_p for s in settings):
@@ -128,7 +123,7 @@ class Penalties:
         sampling = self._sampling
         logits.index_add_(0, self._biased, self._biases)
         if sampling.repetition_penalty != 1:
-            penalty = min(max(sampling.repetition_penalty, 1e-30), 1e30)  # so that logits stay finite
+            penalty = sampling.repetition_penalty
             scaled = torch.where(logits > 0, logits / penalty, logits * penalty)
             logits.copy_(torch.where(self._in_prompt | (self._counts > 0), scaled, logits))
         logits -= sampling.frequency_penalty * self._counts + sampling.presence_penalty * self._counts.sign()

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -11,11 +11,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inferlab.engine import startup
+from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import Beams, Job, Sampling
 from inferlab.engine.model.decoder import Decoder
 from inferlab.engine.runner import Runner
 from support.core import answer, prompt_of, small_engine
+from support.models import write_model
 
 triton = pytest.importorskip("triton")
 cuda = pytest.importorskip("inferlab.engine.backends.cuda.backend")
@@ -42,12 +44,14 @@ MIXED_JOBS = [
 ]
 
 
-def engine_on_cuda_backend(model, monkeypatch, device=None):
+def engine_on_cuda_backend(model, monkeypatch, device=None, trial=False):
     def choose_backend(kernels, shape, chosen_device, dtype):
         return cuda.CudaBackend(shape, device or chosen_device, dtype), ()
 
     with monkeypatch.context() as patch:
         patch.setattr(startup, "choose_backend", choose_backend)
+        if not trial:
+            patch.setattr(startup, "fault_of", lambda *_, graphs: None)
         return small_engine(model, max_batch_rows=16)
 
 
@@ -68,8 +72,34 @@ def skip_kernels(monkeypatch):
 @without_gpu
 def test_the_interpreted_backend_gives_the_cpus_answers(model, monkeypatch):
     expected = answer(small_engine(model), *MIXED_JOBS)
-    found = answer(engine_on_cuda_backend(model, monkeypatch), *MIXED_JOBS)
+    engine = engine_on_cuda_backend(model, monkeypatch, trial=True)
+    assert engine.setup.backend == "triton"
+    found = answer(engine, *MIXED_JOBS)
     assert [found.ids(job.id) for job in MIXED_JOBS] == [expected.ids(job.id) for job in MIXED_JOBS]
+
+
+class WithoutTrails(PlainBackend):
+    queues_ahead = True
+
+    def attend(self, queries, cache, batch):
+        return super().attend(queries, cache, replace(batch, trail_lengths=0 * batch.trail_lengths))
+
+
+class Unbuildable(WithoutTrails):
+    def gate(self, gate_up):
+        raise RuntimeError("no C compiler")
+
+
+@pytest.mark.parametrize(
+    ("broken", "cause"), [(WithoutTrails, "other answers"), (Unbuildable, "no C compiler")]
+)
+def test_kernels_that_are_wrong_here_give_way_to_the_twins_loudly(tmp_path, monkeypatch, broken, cause):
+    model = write_model(tmp_path, hidden_size=512, head_dim=64)
+    monkeypatch.setattr(cuda, "CudaBackend", broken)
+    engine = engine_on_cuda_backend(model, monkeypatch, trial=True)
+    (note,) = engine.setup.notes
+    assert note.startswith("WARNING") and cause in note
+    assert answer(engine, MIXED_JOBS[0]).ids(0) == answer(small_engine(model), MIXED_JOBS[0]).ids(0)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
