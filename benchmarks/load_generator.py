@@ -36,17 +36,20 @@ def main(stream_counts: list[int], folder: Path) -> None:
                 streams, "inferlab", ours.metrics, " ".join(r.code for r in ours.verdict.reasons) or "valid"
             )
             if shutil.which("vllm"):
-                report(streams, "vllm bench serve", vllm_bench(str(handle.url), streams, folder), "")
+                report(streams, "vllm bench serve", vllm_bench(str(handle.url), dataset, streams, folder), "")
 
 
-def vllm_bench(url: str, streams: int, folder: Path) -> dict[str, float]:
+def vllm_bench(url: str, dataset: RandomDataset, streams: int, folder: Path) -> dict[str, float]:
     flags = {
         "base-url": url,
         "model": DEFAULT_MODEL,
         "dataset-name": "random",
-        "random-input-len": INPUT_LEN,
-        "random-output-len": OUTPUT_LEN,
-        "num-prompts": streams * REQUESTS_PER_STREAM,
+        "random-input-len": dataset.input_len,
+        "random-output-len": dataset.output_len,
+        "random-range-ratio": dataset.range_ratio,
+        "num-prompts": dataset.num_prompts,
+        "temperature": 0,
+        "percentile-metrics": "ttft,tpot,itl,e2el",
         "max-concurrency": streams,
         "result-filename": folder / "vllm.json",
     }

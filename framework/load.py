@@ -47,7 +47,8 @@ class LoadGenerator:
         self._preparing = ThreadPoolExecutor(1, "inferlab-prepare")
         self._batches = _batches(workload.requests)
         self._ahead: deque[asyncio.Future[list[Prepared]]] = deque()
-        self._start = self._last_answer = 0.0
+        self._start = 0.0
+        self._silent_since = math.inf  # the first send since the last answer
 
     async def get_ready(self) -> None:
         """Prepare the first requests, which for most workloads is all of them, before the clock starts."""
@@ -55,7 +56,7 @@ class LoadGenerator:
         await asyncio.gather(*self._ahead)
 
     async def run(self, send: Send, start: float) -> None:
-        self._start = self._last_answer = start
+        self._start = start
         pulse = asyncio.create_task(self._time_the_loop())
         try:
             async with asyncio.TaskGroup() as in_flight:
@@ -119,18 +120,19 @@ class LoadGenerator:
 
     async def _attempt(self, send: Send, request: Request, began: float) -> Record | Callable[[], Record]:
         timeout_s = self._workload.load.timeout_s
+        self._silent_since = min(self._silent_since, began)
         try:
             async with asyncio.timeout(timeout_s):
                 answer = await send(request)
         except TimeoutError:
             cause = f"no whole answer within load.timeout_s={timeout_s:g}"
-            lost = time.perf_counter() - self._last_answer >= SILENT_TIMEOUTS * timeout_s
+            lost = time.perf_counter() - self._silent_since >= SILENT_TIMEOUTS * timeout_s
         except EngineError as error:
             cause, lost = str(error), True
         except Exception as error:
             return _failure(error, began)
         else:
-            self._last_answer = time.perf_counter()
+            self._silent_since = math.inf
             return answer
         if lost:
             self.outcome.engine_lost = True

@@ -30,7 +30,7 @@ class Point:
         return getattr(self.client, "in_process", False)
 
     def launch(self, log_path: Path) -> Launch:
-        return Launch(self.model, log_path, self.in_process)
+        return Launch(self.model, log_path, self.in_process, getattr(self.client, "headers", {}))
 
     def dataset_digest(self) -> str:
         """A hash of the seed and the dataset's options, with a file's contents in place of its path."""

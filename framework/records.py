@@ -103,6 +103,7 @@ class Launch:
     model: str
     log_path: Path  # where to append its output
     in_process: bool = False  # whether the client needs `Handle.engine` rather than `Handle.url`
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # the client's, for a gateway
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class Handle:
     reset_cache: Callable[[], bool] | None = field(default=None, repr=False)
     url: str | None = None  # without /v1
     api_key: str | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # for its other routes, with the key
     engine: Any = None  # the in-process object
     pid: int | None = None  # if it runs on this machine
     facts: Mapping[str, str] = field(default_factory=dict)  # device, device_name, backend, dtype, weights

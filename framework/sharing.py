@@ -13,6 +13,7 @@ Blocks = NDArray[np.uint32]
 def hash_blocks(ids: Sequence[int]) -> Blocks:
     """A hash of the prompt up to the end of each whole block. A collision only makes the check laxer."""
     terms = np.asarray(ids).astype(np.uint64) + (np.arange(len(ids), dtype=np.uint64) << np.uint64(32))
+    terms[:1] = 0  # a server that truncates may or may not put its start token here
     terms *= np.uint64(0x9E3779B97F4A7C15)
     terms ^= terms >> np.uint64(29)
     terms *= np.uint64(0xBF58476D1CE4E5B9)

@@ -164,6 +164,10 @@ def _check_lengths(requests: list[Request], preparer: Preparer) -> None:
     limit = preparer.context_len
     if limit is None:
         return
+    if (keep := requests[0].options.truncate_prompt_tokens or 0) > limit:
+        raise ConfigError(
+            f"request.truncate_prompt_tokens is {keep}, past the model's context of {limit} tokens"
+        )
     template = None
     too_long = []
     for index, request in enumerate(requests):

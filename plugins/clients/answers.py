@@ -1,6 +1,8 @@
 """Reads an OpenAI-style answer, streamed or whole, into a record."""
 
+import json
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -90,10 +92,12 @@ def _describe(body: bytes) -> str:
 
 
 def _parse(data: bytes) -> dict[str, Any]:
+    parsed = None
     try:
         parsed = orjson.loads(data)
     except ValueError:
-        parsed = None
+        with suppress(ValueError):  # Python's servers write -Infinity, and streams may hold broken UTF-8
+            parsed = json.loads(data.decode(errors="replace"))
     if not isinstance(parsed, dict):
         raise BadAnswer(f"the answer is no JSON object: {_describe(data)}")
     if parsed.get("error") or parsed.get("object") == "error":

@@ -117,5 +117,7 @@ def _added_tokens(ids: Sequence[int], tokenizer: Tokenizer) -> int:
 
 def _check_headers(headers: dict[str, str]) -> None:
     for name, value in headers.items():
-        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not value.isprintable():
-            raise ConfigError(f"client.headers: {name!r} must be a plain name with a value on one line")
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not re.fullmatch(r"[ -~]*", value):
+            raise ConfigError(
+                f"client.headers: {name!r} must be a plain name with one line of ASCII as its value"
+            )

@@ -59,10 +59,10 @@ class _Poster:
     secrets: list[str]
 
     async def send(self, request: Request) -> Record | Callable[[], Record]:
-        body = orjson.dumps(self.body_of(request), option=orjson.OPT_SERIALIZE_NUMPY)
+        options = self._post_options(request)
         sent_s = time.perf_counter()
         try:
-            async with await self._post(body) as response:
+            async with await self._post(request, options) as response:
                 answer = await read_timed(response)
             return partial(self._read, response.status, response.content_type, answer, sent_s)
         except aiohttp.ClientConnectorError as error:
@@ -86,17 +86,24 @@ class _Poster:
             cause = cause.replace(secret, "***")
         return Record(sent_s, finished_s, error=cause[:CAUSE_CHARS])
 
-    async def _post(self, body: bytes) -> aiohttp.ClientResponse:
+    async def _post(self, request: Request, options: dict[str, Any]) -> aiohttp.ClientResponse:
         connection = {"reused": False}
         try:
-            return await self.pooled.post(
-                self.url, data=aiohttp.BytesPayload(body), allow_redirects=False, trace_request_ctx=connection
-            )
+            return await self.pooled.post(self.url, trace_request_ctx=connection, **options)
         except aiohttp.ClientConnectionError:
             if not connection["reused"]:
                 raise
         # A server may close an idle connection just as it is reused. Nothing else is retried.
-        return await self.fresh.post(self.url, data=aiohttp.BytesPayload(body), allow_redirects=False)
+        return await self.fresh.post(self.url, **self._post_options(request))
+
+    def _post_options(self, request: Request) -> dict[str, Any]:
+        body = orjson.dumps(self.body_of(request), option=orjson.OPT_SERIALIZE_NUMPY)
+        return {"data": _once(body), "headers": {"Content-Length": str(len(body))}, "allow_redirects": False}
+
+
+async def _once(body: bytes) -> AsyncIterator[bytes]:
+    """Lets a body go once it is written. Thousands of long prompts in flight would hold gigabytes."""
+    yield body
 
 
 def _session(headers: Mapping[str, str], **connector_options: Any) -> aiohttp.ClientSession:

@@ -46,7 +46,9 @@ def _number(row: Row, name: str, value: Any, *, whole: bool = False) -> float | 
         european = row.separator == ";"
         if TWO_READINGS.fullmatch(value) and (european or "," in value):
             if not whole or (european and value.endswith("000")):
-                raise row.error(name, f"'{value}' could hold thousands or decimals. Leave out thousands marks.")
+                raise row.error(
+                    name, f"'{value}' could hold thousands or decimals. Leave out thousands marks."
+                )
             value = re.sub("[.,]", "", value)
         elif GROUPED_BY_COMMAS.fullmatch(value):
             value = value.replace(",", "")
@@ -89,7 +91,9 @@ def _date(row: Row, name: str, day_first: bool) -> datetime:
                 text, dayfirst=day_first and not text[:4].isdigit(), default=datetime(2000, 1, 1)
             )
         except (ValueError, OverflowError) as error:
-            raise row.error(name, f"{_shown(row.get(name))} is neither a number nor a date with a time") from error
+            raise row.error(
+                name, f"{_shown(row.get(name))} is neither a number nor a date with a time"
+            ) from error
     return date if date.tzinfo else date.replace(tzinfo=UTC)
 
 

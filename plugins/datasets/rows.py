@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,7 @@ def read_rows(path: str, names: Collection[str], hint: str, *, bare: str | None 
     return (Row(path, number, {bare: line}) for number, line in lines if line.strip())
 
 
+@lru_cache(maxsize=1024)  # every row asks for the same few
 def plain(name: str) -> str:
     """A name without its letter case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]", "", name).casefold()

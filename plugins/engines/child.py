@@ -38,13 +38,13 @@ def serve(
     timeout_s: float = 1800,
 ) -> Iterator[Handle]:
     """Run `argv` until the block ends, and yield its handle once it answers at `url`."""
-    if is_ready(url, api_key):
+    if is_ready(url):
         raise EngineError(f"another server already answers at {url}. Stop it, or use engine=remote.")
     launch.log_path.parent.mkdir(parents=True, exist_ok=True)
     log_start = launch.log_path.stat().st_size if launch.log_path.exists() else 0
     with _guarded(argv, env or {}, launch.log_path) as process:
         deadline = time.monotonic() + timeout_s
-        while not is_ready(url, api_key):
+        while not is_ready(url):
             if (status := process.poll()) is not None:
                 raise ChildExited(
                     argv[0], status, launch.log_path.read_bytes()[log_start:].decode(errors="replace")
@@ -52,7 +52,7 @@ def serve(
             if time.monotonic() > deadline:
                 raise EngineError(f"{argv[0]} did not answer at {url} in {timeout_s:g} s. See engine.log.")
             time.sleep(0.05)
-        yield replace(attach(url, launch.model, api_key, any_name=True), pid=process.pid)
+        yield replace(attach(url, launch, api_key, any_name=True), pid=process.pid)
 
 
 def free_port() -> int:

@@ -23,7 +23,7 @@ class RemoteEngine:
     def start(self, launch: Launch) -> AbstractContextManager[Handle]:
         if launch.in_process:
             raise ConfigError("engine=remote cannot run in this process. Use client=completions or chat.")
-        return nullcontext(attach(_base_url(self.url), launch.model, read_api_key(self.api_key_env)))
+        return nullcontext(attach(_base_url(self.url), launch, read_api_key(self.api_key_env)))
 
 
 def read_api_key(variable: str | None) -> str | None:

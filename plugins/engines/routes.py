@@ -2,19 +2,22 @@
 
 import http.client
 import json
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from inferlab import DEFAULT_MODEL, ConfigError, EngineError, Handle
+from inferlab import DEFAULT_MODEL, ConfigError, EngineError, Handle, Launch
 
 TIMEOUT_S = 10
 FACTS = ("device", "device_name", "backend", "dtype", "weights")
 
 
-def attach(url: str, model: str, api_key: str | None, *, any_name: bool = False) -> Handle:
-    """The handle of the server at `url`. With `any_name`, it may list `model` under another name."""
-    status, body = call(url, "GET", "/v1/models", api_key)
+def attach(url: str, launch: Launch, api_key: str | None, *, any_name: bool = False) -> Handle:
+    """The handle of the server at `url`. With `any_name`, it may list the model under another name."""
+    model = launch.model
+    headers = {**({"Authorization": f"Bearer {api_key}"} if api_key else {}), **launch.headers}
+    status, body = call(url, "GET", "/v1/models", headers)
     if status in (401, 403):
         raise ConfigError(
             f"{url} refused {'the API key' if api_key else 'a request with no API key'} (HTTP {status}). "
@@ -40,29 +43,29 @@ def attach(url: str, model: str, api_key: str | None, *, any_name: bool = False)
         model=model,
         context_len=card.get("max_model_len"),
         extensions=frozenset(card.get("extensions") or ()),
-        reset_cache=partial(_reset_cache, url, api_key),
+        reset_cache=partial(_reset_cache, url, headers),
         url=url,
         api_key=api_key,
+        headers=headers,
         facts={name: str(setup[name]) for name in FACTS if name in setup},
         notes=tuple(setup.get("notes", ())),
     )
 
 
-def is_ready(url: str, api_key: str | None) -> bool:
+def is_ready(url: str) -> bool:
     """Whether the server has loaded its model. Some list it sooner, and say so only at /health."""
     try:
-        return all(call(url, "GET", route, api_key)[0] < 500 for route in ("/health", "/v1/models"))
+        return all(call(url, "GET", route, {})[0] < 500 for route in ("/health", "/v1/models"))
     except EngineError:
         return False
 
 
-def call(url: str, method: str, route: str, api_key: str | None) -> tuple[int, bytes]:
+def call(url: str, method: str, route: str, headers: Mapping[str, str]) -> tuple[int, bytes]:
     """One request's status and body. No redirect is followed, so the key goes nowhere else."""
     parts = urlsplit(url)
     kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     connection = kind(parts.netloc, timeout=TIMEOUT_S)
     try:
-        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         connection.request(method, parts.path + route, headers=headers)
         response = connection.getresponse()
         return response.status, response.read()
@@ -79,6 +82,6 @@ def _model_cards(body: bytes) -> dict[str, dict[str, Any]]:
         return {}
 
 
-def _reset_cache(url: str, api_key: str | None) -> bool:
-    status, body = call(url, "POST", "/reset_prefix_cache", api_key)
+def _reset_cache(url: str, headers: Mapping[str, str]) -> bool:
+    status, body = call(url, "POST", "/reset_prefix_cache", headers)
     return status in (200, 204) and b'"success":false' not in body.replace(b" ", b"")

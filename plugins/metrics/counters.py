@@ -36,5 +36,5 @@ def _counters(handle: Handle) -> dict[str, float] | None:
 def _page(handle: Handle) -> str:
     if handle.url is None:
         return str(handle.engine.metrics()) if hasattr(handle.engine, "metrics") else ""
-    status, body = call(handle.url, "GET", "/metrics", handle.api_key)
+    status, body = call(handle.url, "GET", "/metrics", handle.headers)
     return body.decode() if status == 200 else ""

@@ -78,6 +78,15 @@ def test_warm_ups_have_their_own_prompts_and_are_not_counted():
     assert {len(body["prompt"]) for body in server.bodies} == {30}
 
 
+def test_one_timeout_after_a_quiet_spell_does_not_end_the_load():
+    async def hang_on_the_second(request, body):
+        await asyncio.sleep(3600 if body["prompt"][0] == 1 else 0)
+
+    with ScriptedServer(script=hang_on_the_second) as server:
+        records = run(server, Ids(times_s=(0, 1.2, 1.8)), timeout_s=0.5).records
+    assert [record.error is None for record in records] == [True, False, True]
+
+
 def test_when_the_server_dies_the_load_ends_and_keeps_what_it_measured():
     async def die_at_the_fourth(request, body):
         if len(server.bodies) == 4:
@@ -121,10 +130,11 @@ def test_a_prompt_must_fit_the_context_with_its_template_and_output(tiny_model, 
     check(point(RandomDataset(2, 500, 10), request=RequestOptions(truncate_prompt_tokens=-1)), handle)
     for too_long in (
         point(RandomDataset(2, 91, 10)),
+        point(RandomDataset(2, 5, 10), request=RequestOptions(truncate_prompt_tokens=101)),
         point(RandomDataset(2, 90, 10), ChatClient()),
         point(PromptsDataset(str(tmp_path / "long.txt"), output_len=10)),
     ):
-        with pytest.raises(ConfigError, match="do not fit the model's context of 100"):
+        with pytest.raises(ConfigError, match="the model's context of 100"):
             check(too_long, handle)
 
 

@@ -82,6 +82,11 @@ def test_a_character_split_over_reads_is_whole():
     assert output(answered_with(first[:cut], first[cut:], ending())) == ("猫\u2028", 1)
 
 
+def test_broken_utf8_and_infinite_log_probabilities_do_not_fail_an_answer():
+    first = b'data: {"choices": [{"text": "a\xe7", "logprobs": [-Infinity]}]}\n\n'
+    assert output(answered_with(first, ending())) == ("a\ufffd", 1)
+
+
 @pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
 def test_the_whole_event_stream_standard_is_followed(line_end):
     two_lines = b'id: 7\nretry: 5\nevent: message\ndata: {"choices":\ndata:[{"text": "c"}]}\n\n'

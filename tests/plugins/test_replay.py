@@ -1,16 +1,19 @@
-"""Traces on the built-in engine."""
+"""Traces, on the built-in engine and through the experiments that ship."""
 
 import json
+import subprocess
 
 import pytest
+from transformers import AutoTokenizer
 
 from inferlab.measurement import measure
 from inferlab.options import LoadOptions
 from inferlab.plugins import Builtin, CompletionsClient, Resources, Server, TimedTraceDataset
 from inferlab.point import Point
 from support.measuring import reasons
-from support.models import SHARED_DATA, write_model
-from support.sweeps import ROOT
+from support.models import SHARED_DATA, SMOLLM, write_model
+from support.scripted_server import ScriptedServer
+from support.sweeps import ROOT, RUN, read_results
 
 PAGE = 16
 TRACES = [
@@ -52,3 +55,13 @@ def test_cached_tokens_are_what_the_hashes_predict(handle, path, scale):
     assert measured.metrics["server_cache_hits"] == sum(cached) > 0
     assert measured.metrics["engine_memory_mb"] > 100
     assert reasons(measured) == set()
+
+
+def test_token_drift_shows_that_only_ids_keep_their_lengths(tmp_path):
+    with ScriptedServer(model=SMOLLM, tokenizer=AutoTokenizer.from_pretrained(SMOLLM)) as server:
+        overrides = ["engine=remote", f"engine.url={server.url}", "output_dir=out", "tracking.uri=null"]
+        finished = subprocess.run([RUN, "+experiment=token_drift", "strict=true", *overrides], cwd=tmp_path)
+    assert finished.returncode == 1
+    assert sorted(len(body["prompt"]) for body in server.bodies[:4]) == [2290, 6758, 7236, 7322]
+    codes = [{reason["code"] for reason in r["verdict"]["reasons"]} for r in read_results(tmp_path / "out")]
+    assert ["prompt_drift" in point for point in codes] == [False, True]

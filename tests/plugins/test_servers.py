@@ -14,7 +14,7 @@ from aiohttp import web
 from inferlab import DEFAULT_MODEL, ConfigError, EngineError, Launch
 from inferlab.plugins import ChatClient, CommandEngine, CompletionsClient, PromptsDataset, RemoteEngine
 from inferlab.plugins.engines.child import free_port
-from support.measuring import run
+from support.measuring import notes, run
 from support.scripted_server import ScriptedServer
 
 # Starts a helper that leaves its session, as a server's workers may, and says what it was given.
@@ -93,6 +93,13 @@ def test_the_key_and_headers_reach_the_server_and_no_result(monkeypatch):
         measured = run(server, client=client, engine=RemoteEngine(server.url, "MY_KEY"))
         assert "secret" not in repr((measured, client, attach(server.url, api_key_env="MY_KEY")))
     assert measured.records[0].error == "HTTP 400: bad: Bearer *** ***"
+
+
+def test_the_clients_headers_also_open_the_servers_other_routes():
+    with ScriptedServer(api_key="gateway") as server:
+        measured = run(server, client=CompletionsClient(headers={"Authorization": "Bearer gateway"}))
+    assert measured.metrics["completed"] == 1
+    assert "could not be emptied" not in notes(measured)
 
 
 def test_a_key_given_in_place_of_its_variable_is_not_shown():
