@@ -11,9 +11,10 @@ from dataclasses import dataclass, field, replace
 
 from inferlab.contracts import Send
 from inferlab.errors import EngineError
+from inferlab.preparing import Prepared
 from inferlab.records import Chat, Record, Request
 from inferlab.sharing import Blocks
-from inferlab.workload import Prepared, Workload
+from inferlab.workload import Workload
 
 BATCH_TOKENS = 250_000
 BATCHES_AHEAD = 4

@@ -9,11 +9,12 @@ from inferlab.errors import ConfigError
 from inferlab.load import Outcome
 from inferlab.options import LoadOptions, RequestOptions
 from inferlab.point import Point
+from inferlab.preparing import Preparer
 from inferlab.records import Handle, Record, Run
 from inferlab.tokenizer import TokenizerUnknown
 from inferlab.verdict import Evidence, Finding, Verdict, judge
 from inferlab.workers import check_open_files, run_load
-from inferlab.workload import Preparer, build_workload
+from inferlab.workload import build_workload
 
 
 @dataclass(frozen=True)

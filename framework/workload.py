@@ -1,87 +1,20 @@
 """Turns a point into the requests to send and their times, and refuses what could not be measured."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from inferlab.contracts import Client
 from inferlab.errors import ConfigError
 from inferlab.options import LoadOptions, RequestOptions
 from inferlab.point import Point
+from inferlab.preparing import Preparer
 from inferlab.records import Chat, DatasetContext, Handle, Prompt, Request
-from inferlab.sharing import Blocks, hash_blocks
 from inferlab.tokenizer import Tokenizer
 
 DEFAULT_CONCURRENCY = 4
 LONGEST_TEMPLATE = 1024  # tokens; only spares short texts from being counted twice
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A request as it is sent, and what the engine should see of it, as far as that is known."""
-
-    request: Request
-    expected_tokens: int | None = None
-    blocks: Blocks | None = None
-
-
-@dataclass(frozen=True)
-class Preparer:
-    """Puts requests into the client's form, and works out what the engine should count."""
-
-    client: Client
-    tokenizer: Tokenizer
-    counts_text: bool  # whether the tokenizer may be loaded just to count
-    context_len: int | None
-
-    def prepare(self, request: Request) -> Prepared:
-        request = self._as_sent(request)
-        ids = self._ids(request)
-        if ids is None:
-            return Prepared(request)
-        meant = request.meant_tokens or len(ids)
-        keep = self.kept_tokens(request)
-        if keep is None or max(meant, len(ids)) <= keep:
-            return Prepared(request, meant, hash_blocks(ids))
-        options = request.options
-        if options.truncation_strategy == "turns" or options.truncate_prompt_tokens == -1:
-            return Prepared(request)  # where the cut falls is the server's choice
-        if options.truncation_side == "right":
-            return Prepared(request, min(meant, keep), hash_blocks(ids[:keep]))
-        return Prepared(request, min(meant, keep), hash_blocks(ids[-keep:]))
-
-    def length(self, request: Request) -> int | None:
-        """A prompt's length before any truncation, if it can be counted."""
-        request = self._as_sent(request)
-        ids = self._ids(request)
-        return None if ids is None else request.meant_tokens or len(ids)
-
-    def template_tokens(self, options: RequestOptions) -> int:
-        """How many tokens the client adds to a prompt of ids."""
-        probe = self.tokenizer.encode("a")
-        return (self.length(Request(probe, 1, options=options)) or len(probe)) - len(probe)
-
-    def kept_tokens(self, request: Request) -> int | None:
-        keep = request.options.truncate_prompt_tokens
-        if keep == -1:
-            return self.context_len and max(1, self.context_len - request.output_len)
-        return keep
-
-    def _as_sent(self, request: Request) -> Request:
-        prepare = getattr(self.client, "prepare", None)
-        return prepare(request, self.tokenizer) if prepare else request
-
-    def _ids(self, request: Request) -> Sequence[int] | None:
-        prompt, fields = request.prompt, request.options.extra_body
-        if not isinstance(prompt, str | Chat):
-            return prompt
-        if not self.counts_text and request.meant_tokens is None:
-            return None
-        if isinstance(prompt, Chat):
-            return self.tokenizer.encode_chat(prompt.messages, **fields.get("chat_template_kwargs", {}))
-        return self.tokenizer.encode(prompt, add_special_tokens=fields.get("add_special_tokens", True))
 
 
 @dataclass(frozen=True)
@@ -119,9 +52,9 @@ def build_workload(
     counts_text = point.tokenizer is not None or (handle is not None and tokenizer.on_disk)
     preparer = Preparer(point.client, tokenizer, counts_text, context_len)
 
-    room = context_len if point.request.truncate_prompt_tokens is None else None
-    if room is not None and counts_text:
-        room -= preparer.template_tokens(point.request)
+    room = None
+    if context_len is not None and point.request.truncate_prompt_tokens is None:
+        room = context_len - preparer.template_tokens(point.request)
     requests = list(point.dataset.requests(DatasetContext(point.seed, tokenizer, room, salt, note)))
     if not requests:
         raise ConfigError("the dataset holds no request to send")
@@ -168,7 +101,7 @@ def _check_lengths(requests: list[Request], preparer: Preparer) -> None:
         raise ConfigError(
             f"request.truncate_prompt_tokens is {keep}, past the model's context of {limit} tokens"
         )
-    template = None
+    template = preparer.template_tokens(requests[0].options)
     too_long = []
     for index, request in enumerate(requests):
         if isinstance(request.prompt, str | Chat):
@@ -177,8 +110,6 @@ def _check_lengths(requests: list[Request], preparer: Preparer) -> None:
                 continue
             length = preparer.length(request) or 1
         else:
-            if template is None:
-                template = preparer.template_tokens(request.options) if preparer.counts_text else 0
             length = len(request.prompt) + template
         length = min(length, preparer.kept_tokens(request) or length)
         if length + request.output_len > limit:
