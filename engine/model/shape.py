@@ -75,7 +75,7 @@ def shape_of(config: PreTrainedConfig, max_model_len: int | None) -> Shape:
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         vocab_size=config.vocab_size,
         context_len=max_model_len or longest,
-        norm_eps=config.rms_norm_eps,
+        norm_eps=float(config.rms_norm_eps),
         tied_head=config.tie_word_embeddings,
         head_norms=config.model_type == "qwen3",
         qkv_bias=attention_bias or config.model_type == "qwen2",

@@ -12,7 +12,9 @@ constexpr int PAGE = 16;
 constexpr int KEYS_AT_ONCE = 6 * PAGE;
 constexpr float NOTHING = -1e30f;  // finite, so that two of them can be subtracted
 
-struct Sizes { long heads, kv_heads, head_dim, slots, group; };
+struct Sizes {
+  long heads, kv_heads, head_dim, slots, group;
+};
 
 // Softmax in progress for some queries: their largest score, the sum of weights, and the weighted values.
 struct Running {
@@ -35,7 +37,8 @@ struct FewKeys {
 };
 
 // Asks memory for keys and values a few at a time, so that they arrive while earlier ones are worked on.
-template <class T> struct Prefetcher {
+template <class T>
+struct Prefetcher {
   const T *keys, *values;
   const FewKeys& coming;
   long head_dim;
@@ -95,7 +98,8 @@ void attend_token(const Sizes& n, const T* queries, const T* keys, const T* valu
   auto few_from = [&](int first) {
     FewKeys few;
     few.count = std::min(PAGE, end - first);
-    for (int i = 0; i < PAGE && first < end; i++) few.offsets[i] = slot_of(std::min(first + i, end - 1)) * n.head_dim;
+    for (int i = 0; i < PAGE && first < end; i++)
+      few.offsets[i] = slot_of(std::min(first + i, end - 1)) * n.head_dim;
     return few;
   };
   FewKeys coming = few_from(begin);
@@ -105,8 +109,10 @@ void attend_token(const Sizes& n, const T* queries, const T* keys, const T* valu
     Prefetcher<T> memory = {keys, values, coming, n.head_dim};
     for (int head = 0; head < n.group; head++) {
       const T* query = queries + head * n.head_dim;
-      if (n.head_dim % (8 * LANES) == 0) attend_few<8>(query, few, memory, state.from(head));
-      else attend_few<2>(query, few, memory, state.from(head));
+      if (n.head_dim % (8 * LANES) == 0)
+        attend_few<8>(query, few, memory, state.from(head));
+      else
+        attend_few<2>(query, few, memory, state.from(head));
     }
   }
 }
@@ -121,7 +127,8 @@ struct Columns {
 
 // Those queries against `count` keys and values, as two matrix products.
 template <class F>
-void attend_columns(Columns& c, int head_dim, const float* keys, const float* values, int first, int count, F& prefetch) {
+void attend_columns(Columns& c, int head_dim, const float* keys, const float* values, int first, int count,
+                    F& prefetch) {
   Floats scores[KEYS_AT_ONCE][2], top[2] = {c.top[0], c.top[1]}, kept[2];
   for_each_tile(count, [&](auto height, int key) {
     prefetch();
@@ -137,7 +144,8 @@ void attend_columns(Columns& c, int head_dim, const float* keys, const float* va
     for (int half : {0, 1}) top[half] = larger(top[half], scores[key][half]);
   for (int half : {0, 1}) {
     Floats total = {};
-    for (int key = 0; key < count; key++) total += scores[key][half] = exponential(scores[key][half] - top[half]);
+    for (int key = 0; key < count; key++)
+      total += scores[key][half] = exponential(scores[key][half] - top[half]);
     kept[half] = exponential(c.top[half] - top[half]);
     c.total[half] = c.total[half] * kept[half] + total;
     c.top[half] = top[half];
@@ -202,7 +210,8 @@ void attend_tile(const Sizes& n, const T* queries, const int* visible, int token
     };
     for (Columns& c : blocks)
       if (c.most_visible > first)
-        attend_columns(c, dim, near_keys, near_values, first, std::min(count, c.most_visible - first), prefetch);
+        attend_columns(c, dim, near_keys, near_values, first, std::min(count, c.most_visible - first),
+                       prefetch);
   }
   for (long row = 0; row < rows; row++) {
     const Columns& c = blocks[row / TILE_COLUMNS];
@@ -224,10 +233,11 @@ INLINE void merge(Running into, Running other, long row) {
 
 }  // namespace
 
-extern "C" void attend(long threads, long is_bfloat, const void* all_queries, const void* cache, void* all_out,
-                       const int* tile_count, const int* tiles, const int* pages, const int* visible,
-                       const int* trail_lengths, const int* seats, const int* trails, long trail_capacity,
-                       long tokens, long heads, long kv_heads, long head_dim, long slots) {
+extern "C" void attend(long threads, long is_bfloat, const void* all_queries, const void* cache,
+                       void* all_out, const int* tile_count, const int* tiles, const int* pages,
+                       const int* visible, const int* trail_lengths, const int* seats, const int* trails,
+                       long trail_capacity, long tokens, long heads, long kv_heads, long head_dim,
+                       long slots) {
   const Sizes n = {heads, kv_heads, head_dim, slots, heads / kv_heads};
   const long keys_seen = std::accumulate(visible, visible + tokens, 0L);
   if (!worth_threads(4 * keys_seen * heads * head_dim)) threads = 1;
@@ -250,7 +260,8 @@ extern "C" void attend(long threads, long is_bfloat, const void* all_queries, co
       for (long tile = *tile_count - 1; tile >= 0; tile--)  // a prompt's last tiles take longest
         for (long kv_head = 0; kv_head < kv_heads; kv_head++)
           for (long share = 0; share < shares; share++) {
-            const int first = tiles[3 * tile], count = tiles[3 * tile + 1], *own = pages + tiles[3 * tile + 2];
+            const int first = tiles[3 * tile], count = tiles[3 * tile + 1],
+                      *own = pages + tiles[3 * tile + 2];
             const int length = visible[first + count - 1], each = (length / PAGE / shares + 1) * PAGE;
             const int begin = share * each, end = std::min(length, begin + each);
             const T* queries = (const T*)all_queries + start_of(kv_head, first);
@@ -269,9 +280,10 @@ extern "C" void attend(long threads, long is_bfloat, const void* all_queries, co
         for (long token = 0; token < tokens; token++) {
           const Running state = state_of(0, kv_head, token);
           const int* trail = trails + seats[token] * trail_capacity;
-          attend_token(n, (const T*)all_queries + start_of(kv_head, token), keys_of(kv_head),
-                       keys_of(kv_heads + kv_head), 0, trail_lengths[token],
-                       [&](int key) { return long(trail[key]); }, state);
+          attend_token(
+              n, (const T*)all_queries + start_of(kv_head, token), keys_of(kv_head),
+              keys_of(kv_heads + kv_head), 0, trail_lengths[token], [&](int key) { return long(trail[key]); },
+              state);
           for (int head = 0; head < n.group; head++) {
             for (long share = 1; share < shares; share++) merge(state, state_of(share, kv_head, token), head);
             T* out = (T*)all_out + start_of(kv_head, token) + head * head_dim;

@@ -95,11 +95,9 @@ class CpuBackend(PlainBackend):
 
     def _call(self, kernel: str, dtype: torch.dtype, *arguments: Tensor | int | float | None) -> None:
         """Kernels take contiguous tensors by address, and every other argument as a long or a double."""
-        getattr(self._kernels, kernel)(
-            *[
-                ctypes.c_double(value)
-                if type(value) is float
-                else ctypes.c_long(value.data_ptr() if isinstance(value, Tensor) else int(value or 0))
-                for value in (self._threads, dtype == torch.bfloat16, *arguments)
-            ]
-        )
+        function = getattr(self._kernels, kernel)
+        values = [value.data_ptr() if type(value) is Tensor else value or 0 for value in arguments]
+        if function.argtypes is None:
+            kinds = [ctypes.c_double if type(value) is float else ctypes.c_long for value in arguments]
+            function.argtypes = [ctypes.c_long, ctypes.c_long, *kinds]
+        function(self._threads, dtype == torch.bfloat16, *values)

@@ -16,6 +16,7 @@ FLAGS = (
     "-ffp-contract=fast",
     "-fno-math-errno",
     "-fopenmp",
+    "-w",
     "-fPIC",
 )
 

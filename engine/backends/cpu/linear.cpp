@@ -16,8 +16,10 @@ void multiply_panel(const float* x, const W* panel, const float* bias, float* ou
     Floats tile[height][2];
     for (auto& row : tile) load_pair(bias, row[0], row[1]);
     const float* a = x + long(first) * inputs;
-    if (first == 0) multiply_tile<height, true>(tile, a, inputs, 1, panel, inputs, upcoming);
-    else multiply_tile<height>(tile, a, inputs, 1, panel, inputs);
+    if (first == 0)
+      multiply_tile<height, true>(tile, a, inputs, 1, panel, inputs, upcoming);
+    else
+      multiply_tile<height>(tile, a, inputs, 1, panel, inputs);
 #pragma GCC unroll 16
     for (int i = 0; i < height.value; i++) {
       float edge[TILE_COLUMNS], *row = out + (first + i) * outputs, *to = columns < TILE_COLUMNS ? edge : row;
@@ -39,7 +41,8 @@ extern "C" void linear(long threads, long weights_are_bfloat, const float* x, co
   long block_rows = ((rows + blocks - 1) / blocks + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
   long panels = (outputs + TILE_COLUMNS - 1) / TILE_COLUMNS;
   with_type(weights_are_bfloat, [&](auto type) {
-#pragma omp parallel for collapse(2) schedule(guided) num_threads(threads) if (worth_threads(rows * inputs * outputs))
+#pragma omp parallel for collapse(2) schedule(guided) \
+    num_threads(threads) if (worth_threads(rows * inputs * outputs))
     for (long first = 0; first < rows; first += block_rows)
       for (long panel = 0; panel < panels; panel++) {
         long column = panel * TILE_COLUMNS;

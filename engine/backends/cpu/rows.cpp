@@ -9,7 +9,8 @@ namespace {
 
 constexpr long ELEMENT_COST = 16;  // of a pass over memory, in a matrix product's multiplications
 
-template <class T> INLINE float inverse_rms(const T* row, long size, float eps) {
+template <class T>
+INLINE float inverse_rms(const T* row, long size, float eps) {
   Floats squares = {};
   for (long at = 0; at < size; at += LANES) squares += load(row + at) * load(row + at);
   return 1 / std::sqrt(sum(squares) / size + eps);
@@ -69,14 +70,15 @@ void row_candidates(const T* logits, long vocab, long count, int* ids, float* lo
 
 }  // namespace
 
-extern "C" void add_norm(long threads, long is_bfloat, const void* update, void* residual, const float* weight,
-                         void* out, long tokens, long width, double eps) {
+extern "C" void add_norm(long threads, long is_bfloat, const void* update, void* residual,
+                         const float* weight, void* out, long tokens, long width, double eps) {
   with_type(is_bfloat, [&](auto type) {
     using T = ELEMENT(type);
 #pragma omp parallel for num_threads(threads) if (worth_threads(ELEMENT_COST * tokens * width))
     for (long start = 0; start < tokens * width; start += width) {
       T* row = (T*)residual + start;
-      for (long at = 0; at < width; at += LANES) store(row + at, load(row + at) + load((T*)update + start + at));
+      for (long at = 0; at < width; at += LANES)
+        store(row + at, load(row + at) + load((T*)update + start + at));
       const float scale = inverse_rms(row, width, eps);
       for (long at = 0; at < width; at += LANES)
         store((T*)out + start + at, load(row + at) * scale * load(weight + at));
@@ -111,8 +113,10 @@ extern "C" void rotate_and_store(long threads, long is_bfloat, const void* qkv, 
         rotate(in, norms, rotation, (T*)queries + (token * heads + head) * dim, dim, eps);
       for (long head = 0; head < 2 * kv_heads; head++, in += dim) {
         T* slot = (T*)cache + (head * slots + token_slots[token]) * dim;
-        if (head < kv_heads) rotate(in, norms ? norms + dim : nullptr, rotation, slot, dim, eps);
-        else memcpy(slot, in, dim * sizeof(T));
+        if (head < kv_heads)
+          rotate(in, norms ? norms + dim : nullptr, rotation, slot, dim, eps);
+        else
+          memcpy(slot, in, dim * sizeof(T));
       }
     }
   });

@@ -20,17 +20,30 @@ typedef float Four __attribute__((vector_size(16)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
-struct BFloat { uint16_t bits; };
+struct BFloat {
+  uint16_t bits;
+};
 
 #define INLINE static inline __attribute__((always_inline))
 
 // For fewer multiplications than this, waking the threads costs more than they save.
 INLINE bool worth_threads(long multiplications) { return multiplications > 250'000; }
 
-template <class V> INLINE V read(const void* from) { V v; memcpy(&v, from, sizeof v); return v; }
+template <class V>
+INLINE V read(const void* from) {
+  V v;
+  memcpy(&v, from, sizeof v);
+  return v;
+}
 INLINE Floats splat(float x) { return x - Floats{}; }
-template <class T> INLINE T larger(T a, T b) { return a > b ? a : b; }
-template <class T> INLINE T smaller(T a, T b) { return a < b ? a : b; }
+template <class T>
+INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+template <class T>
+INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const BFloat* from) {
@@ -43,7 +56,10 @@ INLINE void store(BFloat* to, Floats v) {  // rounds to nearest even
   memcpy(to, &halves, sizeof halves);
 }
 INLINE float scalar(float x) { return x; }
-INLINE float scalar(BFloat x) { uint32_t bits = uint32_t(x.bits) << 16; return read<float>(&bits); }
+INLINE float scalar(BFloat x) {
+  uint32_t bits = uint32_t(x.bits) << 16;
+  return read<float>(&bits);
+}
 
 INLINE Four quarter(Floats v, int at) { return Four{v[at], v[at + 1], v[at + 2], v[at + 3]}; }
 INLINE Four folded(Floats v) {
@@ -112,11 +128,15 @@ INLINE void multiply_tile(Floats (&tile)[ROWS][2], const float* a, long row_step
 }
 
 // Calls run(rows as a constant, first row) over `count` rows, in tiles of nearly equal height.
-template <int ROWS = TILE_ROWS, class F> INLINE void with_height(int height, int first, F&& run) {
-  if (height == ROWS) run(std::integral_constant<int, ROWS>(), first);
-  else if constexpr (ROWS > 1) with_height<ROWS - 1>(height, first, run);
+template <int ROWS = TILE_ROWS, class F>
+INLINE void with_height(int height, int first, F&& run) {
+  if (height == ROWS)
+    run(std::integral_constant<int, ROWS>(), first);
+  else if constexpr (ROWS > 1)
+    with_height<ROWS - 1>(height, first, run);
 }
-template <class F> INLINE void for_each_tile(int count, F&& run) {
+template <class F>
+INLINE void for_each_tile(int count, F&& run) {
   for (int first = 0, tiles = (count + TILE_ROWS - 1) / TILE_ROWS; tiles; tiles--) {
     int height = (count - first + tiles - 1) / tiles;
     with_height(height, first, run);
@@ -125,8 +145,11 @@ template <class F> INLINE void for_each_tile(int count, F&& run) {
 }
 
 // Calls run(a null pointer of the element type).
-template <class F> INLINE void with_type(long is_bfloat, F&& run) {
-  if (is_bfloat) run((BFloat*)nullptr);
-  else run((float*)nullptr);
+template <class F>
+INLINE void with_type(long is_bfloat, F&& run) {
+  if (is_bfloat)
+    run((BFloat*)nullptr);
+  else
+    run((float*)nullptr);
 }
 #define ELEMENT(pointer) std::remove_pointer_t<decltype(pointer)>
