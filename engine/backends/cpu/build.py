@@ -5,6 +5,7 @@ import hashlib
 import os
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,14 +22,14 @@ FLAGS = (
 )
 
 
-def load_kernels(target: str = "-march=native") -> ctypes.CDLL:
+def load_kernels(target: Sequence[str] = ("-march=native",)) -> ctypes.CDLL:
     """Raises NotImplementedError, with the cause, where they cannot be built."""
-    compiler = [os.environ.get("CXX", "c++"), target, *FLAGS]
+    compiler = [os.environ.get("CXX", "c++"), *FLAGS, *target]
     try:
         # The compiler's own macros name its version and every instruction set that it will use.
         macros = _run([*compiler, "-E", "-dM", "-x", "c++", os.devnull])
         sources = [path.read_bytes() for path in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")])]
-        digest = hashlib.sha256(b"".join([*sorted(macros.split(b"\n")), *sources, repr(FLAGS).encode()]))
+        digest = hashlib.sha256(b"".join([*sorted(macros.split(b"\n")), *sources, repr(compiler).encode()]))
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "inferlab"
         library = folder / f"kernels-{digest.hexdigest()[:16]}.so"
         if not library.exists():

@@ -12,12 +12,15 @@ from support.core import answer, prompt_of, small_engine
 from support.kernels import BATCHES, HEAD_LAYOUTS, Twins, shape_with
 
 # Plain x86-64 has four lanes, as Arm's NEON does. The macro makes the compiler emulate sixteen.
-TARGETS = ["-march=native", *(["-march=x86-64", "-D__AVX512F__"] if platform.machine() == "x86_64" else [])]
+TARGETS = [
+    "-march=native",
+    *(["-march=x86-64", "-D__AVX512F__ -O0"] if platform.machine() == "x86_64" else []),
+]
 
 
 @pytest.fixture(scope="module", params=TARGETS)
 def kernels(request):
-    return load_kernels(request.param)
+    return load_kernels(request.param.split())
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
