@@ -80,8 +80,8 @@ class ExperimentSource(FileConfigSource):
             result = super().load_config(name)
         except (YAMLError, OSError, UnicodeError) as error:
             raise ConfigError(f"the experiment {name} in {self.path} cannot be read: {error}") from error
-        if not OmegaConf.is_dict(result.config):
-            raise ConfigError(f"the experiment {name} in {self.path} must hold keys and values, not a list")
+        if not OmegaConf.is_dict(result.config) or not result.config:
+            raise ConfigError(f"the experiment {name} in {self.path} must hold keys and values")
         result.header["package"] = "_global_"
         return result
 

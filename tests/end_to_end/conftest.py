@@ -14,6 +14,12 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def no_charts(monkeypatch):
+    """They take a second a sweep. The summaries' own tests draw them, as do runs in another process."""
+    monkeypatch.setattr("inferlab.results.report.draw_sections", lambda sweep: [])
+
+
 @pytest.fixture
 def small(empty_folder):
     """Overrides for three short requests, with results in ./out and no MLflow."""

@@ -150,6 +150,7 @@ def test_a_path_needs_no_quotes(path):
         ("baseline={beamwidth:1}", None, "Did you mean request.beam_width?"),
         ("oops", None, "Write KEY=VALUE"),
         ("+experiment=mine", "a: [", 'mine.yaml", line 1'),
+        ("+experiment=mine", "", "must hold keys and values"),
         ("+experiment=mine", "engine: remote", "- override /engine: NAME"),
         ("+experiment=mine", "defaults: [{engine: remote}]", "- override /engine: NAME"),
         ("+experiment=mine case=thiers", CASES, "Did you mean theirs?"),

@@ -1,6 +1,8 @@
 import csv
 from html.parser import HTMLParser
 
+import pytest
+
 import inferlab
 from inferlab.cli import main
 from inferlab.results.folder import read_sweep
@@ -58,6 +60,18 @@ def test_users_text_stays_text(tmp_path, capsys):
     assert "<script>" not in markdown
     assert "\\[red\\]\\|" in markdown
     assert "[red]|?[2J" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("unmeasured", ["p0", "p*"])
+def test_the_report_shows_points_that_have_no_result(tmp_path, unmeasured):
+    write_sweep(tmp_path, [({"width": width}, {"mean_e2el_ms": [1.0]}) for width in (1, 2, 3)])
+    for result in tmp_path.glob(f"{unmeasured}/0/result.json"):
+        result.unlink()
+    (tmp_path / "p0/0/failure.json").write_text('{"config": {}, "cause": "it broke"}')
+    assert main(["report", str(tmp_path)]) == 0
+    page = Page(tmp_path / "report.html")
+    assert "it broke (width=1)" in page.text
+    assert ("svg" in page.tags, "2 not run" in page.text) == (unmeasured == "p0", unmeasured == "p*")
 
 
 def test_the_report_is_one_file_with_the_table_first_and_few_charts_however_many_points(tmp_path):

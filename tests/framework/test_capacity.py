@@ -1,0 +1,46 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from inferlab import ConfigError
+from inferlab.config.options import CapacityOptions
+from inferlab.results.folder import PointResults, Result
+from inferlab.sweep.capacity import search_capacity
+from inferlab.verdict import Finding, Verdict
+
+
+def search(service_rate, limits=None, errors_above=1e9):
+    """Against an M/M/1 queue, whose mean latency is 1 / (service rate - arrival rate)."""
+    tried = []
+
+    def launch(batch):
+        tried.append(rate := float(batch[0][0].removeprefix("load.rate=")))
+        reasons = [Finding("errors", "some failed")] if rate > errors_above else []
+        metrics = {"mean_e2el_ms": 1000 / max(service_rate - rate, 1e-3)}
+        result = Result(config={}, environment={}, metrics=metrics, verdict=Verdict(not reasons, reasons, []))
+        return [PointResults(Path("point"), {"load.rate": rate}, {0: result}, {})]
+
+    return search_capacity(CapacityOptions(limits or {"mean_e2el_ms": 500}), [], launch), tried
+
+
+@pytest.mark.parametrize("service_rate", [2.5, 7, 42, 200])
+def test_seven_points_find_the_rate_to_within_a_tenth(service_rate):
+    finding, tried = search(service_rate)
+    found = float(re.match(r"Capacity: ([\d.]+) requests/s", finding)[1])
+    assert (service_rate - 2) / 1.1 <= found <= service_rate - 2
+    assert len(tried) == 7
+
+
+def test_it_says_when_the_answer_lies_outside_the_range():
+    assert "Lower capacity.min_rate" in search(2.1)[0]
+    assert "Raise capacity.max_rate" in search(1000)[0]
+
+
+def test_a_rate_with_failed_requests_is_too_high():
+    assert re.match(r"Capacity: 9\.\d+ requests/s.*invalid \(errors\)", search(1000, errors_above=10)[0])
+
+
+def test_a_limit_on_no_metric_is_an_error():
+    with pytest.raises(ConfigError, match="Did you mean mean_e2el_ms"):
+        search(10, {"mean_e2e_ms": 500})
