@@ -10,7 +10,7 @@ test: lint
 	$(BIN)/pytest
 
 # mypy and the import rules cannot follow setuptools' package-dir, so they read a copy laid out as installed.
-lint: .venv/installed
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && \
@@ -30,5 +30,9 @@ test-gpu:
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -11,6 +11,15 @@ dataset:
 load:
   concurrency: 16
 
+# One key sets the number type of both engines and of the floor. With AVX-512 bf16, bfloat16 is faster.
+metric:
+  efficiency:
+    dtype: float32
+engine:
+  dtype: ${metric.efficiency.dtype}
+  flags:
+    dtype: ${metric.efficiency.dtype}
+
 cases:
   width_20: {request.beam_width: 20}
   width_60: {request.beam_width: 60}

@@ -57,6 +57,13 @@ class Composer:
         for key, values in (self.hydra.sweeper.get("params") or {}).items():
             text = ",".join(map(json.dumps, values)) if OmegaConf.is_list(values) else values
             self._add(parse(f"{key}={text}", self.loader), typed=False)
+        # An experiment may set options for each of the plugins that it sweeps.
+        self._swept_plugins = [
+            f"{kind}={name}"
+            for kind in SINGLE_KINDS
+            if kind in self.axes
+            for name in self.axes[kind].sweep_string_iterator()
+        ]
         for override in typed:
             if not _is_for_hydra(override):
                 self._add(override, typed=True)
@@ -169,7 +176,8 @@ class Composer:
         """The keys that only a displaced plugin has, each with the reason to give."""
         experiment = self._compose(())
         stale: dict[str, str] = {}
-        for earlier in [experiment, *(self._compose((setting.choice,)) for setting in choices)]:
+        others = [*self._swept_plugins, *(setting.choice for setting in choices)]
+        for earlier in [experiment, *(self._compose((choice,)) for choice in others)]:
             for kind in SINGLE_KINDS:
                 name = config[kind][NAME_KEY]
                 lost = self.catalog.options(kind, earlier[kind][NAME_KEY]) - self.catalog.options(kind, name)

@@ -94,6 +94,11 @@ def test_a_swap_drops_what_a_case_set():
     assert "dropped the experiment's dataset.input_len: dataset=prompts has no such option" in notes
 
 
+def test_an_experiment_sets_options_for_each_plugin_that_it_sweeps():
+    _, (ours, theirs), _ = compose("+experiment=peers", "case=greedy_1", "metric.efficiency.dtype=bfloat16")
+    assert (ours.engine.dtype, theirs.engine.flags["dtype"]) == ("bfloat16", "bfloat16")
+
+
 def test_a_swap_drops_a_swept_key_too():
     experiment = "hydra: {sweeper: {params: {engine.prefix_caching: 'true,false'}}}"
     swept, _, notes = compose("engine=transformers", experiment=experiment)

@@ -46,8 +46,8 @@ def test_the_peaks_are_measured_and_the_sizes_are_the_models(tiny_model):
     numbers, notes = measured(
         [record(1000, 1)], Handle(tiny_model, facts={"device": "cpu", "dtype": "float32"})
     )
-    layer_weights = 2 * (2 * 64 * 64 + 2 * 64 * 32 + 3 * 64 * 96)
-    operations = 2 * layer_weights * 1000 + 4 * 2 * 64 * 1000**2 / 2
+    layer_weights = 2 * (2 * 64 * 128 + 2 * 64 * 64 + 3 * 64 * 96)
+    operations = 2 * layer_weights * 1000 + 4 * 2 * 128 * 1000**2 / 2
     assert numbers["floor_s"] == pytest.approx(operations / (numbers["peak_gflop_per_s"] * 1e9))
     assert notes == []
 

@@ -26,7 +26,7 @@ TINY = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 16,
+    "head_dim": 32,  # the least that the kernels take at every vector width
     "vocab_size": 512,
     "max_position_embeddings": 1024,
     "initializer_range": 0.2,  # wide enough that rounding seldom decides between two tokens

@@ -31,8 +31,8 @@ def triton_kernels(monkeypatch):
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """A tiny Qwen3 whose head size suits every backend's kernels."""
-    return write_model(tmp_path_factory.mktemp("tiny-qwen3"), "qwen3", head_dim=32)
+    """A tiny Qwen3, whose head norms the kernels fuse too."""
+    return write_model(tmp_path_factory.mktemp("tiny-qwen3"), "qwen3")
 
 
 @pytest.fixture(scope="session")

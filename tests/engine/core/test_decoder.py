@@ -38,7 +38,7 @@ def all_logprobs(engine, prompt, generated=4):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_agree_with_transformers(tmp_path, variant, kernels):
     model_type, shape = VARIANTS[variant]
-    model = write_model(tmp_path, model_type, head_dim=32, **shape)
+    model = write_model(tmp_path, model_type, **shape)
     engine = small_engine(model, kernels=kernels, max_prefill_tokens=23)
     assert engine.setup.backend == {"auto": "cpu", "plain": "plain"}[kernels]
     tokens, found = all_logprobs(engine, prompt_of(50))
@@ -126,7 +126,7 @@ def test_options_that_cannot_be_met_name_the_setting(model, options, message):
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
 def test_a_model_that_gives_nan_still_ends_its_jobs(tmp_path, kernels):
-    path = Path(write_model(tmp_path, head_dim=32)) / "model.safetensors"
+    path = Path(write_model(tmp_path)) / "model.safetensors"
     tensors = load_file(path)
     save_file(tensors | {"model.norm.weight": torch.full((64,), torch.nan)}, path)
     jobs = Job(0, [5], 3, Beams(), n=3), Job(1, [5], 3, Sampling(temperature=1.0, top_p=0.5))
