@@ -9,7 +9,7 @@ from typing import Any
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten, suggestion
 from inferlab.errors import ConfigError
-from inferlab.results.folder import PointResults, SweepResults, read_any, show
+from inferlab.results.folder import INDEX, PointResults, SweepResults, read_any, show
 from inferlab.results.intervals import Ratio, ratio
 from inferlab.results.table import ABSENT, Table, figure, ratio_text
 from inferlab.results.terminal import print_table, say
@@ -52,14 +52,20 @@ def compare(path_a: Path, path_b: Path, named: Sequence[str], fail_if_worse: flo
         for remark in _remarks(pair):
             say(remark)
     say("")
-    for side, sweep in (("A", a), ("B", b)):
-        for point in sweep.points:
-            if not any(point is pair.a or point is pair.b for pair in pairs):
-                say(f"warning: only {side} has {point.label}")
+    only_a, only_b = (
+        [point for point in sweep.points if not any(point is pair.a or point is pair.b for pair in pairs)]
+        for sweep in (a, b)
+    )
+    for side, points in (("A", only_a), ("B", only_b)):
+        for point in points:
+            say(f"warning: only {side} has {point.label}")
     say(f"With 95% confidence all intervals hold at once (comparisons: {comparisons}).")
     if fail_if_worse is None:
         return 0
-    return _gate(pairs, metrics if named else GATE_METRICS, fail_if_worse, all_directed="all" not in named)
+    # Naming one point's folder as B asks about that point alone.
+    lacking = only_a if (path_b / INDEX).exists() else []
+    gated = metrics if named else GATE_METRICS
+    return _gate(pairs, lacking, gated, fail_if_worse, all_directed="all" not in named)
 
 
 def pair_points(a: SweepResults, b: SweepResults) -> list[Pair]:
@@ -156,16 +162,25 @@ def _outputs(pair: Pair) -> str:
     return f"Outputs: identical in the {len(both)} requests that both answered"
 
 
-def _gate(pairs: list[Pair], metrics: Sequence[str], percent: float, *, all_directed: bool) -> int:
-    """1 if a whole interval lies past the limit, or if B lacks a result that A has."""
+def _gate(
+    pairs: list[Pair],
+    lacking: list[PointResults],
+    metrics: Sequence[str],
+    percent: float,
+    *,
+    all_directed: bool,
+) -> int:
+    """1 if a whole interval lies past the limit, or if B lacks a result, or a valid one, that A has."""
     if all_directed and (unclear := [metric for metric in metrics if not _direction(metric)]):
         raise ConfigError(f"--fail-if-worse cannot tell from its name whether more {unclear[0]} is better")
     checks = [(pair, metric) for pair in pairs for metric in pair.shared(metrics) if _direction(metric)]
     faults = [
         f"{pair.label}: B {pair.b.status}"
         for pair in pairs
-        if pair.a.results and (pair.b.failures or not pair.b.results)
+        if pair.a.results
+        and (pair.b.failures or not pair.b.results or (pair.b.reasons and not pair.a.reasons))
     ]
+    faults += [f"{point.label}: B lacks it" for point in lacking if point.results]
     blind = not checks
     for pair, metric in checks:
         blind |= min(len(pair.a.values(metric)), len(pair.b.values(metric))) < 2

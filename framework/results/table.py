@@ -138,8 +138,10 @@ def figure(value: float | None, like: float | None = None) -> str:
 
 
 def ratio_text(gain: Ratio) -> str:
-    span = f" ({gain.interval[0]:.2f} to {min(gain.interval[1], 999):.2f})" if gain.interval else ""
-    return f"{gain.value:.2f}x{span}"
+    if gain.interval is None:
+        return f"{gain.value:.2f}x"
+    low, high = gain.interval
+    return f"{gain.value:.2f}x ({low:.2f} to {'>999' if high > 999 else f'{high:.2f}'})"
 
 
 def _baseline_of(sweep: SweepResults, point: PointResults) -> PointResults | None:

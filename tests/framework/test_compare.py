@@ -117,6 +117,21 @@ def test_the_gate_fails_if_b_lacks_a_result(tmp_path):
     assert main(["compare", a, b, "--fail-if-worse", "5"]) == 1
 
 
+def test_the_gate_fails_if_b_lacks_a_point_but_not_if_one_point_is_named(tmp_path):
+    a, b = sweep(tmp_path / "a", {4: 100, 8: 100}), sweep(tmp_path / "b", {4: 100})
+    assert main(["compare", a, b, "--fail-if-worse", "5"]) == 1
+    assert main(["compare", a, f"{b}/p0", "--fail-if-worse", "5"]) == 0
+    assert main(["compare", b, a, "--fail-if-worse", "5"]) == 0
+
+
+def test_the_gate_fails_if_only_b_is_invalid(tmp_path):
+    a, b = sweep(tmp_path / "a", {4: 100}), sweep(tmp_path / "b", {4: 50})
+    path = tmp_path / "b/p0/1/result.json"
+    verdict = {"valid": False, "reasons": [{"code": "short_output", "message": "short"}], "notes": []}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"verdict": verdict}))
+    assert main(["compare", a, b, "--fail-if-worse", "5"]) == 1
+
+
 @pytest.mark.parametrize("content", ["{", json.dumps({"format": 2})])
 def test_a_damaged_folder_gets_a_message(tmp_path, capsys, content):
     a = sweep(tmp_path / "a", {4: 100})
