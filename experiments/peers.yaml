@@ -30,7 +30,7 @@ cases:
 hydra:
   sweeper:
     params:
-      engine: builtin,vllm
+      engine: vllm,builtin  # vLLM first, so that its absence stops the run at once
 
 baseline:
   engine: vllm

@@ -48,6 +48,8 @@ class Catalog:
     def unknown(self, group: str, name: str, choices: list[str]) -> str:
         """The message for a choice that nothing offers."""
         message = f"there is no {group} '{name}'.{suggestion(name, choices)}"
+        if group == "experiment" and Path("experiments", f"{name}.yml").exists():
+            return f"experiments/{name}.yml must be named {name}.yaml"
         return "\n".join([f"{message} The choices: {', '.join(sorted(choices))}.", *self.broken])
 
     def problems(self) -> list[str]:

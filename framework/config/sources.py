@@ -2,6 +2,7 @@
 
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -82,6 +83,11 @@ class ExperimentSource(FileConfigSource):
             raise ConfigError(f"the experiment {name} in {self.path} cannot be read: {error}") from error
         if not OmegaConf.is_dict(result.config) or not result.config:
             raise ConfigError(f"the experiment {name} in {self.path} must hold keys and values")
+        # `request.n: 4` is how cases and grids spell a key, so it works at the top too.
+        keys: Any = OmegaConf.to_container(result.config)
+        result.config = OmegaConf.create()
+        for key, value in keys.items():
+            OmegaConf.update(result.config, str(key), value)
         result.header["package"] = "_global_"
         return result
 

@@ -95,8 +95,21 @@ def test_a_swap_drops_what_a_case_set():
 
 
 def test_an_experiment_sets_options_for_each_plugin_that_it_sweeps():
-    _, (ours, theirs), _ = compose("+experiment=peers", "case=greedy_1", "metric.efficiency.dtype=bfloat16")
+    _, (theirs, ours), _ = compose("+experiment=peers", "case=greedy_1", "metric.efficiency.dtype=bfloat16")
     assert (ours.engine.dtype, theirs.engine.flags["dtype"]) == ("bfloat16", "bfloat16")
+
+
+def test_an_experiment_may_spell_a_key_with_dots():
+    _, (point,), _ = compose(
+        experiment="request.beam_width: 4\nrequest: {top_p: 0.5}\nseed: ${request.beam_width}"
+    )
+    assert (point.request.beam_width, point.request.top_p, point.seed) == (4, 0.5, 4)
+
+
+def test_an_experiment_saved_as_yml_is_named_as_the_cause():
+    Path("experiments/other.yml").write_text("seed: 1")
+    with pytest.raises(ConfigError, match=r"must be named other\.yaml"):
+        compose("+experiment=other")
 
 
 def test_a_swap_drops_a_swept_key_too():
