@@ -22,11 +22,12 @@ from inferlab.engine.model.shape import read_config, saved_dtype, shape_of
 # Rows, inputs and outputs of products that suit each kind of device.
 PRODUCTS = {"cpu": [(96, 512, 4096), (1536, 1024, 2048)], "cuda": [(8192, 4096, 8192)]}
 READ_BYTES = 2**30  # far more than any cache holds
-TRY_S = 0.4
+TRY_S = 0.25
+ROUNDS = 4  # spread over seconds, as a shared machine's speed comes and goes
 
 
 def measure(model: str, device_name: str, dtype_name: str) -> dict[str, float]:
-    """Each peak is the best of PyTorch's libraries and our own kernels, so that no engine can pass it."""
+    """Each peak is the best of PyTorch's libraries and our own kernels, at their best moment."""
     device = choose_device(device_name)
     dtype = choose_dtype(dtype_name, device)
     config = read_config(locate(model, with_weights=False))
@@ -34,8 +35,9 @@ def measure(model: str, device_name: str, dtype_name: str) -> dict[str, float]:
     tuned, _ = choose_backend("auto", shape, device, dtype)
     backends = [PlainBackend(shape, device, dtype), tuned]
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    products = PRODUCTS[device.type] * ROUNDS
     return {
-        "operations_per_s": max(_matrix_rate(b, *size) for b in backends for size in PRODUCTS[device.type]),
+        "operations_per_s": max(_matrix_rate(backend, *size) for size in products for backend in backends),
         "bytes_per_s": _read_rate(tuned),
         "layer_weights": shape.layers * shape.width * (2 * queries + 2 * keys + 3 * shape.feed_forward),
         "head_weights": shape.vocab_size * shape.width,

@@ -60,6 +60,8 @@ class Efficiency:
             return {}
         busy_s, most_at_once = _in_flight(records)
         floor = floor_s(records, most_at_once, limits)
+        if floor > busy_s:
+            run.note("efficiency is over 1, so the machine was slower when its peaks were measured")
         return {
             "efficiency": floor / busy_s,
             "floor_s": floor,

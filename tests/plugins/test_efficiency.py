@@ -42,6 +42,14 @@ def test_time_with_nothing_in_flight_is_not_held_against_the_engine():
     assert Efficiency().measure(run)["efficiency"] == pytest.approx(1.48 / 3, abs=0.005)
 
 
+def test_an_efficiency_over_one_is_flagged():
+    notes = []
+    Efficiency().measure(
+        Run([record(512, 32, 60)] * 4, RequestOptions(), Handle("model"), notes.append, SMOLLM)
+    )
+    assert "over 1" in notes[0]
+
+
 def test_the_peaks_are_measured_and_the_sizes_are_the_models(tiny_model):
     numbers, notes = measured(
         [record(1000, 1)], Handle(tiny_model, facts={"device": "cpu", "dtype": "float32"})
