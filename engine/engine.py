@@ -67,22 +67,24 @@ class Engine:
             self._units.pop(job_id, None)
 
     def check(self, job: Job) -> None:
-        width = job.n if isinstance(job.search, Beams) else 1
-        if width > self._max_rows:
+        width = job.n if isinstance(job.search, Beams) else None
+        if width and width > self._max_rows:
             raise RequestError(f"n is {width}, but this engine's max_batch_rows is {self._max_rows}", "n")
         if job.max_tokens > self.room(len(job.prompt), width):
             raise RequestError(
                 f"{len(job.prompt)} prompt tokens and max_tokens {job.max_tokens}"
-                + (f" for each of {width} beams" if width > 1 else "")
+                + (f" for each of {width} beams" if width else "")
                 + f" do not fit: the context is {self.setup.context_len} tokens and the cache holds "
                 f"{self._pool.total * PAGE_TOKENS}. Ask for less, or raise the engine's cache_gb.",
                 "max_tokens",
             )
 
-    def room(self, prompt_len: int, width: int) -> int:
-        spare_pages = self._pool.total - pages_for(prompt_len)
-        # The last token picked is never stored.
-        in_cache = spare_pages * PAGE_TOKENS // width + 1 if spare_pages >= 0 else -1
+    def room(self, prompt_len: int, width: int | None) -> int:
+        # A sample goes on in the prompt's last page, and beams do not. The last pick is never stored.
+        spare = self._pool.total * PAGE_TOKENS - (
+            pages_for(prompt_len) * PAGE_TOKENS if width else prompt_len
+        )
+        in_cache = spare // (width or 1) + 1 if spare >= 0 else -1
         return min(self.setup.context_len - prompt_len, in_cache)
 
     def busy(self) -> bool:

@@ -103,7 +103,7 @@ class Generation:
         max_tokens = params.output_limit
         if max_tokens is None:
             max_tokens = max(
-                1, self._parts.loop.core.room(prompt_len, params.n if params.use_beam_search else 1)
+                1, self._parts.loop.core.room(prompt_len, params.n if params.use_beam_search else None)
             )
         if prompt_len + max_tokens > context_len:
             prompt_param = "prompt" if isinstance(params, CompletionParams) else "messages"

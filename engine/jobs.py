@@ -104,7 +104,7 @@ class Stats:
     cached_pages: int = 0  # held by no request, and kept for reuse
     preemptions: int = 0
     steps: int = 0
-    model_s: float = 0.0  # time in model steps; on a GPU, the time that it was busy, by CUDA events
+    model_s: float = 0.0  # time in model steps; on a GPU, by CUDA events
 
 
 class Core(Protocol):
@@ -115,8 +115,8 @@ class Core(Protocol):
     def check(self, job: Job) -> None:
         """Raise RequestError if the job could never run here."""
 
-    def room(self, prompt_len: int, width: int) -> int:
-        """The largest `max_tokens` that fits the context and the cache; `width` is 1 but for beams."""
+    def room(self, prompt_len: int, width: int | None) -> int:
+        """The largest `max_tokens` that fits the context and the cache; `width` is None but for beams."""
 
     def add(self, job: Job) -> None: ...
 

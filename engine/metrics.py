@@ -39,7 +39,7 @@ class Metrics:
             ("prefix_cache_hits", "Prompt tokens that came from the prefix cache", totals.cached_tokens),
             ("num_preemptions", "Times that a request gave up its pages", stats.preemptions),
             ("steps", "Model steps", stats.steps),
-            ("model_seconds", "Time in model steps; on a GPU, the time that it was busy", stats.model_s),
+            ("model_seconds", "Time in model steps; on a GPU, by CUDA events", stats.model_s),
             ("detokenize_seconds", "Time spent turning ids into text", totals.detokenize_s + totals.screen_s),
         ):
             yield CounterMetricFamily(f"inferlab:{name}", meaning, value=value)

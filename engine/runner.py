@@ -48,7 +48,7 @@ class Runner:
         self._caches = [torch.zeros(size, dtype=backend.dtype, device=device) for _ in range(shape.layers)]
         self._seats = Seats(max_rows, shape.context_len, device)
         self._sampler = Sampler(self._seats)
-        self._selector = BeamSelector(backend, self._seats)
+        self._selector = BeamSelector(backend, decoder.head, self._seats)
         # Every step's input goes to this one buffer, because a graph replays on fixed addresses.
         length = buffer_length(bucket_of(max_tokens), max_rows * pages_for(shape.context_len))
         self._buffer = torch.empty(length, dtype=torch.int32, device=device)
@@ -70,11 +70,11 @@ class Runner:
             if piece.unit.scores_prompt and not piece.from_seats
         ]
         if rows:
-            logits = self._decoder.head(hidden.index_select(0, upload(rows, self._backend.device)))
+            hidden = hidden.index_select(0, upload(rows, self._backend.device))
             if samples:
-                deliveries.append(self._sampler.launch(logits[: len(samples)], samples))
+                deliveries.append(self._sampler.launch(self._decoder.head(hidden[: len(samples)]), samples))
             if searches:
-                deliveries.append(self._selector.launch(logits[len(samples) :], searches, clock))
+                deliveries.append(self._selector.launch(hidden[len(samples) :], searches, clock))
         clock.mark()
         return Step(pieces, clock, deliveries)
 

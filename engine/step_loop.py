@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -89,7 +90,10 @@ class StepLoop:
         self._commands.put(stop)
         self._thread.join()
         self._core = None
-        gc.collect()  # the next engine sizes its cache from the memory that is free
+        # The next engine, here or in another process, sizes its cache from the memory that is free.
+        gc.collect()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
 
     def _run(self, build: Callable[[], Core], built: Future[Core]) -> None:
         try:

@@ -22,5 +22,7 @@ hydra:
       request.beam_width: 20,60
       request.detokenize_candidates: true,false
 
+columns: [gpu_sm_share]
+
 baseline:
   request.detokenize_candidates: true

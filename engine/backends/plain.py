@@ -31,6 +31,7 @@ class Candidates:
 class PlainBackend:
     name = "plain"
     tile_tokens = 256
+    logit_rows = 120  # beams whose logits are held at once, so that their memory does not grow with the width
     # Whether no operation waits for the device, so that steps can be queued ahead and replayed as graphs.
     queues_ahead = False
 

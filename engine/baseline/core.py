@@ -51,8 +51,8 @@ class TransformersCore:
                 "max_tokens",
             )
 
-    def room(self, prompt_len: int, width: int) -> int:
-        return min(self.setup.context_len, self._cache_tokens // width) - prompt_len
+    def room(self, prompt_len: int, width: int | None) -> int:
+        return min(self.setup.context_len, self._cache_tokens // (width or 1)) - prompt_len
 
     def add(self, job: Job) -> None:
         self._waiting[job.id] = job

@@ -37,13 +37,13 @@ def checkpoint_weights(folder: Path, device: torch.device) -> Weights:
     return load
 
 
-def random_weights(device: torch.device, dtype: torch.dtype) -> Weights:
+def random_weights(device: torch.device, dtype: torch.dtype, std: float = 0.02) -> Weights:
     """Weights as a model has them before training, the same ones at every start."""
     generator = torch.Generator(device).manual_seed(0)
 
     def draw(name: str, size: tuple[int, ...]) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(size, dtype=dtype, device=device)
-        return (0.02 * torch.randn(size, generator=generator, device=device)).to(dtype)
+        return (std * torch.randn(size, generator=generator, device=device)).to(dtype)
 
     return draw

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from inferlab.engine.backends.clock import StepClock
-from inferlab.engine.backends.plain import SEARCH_FIELDS, Candidates, PlainBackend
+from inferlab.engine.backends.plain import SEARCH_FIELDS, Candidates, Linear, PlainBackend
 from inferlab.engine.backends.transfer import download, upload, upload_together
 from inferlab.engine.jobs import Logprob, Update
 from inferlab.engine.search.beam import BeamSearch, BeamStep
@@ -22,19 +22,20 @@ class Contest:
     """One search's part of a selection."""
 
     search: BeamSearch
-    rows: slice  # of the logits
+    rows: slice  # of the hidden states
     picks: slice
     screened: NDArray[np.bool_] | None = None
     read_alternatives: Callable[[], list[Logprob]] | None = None
 
 
 class BeamSelector:
-    def __init__(self, backend: PlainBackend, seats: Seats) -> None:
+    def __init__(self, backend: PlainBackend, head: Linear, seats: Seats) -> None:
         self._backend = backend
+        self._head = head
         self._seats = seats
 
     def launch(
-        self, logits: Tensor, searches: list[BeamSearch], clock: StepClock
+        self, hidden: Tensor, searches: list[BeamSearch], clock: StepClock
     ) -> Callable[[], list[Update]]:
         """Seat the next beams. Call the result once the step is done."""
         backend, seats = self._backend, self._seats
@@ -42,7 +43,7 @@ class BeamSelector:
         counts, row_seats, pick_seats, table, end_ids = upload_together(indices, backend.device)
         most = max(indices[0])
 
-        candidates = backend.candidates(logits, counts, most)
+        candidates = self._candidates(hidden, counts, most)
         ids, logprobs = download(candidates.ids), download(candidates.logprobs)
         if any(search.beams.screen for search in searches):
             with clock.paused():
@@ -56,7 +57,7 @@ class BeamSelector:
 
         for contest in contests:
             if (count := contest.search.job.logprobs) is not None:
-                rows = logits[contest.rows]
+                rows = self._head(hidden[contest.rows])
                 contest.read_alternatives = report(rows, candidates.ids[contest.rows, 0], [count] * len(rows))
         results = [ids, logprobs, download(places), download(sums)]
         return lambda: [update for contest in contests for update in _deliver(contest, *results)]
@@ -78,6 +79,18 @@ class BeamSelector:
             pick_seats += search.seats
             end_ids += search.job.end_ids
         return contests, [counts, row_seats, pick_seats, table, end_ids]
+
+    def _candidates(self, hidden: Tensor, counts: Tensor, most: int) -> Candidates:
+        size = self._backend.logit_rows
+        parts = [
+            self._backend.candidates(self._head(rows), wanted, most)
+            for rows, wanted in zip(hidden.split(size), counts.split(size), strict=True)
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return Candidates(
+            torch.cat([part.ids for part in parts]), torch.cat([part.logprobs for part in parts])
+        )
 
     def _screen(
         self, contests: list[Contest], candidates: Candidates, ids: Tensor, logprobs: Tensor

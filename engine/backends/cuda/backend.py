@@ -18,6 +18,7 @@ SUMMARY_CHUNKS = 128
 class CudaBackend(PlainBackend):
     name = "triton"
     queues_ahead = True
+    logit_rows = 1024
 
     def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(shape, device, dtype)

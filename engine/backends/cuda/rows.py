@@ -25,7 +25,7 @@ def add_norm(
 
 @triton.jit
 def gate(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    token = tl.program_id(0)
+    token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < SIZE
     x = tl.load(gate_up + token * 2 * SIZE + columns, inside).to(tl.float32)
@@ -50,7 +50,7 @@ def rotate_and_store(
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
     """A token's query, key and value heads are the rows of one block."""
-    token = tl.program_id(0)
+    token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     half = tl.arange(0, DIM // 2)[None, :]
     inside = head < HEADS + 2 * KV_HEADS

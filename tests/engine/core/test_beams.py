@@ -35,6 +35,11 @@ def test_stopping_early_gives_the_answer_of_the_whole_search(engine, reference, 
     assert length_penalty > 0 or engine.stats().steps - steps < 20
 
 
+def test_a_search_wider_than_one_block_of_logits_follows_the_rules(engine, reference):
+    job = Job(0, prompt_of(4), 3, Beams(), 130, COMMON_ENDS)
+    assert_like_reference(answer(engine, job)[0], reference.beams(job))
+
+
 def test_an_ignored_end_token_in_the_last_place_adds_no_length(engine, reference):
     job = Job(0, prompt_of(3), 2, Beams(model_end_ids=frozenset(range(0, 512, 2))), 12)
     assert_like_reference(answer(engine, job)[0], reference.beams(job))

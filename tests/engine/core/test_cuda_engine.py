@@ -72,6 +72,7 @@ def skip_kernels(monkeypatch):
 @without_gpu
 def test_the_interpreted_backend_gives_the_cpus_answers(model, monkeypatch):
     expected = answer(small_engine(model), *MIXED_JOBS)
+    monkeypatch.setattr("inferlab.engine.trial.LONG_PROMPT", 40)  # the interpreter is slow
     engine = engine_on_cuda_backend(model, monkeypatch, trial=True)
     assert engine.setup.backend == "triton"
     found = answer(engine, *MIXED_JOBS)
@@ -85,13 +86,21 @@ class WithoutTrails(PlainBackend):
         return super().attend(queries, cache, replace(batch, trail_lengths=0 * batch.trail_lengths))
 
 
+class ShortSighted(PlainBackend):
+    queues_ahead = True
+
+    def attend(self, queries, cache, batch):
+        return super().attend(queries, cache, replace(batch, visible=batch.visible.clamp(max=64)))
+
+
 class Unbuildable(WithoutTrails):
     def gate(self, gate_up):
         raise RuntimeError("no C compiler")
 
 
 @pytest.mark.parametrize(
-    ("broken", "cause"), [(WithoutTrails, "other answers"), (Unbuildable, "no C compiler")]
+    ("broken", "cause"),
+    [(WithoutTrails, "other answers"), (ShortSighted, "other answers"), (Unbuildable, "no C compiler")],
 )
 def test_kernels_that_are_wrong_here_give_way_to_the_twins_loudly(tmp_path, monkeypatch, broken, cause):
     model = write_model(tmp_path, hidden_size=512, head_dim=64)

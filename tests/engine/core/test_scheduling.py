@@ -131,8 +131,8 @@ def test_a_job_that_could_never_fit_is_refused_and_one_that_just_fits_runs(model
     engine = small_engine(model, cache_gb=10 * PAGE_GB, max_batch_rows=8)
     assert engine.room(32, 4) == 33
     assert len(answer(engine, Job(0, prompt_of(32), 33, Beams(), 4)).ids(0)[0]) == 33
-    assert len(answer(engine, Job(0, prompt_of(32), 129)).ids(0)[0]) == 129
-    for job in (Job(0, prompt_of(32), 34, Beams(), 4), Job(0, prompt_of(32), 130), Job(0, prompt_of(161), 0)):
+    assert len(answer(engine, Job(0, prompt_of(33), 128)).ids(0)[0]) == 128
+    for job in (Job(0, prompt_of(32), 34, Beams(), 4), Job(0, prompt_of(33), 129), Job(0, prompt_of(161), 0)):
         with pytest.raises(RequestError, match="cache_gb"):
             engine.add(job)
     with pytest.raises(RequestError, match="max_batch_rows is 8"):
