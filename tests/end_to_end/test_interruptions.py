@@ -4,6 +4,7 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -26,7 +27,11 @@ def finished():
 @pytest.mark.parametrize("cause", [signal.SIGKILL, signal.SIGINT])
 def test_a_sweep_that_is_stopped_leaves_no_engine_and_resumes(small, tracked, uri, cause, capsys):
     arguments = [*small, *tracked, *command_engine(ttft_s=0.4), "seed=1,2,3,4"]
-    with subprocess.Popen([RUN, *arguments], stderr=subprocess.PIPE, text=True) as sweep:
+    # Tests that run as a background job ignore SIGINT, and would pass that on.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        [RUN, *arguments], stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+    ) as sweep:
         wait_until(lambda: len(finished()) >= 2)
         sweep.send_signal(signal.SIGSTOP)
         assert run(arguments) == 2
