@@ -1,4 +1,10 @@
+import os
+
 import pytest
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+# The references run on torch's threads. If those spin as they wait, a busy machine slows them 30 times.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(scope="session")

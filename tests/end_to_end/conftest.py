@@ -1,11 +1,8 @@
-import os
 from pathlib import Path
 
 import pytest
 
 from support.scripted_server import ScriptedServer
-
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
 @pytest.fixture(autouse=True)

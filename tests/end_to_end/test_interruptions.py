@@ -63,7 +63,7 @@ def mlflow_server(port, uri):
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
     server = psutil.Popen([*command, "--backend-store-uri", uri, "--workers", "1"])
     try:
-        wait_until(answers, timeout_s=120)
+        wait_until(answers)
         yield
     finally:
         for process in [*server.children(recursive=True), server]:

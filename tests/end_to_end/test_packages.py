@@ -1,12 +1,11 @@
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import inferlab
 from inferlab.cli import main, run
-from support.sweeps import ROOT, mlflow_runs, read_results
+from support.sweeps import ROOT, install, mlflow_runs, read_results
 
 FOLDER_OF = {
     "framework": ".",
@@ -16,13 +15,6 @@ FOLDER_OF = {
     "plugins": "plugins",
 }
 CACHES = shutil.ignore_patterns("__pycache__", "build", "*.egg-info")
-
-
-def install(source):
-    """pip builds a wheel and unpacks it into ./site."""
-    options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", "site"]
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", *options, source], check=True)
-    return Path("site").resolve()
 
 
 def files_in(folder):

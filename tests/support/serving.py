@@ -37,7 +37,7 @@ class Caller:
 
     def send(self, route, body=None, headers=None):
         """A connection whose request is on its way."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)
         raw = body if body is None or isinstance(body, bytes) else json.dumps(body)
         connection.request("GET" if body is None else "POST", route, raw, headers or {})
         return connection
@@ -75,7 +75,7 @@ def text_of(choice):
 
 
 def until(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 900
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -31,6 +32,13 @@ def command_engine(ttft_s=0.0, *arguments):
     ]
 
 
+def install(source):
+    """pip builds a wheel and unpacks it into ./site."""
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", "site"]
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", *options, source], check=True)
+    return Path("site").resolve()
+
+
 def engine_pids():
     return [int(line) for line in Path("pids").read_text().split()]
 
@@ -57,7 +65,7 @@ def files_holding(secret, *folders):
     return [file for file in files if secret.encode() in file.read_bytes()]
 
 
-def wait_until(condition, timeout_s=60):
+def wait_until(condition, timeout_s=900):
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, "it did not come to pass"

@@ -1,0 +1,112 @@
+"""What a release offered keeps working, and what it stored still opens.
+
+Each folder beside this file was written by its release, with paths made relative, and is never edited:
+
+    surface.txt     by `python -m support.surface`
+    experiments/    its experiment files; points.jsonl has how each of their points differs from the defaults
+    example_plugin/ its example plugin
+    sweep/          `run +experiment=stored output_dir=results`, and the MLflow runs that this logged
+"""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pandas
+import pytest
+from mlflow import MlflowClient
+
+import inferlab
+from inferlab.cli import main, run
+from support.surface import points, surface
+from support.sweeps import install, mlflow_runs
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda folder: folder.name)
+def release(request, tmp_path, monkeypatch):
+    """A copy of the release's folder, as the working directory."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release"))
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+
+
+@pytest.fixture
+def stored(release, monkeypatch):
+    monkeypatch.chdir("sweep")
+    return pandas.read_csv("results/summary.csv")
+
+
+def assert_holds(found, expected):
+    """Later releases may add columns."""
+    as_stored = pandas.read_csv(io.StringIO(found.to_csv()))
+    pandas.testing.assert_frame_equal(as_stored[expected.columns], expected)
+
+
+def measurements():
+    return {file: file.read_bytes() for file in Path("results").glob("*/*/*")}
+
+
+def test_all_that_was_offered_is_still_there_and_nothing_new_is_required(release):
+    then = set(Path("surface.txt").read_text().splitlines())
+    shutil.rmtree("experiments")  # so that only the packaged ones are listed
+    now = set(surface())
+    assert sorted(line for line in then - now if not line.endswith(" required")) == []
+    old_names = {line.split()[1] for line in then}
+    newly_required = [line for line in now - then if line.endswith(" required")]
+    assert [line for line in newly_required if line.split()[1].partition("(")[0] in old_names] == []
+
+
+def test_its_experiment_files_mean_the_same_points(release):
+    rows = [json.loads(line) for line in Path("points.jsonl").read_text().splitlines()]
+    for name in dict.fromkeys(row["experiment"] for row in rows):
+        expected = [row["differs"] for row in rows if row["experiment"] == name]
+        found = json.loads(json.dumps(points(f"+experiment={name}")).replace(f"{Path.cwd()}/", ""))
+        pairs = zip(found, expected, strict=True)
+        assert [{key: point[key] for key in differs} for point, differs in pairs] == expected
+
+
+def test_its_example_plugin_runs(release, monkeypatch):
+    monkeypatch.syspath_prepend(install("./example_plugin"))
+    frame = inferlab.load_results(inferlab.run_experiment("parrot", ["tracking.uri=null"]))
+    assert frame["total_output_tokens"].tolist() == [48, 192]
+    assert (frame["slowest_ms"] > 0).all()
+
+
+def test_its_results_load_compare_and_report_with_every_figure(stored, capsys):
+    before = measurements()
+    assert_holds(inferlab.load_results("results"), stored)
+    assert main(["compare", "results", "results", "--fail-if-worse", "500"]) == 0
+    assert "mean_e2el_ms" in capsys.readouterr().out
+    assert main(["report", "results"]) == 0
+    assert_holds(pandas.read_csv("results/summary.csv"), stored)
+    assert "<svg" in Path("results/report.html").read_text()
+    assert measurements() == before
+
+
+def test_its_sweep_resumes_with_nothing_to_measure(stored):
+    before = measurements()
+    assert run(["+experiment=stored", "output_dir=results", "tracking.uri=null"]) == 0
+    assert measurements() == before
+    assert_holds(inferlab.load_results("results"), stored)
+
+
+def test_its_mlflow_runs_are_found_again_and_keep_their_data(stored):
+    uri, logged = f"sqlite:///{Path.cwd()}/mlflow.db", json.loads(Path("mlflow_runs.json").read_text())
+    client = MlflowClient(uri)
+    experiment = client.create_experiment("stored", Path("artifacts").resolve().as_uri())
+    ids = []
+    for data in logged:  # the parent comes first
+        parent = {"mlflow.parentRunId": ids[0]} if ids else {}
+        ids.append(client.create_run(experiment, tags=data["tags"] | parent).info.run_id)
+        for key, value in data["params"].items():
+            client.log_param(ids[-1], key, value)
+        for key, value in data["metrics"].items():
+            client.log_metric(ids[-1], key, value)
+
+    assert main(["sync", "results", "--uri", uri]) == 0
+    parent, children = mlflow_runs(uri, "results")
+    assert (parent.info.run_id, {child.info.run_id for child in children}) == (ids[0], set(ids[1:]))
+    for run_id, data in zip(ids, logged, strict=True):
+        found = client.get_run(run_id).data
+        assert data["params"].items() <= found.params.items()
+        assert data["metrics"].items() <= found.metrics.items()
