@@ -3,10 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from inferlab.engine.errors import RequestError, SetupError
+from inferlab.engine.errors import EngineStopped, RequestError, SetupError
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.outputs import Output, Token
-from inferlab.engine.step_loop import EngineStopped
 
 if TYPE_CHECKING:
     from inferlab.engine.llm import LLM

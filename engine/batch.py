@@ -76,7 +76,7 @@ def _describe(piece: Piece, fields: NDArray[np.int32]) -> None:
     if not piece.from_seats:
         positions = np.arange(position, position + piece.count)
         slots = np.array(unit.pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-        fields[:4] = unit.tokens[position : position + piece.count], positions, slots, positions + 1
+        fields[:4] = unit.tokens(position, position + piece.count), positions, slots, positions + 1
     elif isinstance(unit, BeamSearch):
         depth = position - unit.computed
         fields.T[:] = -1, position, 0, unit.computed, depth + 1, 0

@@ -1,21 +1,26 @@
 """The built-in core: a step is schedule, run, update."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
 from inferlab.engine.cache.pages import PagePool, pages_for
 from inferlab.engine.cache.prefix import Prefix
-from inferlab.engine.errors import RequestError
-from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Stats, Update
+from inferlab.engine.errors import RequestError, is_out_of_memory
+from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Meanwhile, Stats, StepOutOfMemory, Update
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.runner import Step
 from inferlab.engine.scheduler import Scheduler
 from inferlab.engine.search.beam import BeamSearch
 from inferlab.engine.search.sample import Sample
-from inferlab.engine.search.unit import Unit
+from inferlab.engine.search.unit import Piece, Unit
 from inferlab.engine.startup import start
+
+
+class _MostlyAborted(Exception):
+    """Leaves a forward pass between two layers."""
 
 
 class Engine:
@@ -29,19 +34,20 @@ class Engine:
         self._max_rows = options.max_batch_rows
         self._pool = PagePool(started.pages, keep_released=options.prefix_caching)
         self._scheduler = Scheduler(self._pool, options.max_batch_rows, started.max_prefill_tokens)
-        self._units: dict[int, dict[int, Unit]] = {}  # by job and choice
         self._in_flight: Step | None = None
         self._steps = 0
         self._model_s = 0.0
 
     @torch.inference_mode()
-    def step(self) -> list[Update]:
+    def step(self, meanwhile: Meanwhile = lambda: False) -> list[Update]:
         """On a GPU this queues the next step and then returns the updates of the one before."""
-        earlier, self._in_flight = self._in_flight, None
+        earlier = self._in_flight
         if earlier is not None and any(_is_screened(piece.unit) for piece in earlier.pieces):
+            self._in_flight = None
             return self._update(earlier)  # a screen is shown the beams, so the host must know them first
         pieces = self._scheduler.schedule()
-        step = self._runner.launch(pieces) if pieces else None
+        with self._dropping_if_out_of_memory(pieces):
+            step = self._launch(pieces, meanwhile)
         if self._queues_ahead:
             step, self._in_flight = earlier, step
         return self._update(step) if step is not None else []
@@ -49,22 +55,19 @@ class Engine:
     def add(self, job: Job) -> None:
         self.check(job)
         prefix = Prefix(salt=b"" if self._pool.keep_released else os.urandom(16))
-        units: Sequence[Unit]
         if isinstance(job.search, Beams):
-            units = [BeamSearch(job, prefix, job.search)]
+            self._scheduler.add(BeamSearch(job, prefix, job.search))
         else:
-            units = [Sample(job, prefix, job.search, choice) for choice in range(job.n)]
-        self._units[job.id] = dict(enumerate(units))
-        self._scheduler.waiting.extend(units)
+            self._scheduler.add(Sample(job, prefix, job.search, choice=0))
 
     def abort(self, job_id: int, choice: int | None = None) -> None:
-        units = self._units.get(job_id, {})
-        for index in list(units) if choice is None else units.keys() & {choice}:
-            unit = units.pop(index)
-            unit.ended = True
-            self._scheduler.remove(unit)
-        if not units:
-            self._units.pop(job_id, None)
+        self._scheduler.end(job_id, choice)
+
+    def pause(self, request: object, paused: bool) -> None:
+        if paused:
+            self._scheduler.paused.add(request)
+        else:
+            self._scheduler.paused.discard(request)
 
     def check(self, job: Job) -> None:
         width = job.n if isinstance(job.search, Beams) else None
@@ -88,7 +91,7 @@ class Engine:
         return min(self.setup.context_len - prompt_len, in_cache)
 
     def busy(self) -> bool:
-        return bool(self._units) or self._in_flight is not None
+        return self._scheduler.busy() or self._in_flight is not None
 
     def reset_prefix_cache(self) -> None:
         self._pool.unpublish_all()
@@ -96,7 +99,7 @@ class Engine:
     def stats(self) -> Stats:
         return Stats(
             running=len(self._scheduler.running),
-            waiting=len(self._scheduler.waiting),
+            waiting=self._scheduler.waiting.units,
             total_pages=self._pool.total,
             free_pages=self._pool.free,
             cached_pages=self._pool.cached,
@@ -105,11 +108,49 @@ class Engine:
             model_s=self._model_s,
         )
 
+    def _launch(self, pieces: list[Piece], meanwhile: Meanwhile) -> Step | None:
+        """A CPU's step can take many seconds, so it starts over without the aborted units if that pays."""
+        pages_of = [piece.unit.pages for piece in pieces]  # an abort takes them from the unit
+
+        def between_layers() -> None:
+            if not meanwhile():
+                return
+            aborted = [pair for pair in zip(pieces, pages_of, strict=True) if pair[0].unit.ended]
+            if 2 * sum(piece.count for piece, _ in aborted) <= sum(piece.count for piece in pieces):
+                return
+            unwritten = [page for piece, pages in aborted for page in pages[piece.position // PAGE_TOKENS :]]
+            if not any(map(self._pool.is_held, unwritten)):  # by a unit that counts on this step to fill them
+                self._pool.discard(unwritten)
+                raise _MostlyAborted
+
+        if not pieces:
+            return None
+        if self._queues_ahead:
+            return self._runner.launch(pieces)
+        with suppress(_MostlyAborted):
+            return self._runner.launch(pieces, between_layers, meanwhile)
+        return self._launch([piece for piece in pieces if not piece.unit.ended], meanwhile)
+
+    @contextmanager
+    def _dropping_if_out_of_memory(self, pieces: list[Piece]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            queued, self._in_flight = self._in_flight, None
+            job_ids = {piece.unit.job.id for piece in [*pieces, *(queued.pieces if queued else ())]}
+            for job_id in job_ids:
+                self._scheduler.end(job_id)
+            self._pool.unpublish_all()  # some were published for this step to fill
+            raise StepOutOfMemory(job_ids) from error
+
     def _update(self, step: Step) -> list[Update]:
-        updates = step.finish()
+        with self._dropping_if_out_of_memory(step.pieces):
+            updates = step.finish()
         for update in updates:
             if update.finish_reason is not None:
-                self.abort(update.job_id, update.choice)
+                self._scheduler.end(update.job_id, update.choice)
         self._steps += 1
         self._model_s += step.clock.seconds()
         return updates

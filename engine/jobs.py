@@ -1,15 +1,20 @@
 """What passes between the text side of the engine and its core, which sees token ids only."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 PAGE_TOKENS = 16
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would change nothing
 
-# Called between two steps with each live beam's generated ids and its 2·W candidates. It may answer,
-# in the candidates' shape, which of them finish their beam.
-Screen = Callable[[list[list[int]], list[list[int]]], list[list[bool]] | None]
+# Called between two steps with the live beams' generated ids, [beams, steps], and their candidates,
+# [beams, 2·W]. It may answer, in the candidates' shape, which of them finish their beam.
+Screen = Callable[[NDArray[np.integer], NDArray[np.integer]], NDArray[np.bool_] | None]
+# A long step calls this now and then. It may call the core's other methods, and says whether it did.
+Meanwhile = Callable[[], bool]
 
 
 @dataclass(frozen=True)
@@ -50,17 +55,28 @@ class Job:
     end_ids: frozenset[int] = frozenset()  # the model's end tokens, unless ignored, and the stop ids
     logprobs: int | None = None  # how many alternatives to report beside each token
     score_prompt: bool = False
+    request: object = field(default_factory=object)  # the same for all prompts of one request
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's raw log-probability, and the likeliest (id, log-probability) pairs at its place."""
+    """A token's raw log-probability, and the likeliest tokens at its place."""
 
     value: float
-    top: list[tuple[int, float]]
+    top_ids: Sequence[int]  # these two are arrays, which take 8 bytes a token where pairs would take 120
+    top_values: Sequence[float]
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return list(zip(self.top_ids, self.top_values, strict=True))
 
 
-@dataclass(frozen=True)
+def logprob_bytes(alternatives: int) -> int:
+    """The memory of a Logprob. A beam's token has two, which share their arrays."""
+    return 340 + 8 * alternatives
+
+
+@dataclass(frozen=True, slots=True)
 class Update:
     """New tokens of one choice. A beam search sends each choice whole when it ends, best first.
 
@@ -107,6 +123,13 @@ class Stats:
     model_s: float = 0.0  # time in model steps; on a GPU, by CUDA events
 
 
+class StepOutOfMemory(Exception):
+    """The core has dropped the jobs of a step that ran out of memory, and can go on."""
+
+    def __init__(self, job_ids: set[int]) -> None:
+        self.job_ids = job_ids
+
+
 class Core(Protocol):
     """Turns jobs into updates. One thread calls it, except for `check` and `room`, which any may."""
 
@@ -121,12 +144,16 @@ class Core(Protocol):
     def add(self, job: Job) -> None: ...
 
     def abort(self, job_id: int, choice: int | None = None) -> None:
-        """Drop a job, or one of its sampled choices. One that has ended is ignored."""
+        """Drop a job, or one of its sampled choices that has begun. One that has ended is ignored."""
+
+    def pause(self, request: object, paused: bool) -> None:
+        """Make no more updates for a request than those under way, or go on with it."""
 
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
 
-    def step(self) -> list[Update]: ...
+    def step(self, meanwhile: Meanwhile) -> list[Update]:
+        """May raise StepOutOfMemory. After any other error the core is of no use."""
 
     def reset_prefix_cache(self) -> None: ...
 

@@ -60,19 +60,21 @@ class LLM:
 
     def generate(self, prompt: str | list[str] | list[int] | list[list[int]], **fields: Any) -> list[Output]:
         """The choices of `/v1/completions`: `n` for each prompt, prompt by prompt."""
-        return self._prepare(CompletionParams, {"prompt": prompt, **fields}).wait()
+        drafts = self._prepare(CompletionParams, {"prompt": prompt, **fields}).wait()
+        return [draft.complete() for draft in drafts]
 
     def chat(self, messages: list[dict[str, Any]], **fields: Any) -> list[Output]:
         """The choices of `/v1/chat/completions`."""
-        return self._prepare(ChatParams, {"messages": messages, **fields}).wait()
+        drafts = self._prepare(ChatParams, {"messages": messages, **fields}).wait()
+        return [draft.complete() for draft in drafts]
 
     async def stream(self, **fields: Any) -> AsyncGenerator[Output]:
         """The pieces of the answer to `prompt=` or `messages=`. Closing the stream aborts the request."""
         generation = self._prepare(ChatParams if "messages" in fields else CompletionParams, fields)
         async with aclosing(generation.steps()) as steps:
-            async for pieces in steps:
-                for piece in pieces:
-                    yield piece
+            async for drafts in steps:
+                for draft in drafts:
+                    yield draft.complete()
 
     def tokenize(self, /, **fields: Any) -> list[int]:
         """The ids that `prompt=` (a string) or `messages=` would become."""
@@ -112,7 +114,8 @@ class LLM:
             nearest = difflib.get_close_matches(name, kind.model_fields, n=1)
             hint = f" Did you mean {nearest[0]}?" if nearest else ""
             raise RequestError(f"{name} is not a field of this request.{hint}", name)
-        return Generation(parse(kind, fields), self._parts)
+        params = parse(kind, fields)
+        return Generation(params, list(self._parts.prompter.prompts(params)), self._parts)
 
 
 def _build_core(name: str, model: str, options: EngineOptions) -> Core:

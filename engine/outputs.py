@@ -1,7 +1,6 @@
 """What the engine answers with."""
 
-from dataclasses import dataclass, field, replace
-from itertools import chain
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -42,24 +41,3 @@ class Output:
     def prompt_token_ids(self) -> list[int]:
         """What the model saw."""
         return self._prompt.ids
-
-
-def joined(pieces: list[Output]) -> list[Output]:
-    """Whole choices, in order, from all the pieces of a stream."""
-    choices: dict[int, list[Output]] = {}
-    for piece in pieces:
-        choices.setdefault(piece.index, []).append(piece)
-    return [_whole(choices[index]) for index in sorted(choices)]
-
-
-def _whole(pieces: list[Output]) -> Output:
-    last = pieces[-1]
-    if len(pieces) == 1:
-        return last
-    logprobs = [token for piece in pieces for token in piece.logprobs or ()]
-    return replace(
-        last,
-        text="".join(piece.text for piece in pieces),
-        token_ids=list(chain.from_iterable(piece.token_ids for piece in pieces)),
-        logprobs=None if last.logprobs is None else logprobs,
-    )

@@ -1,21 +1,30 @@
 """A request's fields and their limits, checked once for both HTTP and Python."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from inferlab.engine.errors import RequestError
 
 MAX_WIDTH = 1024
 MAX_LOGPROBS = 100
+MAX_ARGUMENTS_CHARACTERS = 2**21  # of all tool calls in a chat: they are JSON inside the JSON
 
 # Fields of OpenAI or vLLM that would change the answer and that we lack, with the values that do not.
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
-    "best_of": (1,),
     "chat_template": (),
     "documents": ([],),
     "function_call": ("none", "auto"),
@@ -34,7 +43,6 @@ UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "structured_outputs": (),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "web_search_options": (),
 }
 _NOT_WITH_BEAMS = {
@@ -119,16 +127,59 @@ class Message(Fields):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_as_text)]
+    tool_calls: list[dict[str, Any]] = Field([], max_length=1024, fail_fast=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _calls_need_no_content(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("tool_calls") and given.get("content") is None:
+            return given | {"content": ""}
+        return given
+
+    def for_template(self) -> dict[str, Any]:
+        """Templates ask whether `tool_calls` is there at all, and take a call's arguments as an object."""
+        fields = {name: value for name, value in self if name != "tool_calls"}
+        return fields | {"tool_calls": list(map(_parsed, self.tool_calls))} if self.tool_calls else fields
+
+
+def _arguments_text(call: dict[str, Any]) -> str | None:
+    function = call.get("function")
+    arguments = function.get("arguments") if isinstance(function, dict) else None
+    return arguments if isinstance(arguments, str) else None
+
+
+def _parsed(call: dict[str, Any]) -> dict[str, Any]:
+    if (text := _arguments_text(call)) is None:
+        return call
+    try:
+        return call | {"function": call["function"] | {"arguments": json.loads(text or "{}")}}
+    except (ValueError, RecursionError):  # a model may have written anything, and that is history now
+        return call
+
+
+def _check_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(tool.get("function"), dict):
+        raise ValueError('a tool that is not {"type": "function", "function": {...}} is not supported')
+    return tool
 
 
 class Conversation(Fields):
     """What a chat template renders."""
 
     messages: list[Message] = Field(min_length=1, max_length=10_000, fail_fast=True)
+    tools: list[Annotated[dict[str, Any], AfterValidator(_check_tool)]] = Field([], fail_fast=True)
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # the template writes them
+
+    @model_validator(mode="after")
+    def _arguments_are_bounded(self) -> Self:
+        calls = (call for message in self.messages for call in message.tool_calls)
+        if sum(len(_arguments_text(call) or "") for call in calls) > MAX_ARGUMENTS_CHARACTERS:
+            limit = f"{MAX_ARGUMENTS_CHARACTERS:,} characters"
+            raise RequestError(f"messages: the tool calls' arguments may have {limit} in all", "messages")
+        return self
 
 
 class Text(Fields):
@@ -150,6 +201,7 @@ class Params(Fields):
     max_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)
     n: int = Field(1, ge=1, le=MAX_WIDTH)
+    best_of: int = 1
 
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -159,7 +211,9 @@ class Params(Fields):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: dict[Annotated[int, Field(strict=False)], float] = {}  # JSON's keys are strings
+    logit_bias: dict[Annotated[int, Field(strict=False)], float] = Field(
+        {}, fail_fast=True
+    )  # keys come as text
 
     use_beam_search: bool = False
     length_penalty: float = Field(1.0, ge=-10, le=10)
@@ -168,6 +222,7 @@ class Params(Fields):
         list[Annotated[str, Field(min_length=1, max_length=256)]],
         Field(max_length=64, fail_fast=True),
         BeforeValidator(_as_list),
+        AfterValidator(lambda stops: sorted(stops)),  # for a binary search
     ] = []
     stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
     include_stop_str_in_output: bool = False
@@ -196,6 +251,8 @@ class Params(Fields):
     def _agree(self) -> Self:
         if self.output_limit == 0 and not self.echo:
             raise RequestError("max_tokens must be at least 1 (or 0 with echo)", "max_tokens")
+        if self.best_of not in (1, self.n):
+            raise RequestError("best_of is not supported unless it equals n. Leave it out.", "best_of")
         if self.stop and not self.detokenize:
             raise RequestError("stop strings need text: set detokenize=true, or use stop_token_ids", "stop")
         if self.truncation_strategy == "turns" and self.truncation_side == "right":
@@ -217,13 +274,16 @@ class CompletionParams(Params):
     max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = True
+    tools: list[Any] = []
 
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
 
     @model_validator(mode="after")
-    def _has_no_turns(self) -> Self:
+    def _is_no_chat(self) -> Self:
+        if self.tools:
+            raise RequestError("tools is not supported here, only in chats. Leave it out.", "tools")
         if self.truncation_strategy == "turns":
             raise RequestError("truncation_strategy=turns is for chats only", "truncation_strategy")
         return self

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,12 +16,19 @@ from inferlab.engine.cache.pages import pages_for
 from inferlab.engine.jobs import PAGE_TOKENS, Update
 from inferlab.engine.model.decoder import Decoder
 from inferlab.engine.search.beam import BeamSearch
-from inferlab.engine.search.logprobs import ROWS_AT_ONCE, report
+from inferlab.engine.search.logprobs import report
 from inferlab.engine.search.sample import Sample
 from inferlab.engine.search.sampler import Sampler
 from inferlab.engine.search.seats import Seats
 from inferlab.engine.search.selection import BeamSelector
-from inferlab.engine.search.unit import Piece
+from inferlab.engine.search.unit import Piece, Unit
+
+U = TypeVar("U", bound=Unit)
+Interlude = Callable[[], object]
+
+
+def _nothing() -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -47,54 +55,74 @@ class Runner:
         # Zeroed, so that all of the memory is taken now and no page is first touched while being timed.
         self._caches = [torch.zeros(size, dtype=backend.dtype, device=device) for _ in range(shape.layers)]
         self._seats = Seats(max_rows, shape.context_len, device)
-        self._sampler = Sampler(self._seats)
+        self._sampler = Sampler(backend, self._seats)
         self._selector = BeamSelector(backend, decoder.head, self._seats)
         # Every step's input goes to this one buffer, because a graph replays on fixed addresses.
         length = buffer_length(bucket_of(max_tokens), max_rows * pages_for(shape.context_len))
         self._buffer = torch.empty(length, dtype=torch.int32, device=device)
         self._graphs = Graphs(self._load_padding, self._forward, max_tokens) if graphs else None
 
-    def launch(self, pieces: list[Piece]) -> Step:
-        """Queue the whole step. Only a job's screen makes this wait for the device."""
-        firsts = [0, *accumulate(piece.count for piece in pieces)]
-        tokens = bucket_of(firsts[-1]) if self._backend.queues_ahead else firsts[-1]
-        packed = pack(pieces, tokens, self._backend.tile_tokens, self._spare_slot)
-        samples, searches, rows = _picking(pieces, firsts)
+    def launch(
+        self, pieces: list[Piece], between_layers: Interlude = _nothing, between_blocks: Interlude = _nothing
+    ) -> Step:
+        """Queue the whole step. Only a job's screen makes this wait for the device.
 
-        clock = StepClock(self._backend.device)
-        self._buffer[: len(packed)].copy_(staged(packed, self._backend.device), non_blocking=True)
-        hidden = self._graphs.replay(tokens) if self._graphs else self._forward(tokens)
-        deliveries = [
-            self._score_prompt(piece, hidden[first:])
-            for piece, first in zip(pieces, firsts, strict=False)
-            if piece.unit.scores_prompt and not piece.from_seats
-        ]
-        if rows:
-            hidden = hidden.index_select(0, upload(rows, self._backend.device))
-            if samples:
-                deliveries.append(self._sampler.launch(self._decoder.head(hidden[: len(samples)]), samples))
+        Units may end in either interlude. The first may also raise, as a forward pass can be made again.
+        """
+        backend, firsts = self._backend, [0, *accumulate(piece.count for piece in pieces)]
+        tokens = bucket_of(firsts[-1]) if backend.queues_ahead else firsts[-1]
+        packed = pack(pieces, tokens, backend.tile_tokens, self._spare_slot)
+
+        clock = StepClock(backend.device)
+        with backend.threads():
+            self._buffer[: len(packed)].copy_(staged(packed, backend.device), non_blocking=True)
+            hidden = self._graphs.replay(tokens) if self._graphs else self._forward(tokens, between_layers)
+            deliveries = [
+                self._score_prompt(piece, hidden[first:], between_blocks)
+                for piece, first in zip(pieces, firsts, strict=False)
+                if piece.unit.scores_prompt and not piece.from_seats
+            ]
+            samples, rows = _picking(Sample, pieces, firsts)
+            for start in range(0, len(samples), backend.logit_rows):
+                block = slice(start, start + backend.logit_rows)
+                if live := [
+                    pair for pair in zip(samples[block], rows[block], strict=True) if not pair[0].ended
+                ]:
+                    logits = self._decoder.head(self._rows(hidden, [row for _, row in live]))
+                    deliveries.append(self._sampler.launch(logits, [sample for sample, _ in live]))
+                    between_blocks()
+            searches, rows = _picking(BeamSearch, pieces, firsts)
             if searches:
-                deliveries.append(self._selector.launch(hidden[len(samples) :], searches, clock))
+                hidden = self._rows(hidden, rows)
+                deliveries.append(self._selector.launch(hidden, searches, clock, between_blocks))
         clock.mark()
         return Step(pieces, clock, deliveries)
 
-    def _forward(self, tokens: int) -> Tensor:
+    def _rows(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        return hidden.index_select(0, upload(rows, self._backend.device))
+
+    def _forward(self, tokens: int, between_layers: Interlude = _nothing) -> Tensor:
         seats = self._seats
         batch = Batch.view(self._buffer, tokens, seats.trails)
         seats.extend_trails(batch.seats, batch.trail_lengths, batch.slots)
-        return self._decoder.forward(seats.resolve(batch.token_ids, batch.seats), batch, self._caches)
+        token_ids = seats.resolve(batch.token_ids, batch.seats)
+        return self._decoder.forward(token_ids, batch, self._caches, between_layers)
 
     def _load_padding(self, tokens: int) -> None:
         packed = torch.from_numpy(pack([], tokens, self._backend.tile_tokens, self._spare_slot))
         self._buffer[: len(packed)] = packed
 
-    def _score_prompt(self, piece: Piece, hidden: Tensor) -> Callable[[], list[Update]]:
-        unit, reads = piece.unit, []
-        following = unit.job.prompt[piece.position + 1 :][: piece.count]
-        for start in range(0, len(following), ROWS_AT_ONCE):
-            tokens = upload(following[start:][:ROWS_AT_ONCE], self._backend.device)
+    def _score_prompt(self, piece: Piece, hidden: Tensor, between: Interlude) -> Callable[[], list[Update]]:
+        unit, reads, size = piece.unit, [], self._backend.logit_rows
+        following = unit.job.prompt[piece.position + 1 : piece.position + 1 + piece.count]
+        for start in range(0, len(following), size):
+            if unit.ended:
+                break
+            tokens = upload(following[start:][:size], self._backend.device)
             logits = self._decoder.head(hidden[start : start + len(tokens)])
-            reads.append(report(logits, tokens, [unit.job.logprobs or 0] * len(tokens)))
+            with self._backend.torch_work(len(tokens)):
+                reads.append(report(logits, tokens, [unit.job.logprobs or 0] * len(tokens)))
+            between()
 
         def deliver() -> list[Update]:
             unit.prompt_logprobs[piece.position :] = [logprob for read in reads for logprob in read()]
@@ -103,15 +131,12 @@ class Runner:
         return deliver
 
 
-def _picking(pieces: list[Piece], firsts: list[int]) -> tuple[list[Sample], list[BeamSearch], list[int]]:
-    """The units that pick a token in this step, and the tokens whose logits they need, samples first."""
-    samples, searches, sample_rows = [], [], []
-    beam_rows: list[int] = []
+def _picking(kind: type[U], pieces: list[Piece], firsts: list[int]) -> tuple[list[U], list[int]]:
+    """The units of a kind that pick a token in this step, and the tokens whose logits they need."""
+    units: list[U] = []
+    rows: list[int] = []
     for piece, end in zip(pieces, firsts[1:], strict=True):
-        if piece.picks and isinstance(piece.unit, Sample):
-            samples.append(piece.unit)
-            sample_rows.append(end - 1)
-        elif piece.picks and isinstance(piece.unit, BeamSearch):
-            searches.append(piece.unit)
-            beam_rows.extend(range(end - (piece.count if piece.from_seats else 1), end))
-    return samples, searches, sample_rows + beam_rows
+        if piece.picks and isinstance(piece.unit, kind) and not piece.unit.ended:
+            units.append(piece.unit)
+            rows += range(end - (piece.count if piece.from_seats else 1), end)
+    return units, rows

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from inferlab.engine.backends.choice import choose_backend, choose_device, choose_dtype, name_of
@@ -10,6 +9,7 @@ from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.cache.pages import pages_for
 from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import PAGE_TOKENS, Setup
+from inferlab.engine.machine import free_memory_bytes
 from inferlab.engine.model.decoder import Decoder
 from inferlab.engine.model.files import locate
 from inferlab.engine.model.shape import read_config, rotations, saved_dtype, shape_of
@@ -99,7 +99,7 @@ def _cache_pages(backend: PlainBackend, options: EngineOptions, max_prefill_toke
         working = 4 * (2 * rows * shape.vocab_size + activations + rows * shape.context_len) + GIB
         default = int(0.9 * (free - working))
     else:
-        free = psutil.virtual_memory().available
+        free = free_memory_bytes()
         default = min(max(CPU_CACHE_BYTES, context_pages * page_bytes), free // 2)
     if options.cache_gb is None:
         # A small model needs no more than a few dozen whole contexts.

@@ -8,32 +8,32 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from inferlab.engine.jobs import Core, Job, Stats, Update
+from inferlab.engine.errors import EngineStopped, OutOfMemory
+from inferlab.engine.jobs import Core, Job, Stats, StepOutOfMemory, Update
 
 log = logging.getLogger(__name__)
 
 SHUT_DOWN = "the engine was shut down"
-
-
-class EngineStopped(RuntimeError):
-    """The engine was closed, or its step loop failed."""
-
+OUT_OF_MEMORY = (
+    "the engine ran out of memory in this request's step. Send it again, or lower the engine's cache_gb, "
+    "max_batch_rows or max_prefill_tokens."
+)
 
 # Called on the loop's thread, at most once a step, so it must only pass its argument on.
 Listener = Callable[[list[Update] | EngineStopped], object]
 
 
 class StepLoop:
-    """Any thread may call its methods. They take effect between two steps."""
+    """Any thread may call its methods. They take effect between two steps, or two layers of a long one."""
 
     def __init__(self, build: Callable[[], Core]) -> None:
-        self.stats = Stats()  # as of the last step
+        self.stats = Stats()  # as of the last step or command
         self.stopped: EngineStopped | None = None
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._listeners: dict[int, Listener] = {}  # by job id
         self._admission = threading.Lock()  # so that no job slips in unheard while the loop stops
         self._submitted = self._added = self._in_stats = 0  # counts of jobs
-        # OpenMP's pool and CUDA's state are per thread, so the core is built where it will run.
+        # Thread pools and CUDA's state are per thread, so the core is built where it will run.
         built: Future[Core] = Future()
         self._thread = threading.Thread(target=self._run, args=(build, built), name="step loop", daemon=True)
         self._thread.start()
@@ -68,10 +68,18 @@ class StepLoop:
     def abort_choice(self, job_id: int, choice: int) -> None:
         self._commands.put(lambda: self.core.abort(job_id, choice))
 
-    def release(self, job_id: int, *, abort: bool) -> None:
-        self._listeners.pop(job_id, None)
-        if abort:
-            self._commands.put(lambda: self.core.abort(job_id))
+    def pause(self, request: object, paused: bool) -> None:
+        self._commands.put(lambda: self.core.pause(request, paused))
+
+    def release(self, job_ids: list[int], *, abort: bool) -> None:
+        def abort_all() -> None:
+            for job_id in job_ids:
+                self.core.abort(job_id)
+
+        for job_id in job_ids:
+            self._listeners.pop(job_id, None)
+        if abort and job_ids:
+            self._commands.put(abort_all)
 
     def reset_prefix_cache(self) -> None:
         """Jobs that are submitted after this call find the cache empty."""
@@ -113,10 +121,15 @@ class StepLoop:
     def _turn(self, core: Core) -> None:
         if not core.busy():
             self._commands.get()()  # sleeps until there is something to do
-        for _ in range(self._commands.qsize()):
-            self._commands.get()()
-        updates = core.step() if core.busy() and not self.stopped else []
-        self.stats, self._in_stats = core.stats(), self._added
+        self._obey(core)
+        try:
+            updates = core.step(lambda: self._obey(core)) if core.busy() and not self.stopped else []
+        except StepOutOfMemory as failure:
+            log.error("a step ran out of memory, and its requests have failed: %r", failure.__cause__)
+            updates = []
+            for listener in filter(None, set(map(self._listeners.get, failure.job_ids))):
+                listener(OutOfMemory(OUT_OF_MEMORY))
+        self._take_stats(core)
 
         deliveries: dict[Listener, list[Update]] = {}
         for update in updates:
@@ -124,6 +137,18 @@ class StepLoop:
                 deliveries.setdefault(listener, []).append(update)
         for listener, delivery in deliveries.items():
             listener(delivery)
+
+    def _obey(self, core: Core) -> bool:
+        """Run the commands that wait, and say whether there were any."""
+        count = self._commands.qsize()
+        for _ in range(count):
+            self._commands.get()()
+        if count:
+            self._take_stats(core)
+        return count > 0
+
+    def _take_stats(self, core: Core) -> None:
+        self.stats, self._in_stats = core.stats(), self._added
 
     def _stop(self, reason: str) -> list[int]:
         """Tell every listener, and give the ids of the jobs that were unfinished."""

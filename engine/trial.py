@@ -40,12 +40,13 @@ def fault_of(backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> str |
         decoder = Decoder(kind(shape, backend.device, backend.dtype), weights, rotations)
         runner = Runner(decoder, PAGES, ROWS, ROWS + LONG_PROMPT, graphs=graphs and kind.queues_ahead)
         scheduler = Scheduler(PagePool(PAGES, keep_released=False), ROWS, LONG_PROMPT)
-        scheduler.waiting.extend(units)
+        for unit in units:
+            scheduler.add(unit)
         updates = []
         while pieces := scheduler.schedule():
             updates += runner.launch(pieces).finish()
             for unit in [unit for unit in scheduler.running if unit.ended]:
-                scheduler.remove(unit)
+                scheduler.end(unit.job.id)
         return sorted(updates, key=lambda update: update.job_id)
 
     def search(job_id: int, prompt: list[int], steps: int) -> Unit:

@@ -74,5 +74,9 @@ class Preparer:
         if not self.counts_text and request.meant_tokens is None:
             return None
         if isinstance(prompt, Chat):
-            return self.tokenizer.encode_chat(prompt.messages, **fields.get("chat_template_kwargs", {}))
+            template_options = {
+                "tools": fields.get("tools") or None,
+                **fields.get("chat_template_kwargs", {}),
+            }
+            return self.tokenizer.encode_chat(prompt.messages, **template_options)
         return self.tokenizer.encode(prompt, add_special_tokens=fields.get("add_special_tokens", True))

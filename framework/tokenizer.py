@@ -1,6 +1,7 @@
 """The client's tokenizer. It reads tokenizer.json itself, as transformers' classes take seconds to import."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +35,10 @@ class Tokenizer:
 
         if self._chat_template is None:
             raise ConfigError(f"'{self.name}' has no chat template. Use client=completions with plain text.")
+        if not re.search("['\"]developer['\"]", self._chat_template):  # as the servers do
+            messages = [
+                one | {"role": "system"} if one.get("role") == "developer" else one for one in messages
+            ]
         try:
             rendered = render_jinja_template(
                 [list(messages)],

@@ -4,6 +4,7 @@ It runs on any device, and is the twin that every faster backend is tested again
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.batch import Batch
 from inferlab.engine.cache.pages import pages_for
 from inferlab.engine.jobs import PAGE_TOKENS
@@ -31,7 +33,7 @@ class Candidates:
 class PlainBackend:
     name = "plain"
     tile_tokens = 256
-    logit_rows = 120  # beams whose logits are held at once, so that their memory does not grow with the width
+    logit_rows = 120  # whose logits are held at once, so that their memory does not grow with the batch
     # Whether no operation waits for the device, so that steps can be queued ahead and replayed as graphs.
     queues_ahead = False
 
@@ -39,6 +41,15 @@ class PlainBackend:
         self.shape = shape
         self.device = device
         self.dtype = dtype
+        self.cores = Cores()
+
+    def threads(self) -> AbstractContextManager[None]:
+        """Surrounds a step, and sets the threads that it runs on."""
+        return torch_threads(self.cores.free() if self.device.type == "cpu" else 1)
+
+    def torch_work(self, rows: int) -> AbstractContextManager[None]:
+        """Surrounds torch's own operators on so many rows of logits, inside a step."""
+        return nullcontext()
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The layer for a weight of [outputs, inputs], which comes in the checkpoint's own type."""
@@ -85,10 +96,11 @@ class PlainBackend:
             rows = slice(first, first + count)
             pages = batch.pages[start : start + pages_for(visible[first + count - 1])]
             shared = paged.index_select(2, pages).flatten(2, 3)  # [2, kv_heads, keys, head_dim]
+            shared = shared[:, :, : visible[first + count - 1]]  # the rest of the page may hold anything
             seen = torch.arange(shared.shape[2], device=self.device) < batch.visible[rows, None]
             if trail_lengths[first]:
                 own = cache[:, :, batch.trails[batch.seats[rows], : trail_lengths[first]]]
-                out[rows] = self._attend_as_beams(queries[rows], shared[:, :, : visible[first]], own)
+                out[rows] = self._attend_as_beams(queries[rows], shared, own)
             else:
                 out[rows] = functional.scaled_dot_product_attention(
                     queries[None, rows].transpose(1, 2), shared[:1], shared[1:], seen, enable_gqa=True

@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -94,7 +95,8 @@ class Pool:
         rows = list(self.live)
         values, ids = logprobs[rows].topk(2 * self.job.n)  # [live, 2 * width]
         finishing = torch.isin(ids, ids.new_tensor(sorted(self.job.end_ids)))
-        if screen and (screened := screen([beam for beam, _ in self.live.values()], ids.tolist())):
+        beams = np.array([beam for beam, _ in self.live.values()], np.int32)
+        if screen and (screened := screen(beams, ids.cpu().numpy())) is not None:
             finishing |= finishing.new_tensor(screened)
         found = finishing.nonzero()[:, 0].tolist(), ids[finishing].tolist(), values[finishing].tolist()
         for place, token, value in zip(*found, strict=True):

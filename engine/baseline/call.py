@@ -1,11 +1,13 @@
 """One call of `generate`, for jobs with the same settings."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from inferlab.engine.backends.threads import Cores, set_torch_threads
 from inferlab.engine.jobs import Job, Update
 
 
@@ -25,8 +27,17 @@ class Call:
         """Any thread may call this."""
         self.ended.add((job_id, choice))
 
-    def run(self) -> None:
-        with torch.inference_mode(), suppress(NothingLeft):
+    def run(self, cores: Cores) -> None:
+        def between_layers(*_: object) -> None:
+            if all((job.id, None) in self.ended for job in self.jobs):
+                raise NothingLeft
+            set_torch_threads(cores.free())
+
+        with torch.inference_mode(), suppress(NothingLeft), ExitStack() as hooks:
+            # Each hook would cost a GPU's host as much as a kernel's launch, and its passes are short.
+            for module in self.model.modules() if self.model.device.type == "cpu" else ():
+                if isinstance(module, GradientCheckpointingLayer):
+                    hooks.enter_context(module.register_forward_pre_hook(between_layers))
             self.search()
 
     def search(self) -> None:

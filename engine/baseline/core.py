@@ -3,20 +3,22 @@
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
+from inferlab.engine.backends.threads import Cores
 from inferlab.engine.baseline.beams import BeamCall
 from inferlab.engine.baseline.call import Call
 from inferlab.engine.baseline.loading import load
 from inferlab.engine.baseline.samples import SampleCall
-from inferlab.engine.errors import RequestError
-from inferlab.engine.jobs import Beams, Job, Sampling, Stats, Update
+from inferlab.engine.errors import RequestError, is_out_of_memory
+from inferlab.engine.jobs import Beams, Job, Meanwhile, Sampling, Stats, StepOutOfMemory, Update
 from inferlab.engine.options import EngineOptions
 
 CPU_BATCH_TOKENS = 16_384  # a CPU gains nothing from a larger batch
 # When a call ends with others waiting, its clients get this long to join them. Otherwise steady
 # clients would take turns in two half-empty batches, and the baseline would look twice as slow.
 GATHER_S = 0.015
+LONGEST_WAIT_S = 0.1  # for a report, during which no abort is heard
 
 
 class TransformersCore:
@@ -29,6 +31,8 @@ class TransformersCore:
         self._batch_tokens = min(self._cache_tokens, CPU_BATCH_TOKENS) if on_cpu else self._cache_tokens
         self._max_rows = options.max_batch_rows
         self._waiting: dict[int, Job] = {}
+        self._paused: set[object] = set()
+        self._cores = self._worker.submit(Cores).result()
         self._call: Call | None = None
         self._reports: SimpleQueue[list[Update] | Future[None]] = SimpleQueue()  # the future comes last
         self._gather_until = self._reported_at = self._model_s = 0.0
@@ -63,25 +67,38 @@ class TransformersCore:
         if self._call:
             self._call.abort(job_id, choice)
 
-    def busy(self) -> bool:
-        return bool(self._waiting or self._call)
+    def pause(self, request: object, paused: bool) -> None:
+        """A call cannot hold back some of its rows, so it runs to its end, which `cache_gb` bounds."""
+        if paused:
+            self._paused.add(request)
+        else:
+            self._paused.discard(request)
 
-    def step(self) -> list[Update]:
+    def busy(self) -> bool:
+        return bool(self._call) or any(job.request not in self._paused for job in self._waiting.values())
+
+    def step(self, meanwhile: Meanwhile) -> list[Update]:
         if self._call is None:
             if (pause := self._gather_until - time.perf_counter()) > 0:
                 time.sleep(pause)
                 return []
             self._start()
-        report = self._reports.get()
+        try:
+            report = self._reports.get(timeout=LONGEST_WAIT_S)
+        except Empty:
+            return []
         now = time.perf_counter()
         self._model_s += now - self._reported_at
         self._reported_at = now
         if isinstance(report, list):
             self._steps += 1
             return report
-        report.result()
-        self._call = None
+        assert self._call is not None
+        jobs, self._call = self._call.jobs, None
         self._gather_until = now + GATHER_S if self._waiting else 0.0
+        if (error := report.exception()) and is_out_of_memory(error):
+            raise StepOutOfMemory({job.id for job in jobs}) from error
+        report.result()
         return []
 
     def reset_prefix_cache(self) -> None:
@@ -101,11 +118,11 @@ class TransformersCore:
             del self._waiting[job.id]
         self._call = (BeamCall if _is_beams(jobs[0]) else SampleCall)(self._model, jobs, self._reports.put)
         self._reported_at = time.perf_counter()
-        self._worker.submit(self._call.run).add_done_callback(self._reports.put)
+        self._worker.submit(self._call.run, self._cores).add_done_callback(self._reports.put)
 
     def _next_batch(self) -> list[Job]:
         """The oldest job, and those with the same settings that fit beside it."""
-        first, *others = self._waiting.values()
+        first, *others = (job for job in self._waiting.values() if job.request not in self._paused)
         jobs, longest, settings = [first], len(first.prompt), _settings(first)
         if isinstance(first.search, Sampling) and first.search.seed is not None and first.search.temperature:
             return jobs  # a call has one stream of random numbers
@@ -124,4 +141,4 @@ def _is_beams(job: Job) -> bool:
 
 def _settings(job: Job) -> Job:
     search = replace(job.search, screen=None) if isinstance(job.search, Beams) else job.search
-    return replace(job, id=0, prompt=[], search=search)
+    return replace(job, id=0, prompt=[], search=search, request=None)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
@@ -10,6 +9,7 @@ from transformers.utils.logging import disable_progress_bar
 from inferlab.engine.backends.choice import choose_device, choose_dtype, name_of
 from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import Setup
+from inferlab.engine.machine import free_memory_bytes
 from inferlab.engine.model.files import locate
 from inferlab.engine.options import EngineOptions
 
@@ -47,7 +47,7 @@ def load(name: str, options: EngineOptions) -> tuple[Any, Setup, int]:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     token_bytes = 2 * config.num_hidden_layers * kv_heads * head_dim * dtype.itemsize
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory_bytes()
     cache_bytes = options.cache_gb * 2**30 if options.cache_gb else CACHE_SHARE * free
     return model, setup, int(cache_bytes // token_bytes)
 

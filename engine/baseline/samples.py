@@ -7,6 +7,7 @@ from torch import Tensor
 
 from inferlab.engine.baseline.call import Call, NothingLeft
 from inferlab.engine.jobs import Job, Logprob, Sampling, Update
+from inferlab.engine.search.logprobs import report
 
 
 class SampleCall(Call):
@@ -66,6 +67,8 @@ class SampleCall(Call):
         )
 
     def _score(self, job: Job) -> list[Logprob]:
+        if len(job.prompt) == 1:
+            return []
         ids = torch.tensor(job.prompt, device=self.model.device)
         return _logprobs(self.model(ids[None], use_cache=False).logits[0, :-1], ids[1:], job.logprobs or 0)
 
@@ -90,10 +93,7 @@ def _settings(sampling: Sampling, job: Job) -> dict[str, Any]:
 
 
 def _logprobs(logits: Tensor, tokens: Tensor, alternatives: int) -> list[Logprob]:
-    logprobs = logits.float().log_softmax(-1)  # [places, vocabulary]
-    values, ids = logprobs.topk(alternatives)
-    chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-    return [
-        Logprob(value, list(zip(top_ids, top_values, strict=True)))
-        for value, top_ids, top_values in zip(chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
-    ]
+    read = report(logits, tokens, [alternatives] * len(tokens))
+    if logits.is_cuda:
+        torch.cuda.synchronize(logits.device)
+    return read()

@@ -71,6 +71,17 @@ class PagePool:
             pages.append(self._page_of_key[key])
         return pages
 
+    def is_held(self, page: int) -> bool:
+        return self._holders[page] > 0
+
+    def discard(self, pages: Iterable[int]) -> None:
+        """Free released pages that were published, but will not be computed after all."""
+        for page in pages:
+            if page in self._cached:
+                del self._cached[page]
+                self._unpublish(page)
+                self._free.append(page)
+
     def unpublish_all(self) -> None:
         self._free.extend(self._cached)
         self._cached.clear()

@@ -2,22 +2,19 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 
-from inferlab.engine.jobs import PAGE_TOKENS
 
-
-@dataclass
+@dataclass(eq=False)
 class Prefix:
     """What the choices of one job have in common with the prefix cache."""
 
     salt: bytes  # only jobs with the same salt share pages
     cached_tokens: int | None = None  # found when the first of them was admitted
+    keys: list[bytes] = field(default_factory=list)  # of the prompt's full pages, as far as they were needed
 
 
-def extend_keys(keys: list[bytes], tokens: Sequence[int], salt: bytes) -> None:
-    """Append the keys of the full pages of `tokens` that `keys` lacks. Each covers all tokens before it."""
-    for start in range(len(keys) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
-        content = array("i", tokens[start : start + PAGE_TOKENS]).tobytes()
-        keys.append(blake2b((keys[-1] if keys else salt) + content, digest_size=16).digest())
+def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
+    """`before` is the key of the page before, so that a key covers all tokens up to its page's end."""
+    return blake2b(before + array("i", tokens).tobytes(), digest_size=16).digest()

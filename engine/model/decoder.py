@@ -1,5 +1,6 @@
 """The forward pass of Llama, Mistral, Qwen2 and Qwen3."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -32,12 +33,15 @@ class Decoder:
         head = self._embedding if shape.tied_head else weights("lm_head.weight", self._embedding.shape)
         self.head = backend.linear(head, None)
 
-    def forward(self, token_ids: Tensor, batch: Batch, caches: list[Tensor]) -> Tensor:
+    def forward(
+        self, token_ids: Tensor, batch: Batch, caches: list[Tensor], between_layers: Callable[[], object]
+    ) -> Tensor:
         """The hidden states that `head` turns into logits: [tokens, width]."""
         ops = self.backend
         update = self._embedding.index_select(0, token_ids).to(ops.dtype)  # [tokens, width]
         residual = torch.zeros_like(update)
         for layer, cache in zip(self._layers, caches, strict=True):
+            between_layers()
             qkv = layer.qkv(ops.add_norm(update, residual, layer.attention_norm))
             queries = ops.rotate_and_store(qkv, layer.head_norms, self._rotations, cache, batch)
             update = layer.out(ops.attend(queries, cache, batch))

@@ -3,7 +3,7 @@
 The device picks the beams (`selection.py`). Nothing here is needed to start the next step.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -19,7 +19,6 @@ RESERVED_STEPS = 32
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
-Alternatives = list[list[tuple[int, float]]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class BeamStep:
     screened: NDArray[np.bool_] | None  # [beams, candidates]; the screen finished these
     places: Ints  # [width], of the candidates that live on
     sums: Floats  # [width]; -inf where too few were left
-    alternatives: Alternatives | None  # for each beam, if the job reports log-probabilities
+    alternatives: list[Logprob] | None  # for each beam, if the job reports log-probabilities
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Generation:
     tokens: Ints
     logprobs: Floats
     sums: Floats
-    alternatives: Alternatives | None  # by parent
+    alternatives: list[Logprob] | None  # by parent
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,8 @@ class Finished:
 
 
 class BeamSearch(Unit):
+    resumes = False
+
     def __init__(self, job: Job, prefix: Prefix, beams: Beams) -> None:
         super().__init__(job, prefix, rows=job.n)
         self.beams = beams
@@ -63,15 +64,17 @@ class BeamSearch(Unit):
         self._reserved_steps = RESERVED_STEPS
         self._generations: list[Generation] = []
         self._pool: list[Finished] = []
+        self._shown = np.empty((1, 0), np.int32)  # the live beams' ids, kept only for a screen
 
     def pages_needed(self) -> tuple[int, int]:
         steps = min(max(self.picks, self._reserved_steps), self.job.max_tokens - 1)
-        return pages_for(len(self.tokens)), pages_for(self.rows * steps)
+        return pages_for(self.length), pages_for(self.rows * steps)
 
     def restart(self) -> None:
         self._reserved_steps = max(self._reserved_steps, 2 * self.picks)
         self.picks = 0
         self._generations, self._pool = [], []
+        self._shown = np.empty((1, 0), np.int32)
 
     def decode(self) -> Piece:
         position = self.computed + self.picks - 1
@@ -90,8 +93,7 @@ class BeamSearch(Unit):
         assert self.beams.screen is not None
         live = np.flatnonzero(np.isfinite(self._sums()))
         count = int(np.isfinite(logprobs[live]).sum(axis=1).max(initial=0))
-        beams = self._trace(len(self._generations), live)[1]
-        answer = self.beams.screen(beams.tolist(), ids[live, :count].tolist())
+        answer = self.beams.screen(self._shown[live], ids[live, :count])
         if answer is None:
             return None
         screened = np.zeros(ids.shape, bool)
@@ -105,12 +107,14 @@ class BeamSearch(Unit):
             ending |= step.screened
         if ending.any():
             sums = (self._sums()[:, None] + step.logprobs)[ending]
-            self._finish(_generation(step, np.flatnonzero(ending).astype(np.int32), sums), "stop")
+            self._finish(step, np.flatnonzero(ending).astype(np.int32), sums, "stop")
         live = _generation(step, step.places, step.sums)
         is_last = len(self._generations) + 1 == self.job.max_tokens
         if is_last:
-            self._finish(live, "length")
+            self._finish(step, step.places, step.sums, "length")
         self._generations.append(live)
+        if self.beams.screen:
+            self._shown = np.column_stack([self._shown[live.parents], live.tokens])
         self.ended = is_last or not self._can_improve()
         return self._answer() if self.ended else []
 
@@ -121,12 +125,14 @@ class BeamSearch(Unit):
         lengths = (len(self.job.prompt) + generated).astype(np.float64)
         return np.asarray(sums / lengths**self.beams.length_penalty, np.float64)
 
-    def _finish(self, beams: Generation, reason: Literal["stop", "length"]) -> None:
-        ancestors = len(self._generations)
-        scores = self._scores(beams.sums, ancestors + 1 - np.isin(beams.tokens, self._uncounted_ids))
+    def _finish(self, step: BeamStep, places: Ints, sums: Floats, reason: Literal["stop", "length"]) -> None:
+        ancestors, tokens = len(self._generations), step.ids.ravel()[places]
+        scores = self._scores(sums, ancestors + 1 - np.isin(tokens, self._uncounted_ids))
         best = np.argsort(-scores, kind="stable")[: self.rows]
-        for index in best[np.isfinite(scores[best])].tolist():
-            self._pool.append(Finished(float(scores[index]), ancestors, beams, index, reason))
+        best = best[np.isfinite(scores[best])]
+        beams = _generation(step, places[best], sums[best])  # the pool keeps this alive, so not the others
+        for index, score in enumerate(scores[best].tolist()):
+            self._pool.append(Finished(score, ancestors, beams, index, reason))
         self._pool.sort(key=lambda beam: -beam.score)
         del self._pool[self.rows :]
 
@@ -175,7 +181,7 @@ class BeamSearch(Unit):
     def _logprobs(self, beam: Finished, path: list[int]) -> list[Logprob]:
         steps = [*zip(self._generations, path, strict=False), (beam.last, beam.index)]
         return [
-            Logprob(float(beams.logprobs[index]), beams.alternatives[beams.parents[index]])
+            replace(beams.alternatives[beams.parents[index]], value=float(beams.logprobs[index]))
             for beams, index in steps
             if beams.alternatives is not None
         ]

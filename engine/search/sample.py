@@ -7,10 +7,15 @@ from inferlab.engine.search.unit import Piece, Unit
 
 
 class Sample(Unit):
+    resumes = True
+
     def __init__(self, job: Job, prefix: Prefix, sampling: Sampling, choice: int) -> None:
-        super().__init__(job, prefix, rows=1)
+        super().__init__(job, prefix, rows=1, choice=choice)
         self.sampling = sampling
-        self.choice = choice
+
+    def next_sibling(self) -> Unit | None:
+        choice = self.choice + 1
+        return Sample(self.job, self.prefix, self.sampling, choice) if choice < self.job.n else None
 
     def pages_needed(self) -> tuple[int, int]:
         return pages_for(len(self.job.prompt) + self.picks), 0
@@ -22,11 +27,11 @@ class Sample(Unit):
 
     def accept(self, token: int, logprob: Logprob | None) -> Update:
         job = self.job
-        is_first = len(self.tokens) == len(job.prompt)
+        is_first = not self.generated
         new = [token] if job.max_tokens else []
-        self.tokens += new
+        self.generated.extend(new)
         stopped = not job.end_ids.isdisjoint(new)
-        self.ended = stopped or len(self.tokens) == len(job.prompt) + job.max_tokens
+        self.ended = stopped or len(self.generated) == job.max_tokens
         return Update(
             job.id,
             self.choice,

@@ -1,39 +1,42 @@
 """Draws the samples' next tokens on the device: penalties, temperature, filters, then the draw."""
 
 from collections.abc import Callable
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.backends.transfer import download, upload
 from inferlab.engine.jobs import GREEDY_BELOW, Sampling, Update
-from inferlab.engine.search.logprobs import ROWS_AT_ONCE, report
+from inferlab.engine.search.logprobs import report, rows_at_once
+from inferlab.engine.search.penalties import Penalties, is_penalized
 from inferlab.engine.search.sample import Sample
 from inferlab.engine.search.seats import Seats
 
 
 class Sampler:
-    def __init__(self, seats: Seats) -> None:
+    def __init__(self, backend: PlainBackend, seats: Seats) -> None:
+        self._backend = backend
         self._seats = seats
         self._device = seats.tokens.device
-        self._penalties: WeakKeyDictionary[Sample, Penalties] = WeakKeyDictionary()
+        self._penalties = Penalties(self._device)
         self._seeded = torch.Generator(self._device)
         self._unseeded = torch.Generator(self._device)
         self._unseeded.seed()
 
     def launch(self, logits: Tensor, samples: list[Sample]) -> Callable[[], list[Update]]:
         """Pick a token for each row. Call the result once the step is done."""
-        starts = range(0, len(samples), ROWS_AT_ONCE)
+        size = rows_at_once(logits)
         tokens = torch.cat(
-            [self._pick(logits[at:][:ROWS_AT_ONCE], samples[at:][:ROWS_AT_ONCE]) for at in starts]
+            [self._pick(logits[at:][:size], samples[at:][:size]) for at in range(0, len(samples), size)]
         )
         self._seats.tokens[upload([sample.seats[0] for sample in samples], self._device)] = tokens.int()
         wanted = {row: s.job.logprobs for row, s in enumerate(samples) if s.job.logprobs is not None}
         if wanted:
             rows = upload(list(wanted), self._device)
-            read_logprobs = report(logits[rows], tokens[rows], list(wanted.values()))
+            with self._backend.torch_work(len(rows)):
+                read_logprobs = report(logits[rows], tokens[rows], list(wanted.values()))
         picked = download(tokens)
 
         def deliver() -> list[Update]:
@@ -46,20 +49,19 @@ class Sampler:
         return deliver
 
     def _pick(self, logits: Tensor, samples: list[Sample]) -> Tensor:
-        penalized = {row: sample for row, sample in enumerate(samples) if _is_penalized(sample)}
+        penalized = {row: sample for row, sample in enumerate(samples) if is_penalized(sample)}
         if penalized:
             logits = logits.to(torch.float32, copy=True)
         for row, sample in penalized.items():
-            if sample not in self._penalties:
-                self._penalties[sample] = Penalties(sample, logits[row])
-            self._penalties[sample].apply(logits[row], sample.picks - 1)
-        tokens = logits.argmax(dim=-1)
+            self._penalties.apply(sample, logits[row])
         drawn = {row: s for row, s in enumerate(samples) if s.sampling.temperature >= GREEDY_BELOW}
-        if drawn:
-            rows = upload(list(drawn), self._device)
-            tokens[rows] = self._draw(logits[rows].float(), list(drawn.values()))
+        with self._backend.torch_work(len(drawn)):
+            tokens = logits.argmax(dim=-1)
+            if drawn:
+                rows = upload(list(drawn), self._device)
+                tokens[rows] = self._draw(logits[rows].float(), list(drawn.values()))
         for row, sample in penalized.items():
-            self._penalties[sample].count(tokens[row : row + 1])
+            self._penalties.count(sample, tokens[row : row + 1])
         return tokens
 
     def _draw(self, logits: Tensor, samples: list[Sample]) -> Tensor:
@@ -94,41 +96,3 @@ def filtered_weights(logits: Tensor, settings: list[Sampling]) -> Tensor:
         ranked[:, 1:].masked_fill_(beyond, 0)
         weights = torch.zeros_like(weights).scatter_(1, ids, ranked)
     return weights
-
-
-def _is_penalized(sample: Sample) -> bool:
-    sampling = sample.sampling
-    return bool(
-        sampling.logit_bias
-        or sampling.presence_penalty
-        or sampling.frequency_penalty
-        or sampling.repetition_penalty != 1
-        or sample.picks <= sampling.min_tokens
-    )
-
-
-class Penalties:
-    """One sample's changes to its logits. Counts stay on the device, which knows each token first."""
-
-    def __init__(self, sample: Sample, logits: Tensor) -> None:
-        device, self._sampling = logits.device, sample.sampling
-        self._biased = upload(list(self._sampling.logit_bias), device, np.int64)
-        self._biases = upload(list(self._sampling.logit_bias.values()), device, np.float32)
-        self._end_ids = upload(list(sample.job.end_ids), device, np.int64)
-        self._counts = torch.zeros_like(logits)
-        self._in_prompt = torch.zeros_like(logits, dtype=torch.bool)
-        self._in_prompt.index_fill_(0, upload(sample.job.prompt, device, np.int64), True)
-
-    def apply(self, logits: Tensor, generated: int) -> None:
-        sampling = self._sampling
-        logits.index_add_(0, self._biased, self._biases)
-        if sampling.repetition_penalty != 1:
-            penalty = sampling.repetition_penalty
-            scaled = torch.where(logits > 0, logits / penalty, logits * penalty)
-            logits.copy_(torch.where(self._in_prompt | (self._counts > 0), scaled, logits))
-        logits -= sampling.frequency_penalty * self._counts + sampling.presence_penalty * self._counts.sign()
-        if generated < sampling.min_tokens:
-            logits.index_fill_(0, self._end_ids, -torch.inf)
-
-    def count(self, token: Tensor) -> None:
-        self._counts.index_add_(0, token, self._counts.new_ones(1))

@@ -1,7 +1,7 @@
 """Picks the next beams of every search in a step, on the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ class Contest:
     rows: slice  # of the hidden states
     picks: slice
     screened: NDArray[np.bool_] | None = None
-    read_alternatives: Callable[[], list[Logprob]] | None = None
+    read_alternatives: list[Callable[[], list[Logprob]]] = field(default_factory=list)
 
 
 class BeamSelector:
@@ -35,19 +35,19 @@ class BeamSelector:
         self._seats = seats
 
     def launch(
-        self, hidden: Tensor, searches: list[BeamSearch], clock: StepClock
+        self, hidden: Tensor, searches: list[BeamSearch], clock: StepClock, between: Callable[[], object]
     ) -> Callable[[], list[Update]]:
-        """Seat the next beams. Call the result once the step is done."""
+        """Seat the next beams. Call the result once the step is done. Searches may end in `between`."""
         backend, seats = self._backend, self._seats
         contests, indices = self._lay_out(searches)
         counts, row_seats, pick_seats, table, end_ids = upload_together(indices, backend.device)
         most = max(indices[0])
 
-        candidates = self._candidates(hidden, counts, most)
+        candidates = self._candidates(hidden, counts, most, between)
         ids, logprobs = download(candidates.ids), download(candidates.logprobs)
         if any(search.beams.screen for search in searches):
             with clock.paused():
-                candidates = self._screen(contests, candidates, ids, logprobs)
+                candidates = self._screen(contests, candidates, ids, logprobs, between)
         places, sums = backend.pick_beams(
             candidates, seats.sums[row_seats], table.view(-1, SEARCH_FIELDS), end_ids, len(pick_seats)
         )
@@ -57,8 +57,11 @@ class BeamSelector:
 
         for contest in contests:
             if (count := contest.search.job.logprobs) is not None:
-                rows = self._head(hidden[contest.rows])
-                contest.read_alternatives = report(rows, candidates.ids[contest.rows, 0], [count] * len(rows))
+                for rows in hidden[contest.rows].split(backend.logit_rows):
+                    logits, unused = self._head(rows), counts.new_zeros(len(rows))
+                    with backend.torch_work(len(rows)):
+                        contest.read_alternatives.append(report(logits, unused, [count] * len(rows)))
+                    between()
         results = [ids, logprobs, download(places), download(sums)]
         return lambda: [update for contest in contests for update in _deliver(contest, *results)]
 
@@ -80,12 +83,13 @@ class BeamSelector:
             end_ids += search.job.end_ids
         return contests, [counts, row_seats, pick_seats, table, end_ids]
 
-    def _candidates(self, hidden: Tensor, counts: Tensor, most: int) -> Candidates:
-        size = self._backend.logit_rows
-        parts = [
-            self._backend.candidates(self._head(rows), wanted, most)
-            for rows, wanted in zip(hidden.split(size), counts.split(size), strict=True)
-        ]
+    def _candidates(
+        self, hidden: Tensor, counts: Tensor, most: int, between: Callable[[], object]
+    ) -> Candidates:
+        size, parts = self._backend.logit_rows, []
+        for rows, wanted in zip(hidden.split(size), counts.split(size), strict=True):
+            parts.append(self._backend.candidates(self._head(rows), wanted, most))
+            between()
         if len(parts) == 1:
             return parts[0]
         return Candidates(
@@ -93,15 +97,21 @@ class BeamSelector:
         )
 
     def _screen(
-        self, contests: list[Contest], candidates: Candidates, ids: Tensor, logprobs: Tensor
+        self,
+        contests: list[Contest],
+        candidates: Candidates,
+        ids: Tensor,
+        logprobs: Tensor,
+        between: Callable[[], object],
     ) -> Candidates:
         """Take the candidates that a job's screen finishes out of the contest."""
         finished = np.zeros(ids.shape, bool)
         for contest in contests:
-            if contest.search.beams.screen:
+            if contest.search.beams.screen and not contest.search.ended:
                 rows = contest.rows
                 contest.screened = contest.search.screen(ids.numpy()[rows], logprobs.numpy()[rows])
                 finished[rows] = False if contest.screened is None else contest.screened
+                between()
         mask = upload(finished, self._backend.device, bool)
         return Candidates(candidates.ids, candidates.logprobs.masked_fill(mask, -torch.inf))
 
@@ -109,13 +119,12 @@ class BeamSelector:
 def _deliver(contest: Contest, ids: Tensor, logprobs: Tensor, places: Tensor, sums: Tensor) -> list[Update]:
     if contest.search.ended:
         return []
-    read = contest.read_alternatives
     step = BeamStep(
         ids.numpy()[contest.rows],
         logprobs.numpy()[contest.rows],
         contest.screened,
         (places.numpy()[contest.picks] - contest.rows.start * ids.shape[1]).astype(np.int32),
         sums.numpy()[contest.picks].copy(),
-        alternatives=None if read is None else [logprob.top for logprob in read()],
+        alternatives=[logprob for read in contest.read_alternatives for logprob in read()] or None,
     )
     return contest.search.accept(step)

@@ -1,40 +1,45 @@
 """The unit that the scheduler admits, runs and preempts: one sample, or one whole beam search."""
 
 from abc import ABC, abstractmethod
+from array import array
 from dataclasses import dataclass
 
-from inferlab.engine.cache.prefix import Prefix, extend_keys
-from inferlab.engine.jobs import Job, Logprob
+from inferlab.engine.cache.prefix import Prefix, page_key
+from inferlab.engine.jobs import PAGE_TOKENS, Job, Logprob
 
 
 class Unit(ABC):
     """Counters move when a step is scheduled, tokens when its results arrive, which may be a step later."""
 
-    def __init__(self, job: Job, prefix: Prefix, rows: int) -> None:
+    resumes: bool  # whether it goes on after a preemption, or starts over
+
+    def __init__(self, job: Job, prefix: Prefix, rows: int, choice: int = 0) -> None:
         self.job = job
+        self.request = job.request
         self.prefix = prefix
         self.rows = rows
-        self.tokens = list(job.prompt)  # those that lie in `pages`, in order
+        self.choice = choice
+        self.generated = array("i")  # the tokens that follow the prompt in `pages`
         self.pages: list[int] = []
         self.trail_pages: list[int] = []  # for the tokens that beams do not share
         self.seats: list[int] = []  # where the device keeps each row's newest token
         self.computed = 0  # tokens in `pages` whose keys and values are computed or scheduled
         self.published = 0  # leading pages that others can find
         self.picks = 0  # steps scheduled that pick a token
-        self.decoding = False  # the model has read all of `tokens`, and continues from the seats
+        self.decoding = False  # the model has read all of its tokens, and continues from the seats
         self.overtaken = 0
+        self.has_run = False
         self.ended = False
         self.prompt_logprobs: list[Logprob] = []
-        self._keys: list[bytes] = []
+        self._keys: list[bytes] = []  # of the pages that follow the prompt's full ones
 
     @property
-    def keys(self) -> list[bytes]:
-        extend_keys(self._keys, self.tokens, self.prefix.salt)
-        return self._keys
+    def length(self) -> int:
+        return len(self.job.prompt) + len(self.generated)
 
     @property
     def unread(self) -> int:
-        return len(self.tokens) - self.computed
+        return self.length - self.computed
 
     @property
     def all_scheduled(self) -> bool:
@@ -43,6 +48,24 @@ class Unit(ABC):
     @property
     def scores_prompt(self) -> bool:
         return self.job.score_prompt and len(self.prompt_logprobs) < len(self.job.prompt) - 1
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        """The prompt is never copied whole, as a job may have 1,024 samples."""
+        prompt = self.job.prompt
+        return [*prompt[start:end], *self.generated[max(start - len(prompt), 0) : max(end - len(prompt), 0)]]
+
+    def page_key(self, page: int) -> bytes:
+        """The name of a full page. Pages are asked for in order."""
+        shared = len(self.job.prompt) // PAGE_TOKENS
+        keys, place = (self.prefix.keys, page) if page < shared else (self._keys, page - shared)
+        if place == len(keys):
+            before = self.page_key(page - 1) if page else self.prefix.salt
+            keys.append(page_key(before, self.tokens(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)))
+        return keys[place]
+
+    def next_sibling(self) -> "Unit | None":
+        """The job's next unit. It is made only once this one starts, so a job that waits takes no memory."""
+        return None
 
     def read(self, count: int) -> "Piece":
         """Schedule the next `count` unread tokens."""

@@ -7,13 +7,12 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from inferlab.engine.errors import RequestError
+from inferlab.engine.errors import EngineStopped, RequestError
+from inferlab.engine.server.bodies import MAX_BODY_MIB
 from inferlab.engine.server.replies import Json
-from inferlab.engine.step_loop import EngineStopped
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_MIB = 32
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 

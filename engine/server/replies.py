@@ -1,7 +1,8 @@
-"""OpenAI's JSON for completions and chats, whole and streamed."""
+"""OpenAI's JSON for completions and chats, whole and streamed. It comes in parts, and is never held whole."""
 
 import time
 import uuid
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import orjson
@@ -9,6 +10,7 @@ import orjson
 from inferlab.engine.generation import Generation
 from inferlab.engine.outputs import Output, Token
 from inferlab.engine.params import Fields
+from inferlab.engine.text.choice import Draft
 
 Json = dict[str, Any]
 
@@ -47,61 +49,71 @@ class Reply:
         self._delivery = delivery
         self._begun: set[int] = set()
 
-    def whole(self, outputs: list[Output]) -> Json:
-        choices = [self._choice(output) for output in outputs]
-        return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()}
+    def whole(self, drafts: Iterator[Draft]) -> Iterator[bytes]:
+        head = {**self._head, "object": self.whole_kind, "usage": self._usage(), **self._prompt_ids()}
+        return _object(head, "choices", _array(map(self._choice, drafts)))
 
-    def events(self, pieces: list[Output]) -> bytes:
-        """An event for each piece, even one whose text is held back, so that clients can time every token."""
-        chunks = []
-        for piece in pieces:
-            if piece.index not in self._begun:
-                chunks += self._opening(piece)
-            chunks.append(self._chunk([self._choice(piece)]))
-            self._begun.add(piece.index)
-        return b"".join(map(event, chunks))
+    def events(self, drafts: Iterator[Draft]) -> Iterator[bytes]:
+        """An event for each draft, even one whose text is held back, so that clients can time every token."""
+        for draft in drafts:
+            if draft.output.index not in self._begun:
+                yield from map(event, self._opening(draft.output))
+            yield b"data: "
+            yield from _object(self._chunk(), "choices", _array([self._choice(draft)]))
+            yield b"\n\n"
+            self._begun.add(draft.output.index)
 
     def last_events(self) -> bytes:
         if self._delivery.stream_options.include_usage:
-            return event({**self._chunk([]), "usage": self._usage()})
+            return event({**self._chunk(), "choices": [], "usage": self._usage()})
         return b""
 
     def _opening(self, piece: Output) -> list[Json]:
         return []
 
-    def _chunk(self, choices: list[Json]) -> Json:
-        chunk = {**self._head, "object": self.chunk_kind, "choices": choices}
+    def _prompt_ids(self) -> Json:
+        """Those beside the choices. A completion has them in each choice."""
+        return {}
+
+    def _chunk(self) -> Json:
+        chunk = {**self._head, "object": self.chunk_kind}
         if self._delivery.stream_options.include_usage:
             chunk["usage"] = self._usage() if self._delivery.stream_options.continuous_usage_stats else None
         return chunk
 
-    def _choice(self, output: Output) -> Json:
+    def _choice(self, draft: Draft) -> Iterable[bytes]:
+        output = draft.output
         choice = {
             "index": output.index,
             **self._content(output),
-            "logprobs": None if output.logprobs is None else self._logprobs(output.logprobs),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
         }
         if self._delivery.return_token_ids or not self._delivery.detokenize:
             choice["token_ids"] = output.token_ids
-        return choice
+        return _object(
+            choice, "logprobs", [b"null"] if draft.logprobs is None else self._logprobs(draft.logprobs)
+        )
 
     def _content(self, output: Output) -> Json:
         if self._delivery.return_token_ids and output.index not in self._begun:
             return {"text": output.text, "prompt_token_ids": output.prompt_token_ids}
         return {"text": output.text}
 
-    def _logprobs(self, tokens: list[Token]) -> Json:
-        return {
-            "tokens": [_name(token) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [
-                None if token.logprob is None else {_name(one): one.logprob for one in (*token.top, token)}
-                for token in tokens
-            ],
-            "text_offset": [token.text_offset for token in tokens],
-        }
+    def _logprobs(self, tokens: Iterator[Token]) -> Iterator[bytes]:
+        columns: dict[str, list[object]] = {"tokens": [], "token_logprobs": [], "text_offset": []}
+
+        def alternatives(token: Token) -> list[bytes]:
+            for column, value in zip(
+                columns.values(), (_name(token), token.logprob, token.text_offset), strict=True
+            ):
+                column.append(value)
+            top = {_name(one): one.logprob for one in (*token.top, token)}
+            return [orjson.dumps(None if token.logprob is None else top)]
+
+        yield b'{"top_logprobs":'
+        yield from _array(map(alternatives, tokens))
+        yield b"," + orjson.dumps(columns)[1:]
 
     def _usage(self) -> Json:
         generation = self._generation
@@ -118,25 +130,38 @@ class ChatReply(Reply):
 
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def whole(self, outputs: list[Output]) -> Json:
-        return super().whole(outputs) | self._prompt_ids(outputs[0])
-
     def _opening(self, piece: Output) -> list[Json]:
         role = {"index": piece.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        return [self._chunk([role]) | ({} if self._begun else self._prompt_ids(piece))]
+        return [self._chunk() | {"choices": [role]} | ({} if self._begun else self._prompt_ids())]
 
-    def _prompt_ids(self, output: Output) -> Json:
-        return {"prompt_token_ids": output.prompt_token_ids} if self._delivery.return_token_ids else {}
+    def _prompt_ids(self) -> Json:
+        return (
+            {"prompt_token_ids": self._generation.prompts[0].ids} if self._delivery.return_token_ids else {}
+        )
 
     def _content(self, output: Output) -> Json:
         if self._delivery.stream:
             return {"delta": {"content": output.text}}
         return {"message": {"role": "assistant", "content": output.text}}
 
-    def _logprobs(self, tokens: list[Token]) -> Json:
-        return {
-            "content": [_entry(token) | {"top_logprobs": list(map(_entry, token.top))} for token in tokens]
-        }
+    def _logprobs(self, tokens: Iterator[Token]) -> Iterator[bytes]:
+        entries = (_entry(token) | {"top_logprobs": list(map(_entry, token.top))} for token in tokens)
+        return _object({}, "content", _array([orjson.dumps(entry)] for entry in entries))
+
+
+def _object(fields: Json, last_key: str, last_value: Iterable[bytes]) -> Iterator[bytes]:
+    yield orjson.dumps(fields | {last_key: None}).removesuffix(b"null}")
+    yield from last_value
+    yield b"}"
+
+
+def _array(values: Iterable[Iterable[bytes]]) -> Iterator[bytes]:
+    yield b"["
+    for place, value in enumerate(values):
+        if place:
+            yield b","
+        yield from value
+    yield b"]"
 
 
 def _entry(token: Token) -> Json:

@@ -21,6 +21,7 @@ from inferlab.engine.server.routes import application
 log = logging.getLogger(__name__)
 
 GRACE_S = 3.0  # for requests in flight to finish, once the server is told to stop
+FAREWELL_S = 0.2  # for their errors to be sent; a reader that has stalled is not waited for
 BACKLOG = 4096
 SWITCH_INTERVAL_S = 0.0002  # the longest that the step loop waits for the GIL; Python's default is 5 ms
 
@@ -77,4 +78,4 @@ async def _serve(llm: LLM, listener: socket.socket, api_key: str | None) -> None
     draining = asyncio.create_task(runner.cleanup())
     await asyncio.wait([draining], timeout=GRACE_S)
     await asyncio.to_thread(llm.close)  # what is still unfinished gets an error, not a cut connection
-    await asyncio.wait([draining], timeout=GRACE_S)
+    await asyncio.wait([draining], timeout=FAREWELL_S)

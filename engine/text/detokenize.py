@@ -1,8 +1,10 @@
 """Turns generated ids into text, a piece at a time, and finds stop strings in it."""
 
 import codecs
-import re
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import AnyStr
 
 from inferlab.engine.params import Params
 
@@ -20,23 +22,22 @@ class TextStream:
         self._tokens = 0
         self.stopped_at: str | None = None
 
-    def feed(self, ids: list[int], last: bool) -> tuple[str, int]:
+    def feed(self, ids: Sequence[int], last: bool) -> tuple[str, int]:
         """The text that is now certain, and how many of `ids` came before a stop string was complete."""
         if not self._params.stop:
             return self._decoder.decode(b"".join(map(self._pieces.__getitem__, ids)), last), len(ids)
 
-        text = self._held
-        for count, token_id in enumerate(ids, 1):
-            searched = len(text)
-            text += self._decoder.decode(self._pieces[token_id])
-            self._tokens += 1
-            if self._tokens > self._params.min_tokens and (found := self._first_stop(text, searched)):
-                end, start = found
-                self.stopped_at = text[start:end]
-                return text[: end if self._params.include_stop_str_in_output else start], count
+        parts = [self._held, *(self._decoder.decode(self._pieces[token_id]) for token_id in ids)]
+        text, ends = "".join(parts), list(accumulate(map(len, parts)))
+        too_early = min(max(self._params.min_tokens - self._tokens, 0), len(ids))
+        self._tokens += len(ids)
+        if found := self._first_stop(text, searched=ends[too_early]):
+            end, start = found
+            self.stopped_at = text[start:end]
+            return text[: end if self._params.include_stop_str_in_output else start], bisect_left(ends, end)
         if last:
             return text + self._decoder.decode(b"", True), len(ids)
-        certain = self._certain_len(text)
+        certain = start_of_begun_stop(text, self._params.stop)
         self._held = text[certain:]
         return text[:certain], len(ids)
 
@@ -45,26 +46,12 @@ class TextStream:
         starts = ((text.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in self._params.stop)
         return min(((start + len(stop), start) for start, stop in starts if start >= 0), default=None)
 
-    def _certain_len(self, text: str) -> int:
-        for start in range(len(text)):
-            ending = text[start:]
-            if any(stop.startswith(ending) for stop in self._params.stop):
-                return start
-        return len(text)
 
-
-class StopFinder:
-    """Tells which of a beam's candidates would complete a stop string."""
-
-    def __init__(self, pieces: Mapping[int, bytes], stops: list[str]) -> None:
-        self._pieces = pieces
-        self._pattern = re.compile(b"|".join(re.escape(stop.encode()) for stop in stops))
-        self._longest = max(len(stop.encode()) for stop in stops)
-
-    def finishing(self, beam: list[int], candidates: list[int]) -> list[bool]:
-        ending = b""  # a live beam holds no stop string, so any that is found is new
-        for token_id in reversed(beam):
-            if len(ending) >= self._longest:
-                break
-            ending = self._pieces[token_id] + ending
-        return [self._pattern.search(ending + self._pieces[token_id]) is not None for token_id in candidates]
+def start_of_begun_stop(text: AnyStr, sorted_stops: list[AnyStr]) -> int:
+    """Where the longest end of `text` starts that is the start of a stop string; else the text's length."""
+    for start in range(max(len(text) - max(map(len, sorted_stops)), 0), len(text)):
+        ending = text[start:]
+        place = bisect_left(sorted_stops, ending)
+        if place < len(sorted_stops) and sorted_stops[place].startswith(ending):
+            return start
+    return len(text)

@@ -1,12 +1,16 @@
 """Turns what a caller sent into the ids that the model sees: templates, special tokens, truncation."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from inferlab.engine.errors import RequestError
 from inferlab.engine.params import ChatParams, CompletionParams, Message, Params
 from inferlab.engine.text.tokenizer import Tokenizer
+
+# Tokenizing takes some 200 bytes of memory for each byte. No more text than the larger of these is read.
+REACH_BYTES, REACH_BYTES_A_TOKEN = 2**20, 12
 
 
 @dataclass(frozen=True)
@@ -30,18 +34,20 @@ class Prompter:
     context_len: int
     vocab_size: int
 
-    def prompts(self, params: CompletionParams | ChatParams) -> list[Prompt]:
+    def prompts(self, params: CompletionParams | ChatParams) -> Iterator[Prompt]:
         keep = self._tokens_to_keep(params)
         if isinstance(params, CompletionParams):
-            return [self._prompt(given, params, keep, "prompt") for given in params.prompt]
+            yield from (self._prompt(given, params, keep, "prompt") for given in params.prompt)
+            return
         text = self.tokenizer.render(params, params.messages)
         if keep is not None and params.truncation_strategy == "turns":
-            return [Prompt(self._latest_turns(params, keep), text, self.tokenizer)]
-        return [self._prompt(text, params, keep, "messages")]
+            yield self._checked(self._latest_turns(params, keep), text, "messages")
+        else:
+            yield self._prompt(text, params, keep, "messages")
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         """All of the text's ids. Text that could never fit the context is refused unread."""
-        if self._hopeless(text, self.context_len):
+        if len(self._within_reach(text, left=False)) < len(text):
             raise RequestError(
                 f"{param} has {len(text):,} characters, too many for the context of {self.context_len:,} "
                 "tokens. Shorten it, or set truncate_prompt_tokens.",
@@ -79,9 +85,18 @@ class Prompter:
             opening, closing = self._around(params.add_special_tokens)
             own = self.tokenizer.encode(self._within_reach(given, left), param)
             ids = (opening + _cut(own, keep - len(opening) - len(closing), left) + closing)[:keep]
+        return self._checked(ids, given if isinstance(given, str) else None, param)
+
+    def _checked(self, ids: list[int], source: str | None, param: str) -> Prompt:
         if not ids:
             raise RequestError(f"{param} is empty, and the model needs at least one token", param)
-        return Prompt(ids, given if isinstance(given, str) else None, self.tokenizer)
+        if (highest := max(ids)) >= self.vocab_size:  # a tokenizer may have been given more than its model
+            raise RequestError(
+                f"{param} holds {self.tokenizer.decode([highest])!r}, the tokenizer's id {highest}, "
+                f"and the model's ids go from 0 to {self.vocab_size - 1}",
+                param,
+            )
+        return Prompt(ids, source, self.tokenizer)
 
     def _latest_turns(self, chat: ChatParams, keep: int) -> list[int]:
         """The system prompt, and as much of the end of the conversation as fits in `keep` tokens."""
@@ -91,16 +106,21 @@ class Prompter:
             text = self._within_reach(self.tokenizer.render(chat, messages), left=True)
             return opening + self.tokenizer.encode(text, "messages") + closing
 
-        if len(ids := encode(chat.messages)) <= keep:
-            return ids
+        def fitting_ids(messages: list[Message]) -> list[int] | None:
+            text = self.tokenizer.render(chat, messages)
+            if len(self._within_reach(text, left=True)) < len(text):
+                return None
+            ids = opening + self.tokenizer.encode(text, "messages") + closing
+            return ids if len(ids) <= keep else None
+
+        if whole := fitting_ids(chat.messages):
+            return whole
 
         roles = [message.role for message in chat.messages]
         first = next((at for at, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
         system = chat.messages[:first]
         starts = [at for at, role in enumerate(roles) if role == "user"] or [first]
-        oldest = bisect_left(
-            starts[:-1], True, key=lambda at: len(encode(system + chat.messages[at:])) <= keep
-        )
+        oldest = bisect_left(starts[:-1], True, key=lambda at: bool(fitting_ids(system + chat.messages[at:])))
         *earlier, last = system + chat.messages[starts[oldest] :]
 
         # Tokens may merge across a cut, so the count is taken again after each.
@@ -120,16 +140,15 @@ class Prompter:
     def _around(self, add_special_tokens: bool) -> tuple[list[int], list[int]]:
         return (self.tokenizer.opening, self.tokenizer.closing) if add_special_tokens else ([], [])
 
-    def _hopeless(self, text: str, tokens: int) -> bool:
-        """Whether `text` has more than `tokens` tokens, whatever they are."""
-        return len(text) > tokens and len(text) > tokens * self.tokenizer.longest_token
-
     def _within_reach(self, text: str, left: bool) -> str:
         """As much of a huge text as a truncation could keep, so that the rest is never tokenized."""
         tokens = self.context_len + 1
-        if not self._hopeless(text, tokens):
+        if len(text) <= tokens:
             return text
-        length = tokens * self.tokenizer.longest_token
+        most_bytes = max(REACH_BYTES, REACH_BYTES_A_TOKEN * tokens)
+        length = min(tokens * self.tokenizer.longest_token, most_bytes)
+        data = (text[-length:] if left else text[:length]).encode(errors="replace")
+        length = len((data[-most_bytes:] if left else data[:most_bytes]).decode(errors="ignore"))
         return text[-length:] if left else text[:length]
 
 

@@ -18,6 +18,8 @@ _BYTE_OF_LETTER = {
     0x100 + rank: byte for rank, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
 }
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback
+LONG_IDS = 4096  # more are decoded by the batch call, which lets go of the GIL
+_NAMES_DEVELOPER = re.compile("['\"]developer['\"]")
 
 
 class Tokenizer:
@@ -61,8 +63,9 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         """The text of ids that start a sequence, special tokens included."""
-        text: str = self._wrapper.decode(ids, clean_up_tokenization_spaces=False)
-        return text
+        if len(ids) > LONG_IDS:
+            return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
+        return str(self._wrapper.decode(ids, clean_up_tokenization_spaces=False))
 
     def pieces_for(self, params: Params) -> "Pieces":
         return self._pieces_without_special if params.skip_special_tokens else self.pieces
@@ -73,9 +76,16 @@ class Tokenizer:
             raise RequestError("this model has no chat template. Send it a prompt instead.", "messages")
         if reserved := self._reserved & chat.chat_template_kwargs.keys():
             raise RequestError(f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
+        tools = chat.tools or None
         try:
+            knows_developer = _NAMES_DEVELOPER.search(self._wrapper.get_chat_template(tools=tools))
+            renamed = {} if knows_developer else {"developer": "system"}
             text: str = self._wrapper.apply_chat_template(
-                [dict(message) for message in messages],
+                [
+                    message.for_template() | {"role": renamed.get(message.role, message.role)}
+                    for message in messages
+                ],
+                tools=tools,
                 tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,

@@ -39,6 +39,8 @@ async def _send(llm: "LLM", request: Request) -> Record:
                 pieces[piece.index].append(piece)
                 if request.options.streamed and piece.token_ids:
                     times_s[piece.index].append(time.perf_counter())
+    except MemoryError:  # only this request has failed
+        raise
     except EngineStopped as error:
         raise EngineError(str(error)) from error
     finished_s = time.perf_counter()

@@ -145,7 +145,7 @@ def _pieces(entries):
             count = more[0] if more else 1
             unit = Sample(Job(0, [0] * (position + count), 99), Prefix(b""), Sampling(), 0)
             piece = Piece(unit, position, count, from_seats=kind == "sample")
-        unit.pages = [pages.pop() for _ in range(pages_for(len(unit.tokens)))]
+        unit.pages = [pages.pop() for _ in range(pages_for(unit.length))]
         unit.seats = [seats.pop() for _ in range(unit.rows)]
         for step in range(depth + 1 if kind == "beams" else 0):
             slots = unit.trail_slots(step).tolist()

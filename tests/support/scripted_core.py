@@ -68,7 +68,7 @@ class ScriptedCore:
     def busy(self):
         return bool(self.jobs)
 
-    def step(self):
+    def step(self, meanwhile):
         if not self.gate.wait(0.005):
             return []
         updates = []

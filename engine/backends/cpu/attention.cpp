@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "pool.h"
 #include "vector.h"
 
 namespace {
@@ -233,64 +234,58 @@ INLINE void merge(Running into, Running other, long row) {
 
 }  // namespace
 
-extern "C" void attend(long threads, long is_bfloat, const void* all_queries, const void* cache,
-                       void* all_out, const int* tile_count, const int* tiles, const int* pages,
-                       const int* visible, const int* trail_lengths, const int* seats, const int* trails,
-                       long trail_capacity, long tokens, long heads, long kv_heads, long head_dim,
-                       long slots) {
+extern "C" Status attend(long threads, long is_bfloat, const void* all_queries, const void* cache,
+                         void* all_out, const int* tile_count, const int* tiles, const int* pages,
+                         const int* visible, const int* trail_lengths, const int* seats, const int* trails,
+                         long trail_capacity, long tokens, long heads, long kv_heads, long head_dim,
+                         long slots) {
   const Sizes n = {heads, kv_heads, head_dim, slots, heads / kv_heads};
   const long keys_seen = std::accumulate(visible, visible + tokens, 0L);
-  if (!worth_threads(4 * keys_seen * heads * head_dim)) threads = 1;
+  const long trail_keys = std::accumulate(trail_lengths, trail_lengths + tokens, 0L);
+  const long page_threads = threads_for(4 * keys_seen * heads * head_dim, threads);
   // Split the keys only where the tiles alone would leave threads idle.
-  const long shares = std::clamp(6 * (threads - 1) / (*tile_count * kv_heads), 1L, 16L);
-  thread_local std::vector<float> memory;
-  memory.resize(std::max<size_t>(memory.size(), shares * tokens * heads * (head_dim + LANES)));
-  const Running all = {memory.data(), head_dim};
-  auto state_of = [&](long share, long kv_head, long token) {
-    return all.from(((share * kv_heads + kv_head) * tokens + token) * n.group);
-  };
+  const long shares = std::clamp(6 * (page_threads - 1) / (*tile_count * kv_heads), 1L, 16L);
+  const long merge_threads = threads_for(16 * (trail_keys + shares * tokens) * heads * head_dim, threads);
 
-  with_type(is_bfloat, [&](auto type) {
+  return with_type(is_bfloat, [&](auto type) {
     using T = ELEMENT(type);
+    thread_local std::vector<float> memory;
+    memory.resize(std::max<size_t>(memory.size(), shares * tokens * heads * (head_dim + LANES)));
+    const Running all = {memory.data(), head_dim};
+    auto state_of = [&](long share, long kv_head, long token) {
+      return all.from(((share * kv_heads + kv_head) * tokens + token) * n.group);
+    };
     auto keys_of = [&](long kv_head) { return (const T*)cache + kv_head * slots * head_dim; };
     auto start_of = [&](long kv_head, long token) { return (token * heads + kv_head * n.group) * head_dim; };
-#pragma omp parallel num_threads(threads)
-    {
-#pragma omp for collapse(3) schedule(dynamic)
-      for (long tile = *tile_count - 1; tile >= 0; tile--)  // a prompt's last tiles take longest
-        for (long kv_head = 0; kv_head < kv_heads; kv_head++)
-          for (long share = 0; share < shares; share++) {
-            const int first = tiles[3 * tile], count = tiles[3 * tile + 1],
-                      *own = pages + tiles[3 * tile + 2];
-            const int length = visible[first + count - 1], each = (length / PAGE / shares + 1) * PAGE;
-            const int begin = share * each, end = std::min(length, begin + each);
-            const T* queries = (const T*)all_queries + start_of(kv_head, first);
-            const T *keys = keys_of(kv_head), *values = keys_of(kv_heads + kv_head);
-            const Running state = state_of(share, kv_head, first);
-            if (count > 1 || n.group >= LANES) {
-              attend_tile(n, queries, visible + first, count, keys, values, own, begin, end, state);
-              continue;
-            }
-            for (int head = 0; head < n.group; head++) state.clear(head);
-            auto slot_of = [&](unsigned key) { return long(own[key / PAGE]) * PAGE + key % PAGE; };
-            attend_token(n, queries, keys, values, begin, end, slot_of, state);
-          }
-#pragma omp for collapse(2) schedule(guided)
-      for (long kv_head = 0; kv_head < kv_heads; kv_head++)
-        for (long token = 0; token < tokens; token++) {
-          const Running state = state_of(0, kv_head, token);
-          const int* trail = trails + seats[token] * trail_capacity;
-          attend_token(
-              n, (const T*)all_queries + start_of(kv_head, token), keys_of(kv_head),
-              keys_of(kv_heads + kv_head), 0, trail_lengths[token], [&](int key) { return long(trail[key]); },
-              state);
-          for (int head = 0; head < n.group; head++) {
-            for (long share = 1; share < shares; share++) merge(state, state_of(share, kv_head, token), head);
-            T* out = (T*)all_out + start_of(kv_head, token) + head * head_dim;
-            const float inverse = 1 / state.total(head);
-            for (int d = 0; d < head_dim; d += LANES) store(out + d, load(state.values(head) + d) * inverse);
-          }
-        }
-    }
+
+    parallel_for(page_threads, *tile_count * kv_heads * shares, 1, [&](long item) {
+      const long tile = *tile_count - 1 - item / (kv_heads * shares);  // a prompt's last tiles take longest
+      const long kv_head = item / shares % kv_heads, share = item % shares;
+      const int first = tiles[3 * tile], count = tiles[3 * tile + 1], *own = pages + tiles[3 * tile + 2];
+      const int length = visible[first + count - 1], each = (length / PAGE / shares + 1) * PAGE;
+      const int begin = share * each, end = std::min(length, begin + each);
+      const T* queries = (const T*)all_queries + start_of(kv_head, first);
+      const T *keys = keys_of(kv_head), *values = keys_of(kv_heads + kv_head);
+      const Running state = state_of(share, kv_head, first);
+      if (count > 1 || n.group >= LANES)
+        return attend_tile(n, queries, visible + first, count, keys, values, own, begin, end, state);
+      for (int head = 0; head < n.group; head++) state.clear(head);
+      auto slot_of = [&](unsigned key) { return long(own[key / PAGE]) * PAGE + key % PAGE; };
+      attend_token(n, queries, keys, values, begin, end, slot_of, state);
+    });
+    parallel_for(merge_threads, kv_heads * tokens, [&](long item) {
+      const long kv_head = item / tokens, token = item % tokens;
+      const Running state = state_of(0, kv_head, token);
+      const int* trail = trails + seats[token] * trail_capacity;
+      auto slot_of = [&](int key) { return long(trail[key]); };
+      attend_token(n, (const T*)all_queries + start_of(kv_head, token), keys_of(kv_head),
+                   keys_of(kv_heads + kv_head), 0, trail_lengths[token], slot_of, state);
+      for (int head = 0; head < n.group; head++) {
+        for (long share = 1; share < shares; share++) merge(state, state_of(share, kv_head, token), head);
+        T* out = (T*)all_out + start_of(kv_head, token) + head * head_dim;
+        const float inverse = 1 / state.total(head);
+        for (int d = 0; d < head_dim; d += LANES) store(out + d, load(state.values(head) + d) * inverse);
+      }
+    });
   });
 }

@@ -1,6 +1,8 @@
 """The CPU backend: calls into the C++ kernels beside this file."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -8,10 +10,12 @@ from torch.nn import functional
 
 from inferlab.engine.backends.cpu.build import load_kernels
 from inferlab.engine.backends.plain import Candidates, Linear, PlainBackend
+from inferlab.engine.backends.threads import OPENMP, torch_threads
 from inferlab.engine.batch import Batch
 from inferlab.engine.model.shape import Shape
 
 QUERIES_PER_TILE = 192  # their scratch stays in the L2 cache
+ROWS_WORTH_THREADS = 16  # of logits. After fewer, torch's threads would spin for longer than they worked
 
 
 class CpuBackend(PlainBackend):
@@ -29,8 +33,27 @@ class CpuBackend(PlainBackend):
             raise NotImplementedError(
                 f"its CPU kernels need the widths and half the head size to be multiples of {self._lanes}."
             )
-        self._threads = torch.get_num_threads()
+        self._threads = self.cores.most
         self.tile_tokens = max(QUERIES_PER_TILE // shape.group, 1)
+
+    @contextmanager
+    def threads(self) -> Iterator[None]:
+        """Only one set of threads may work: the other would spin on the same cores."""
+        if self.dtype == torch.float32:
+            with torch_threads(1):
+                yield
+            return
+        # oneDNN's matrix products run on torch's threads, so the kernels borrow those.
+        self._threads = self.cores.free()
+        self._kernels.borrow_threads(getattr(OPENMP, "GOMP_parallel", None))
+        try:
+            with torch_threads(self._threads):
+                yield
+        finally:
+            self._kernels.borrow_threads(None)
+
+    def torch_work(self, rows: int) -> AbstractContextManager[None]:
+        return torch_threads(self.cores.free()) if rows >= ROWS_WORTH_THREADS else nullcontext()
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         if self.dtype == torch.bfloat16:
@@ -100,4 +123,5 @@ class CpuBackend(PlainBackend):
         if function.argtypes is None:
             kinds = [ctypes.c_double if type(value) is float else ctypes.c_long for value in arguments]
             function.argtypes = [ctypes.c_long, ctypes.c_long, *kinds]
-        function(self._threads, dtype == torch.bfloat16, *values)
+        if function(self._threads, dtype == torch.bfloat16, *values):
+            raise MemoryError(f"the kernel {kernel} could not allocate its scratch memory")

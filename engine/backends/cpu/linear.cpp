@@ -1,5 +1,6 @@
 // Matrix products in float32, on weights packed once into panels of [inputs][TILE_COLUMNS].
 // Weights that came as bfloat16 stay so and are widened in registers: exact, and half the memory to read.
+#include "pool.h"
 #include "vector.h"
 
 namespace {
@@ -34,21 +35,19 @@ void multiply_panel(const float* x, const W* panel, const float* bias, float* ou
 
 extern "C" long lanes() { return LANES; }
 
-extern "C" void linear(long threads, long weights_are_bfloat, const float* x, const void* weights,
-                       const float* bias, float* out, long rows, long inputs, long outputs) {
+extern "C" Status linear(long threads, long weights_are_bfloat, const float* x, const void* weights,
+                         const float* bias, float* out, long rows, long inputs, long outputs) {
   long most_rows = (BLOCK_BYTES / (4 * inputs) / TILE_ROWS + 1) * TILE_ROWS;
   long blocks = (rows + most_rows - 1) / most_rows;
   long block_rows = ((rows + blocks - 1) / blocks + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
   long panels = (outputs + TILE_COLUMNS - 1) / TILE_COLUMNS;
-  with_type(weights_are_bfloat, [&](auto type) {
-#pragma omp parallel for collapse(2) schedule(guided) \
-    num_threads(threads) if (worth_threads(rows * inputs * outputs))
-    for (long first = 0; first < rows; first += block_rows)
-      for (long panel = 0; panel < panels; panel++) {
-        long column = panel * TILE_COLUMNS;
-        multiply_panel(x + first * inputs, (decltype(type))weights + column * inputs, bias + column,
-                       out + first * outputs + column, smaller(block_rows, rows - first), inputs, outputs,
-                       smaller<long>(TILE_COLUMNS, outputs - column));
-      }
+  blocks = (rows + block_rows - 1) / block_rows;
+  return with_type(weights_are_bfloat, [&](auto type) {
+    parallel_for(threads_for(rows * inputs * outputs, threads), blocks * panels, [&](long item) {
+      long first = item / panels * block_rows, column = item % panels * TILE_COLUMNS;
+      multiply_panel(x + first * inputs, (decltype(type))weights + column * inputs, bias + column,
+                     out + first * outputs + column, smaller(block_rows, rows - first), inputs, outputs,
+                     smaller<long>(TILE_COLUMNS, outputs - column));
+    });
   });
 }

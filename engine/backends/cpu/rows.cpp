@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "pool.h"
 #include "vector.h"
 
 namespace {
@@ -70,43 +71,42 @@ void row_candidates(const T* logits, long vocab, long count, int* ids, float* lo
 
 }  // namespace
 
-extern "C" void add_norm(long threads, long is_bfloat, const void* update, void* residual,
-                         const float* weight, void* out, long tokens, long width, double eps) {
-  with_type(is_bfloat, [&](auto type) {
+extern "C" Status add_norm(long threads, long is_bfloat, const void* update, void* residual,
+                           const float* weight, void* out, long tokens, long width, double eps) {
+  return with_type(is_bfloat, [&](auto type) {
     using T = ELEMENT(type);
-#pragma omp parallel for num_threads(threads) if (worth_threads(ELEMENT_COST * tokens * width))
-    for (long start = 0; start < tokens * width; start += width) {
+    parallel_for(threads_for(ELEMENT_COST * tokens * width, threads), tokens, [=](long token) {
+      const long start = token * width;
       T* row = (T*)residual + start;
       for (long at = 0; at < width; at += LANES)
         store(row + at, load(row + at) + load((T*)update + start + at));
       const float scale = inverse_rms(row, width, eps);
       for (long at = 0; at < width; at += LANES)
         store((T*)out + start + at, load(row + at) * scale * load(weight + at));
-    }
+    });
   });
 }
 
-extern "C" void gate(long threads, long is_bfloat, const void* gate_up, void* out, long tokens, long size) {
-  with_type(is_bfloat, [&](auto type) {
+extern "C" Status gate(long threads, long is_bfloat, const void* gate_up, void* out, long tokens, long size) {
+  return with_type(is_bfloat, [&](auto type) {
     using T = ELEMENT(type);
-#pragma omp parallel for num_threads(threads) if (worth_threads(ELEMENT_COST * tokens * size))
-    for (long token = 0; token < tokens; token++)
+    parallel_for(threads_for(ELEMENT_COST * tokens * size, threads), tokens, [=](long token) {
       for (long at = 0; at < size; at += LANES) {
         const T* in = (const T*)gate_up + 2 * token * size + at;
         Floats x = load(in), decay = exponential(x > 0 ? -x : x);
         store((T*)out + token * size + at, (x > 0 ? x : x * decay) / (1 + decay) * load(in + size));
       }
+    });
   });
 }
 
-extern "C" void rotate_and_store(long threads, long is_bfloat, const void* qkv, const float* norms,
-                                 const float* rotations, const int* positions, const int* token_slots,
-                                 void* cache, void* queries, long tokens, long heads, long kv_heads, long dim,
-                                 long slots, double eps) {
-  with_type(is_bfloat, [&](auto type) {
+extern "C" Status rotate_and_store(long threads, long is_bfloat, const void* qkv, const float* norms,
+                                   const float* rotations, const int* positions, const int* token_slots,
+                                   void* cache, void* queries, long tokens, long heads, long kv_heads,
+                                   long dim, long slots, double eps) {
+  return with_type(is_bfloat, [&](auto type) {
     using T = ELEMENT(type);
-#pragma omp parallel for num_threads(threads) if (worth_threads(ELEMENT_COST * tokens * heads * dim))
-    for (long token = 0; token < tokens; token++) {
+    parallel_for(threads_for(ELEMENT_COST * tokens * heads * dim, threads), tokens, [=](long token) {
       const T* in = (const T*)qkv + token * (heads + 2 * kv_heads) * dim;
       const float* rotation = rotations + positions[token] * dim;
       for (long head = 0; head < heads; head++, in += dim)
@@ -118,18 +118,18 @@ extern "C" void rotate_and_store(long threads, long is_bfloat, const void* qkv, 
         else
           memcpy(slot, in, dim * sizeof(T));
       }
-    }
+    });
   });
 }
 
-extern "C" void candidates(long threads, long is_bfloat, const void* logits, const long* counts, int* ids,
-                           float* logprobs, long rows, long vocab, long most) {
+extern "C" Status candidates(long threads, long is_bfloat, const void* logits, const long* counts, int* ids,
+                             float* logprobs, long rows, long vocab, long most) {
   std::fill_n(ids, rows * most, 0);
   std::fill_n(logprobs, rows * most, -INFINITY);
-  with_type(is_bfloat, [&](auto type) {
-#pragma omp parallel for schedule(guided) num_threads(threads) if (worth_threads(ELEMENT_COST * rows * vocab))
-    for (long row = 0; row < rows; row++)
+  return with_type(is_bfloat, [&](auto type) {
+    parallel_for(threads_for(ELEMENT_COST * rows * vocab, threads), rows, [=](long row) {
       row_candidates((decltype(type))logits + row * vocab, vocab, counts[row], ids + row * most,
                      logprobs + row * most);
+    });
   });
 }

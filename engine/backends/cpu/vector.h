@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <new>
 #include <type_traits>
 
 #if defined(__AVX512F__)
@@ -25,9 +26,6 @@ struct BFloat {
 };
 
 #define INLINE static inline __attribute__((always_inline))
-
-// For fewer multiplications than this, waking the threads costs more than they save.
-INLINE bool worth_threads(long multiplications) { return multiplications > 250'000; }
 
 template <class V>
 INLINE V read(const void* from) {
@@ -113,7 +111,7 @@ INLINE void load_pair(const BFloat* from, Floats& low, Floats& high) {
 template <int ROWS, bool PREFETCH = false, class P>
 INLINE void multiply_tile(Floats (&tile)[ROWS][2], const float* a, long row_step, long k_step, const P* panel,
                           int depth, const P* upcoming = nullptr) {
-#pragma GCC unroll 4
+#pragma GCC unroll 2  // at 4, clang runs out of registers
   for (long k = 0; k < depth; k++) {
     Floats low, high;
     load_pair(panel + k * TILE_COLUMNS, low, high);
@@ -144,12 +142,17 @@ INLINE void for_each_tile(int count, F&& run) {
   }
 }
 
+// What every kernel returns: no exception may reach Python.
+enum Status { DONE, OUT_OF_MEMORY };
+
 // Calls run(a null pointer of the element type).
 template <class F>
-INLINE void with_type(long is_bfloat, F&& run) {
-  if (is_bfloat)
-    run((BFloat*)nullptr);
-  else
-    run((float*)nullptr);
+INLINE Status with_type(long is_bfloat, F&& run) {
+  try {
+    is_bfloat ? run((BFloat*)nullptr) : run((float*)nullptr);
+    return DONE;
+  } catch (const std::bad_alloc&) {
+    return OUT_OF_MEMORY;
+  }
 }
 #define ELEMENT(pointer) std::remove_pointer_t<decltype(pointer)>

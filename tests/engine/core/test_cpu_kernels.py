@@ -20,7 +20,7 @@ TARGETS = [
 
 @pytest.fixture(scope="module", params=TARGETS)
 def kernels(request):
-    return load_kernels(request.param.split())
+    return load_kernels([request.param])
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)

@@ -169,7 +169,7 @@ def test_decode_steps_read_buffers_of_the_same_shapes_and_addresses(model, monke
     skip_kernels(monkeypatch)
     layouts = []
 
-    def forward(self, token_ids, batch, caches):
+    def forward(self, token_ids, batch, caches, between_layers):
         tensors = [*(getattr(batch, field.name) for field in fields(batch)), *caches]
         layouts.append([(tensor.data_ptr(), tensor.shape) for tensor in tensors])
         return torch.zeros(len(token_ids), 64)

@@ -1,0 +1,29 @@
+// The threads that the kernels run on. Each takes items as it comes free, the caller among them, and the
+// caller waits only for items that were taken. So a thread that has no core is not waited for.
+#pragma once
+
+struct Loop {
+  long count;       // of items
+  long most_taken;  // at a time
+  void (*run)(const void* body, long first, long end);
+  const void* body;
+};
+
+// Throws std::bad_alloc if an item did.
+void run_loop(long threads, const Loop& loop);
+
+// For fewer multiplications than this, waking the threads costs more than they save.
+inline long threads_for(long multiplications, long threads) { return multiplications > 250'000 ? threads : 1; }
+
+// Calls body(item) for each item. Threads take long runs of items first and shorter ones towards the end.
+template <class F>
+void parallel_for(long threads, long count, long most_taken, const F& body) {
+  auto run = [](const void* body, long first, long end) {
+    for (long item = first; item < end; item++) (*(const F*)body)(item);
+  };
+  run_loop(threads, {count, most_taken, run, &body});
+}
+template <class F>
+void parallel_for(long threads, long count, const F& body) {
+  parallel_for(threads, count, count, body);
+}
