@@ -1,7 +1,9 @@
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
+GPU_ARCH ?= x86_64
 BIN := .venv/bin
 
-.PHONY: run test lint test-gpu
+.PHONY: run test lint test-gpu gpu-wheels
 
 run: .venv/installed
 	$(BIN)/run +experiment=beam_sweep
@@ -22,13 +24,28 @@ test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu:$(CURDIR)/tests$(PYTHONPATH:%
 test-gpu:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA GPU")'
 	rm -rf build
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu .
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu . \
+		$(wildcard wheels/*.whl)
 	$(PYTHON) -m pytest tests/engine/core/test_cuda_kernels.py tests/engine/core/test_cuda_engine.py
 	$(PYTHON) -m support.models build/qwen3-1.7b-shape
-	build/gpu/bin/run +experiment=beam_sweep_qwen3 model=build/qwen3-1.7b-shape \
-		engine.device=cuda engine.weights=random tracking.uri=null $(ARGS)
+	$(PYTHON) benchmarks/gpu_beams.py build/qwen3-1.7b-shape
+	@if $(PYTHON) -c 'import hydra' 2>/dev/null; then \
+		build/gpu/bin/run +experiment=beam_sweep_qwen3 model=build/qwen3-1.7b-shape \
+			engine.device=cuda engine.weights=random tracking.uri=null $(ARGS); \
+	else echo "The sweep was left out, as it needs Hydra: see make gpu-wheels."; fi
+
+# Gathers in wheels/ what GPU images often lack, for `make test-gpu` on a machine with no network.
+gpu-wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip wheel --quiet --wheel-dir wheels --constraint constraints.txt --no-deps \
+		hydra-core omegaconf 'antlr4-python3-runtime==4.9.*'
+	$(PYTHON) -m pip download --quiet --dest wheels --constraint constraints.txt --only-binary :all: \
+		--python-version $(GPU_PYTHON) --platform manylinux2014_$(GPU_ARCH) \
+		--platform manylinux_2_28_$(GPU_ARCH) orjson pydantic
 
 .venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' || \
+		{ echo "The pins are for Python 3.11 to 3.14. Name one: make PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
 	touch $@

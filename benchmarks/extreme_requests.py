@@ -53,10 +53,10 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
     "empty_lists": lambda: {"prompt": "a", "ignored": [[]] * 11_000_000},
     "many_ids": lambda: {"prompt": [5] * 16_000_000, "truncate_prompt_tokens": 8},
     "largest_json": lambda: {
-        "prompt": ids(1_300_000),
+        "prompt": ids(1_790_000),
         "truncate_prompt_tokens": 8,
-        "lists": [[]] * 260_000,
-        "keys": dict.fromkeys(map(str, range(520_000)), "ab"),
+        "lists": [[]] * 149_000,
+        "keys": dict.fromkeys(map(str, range(149_000)), "ab"),
     },
     "much_text": lambda: {"prompt": ["Éh, 🙂 " * 150] * 10_000, "truncate_prompt_tokens": 8},
     "stop_strings": lambda: WIDE_BEAMS | {"stop": [f" {n} " + "the " * n for n in range(64)]},
@@ -181,9 +181,7 @@ def model_with_an_extra_token(folder: Path) -> str:
 def main(cases: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         launch = Launch(model_with_an_extra_token(Path(folder)), Path(folder, "engine.log"))
-        print(
-            f"{'case':15}{'status':>7}{'grew, MB':>9}{'health, s':>10}{'gap, s':>8}{'freed, s':>9}{'SIGTERM, s':>11}"
-        )
+        print("case            status grew, MB health, s  gap, s freed, s SIGTERM, s")
         for case in cases or CASES:
             with Builtin(device="cpu", dtype="float32").start(launch) as handle:
                 print(asyncio.run(measure(case, handle.url, psutil.Process(handle.pid))), flush=True)

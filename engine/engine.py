@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from inferlab.engine.backends.heap import Heap
 from inferlab.engine.cache.pages import PagePool, pages_for
 from inferlab.engine.cache.prefix import Prefix
 from inferlab.engine.errors import RequestError, is_out_of_memory
@@ -35,6 +36,7 @@ class Engine:
         self._pool = PagePool(started.pages, keep_released=options.prefix_caching)
         self._scheduler = Scheduler(self._pool, options.max_batch_rows, started.max_prefill_tokens)
         self._in_flight: Step | None = None
+        self._heap = Heap()
         self._steps = 0
         self._model_s = 0.0
 
@@ -123,12 +125,16 @@ class Engine:
                 self._pool.discard(unwritten)
                 raise _MostlyAborted
 
+        def between_blocks() -> None:
+            meanwhile()
+            self._heap.trim_if_grown()
+
         if not pieces:
             return None
         if self._queues_ahead:
             return self._runner.launch(pieces)
         with suppress(_MostlyAborted):
-            return self._runner.launch(pieces, between_layers, meanwhile)
+            return self._runner.launch(pieces, between_layers, between_blocks)
         return self._launch([piece for piece in pieces if not piece.unit.ended], meanwhile)
 
     @contextmanager

@@ -13,8 +13,9 @@ from functools import partial
 
 import torch
 
-from inferlab.engine.backends.choice import choose_backend, choose_device, choose_dtype
+from inferlab.engine.backends.choice import choose_backend, choose_dtype, open_device
 from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.errors import SetupError
 from inferlab.engine.model.files import locate
 from inferlab.engine.model.shape import read_config, saved_dtype, shape_of
@@ -28,7 +29,7 @@ ROUNDS = 4  # spread over seconds, as a shared machine's speed comes and goes
 
 def measure(model: str, device_name: str, dtype_name: str) -> dict[str, float]:
     """Each peak is the best of PyTorch's libraries and our own kernels, at their best moment."""
-    device = choose_device(device_name)
+    device = open_device(device_name)
     dtype = choose_dtype(dtype_name, device)
     config = read_config(locate(model, with_weights=False))
     shape = shape_of(config, None)
@@ -74,6 +75,7 @@ def _fastest_s(work: Callable[[], object], device: torch.device) -> float:
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(measure(*sys.argv[1:])))
+        with torch_threads(Cores().most):
+            print(json.dumps(measure(*sys.argv[1:])))
     except SetupError as error:
         sys.exit(str(error))

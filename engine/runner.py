@@ -46,7 +46,7 @@ class Step:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pages: int, max_rows: int, max_tokens: int, *, graphs: bool) -> None:
+    def __init__(self, decoder: Decoder, pages: int, max_rows: int, max_tokens: int) -> None:
         self._decoder = decoder
         self._backend = backend = decoder.backend
         shape, device = backend.shape, backend.device
@@ -60,7 +60,11 @@ class Runner:
         # Every step's input goes to this one buffer, because a graph replays on fixed addresses.
         length = buffer_length(bucket_of(max_tokens), max_rows * pages_for(shape.context_len))
         self._buffer = torch.empty(length, dtype=torch.int32, device=device)
-        self._graphs = Graphs(self._load_padding, self._forward, max_tokens) if graphs else None
+        self._max_tokens = max_tokens
+        self._graphs: Graphs | None = None
+
+    def record_graphs(self) -> None:
+        self._graphs = Graphs(self._load_padding, self._forward, self._max_tokens)
 
     def launch(
         self, pieces: list[Piece], between_layers: Interlude = _nothing, between_blocks: Interlude = _nothing

@@ -1,13 +1,18 @@
 """Loads a model onto its device, and sizes the cache and the batch for the memory there."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from inferlab.engine.backends.choice import choose_backend, choose_device, choose_dtype, name_of
+from inferlab.engine.backends.choice import choose_backend, choose_dtype, name_of, open_device
+from inferlab.engine.backends.graphs import can_record
 from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.cache.pages import pages_for
-from inferlab.engine.errors import SetupError
+from inferlab.engine.errors import SetupError, is_out_of_memory
 from inferlab.engine.jobs import PAGE_TOKENS, Setup
 from inferlab.engine.machine import free_memory_bytes
 from inferlab.engine.model.decoder import Decoder
@@ -16,7 +21,7 @@ from inferlab.engine.model.shape import read_config, rotations, saved_dtype, sha
 from inferlab.engine.model.weights import checkpoint_weights, random_weights
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.runner import Runner
-from inferlab.engine.trial import fault_of
+from inferlab.engine.trial import Faults, try_out
 
 GIB = 2**30
 CPU_CACHE_BYTES = 3 * GIB // 2
@@ -35,44 +40,48 @@ class Started:
 
 @torch.inference_mode()
 def start(model: str, options: EngineOptions) -> Started:
-    device = choose_device(options.device)
+    device = open_device(options.device)
+    faults = Faults(device)
+    with torch_threads(Cores().most), faults.as_the_cause():
+        return _start(model, options, device, faults)
+
+
+def _start(model: str, options: EngineOptions, device: torch.device, faults: Faults) -> Started:
     dtype = choose_dtype(options.dtype, device)
     # The config comes first, so that a model that we lack is refused before its weights are fetched.
     config = read_config(locate(model, with_weights=False))
     shape = shape_of(config, options.max_model_len)
-    on_gpu = device.type == "cuda"
-    if on_gpu:
-        torch.cuda.set_device(device)
     if options.weights == "random":
         weights = random_weights(device, saved_dtype(config) or dtype)
     else:
         weights = checkpoint_weights(locate(model, with_weights=True), device)
     max_prefill_tokens = options.max_prefill_tokens or PREFILL_TOKENS[device.type]
 
-    try:
+    with _if_out_of_memory(
+        f"the weights do not fit in the free memory of {device}. Use a 16-bit dtype, a smaller model or "
+        "another device, or stop what else uses this one."
+    ):
         backend, notes = choose_backend(options.kernels, shape, device, dtype)
         rope = rotations(config, shape)
-        graphs = on_gpu and options.cuda_graphs
-        if backend.queues_ahead and (fault := fault_of(backend, rope, graphs=graphs)):
+        graphs = options.cuda_graphs and backend.queues_ahead and can_record(device)
+        graphs = graphs and faults.passes("the CUDA graphs", partial(try_out, backend, rope, graphs=True))
+        untried = backend.queues_ahead and not graphs
+        if untried and not faults.passes("the GPU kernels", partial(try_out, backend, rope, graphs=False)):
             backend = PlainBackend(shape, device, dtype)
-            notes = (
-                f"WARNING: on {name_of(device)} the GPU kernels {fault}. Plain PyTorch runs, far slower.",
-            )
-        graphs = graphs and backend.queues_ahead
         decoder = Decoder(backend, weights, rope)
-    except torch.OutOfMemoryError as error:
-        raise SetupError(
-            f"the weights do not fit in the free memory of {device}. Use a 16-bit dtype or a smaller model, "
-            "stop what else uses the GPU, or set device=cpu."
-        ) from error
     pages = _cache_pages(backend, options, max_prefill_tokens)
-    try:
-        max_tokens = options.max_batch_rows + max_prefill_tokens
-        runner = Runner(decoder, pages, options.max_batch_rows, max_tokens, graphs=graphs)
-    except torch.OutOfMemoryError as error:
-        raise SetupError(
-            f"{device} ran out of memory at start-up. Lower cache_gb, max_prefill_tokens or max_batch_rows."
-        ) from error
+    with _if_out_of_memory(
+        f"{device} ran out of memory at start-up. Lower cache_gb, max_prefill_tokens or max_batch_rows."
+    ):
+        runner = Runner(decoder, pages, options.max_batch_rows, options.max_batch_rows + max_prefill_tokens)
+        graphs = graphs and faults.passes("the CUDA graphs", runner.record_graphs)
+    if faults.found:
+        instead = (
+            "The kernels run without graphs, slower"
+            if backend.queues_ahead
+            else "Plain PyTorch runs, far slower"
+        )
+        notes = (f"WARNING: {faults.found[-1]}. {instead}.",)
 
     setup = Setup(
         context_len=shape.context_len,
@@ -85,6 +94,16 @@ def start(model: str, options: EngineOptions) -> Started:
         notes=notes,
     )
     return Started(runner, setup, pages, max_prefill_tokens, backend.queues_ahead)
+
+
+@contextmanager
+def _if_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise SetupError(advice) from error
+        raise
 
 
 def _cache_pages(backend: PlainBackend, options: EngineOptions, max_prefill_tokens: int) -> int:

@@ -3,14 +3,20 @@
 It also compiles them, so that no request waits for that.
 """
 
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from inferlab.engine.backends.choice import name_of
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.cache.pages import PagePool
 from inferlab.engine.cache.prefix import Prefix
+from inferlab.engine.errors import SetupError, is_out_of_memory
 from inferlab.engine.jobs import Beams, Job, Sampling, Update
 from inferlab.engine.model.decoder import Decoder
 from inferlab.engine.model.weights import random_weights
@@ -20,14 +26,56 @@ from inferlab.engine.search.beam import BeamSearch
 from inferlab.engine.search.sample import Sample
 from inferlab.engine.search.unit import Unit
 
+log = logging.getLogger(__name__)
+
 # After a short prompt the beams' trails weigh most. A long one spans many blocks and shares of keys.
 SHORT_PROMPT, LONG_PROMPT = 5, 1200
 PAGES, ROWS, WIDTH, STEPS = 96, 16, 3, 3
 TOLERANCE = 0.25  # of a log-probability: several times bfloat16's rounding, and well under a fault's effect
 
 
-def fault_of(backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> str | None:
-    """What is wrong with the backend, if anything, on one layer of the model's shape with random weights."""
+class OtherAnswers(Exception):
+    """The kernels ran, and are wrong."""
+
+
+class Faults:
+    """What has gone wrong on this GPU. Later faults may only follow from the first."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._name = name_of(device)  # which a dead context might not give
+        self.found: list[str] = []
+
+    def passes(self, what: str, attempt: Callable[[], None]) -> bool:
+        try:
+            attempt()
+        except Exception as error:  # compilers and drivers fail with errors of many types
+            if is_out_of_memory(error):
+                raise
+            wrong = isinstance(error, OtherAnswers)
+            cause = "gave other answers than PyTorch's operators" if wrong else f"failed ({error!r})"
+            self.found.append(f"on {self._name} {what} {cause}")
+            log.warning(self.found[-1])  # at once, as the process may not live to say more
+        else:
+            return True
+        torch.ones(1, device=self._device).item()  # raises if the fault has left the GPU's context dead
+        return False
+
+    @contextmanager
+    def as_the_cause(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, SetupError) or not self.found:
+                raise
+            raise SetupError(
+                f"{self.found[0]}, and this process can no longer use the GPU. "
+                "Start it again with engine.kernels=plain."
+            ) from error
+
+
+def try_out(backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> None:
+    """Raises if the backend is wrong on one layer of the model's shape with random weights."""
     shape = replace(backend.shape, layers=1, tied_head=True)
     short, long = (
         [place % shape.vocab_size for place in range(min(length, shape.context_len - STEPS))]
@@ -38,7 +86,9 @@ def fault_of(backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> str |
         # At this scale logits spread by about 1 whatever the width, so that one tolerance serves all models.
         weights = random_weights(backend.device, backend.dtype, std=shape.width**-0.5)
         decoder = Decoder(kind(shape, backend.device, backend.dtype), weights, rotations)
-        runner = Runner(decoder, PAGES, ROWS, ROWS + LONG_PROMPT, graphs=graphs and kind.queues_ahead)
+        runner = Runner(decoder, PAGES, ROWS, ROWS + LONG_PROMPT)
+        if graphs and kind.queues_ahead:
+            runner.record_graphs()
         scheduler = Scheduler(PagePool(PAGES, keep_released=False), ROWS, LONG_PROMPT)
         for unit in units:
             scheduler.add(unit)
@@ -57,16 +107,12 @@ def fault_of(backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> str |
         job = Job(WIDTH * beam.job_id + beam.choice, prompt, 0, score_prompt=True)
         return Sample(job, Prefix(b""), Sampling(), 0)
 
-    try:
-        beams = run(type(backend), [search(0, short, 1), search(1, short, STEPS), search(2, long, STEPS)])
-    except Exception as error:  # compilers and drivers fail with errors of many types
-        return f"failed ({error!r})"
+    beams = run(type(backend), [search(0, short, 1), search(1, short, STEPS), search(2, long, STEPS)])
     # Rounding may choose other beams, so the twins score the longer ones instead of searching for them.
     twins = run(PlainBackend, [search(0, short, 1), *map(scoring, beams[WIDTH:])])
     found = [logprob.value for beam in beams for logprob in beam.logprobs or ()]
     expected = [
         logprob.value for twin in twins for logprob in twin.logprobs or (twin.prompt_logprobs or [])[-STEPS:]
     ]
-    if len(found) == WIDTH * (1 + 2 * STEPS) and np.allclose(found, expected, rtol=0, atol=TOLERANCE):
-        return None
-    return "gave other answers than PyTorch's operators"
+    if len(found) != WIDTH * (1 + 2 * STEPS) or not np.allclose(found, expected, rtol=0, atol=TOLERANCE):
+        raise OtherAnswers

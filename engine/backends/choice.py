@@ -10,6 +10,16 @@ from inferlab.engine.errors import SetupError
 from inferlab.engine.model.shape import Shape
 
 
+def open_device(name: str) -> torch.device:
+    """Choose the device, and make it this thread's."""
+    device = choose_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        # PyTorch prefers cuDNN's attention on some cards, and that plans anew for each length of the keys.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    return device
+
+
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"

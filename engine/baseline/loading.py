@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
-from inferlab.engine.backends.choice import choose_device, choose_dtype, name_of
+from inferlab.engine.backends.choice import choose_dtype, name_of, open_device
 from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import Setup
 from inferlab.engine.machine import free_memory_bytes
@@ -19,11 +19,9 @@ CACHE_SHARE = 0.3  # of free memory: `generate` copies its cache as it grows, an
 
 def load(name: str, options: EngineOptions) -> tuple[Any, Setup, int]:
     """The model, what it runs with, and how many tokens its cache has room for."""
-    device = choose_device(options.device)
+    device = open_device(options.device)
     dtype = choose_dtype(options.dtype, device)
     on_gpu = device.type == "cuda"
-    if on_gpu:
-        torch.cuda.set_device(device)
     model = _model(name, options, device, dtype)
     model.generation_config = GenerationConfig()  # a checkpoint's sampling defaults are not the request's
 

@@ -9,13 +9,12 @@ from inferlab.engine.errors import RequestError
 
 MAX_BODY_MIB = 32
 MAX_VALUES = 2**21
-MAX_LISTS_AND_OBJECTS = 2**18
-MAX_KEYS = 2**19  # more than any vocabulary, for logit_bias
+MAX_STRUCTURES = 300_000  # lists, objects and keys; a logit_bias for the largest vocabulary has 262,144
 BLOCK_BYTES = 2**18
 
 
 def read_json(raw: bytes) -> dict[str, Any]:
-    if len(raw) > MAX_LISTS_AND_OBJECTS:  # a shorter one is within every limit
+    if len(raw) > MAX_STRUCTURES:  # a shorter one is within every limit
         _check_size(raw)
     try:
         body = orjson.loads(raw)
@@ -38,8 +37,7 @@ def _check_size(raw: bytes) -> None:
         in_string ^= bool(np.count_nonzero(is_quote) % 2)
         for marks, limit, name in (
             (b",", MAX_VALUES, "values"),
-            (b"[{", MAX_LISTS_AND_OBJECTS, "lists and objects"),
-            (b":", MAX_KEYS, "keys"),
+            (b"[{:", MAX_STRUCTURES, "lists, objects and keys"),
         ):
             if counts[list(marks)].sum() > limit:
                 raise RequestError(f"the body has over {limit:,} JSON {name}. Split it, or send less.")

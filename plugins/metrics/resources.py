@@ -18,6 +18,7 @@ from inferlab.plugins.metrics.gpu import Gpus, engine_gpus
 
 SAMPLE_EVERY_S = 0.1
 MB = 1e6
+NVML_WINDOW_S = 1.0  # the longest that the driver averages its utilization over
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class Resources:
             numbers["gpu_busy_share"] = counters["model_seconds"] / run.duration_s
             if run.handle.pid and "gpu_memory_mb" not in numbers:
                 run.note("NVML did not show the engine's GPU, so its memory and power were not measured")
+        if "gpu_memory_mb" in numbers and "gpu_sm_share" not in numbers:
+            run.note(
+                f"gpu_sm_share was left out: NVML needs a load of over {2 * NVML_WINDOW_S:g} s for it, and a "
+                "GPU that offers it. Raise dataset.num_prompts, or read gpu_busy_share"
+            )
         output_tokens = sum(record.output_tokens or 0 for record in run.completed)
         if "gpu_energy_j" in numbers and output_tokens:
             numbers["gpu_joules_per_token"] = numbers["gpu_energy_j"] / output_tokens
@@ -75,8 +81,11 @@ class _Sampler:
         stop = threading.Event()
 
         def keep_sampling() -> None:
+            # A reading covers the last whole window, so the early ones include time before the load.
+            covers_load_s = time.perf_counter() + 2 * NVML_WINDOW_S
             while not stop.wait(SAMPLE_EVERY_S):
-                self._sample(sm_share=self._gpus.sm_share(), power_w=self._gpus.power_w())
+                sm_share = self._gpus.sm_share() if time.perf_counter() > covers_load_s else None
+                self._sample(sm_share=sm_share, power_w=self._gpus.power_w())
 
         self._sample(energy_j=self._gpus.energy_j(), time_s=time.perf_counter())
         thread = threading.Thread(target=keep_sampling, daemon=True)

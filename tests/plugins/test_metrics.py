@@ -130,6 +130,7 @@ def test_resources_sees_the_engines_cpu_time_and_peak_memory():
 )
 def test_gpu_figures_come_from_the_engines_own_gpu(monkeypatch, visible, device, pid_on):
     """NVML is stood in for by two GPUs, of which the second works."""
+    monkeypatch.setattr("inferlab.plugins.metrics.resources.NVML_WINDOW_S", 0.01)
     state = SimpleNamespace(millijoules=5000, model_s=7.0)
     nvml = {
         "nvmlInit": lambda: None,
@@ -162,3 +163,12 @@ def test_gpu_figures_come_from_the_engines_own_gpu(monkeypatch, visible, device,
         "gpu_busy_share": 3 / 4,
     }
     assert {name: numbers[name] for name in expected} == pytest.approx(expected)
+
+    # The same load is now shorter than the window that NVML averages over.
+    monkeypatch.setattr("inferlab.plugins.metrics.resources.NVML_WINDOW_S", 1000)
+    handle, said = Handle("m", pid=os.getpid(), facts={"device": device}), []
+    with Resources().watch(handle) as seen:
+        work()
+    numbers = Resources().measure(replace(RUN, handle=handle, watched=seen, note=said.append))
+    assert "gpu_memory_mb" in numbers and "gpu_sm_share" not in numbers
+    assert "gpu_sm_share was left out" in said[-1]

@@ -1,9 +1,14 @@
-"""Compiles, with no GPU, every kernel just as the backend launches it. Prints each kernel's name.
+"""Compiles, with no GPU, every kernel just as the backend launches it. Prints a line of JSON for each.
 
-python -m support.compile_kernels 90
+python -m support.compile_kernels CAPABILITY DTYPE:HEAD_SIZE ...
 """
 
+import json
+import re
+import subprocess
 import sys
+import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -14,32 +19,27 @@ from inferlab.engine.backends.cuda.backend import CudaBackend
 from inferlab.engine.batch import Batch, buffer_length
 from inferlab.engine.model.shape import Shape
 
-QWEN3 = Shape(1, 2048, 6144, 16, 8, 128, 151_936, 64, 1e-6, head_norms=True)
-SMOLLM = Shape(1, 576, 1536, 9, 3, 64, 49_152, 64, 1e-5)
-SHARED_MEMORY_BYTES = 99 * 1024  # the least that a GPU of sm_80 or later gives a block
+GROUPS = range(1, 17)
 
 
 def compile_in_place_of_launching(capability):
+    """Gives the list that the compiled kernels will be added to."""
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
-    run = triton.JITFunction.run
-
-    def compile_only(self, *arguments, warmup, **options):
-        kernel = run(self, *arguments, warmup=True, **options)
-        assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= SHARED_MEMORY_BYTES
-        print(kernel.name)
-
-    triton.JITFunction.run = compile_only
+    run, kernels = triton.JITFunction.run, []
+    triton.JITFunction.run = lambda self, *arguments, warmup, **options: kernels.append(
+        run(self, *arguments, warmup=True, **options)
+    )
+    return kernels
 
 
-def launch_all(shape):
-    backend = CudaBackend(shape, torch.device("cpu"), torch.bfloat16)
+def launch_all(shape, dtype):
+    backend = CudaBackend(shape, torch.device("cpu"), dtype)
 
-    def values(*size, dtype=torch.bfloat16):
+    def values(*size, dtype=dtype):
         return torch.empty(size, dtype=dtype)
 
     batch = Batch.view(values(buffer_length(16, 4), dtype=torch.int32), 16, values(4, 64, dtype=torch.int32))
@@ -54,7 +54,34 @@ def launch_all(shape):
     backend.pick_beams(found, values(2).float(), values(1, 6).long(), values(1).long(), 2)
 
 
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return {
+        "kernel": kernel.name,
+        "registers": int(usage["REG"]),
+        "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),  # for each thread
+        "shared_bytes": kernel.metadata.shared,
+    }
+
+
+def main(capability, *settings):
+    kernels, seen = compile_in_place_of_launching(int(capability)), set()
+    for setting in settings:
+        dtype, head_dim = setting.split(":")
+        for group in GROUPS:
+            # Otherwise Qwen3-1.7B. Models with smaller heads have no norms on them.
+            shape = Shape(1, 2048, 6144, 8 * group, 8, int(head_dim), 151_936, 64, 1e-6)
+            shape = replace(shape, head_norms=shape.head_dim > 64)
+            launch_all(shape, getattr(torch, dtype))
+            for kernel in kernels:
+                if kernel.hash not in seen:
+                    seen.add(kernel.hash)
+                    print(json.dumps({"setting": setting, "group": group, **resources(kernel)}), flush=True)
+
+
 if __name__ == "__main__":
-    compile_in_place_of_launching(int(sys.argv[1]))
-    launch_all(QWEN3)
-    launch_all(SMOLLM)
+    main(*sys.argv[1:])

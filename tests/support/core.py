@@ -5,8 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
+from inferlab.engine import startup
 from inferlab.engine.engine import Engine
 from inferlab.engine.options import EngineOptions
 
@@ -14,6 +15,17 @@ from inferlab.engine.options import EngineOptions
 def small_engine(model, **options):
     defaults = {"device": "cpu", "dtype": "float32", "cache_gb": 0.01}
     return Engine(model, EngineOptions(**{**defaults, **options}))
+
+
+def engine_on(backend, model, monkeypatch, device=None, trial=False, **options):
+    """An engine with a backend of the test's choice, on the CPU or on `device`."""
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            startup, "choose_backend", lambda _, shape, cpu, dtype: (backend(shape, device or cpu, dtype), ())
+        )
+        if not trial:
+            patch.setattr(startup, "try_out", lambda *_, graphs: None)
+        return small_engine(model, max_batch_rows=16, **options)
 
 
 def prompt_of(length, seed=0, vocab_size=512):
@@ -79,6 +91,12 @@ class Reference:
 
     def beams(self, job, finishes=lambda tokens: False):
         """The best (tokens, score) pairs."""
+        *_, (live, pool) = self.beam_steps(job, finishes)
+        scored = [(tokens, beam_score(job, tokens, total)) for tokens, total in pool + live]
+        return sorted(scored, key=lambda beam: -beam[1])[: job.n]
+
+    def beam_steps(self, job, finishes=lambda tokens: False):
+        """The live and the finished (tokens, sum) pairs after each step. It never stops early."""
         live, pool = [([], 0.0)], []
         for _ in range(job.max_tokens):
             if not live:
@@ -91,10 +109,20 @@ class Reference:
                     ends = token in job.end_ids or finishes([*tokens, token])
                     (pool if ends else grown).append(([*tokens, token], total + value))
             live = sorted(grown, key=lambda beam: -beam[1])[: job.n]
+            yield live, list(pool)
 
-        def score(tokens, total):
-            length = len(job.prompt + tokens) - (tokens[-1] in job.end_ids | job.search.model_end_ids)
-            return total / length**job.search.length_penalty
+    @torch.inference_mode()
+    def own_beams(self, prompt, width, steps):
+        """transformers' own search. With no end token its rules are ours, and a score is the plain sum."""
+        settings = GenerationConfig(num_beams=width, num_return_sequences=width, length_penalty=0.0)
+        settings.update(max_new_tokens=steps, output_scores=True, return_dict_in_generate=True)
+        self._model.generation_config = GenerationConfig()  # without the model's end token
+        found = self._model.generate(torch.tensor([prompt]), generation_config=settings)
+        return list(
+            zip(found.sequences[:, len(prompt) :].tolist(), found.sequences_scores.tolist(), strict=True)
+        )
 
-        scored = [(tokens, score(tokens, total)) for tokens, total in pool + live]
-        return sorted(scored, key=lambda beam: -beam[1])[: job.n]
+
+def beam_score(job, tokens, total):
+    length = len(job.prompt + tokens) - (tokens[-1] in job.end_ids | job.search.model_end_ids)
+    return total / length**job.search.length_penalty

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch.testing import assert_close
 
@@ -18,7 +19,7 @@ from inferlab.engine.search.unit import Piece
 
 PAGES = 300
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-HEAD_LAYOUTS = [(6, 2, 64), (4, 2, 128), (2, 2, 64), (7, 1, 32)]
+HEAD_LAYOUTS = [(6, 2, 64), (4, 2, 128), (2, 2, 64), (7, 1, 32), (16, 1, 32)]
 # ("prompt", first position, count), ("sample", position) or ("beams", prompt length, width, depth)
 BATCHES = {
     "ragged": [
@@ -66,7 +67,8 @@ class Twins:
         gate_up[0, :2] = plain_gate_up[0, :2] = torch.tensor([-80.0, 80.0])
         self.assert_close(self.backend.gate(gate_up), self.plain.gate(plain_gate_up))
 
-    def check_attention(self, entries, head_norms):
+    def check_attention(self, entries, head_norms, far_cache=None):
+        """The slots that no token sees hold NaN. With `far_cache`, the pages lie at the end of that one."""
         shape, device = self.shape, self.backend.device
         pieces, trails = _pieces(entries)
         tokens = sum(piece.count for piece in pieces)
@@ -76,6 +78,15 @@ class Twins:
         batch = Batch.view(buffer.to(device), padded, trails.to(device))
         plain_batch = Batch.view(torch.from_numpy(pack(pieces, tokens, 256, spare)), tokens, trails)
         cache, plain_cache = self.random(2, shape.kv_heads, spare + PAGE_TOKENS, shape.head_dim)
+        unseen = sorted(set(range(spare + PAGE_TOKENS)) - _seen_slots(plain_batch))
+        cache[:, :, unseen] = plain_cache[:, :, unseen] = torch.nan
+        near = cache
+        if far_cache is not None:
+            shift = far_cache.shape[2] - cache.shape[2]
+            cache, near = far_cache, far_cache[:, :, shift:].copy_(cache)
+            batch.slots.add_(shift)
+            batch.pages.add_(shift // PAGE_TOKENS)
+            batch = replace(batch, trails=batch.trails + shift)
         qkv, plain_qkv = self.random(padded, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
         angles = torch.randn(shape.context_len, shape.head_dim // 2)
         rotations = torch.cat([angles.cos(), angles.sin()], dim=-1)
@@ -87,7 +98,7 @@ class Twins:
             plain_qkv[:tokens], norms, rotations, plain_cache, plain_batch
         )
         self.assert_close(queries[:tokens], plain_queries)
-        self.assert_close(cache[:, :, :spare], plain_cache[:, :, :spare])
+        self.assert_close(near[:, :, :spare].nan_to_num(99), plain_cache[:, :, :spare].nan_to_num(99))
         expected = self.plain.attend(plain_queries, plain_cache, plain_batch)
         self.assert_close(self.backend.attend(queries, cache, batch)[:tokens], expected)
 
@@ -126,6 +137,25 @@ class Twins:
             assert live == set(expected_places[part][expected[part].isfinite()].tolist())
         assert places.min() >= 0
         assert places.max() < rows * most
+
+
+def far_cache(backend, folder):
+    """A cache in which each head alone has over 2**31 numbers. On the CPU it is a file with holes."""
+    shape = backend.shape
+    size = (2, shape.kv_heads, 2**31 // shape.head_dim + (PAGES + 1) * PAGE_TOKENS, shape.head_dim)
+    if backend.device.type == "cuda":
+        return torch.empty(size, dtype=backend.dtype, device=backend.device)
+    return torch.from_numpy(np.memmap(folder / "cache", np.int16, "w+", shape=size)).view(backend.dtype)
+
+
+def _seen_slots(batch):
+    slots = set()
+    for first, count, start in batch.tiles[: int(batch.tile_count)].tolist():
+        keys = torch.arange(batch.visible[first + count - 1])
+        slots.update((batch.pages[start + keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS).tolist())
+    for seat, length in zip(batch.seats, batch.trail_lengths, strict=True):
+        slots.update(batch.trails[seat, :length].tolist())
+    return slots
 
 
 def _pieces(entries):

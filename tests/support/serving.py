@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import select
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -22,7 +23,7 @@ def serving(llm, api_key=None):
         thread = threading.Thread(target=loop.run_forever, daemon=True)
         thread.start()
         try:
-            yield Caller(listener.getsockname()[1])
+            yield Caller(listener.getsockname()[1], llm)
         finally:
             asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
             loop.call_soon_threadsafe(loop.stop)
@@ -31,8 +32,8 @@ def serving(llm, api_key=None):
 
 
 class Caller:
-    def __init__(self, port):
-        self.port = port
+    def __init__(self, port, llm=None):
+        self.port, self.llm = port, llm
         self.url = f"http://127.0.0.1:{port}"
 
     def send(self, route, body=None, headers=None):
@@ -41,6 +42,9 @@ class Caller:
         raw = body if body is None or isinstance(body, bytes) else json.dumps(body)
         connection.request("GET" if body is None else "POST", route, raw, headers or {})
         return connection
+
+    def has_answered(self, connection):
+        return bool(select.select([connection.sock], [], [], 0)[0])
 
     def call(self, route, body=None, headers=None):
         """The status, and the answer: JSON parsed, anything else as text."""

@@ -22,7 +22,7 @@ def _shares(
     return tl.minimum(tl.maximum(PROGRAMS // tl.maximum(tl.load(tile_count) * KV_HEADS, 1), 1), max_shares)
 
 
-@triton.jit(do_not_specialize=["max_shares"])
+@triton.jit(do_not_specialize=["max_shares", "group"])
 def attend_pages(
     queries: tl.tensor,
     cache: tl.tensor,
@@ -35,7 +35,7 @@ def attend_pages(
     tokens: int,
     slots: int,
     max_shares: int,
-    HEADS: tl.constexpr,
+    group: int,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PROGRAMS: tl.constexpr,
@@ -43,7 +43,7 @@ def attend_pages(
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
     """A tile's queries, be they a prompt's or beams', meet each block of keys as one matrix product."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
+    heads = group * KV_HEADS
     shares = _shares(tile_count, max_shares, KV_HEADS, PROGRAMS)
     works = tl.load(tile_count) * KV_HEADS * shares
     rows, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, DIM)[None, :]
@@ -52,9 +52,9 @@ def attend_pages(
         tile, kv_head, share = work // (KV_HEADS * shares), work // shares % KV_HEADS, work % shares
         first, count = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1)
         own_pages = pages + tl.load(tiles + 3 * tile + 2)
-        inside = rows // GROUP < count
-        token = first + rows // GROUP
-        head_row = token * HEADS + kv_head * GROUP + rows % GROUP
+        inside = rows // group < count
+        token = first + rows // group
+        head_row = token * heads + kv_head * group + rows % group
         query = tl.load(queries + head_row[:, None] * DIM + dims, inside[:, None], 0)
         length = tl.load(visible + first + count - 1)
         each = tl.cdiv(length, shares * BLOCK_KEYS) * BLOCK_KEYS
@@ -79,12 +79,12 @@ def attend_pages(
             out = tl.dot(weights.to(value.dtype), value, out * kept[:, None], input_precision="ieee")
 
         total = tl.maximum(total, 1.0)  # it is less only where no key was seen
-        part = share * tokens * HEADS + head_row
+        part = share * tokens * heads + head_row
         tl.store(parts + part[:, None] * DIM + dims, out / total[:, None], inside[:, None])
         tl.store(log_totals + part, top + tl.log2(total), inside)
 
 
-@triton.jit(do_not_specialize=["max_shares"])
+@triton.jit(do_not_specialize=["max_shares", "group"])
 def merge_trails(
     queries: tl.tensor,
     cache: tl.tensor,
@@ -99,15 +99,18 @@ def merge_trails(
     tokens: int,
     slots: int,
     max_shares: int,
-    HEADS: tl.constexpr,
+    group: int,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PROGRAMS: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """Merge a token's shares and its trail by their log-sum-exp, into the first of `parts`."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
+    """Merge a token's shares and its trail by their log-sum-exp, into the first of `parts`.
+
+    A program takes only a few heads of a group, so that they fit in its registers.
+    """
+    heads = group * KV_HEADS
     token, kv_head = tl.program_id(0), tl.program_id(1)
     shares = _shares(tile_count, max_shares, KV_HEADS, PROGRAMS)
     length = tl.load(trail_lengths + token)
@@ -115,10 +118,11 @@ def merge_trails(
     if (length == 0) & ((shares == 1) | (tl.load(visible + token) == 0)):
         return
     # Blocks are [keys, heads, head_dim].
-    heads, dims = tl.arange(0, BLOCK_GROUP)[None, :, None], tl.arange(0, DIM)[None, None, :]
+    head = tl.program_id(2) * BLOCK_GROUP + tl.arange(0, BLOCK_GROUP)[None, :, None]
+    dims = tl.arange(0, DIM)[None, None, :]
     steps = tl.arange(0, BLOCK_KEYS)[:, None, None]
-    inside = heads < GROUP
-    head_row = token * HEADS + kv_head * GROUP + heads
+    inside = head < group
+    head_row = token * heads + kv_head * group + head
     query = tl.load(queries + head_row * DIM + dims, inside, 0).to(tl.float32) * (LOG2_E / DIM**0.5)
     keys = cache + kv_head.to(tl.int64) * slots * DIM
     values = cache + (KV_HEADS + kv_head).to(tl.int64) * slots * DIM
@@ -127,7 +131,7 @@ def merge_trails(
     total = tl.zeros([1, BLOCK_GROUP, 1], tl.float32)
     out = tl.zeros([1, BLOCK_GROUP, DIM], tl.float32)
     for start in range(0, shares, BLOCK_KEYS):
-        part = (start + steps) * tokens * HEADS + head_row
+        part = (start + steps) * tokens * heads + head_row
         present = inside & (start + steps < shares)
         scores = tl.load(log_totals + part, present, -float("inf"))
         top, total, out = _absorb(top, total, out, scores, tl.load(parts + part * DIM + dims, present, 0))

@@ -9,7 +9,7 @@ from inferlab.engine.backends.plain import Candidates, PlainBackend
 from inferlab.engine.batch import Batch
 from inferlab.engine.model.shape import Shape
 
-BLOCK_QUERIES = 64
+MAX_GROUP = 64
 MAX_SHARES = 16
 SELECT_BLOCK = 8192
 SUMMARY_CHUNKS = 128
@@ -22,16 +22,21 @@ class CudaBackend(PlainBackend):
 
     def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(shape, device, dtype)
-        if shape.head_dim not in (16, 32, 64, 128, 256) or shape.group > BLOCK_QUERIES:
+        if shape.head_dim not in (16, 32, 64, 128, 256) or shape.group > MAX_GROUP:
             raise NotImplementedError(
                 "its GPU kernels need a head size that is a power of two from 16 to 256, "
-                f"and at most {BLOCK_QUERIES} query heads for each key-value head."
+                f"and at most {MAX_GROUP} query heads for each key-value head."
             )
-        self.tile_tokens = BLOCK_QUERIES // shape.group
-        # Triton's interpreter runs the kernels on the CPU.
-        on_gpu = device.type == "cuda"
+        on_gpu = device.type == "cuda"  # Triton's interpreter runs the kernels on the CPU
+        if on_gpu and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+            raise NotImplementedError(
+                "its GPU kernels need compute capability 8.0 (Ampere) or later, and this GPU has "
+                f"{capability[0]}.{capability[1]}."
+            )
+        self._tiling = _tiling(shape, dtype)
+        self.tile_tokens = self._tiling["BLOCK_QUERIES"] // shape.group
         self._programs = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 8
-        self._heads = {"HEADS": shape.heads, "KV_HEADS": shape.kv_heads, "DIM": shape.head_dim}
+        self._heads = {"KV_HEADS": shape.kv_heads, "DIM": shape.head_dim}
 
     def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
         out = torch.empty_like(update)
@@ -61,7 +66,7 @@ class CudaBackend(PlainBackend):
         queries = qkv.new_empty(len(qkv), shape.heads, shape.head_dim)
         rows.rotate_and_store[(len(qkv), cdiv(shape.heads + 2 * shape.kv_heads, block))](
             *(qkv, head_norms, rotations, batch.positions, batch.slots, cache, queries),
-            *(cache.shape[2], shape.norm_eps),
+            *(cache.shape[2], shape.norm_eps, shape.heads),
             **self._heads,
             BLOCK_HEADS=block,
         )
@@ -74,22 +79,20 @@ class CudaBackend(PlainBackend):
         parts = queries.new_empty(max_shares, *queries.shape)
         log_totals = queries.new_empty(parts.shape[:3], dtype=torch.float32)
         tensors = queries, cache, parts, log_totals, batch.tile_count
-        sizes = tokens, cache.shape[2], max_shares
-        is_large = shape.head_dim * self.dtype.itemsize > 256  # for a block's room in shared memory
+        sizes = tokens, cache.shape[2], max_shares, shape.group
         attention.attend_pages[(fewest_works + 2 * self._programs,)](
             *(*tensors, batch.tiles, batch.pages, batch.visible, *sizes),
             **self._heads,
             PROGRAMS=self._programs,
-            BLOCK_QUERIES=BLOCK_QUERIES,
-            BLOCK_KEYS=32 if is_large else 64,
-            num_stages=1 if is_large else 3,
+            **self._tiling,
         )
-        attention.merge_trails[(tokens, shape.kv_heads)](
+        block_group = min(next_power_of_2(shape.group), 4)
+        attention.merge_trails[(tokens, shape.kv_heads, cdiv(shape.group, block_group))](
             *(*tensors, batch.visible, batch.trail_lengths, batch.seats, batch.trails),
             *(batch.trails.shape[1], *sizes),
             **self._heads,
             PROGRAMS=self._programs,
-            BLOCK_GROUP=next_power_of_2(shape.group),
+            BLOCK_GROUP=block_group,
             BLOCK_KEYS=16 if shape.group <= 2 else 8,
             num_warps=1,
         )
@@ -125,3 +128,14 @@ class CudaBackend(PlainBackend):
 
     def _floats(self, *size: int) -> Tensor:
         return torch.empty(size, dtype=torch.float32, device=self.device)
+
+
+def _tiling(shape: Shape, dtype: torch.dtype) -> dict[str, int]:
+    """Blocks for `attend_pages` that fit in registers and shared memory on every card."""
+    if dtype == torch.float32:  # exact products get no help from the tensor cores
+        queries, keys, warps, stages = max(32, next_power_of_2(shape.group)), 16, 8, 1
+    elif shape.head_dim == 256:
+        queries, keys, warps, stages = 64, 32, 8, 1
+    else:
+        queries, keys, warps, stages = 64, 32 if shape.head_dim == 128 else 64, 4, 3
+    return {"BLOCK_QUERIES": queries, "BLOCK_KEYS": keys, "num_warps": warps, "num_stages": stages}

@@ -16,7 +16,7 @@ def add_norm(
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    at = tl.program_id(0) * WIDTH + columns
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     scale = tl.load(weight + columns, inside)
     row = tl.load(residual + at, inside, 0).to(tl.float32) + tl.load(update + at, inside, 0).to(tl.float32)
     tl.store(residual + at, row, inside)
@@ -33,7 +33,7 @@ def gate(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.const
     tl.store(out + token * SIZE + columns, x * tl.sigmoid(x) * up, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["heads"])
 def rotate_and_store(
     qkv: tl.tensor,
     head_norms: tl.tensor,
@@ -44,7 +44,7 @@ def rotate_and_store(
     queries: tl.tensor,
     slots: int,
     eps: float,
-    HEADS: tl.constexpr,
+    heads: int,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -53,9 +53,9 @@ def rotate_and_store(
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     half = tl.arange(0, DIM // 2)[None, :]
-    inside = head < HEADS + 2 * KV_HEADS
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + half
+    inside = head < heads + 2 * KV_HEADS
+    is_query, is_value = head < heads, head >= heads + KV_HEADS
+    source = qkv + (token * (heads + 2 * KV_HEADS) + head) * DIM + half
     raw_low = tl.load(source, inside, 0).to(tl.float32)
     raw_high = tl.load(source + DIM // 2, inside, 0).to(tl.float32)
     rotation = rotations + tl.load(positions + token) * DIM + half
@@ -70,9 +70,9 @@ def rotate_and_store(
     new_low = tl.where(is_value, raw_low, low * cos - high * sin)
     new_high = tl.where(is_value, raw_high, high * cos + low * sin)
 
-    query = queries + (token * HEADS + head) * DIM + half
+    query = queries + (token * heads + head) * DIM + half
     tl.store(query, new_low, is_query)
     tl.store(query + DIM // 2, new_high, is_query)
-    stored = cache + ((head - HEADS).to(tl.int64) * slots + slot) * DIM + half
+    stored = cache + ((head - heads).to(tl.int64) * slots + slot) * DIM + half
     tl.store(stored, new_low, inside & ~is_query)
     tl.store(stored + DIM // 2, new_high, inside & ~is_query)

@@ -7,6 +7,9 @@ maxima and the log-sum-exp, and all that follows looks at a few thousand numbers
 import triton
 import triton.language as tl
 
+from inferlab.engine.backends.plain import SEARCH_FIELDS
+
+FIELDS = tl.constexpr(SEARCH_FIELDS)
 CHUNK_TOKENS = 32
 CHUNK = tl.constexpr(CHUNK_TOKENS)
 LOWEST_KEY = tl.constexpr(-(2**31))
@@ -92,7 +95,7 @@ def pick_beams(
     most: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    search = searches + 6 * tl.program_id(0)
+    search = searches + FIELDS * tl.program_id(0)
     first, size = tl.load(search).to(tl.int32) * most, tl.load(search + 1).to(tl.int32) * most
     places, picked = places + tl.load(search + 2), picked + tl.load(search + 2)
     width, ends = tl.load(search + 3).to(tl.int32), end_ids + tl.load(search + 4)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -184,6 +185,29 @@ def test_detokenize_candidates_decodes_each_one_and_changes_nothing(llm, monkeyp
     assert decoded == []
     assert llm.generate(PROMPT, ignore_eos=True, detokenize_candidates=True, **BEAMS) == plain
     assert list(map(len, decoded)) == [1] * (1 + 5 * 4) * 8  # one beam, then four, with eight candidates each
+
+
+def test_the_step_loop_leaves_a_wide_searchs_candidates_to_the_caller(llm, monkeypatch):
+    threads = []
+    monkeypatch.setattr(Tokenizer, "decode", lambda self, ids: threads.append(threading.current_thread()))
+    fields = {**BEAMS, "n": 200, "max_tokens": 3, "ignore_eos": True}
+    assert llm.generate(PROMPT, detokenize_candidates=True, **fields) == llm.generate(PROMPT, **fields)
+    assert len(threads) == (1 + 2 * 200) * 400
+    assert threads.count(threading.current_thread()) == 2 * (200 * 400 - 2**14)
+
+
+def test_a_step_that_runs_out_of_memory_fails_its_request_and_no_later_one(llm, monkeypatch):
+    prompt = list(range(100, 200))
+    expected = llm.generate(prompt, temperature=0)[0].token_ids
+    llm.reset_prefix_cache()
+    llm.generate([7] * 500, max_tokens=1)  # so that no page happens to hold the prompt's keys
+    llm.reset_prefix_cache()
+    with monkeypatch.context() as patch:
+        for owner, name in ((torch.Tensor, "index_select"), (torch.nn.functional, "embedding")):
+            patch.setattr(owner, name, lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        with pytest.raises(MemoryError, match="cache_gb"):
+            llm.generate(prompt)
+    assert llm.generate(prompt, temperature=0)[0].token_ids == expected
 
 
 def test_without_detokenizing_nothing_is_decoded(llm, monkeypatch):

@@ -18,15 +18,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def triton_kernels(monkeypatch):
-    """Triton 3.6's interpreter takes a loop's bounds from arrays of one element, which NumPy 2.4 refuses."""
+    """Triton's interpreter, or None where the kernels run on a GPU."""
     interpreter = pytest.importorskip("triton.runtime.interpreter")
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_with_index(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_index)
+    # The tensors are on the host already, and copying each back onto itself would touch all of its memory.
+    monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
+    return None if torch.cuda.is_available() else interpreter
 
 
 @pytest.fixture(scope="session")

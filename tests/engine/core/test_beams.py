@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 import pytest
+from transformers import AutoTokenizer
 
 from inferlab.engine.jobs import Beams, Job, Sampling
-from support.core import answer, prompt_of, small_engine
+from support.core import Reference, answer, beam_score, prompt_of, small_engine
+from support.models import SMOLLM
 
 COMMON_ENDS = frozenset(range(0, 512, 9))
 
@@ -27,12 +29,35 @@ def test_beams_follow_the_rules(engine, reference, width, end_ids):
     assert_like_reference(answer(engine, job)[0], reference.beams(job))
 
 
+@pytest.mark.parametrize("width", [2, 7, 40])
+def test_with_no_end_token_beams_are_those_of_transformers_own_search(engine, reference, width):
+    job = Job(0, prompt_of(21, width), 9, Beams(length_penalty=0), width)
+    assert_like_reference(answer(engine, job)[0], reference.own_beams(job.prompt, width, 9))
+
+
+def test_smollms_beams_are_those_of_transformers_own_search():
+    prompt = AutoTokenizer.from_pretrained(SMOLLM).encode("The three largest rivers of Europe are")
+    found = answer(small_engine(SMOLLM, cache_gb=0.05), Job(0, prompt, 8, Beams(length_penalty=0), 6))[0]
+    assert_like_reference(found, Reference(SMOLLM).own_beams(prompt, 6, 8))
+
+
 @pytest.mark.parametrize("length_penalty", [-1.0, 0.0, 0.5, 2.0])
-def test_stopping_early_gives_the_answer_of_the_whole_search(engine, reference, length_penalty):
-    job = Job(0, prompt_of(5), 20, Beams(length_penalty), 4, COMMON_ENDS)
+def test_a_search_stops_once_no_beam_can_enter_and_gives_the_whole_searchs_answer(
+    engine, reference, length_penalty
+):
+    job = Job(0, prompt_of(60), 20, Beams(length_penalty), 4, COMMON_ENDS)
+
+    def is_decided(live, pool):
+        """Even if the best live beam lost nothing more, at whatever length it ended."""
+        scores = sorted((beam_score(job, *beam) for beam in pool), reverse=True)
+        tokens, total = live[0]
+        hopes = [total / (60 + length) ** length_penalty for length in range(len(tokens), 21)]
+        return len(scores) >= 4 and max(hopes) < scores[3]
+
+    needed = 1 + [is_decided(*step) for step in reference.beam_steps(job)].index(True)
     steps = engine.stats().steps
     assert_like_reference(answer(engine, job)[0], reference.beams(job))
-    assert length_penalty > 0 or engine.stats().steps - steps < 20
+    assert engine.stats().steps - steps == needed < 20
 
 
 def test_a_search_wider_than_one_block_of_logits_follows_the_rules(engine, reference):

@@ -1,26 +1,33 @@
 """The C++ kernels against their twins, at every vector width."""
 
 import platform
+import shutil
+import threading
 
+import psutil
 import pytest
 import torch
 
 from inferlab.engine.backends.cpu.backend import CpuBackend
-from inferlab.engine.backends.cpu.build import load_kernels
+from inferlab.engine.backends.cpu.build import NATIVE, load_kernels
+from inferlab.engine.backends.threads import torch_threads
 from inferlab.engine.jobs import Job
 from support.core import answer, prompt_of, small_engine
-from support.kernels import BATCHES, HEAD_LAYOUTS, Twins, shape_with
+from support.kernels import BATCHES, HEAD_LAYOUTS, Twins, far_cache, shape_with
+from support.serving import until
 
 # Plain x86-64 has four lanes, as Arm's NEON does. The macro makes the compiler emulate sixteen.
-TARGETS = [
-    "-march=native",
-    *(["-march=x86-64", "-D__AVX512F__ -O0"] if platform.machine() == "x86_64" else []),
-]
+TARGETS = {"native": NATIVE, "clang": NATIVE}
+if platform.machine() == "x86_64":
+    TARGETS |= {"four lanes": ["-march=x86-64"], "sixteen lanes": ["-D__AVX512F__ -O0"]}
 
 
 @pytest.fixture(scope="module", params=TARGETS)
 def kernels(request):
-    return load_kernels([request.param])
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "clang":
+            patch.setenv("CXX", shutil.which("clang++") or pytest.skip("needs clang"))
+        return load_kernels(TARGETS[request.param])
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
@@ -56,10 +63,69 @@ def test_candidates_agree(twins, vocab_size, counts):
     twins().check_candidates(vocab_size, counts)
 
 
-def test_a_machine_without_a_compiler_runs_and_is_told(model, reference, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+def test_offsets_into_the_cache_may_pass_32_bits(tmp_path):
+    pair = Twins(CpuBackend(shape_with(2, 1, 128), torch.device("cpu"), torch.bfloat16))
+    pair.check_attention(BATCHES["ragged"], head_norms=False, far_cache=far_cache(pair.backend, tmp_path))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["own threads", "borrowed threads"])
+def test_far_more_threads_than_cores_change_no_result_and_end_with_their_caller(dtype):
+    """Most of them have no core at any moment, and come late to work that is long done."""
+    gate_up, results = torch.randn(200, 320).to(dtype), []
+    with torch_threads(1):
+        expected = CpuBackend(shape_with(), torch.device("cpu"), dtype).gate(gate_up)
+
+    def work():
+        with torch_threads(32):
+            backend = CpuBackend(shape_with(), torch.device("cpu"), dtype)
+        backend.cores.free = lambda: backend.cores.most
+        with backend.threads():
+            results.extend(torch.equal(backend.gate(gate_up), expected) for _ in range(500))
+        results.append(psutil.Process().num_threads() >= backend.cores.most)
+
+    threads = psutil.Process().num_threads()
+    caller = threading.Thread(target=work)
+    caller.start()
+    caller.join()
+    assert results == [True] * 501
+    until(lambda: psutil.Process().num_threads() <= threads)
+
+
+def test_a_kernel_that_cannot_allocate_raises_and_works_again():
+    pair = Twins(CpuBackend(shape_with(), torch.device("cpu"), torch.float32))
+    with pytest.raises(MemoryError):  # room for so many candidates is reserved on each thread
+        pair.backend.candidates(torch.randn(8, 50_000), torch.full((8,), 2**56), 4)
+    pair.check_candidates(50_000, [4] * 8)
+
+
+def wrapper(folder, script):
+    """A program that stands before the compiler, as ccache does."""
+    path = folder / "my wrapper"
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return f"'{path}' c++"
+
+
+def test_a_compiler_behind_a_wrapper_builds_with_no_openmp_no_march_and_no_cache(
+    model, tmp_path, monkeypatch, caplog
+):
+    script = 'case "$*" in *openmp*|*-march=*|*-mcpu=*) exit 1;; esac; exec "$@" -O0'
+    monkeypatch.setenv("CXX", wrapper(tmp_path, script))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "my wrapper"))  # a file, so not even root can use it
+    assert small_engine(model).setup.backend == "cpu"
+    assert "XDG_CACHE_HOME" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [(None, "Install a C++17 compiler"), ("echo 'fatal error: cmath: No such file' >&2; exit 1", "cmath")],
+)
+def test_a_machine_that_cannot_build_runs_and_is_told_why(
+    model, reference, tmp_path, monkeypatch, script, cause
+):
+    monkeypatch.setenv("CXX", wrapper(tmp_path, script) if script else "no-such-compiler")
     engine = small_engine(model)
     assert engine.setup.backend == "plain"
     assert "slower" in engine.setup.notes[0]
-    assert "C++17 compiler" in engine.setup.notes[0]
+    assert cause in engine.setup.notes[0]
     assert answer(engine, Job(0, prompt_of(9), 5)).ids(0) == [reference.greedy(prompt_of(9), 5)]

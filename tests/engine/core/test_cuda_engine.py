@@ -1,23 +1,22 @@
 """Whole steps through the CUDA backend: interpreted, on the meta device, and on a GPU where there is one."""
 
-import os
 import subprocess
 import sys
-from dataclasses import fields, replace
-from pathlib import Path
+from dataclasses import fields
+from functools import cache
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inferlab.engine import startup
-from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import Beams, Job, Sampling
 from inferlab.engine.model.decoder import Decoder
 from inferlab.engine.runner import Runner
-from support.core import answer, prompt_of, small_engine
-from support.models import write_model
+from support.core import answer, engine_on, prompt_of, small_engine
+from support.stand_in_cuda import stand_in_for_graphs
+from support.sweeps import ROOT
 
 triton = pytest.importorskip("triton")
 cuda = pytest.importorskip("inferlab.engine.backends.cuda.backend")
@@ -44,17 +43,6 @@ MIXED_JOBS = [
 ]
 
 
-def engine_on_cuda_backend(model, monkeypatch, device=None, trial=False):
-    def choose_backend(kernels, shape, chosen_device, dtype):
-        return cuda.CudaBackend(shape, device or chosen_device, dtype), ()
-
-    with monkeypatch.context() as patch:
-        patch.setattr(startup, "choose_backend", choose_backend)
-        if not trial:
-            patch.setattr(startup, "fault_of", lambda *_, graphs: None)
-        return small_engine(model, max_batch_rows=16)
-
-
 def skip_kernels(monkeypatch):
     """Launches are recorded, as the devices of their tensors, and not run."""
     launches = []
@@ -70,61 +58,45 @@ def skip_kernels(monkeypatch):
 
 
 @without_gpu
-def test_the_interpreted_backend_gives_the_cpus_answers(model, monkeypatch):
-    expected = answer(small_engine(model), *MIXED_JOBS)
-    monkeypatch.setattr("inferlab.engine.trial.LONG_PROMPT", 40)  # the interpreter is slow
-    engine = engine_on_cuda_backend(model, monkeypatch, trial=True)
-    assert engine.setup.backend == "triton"
-    found = answer(engine, *MIXED_JOBS)
-    assert [found.ids(job.id) for job in MIXED_JOBS] == [expected.ids(job.id) for job in MIXED_JOBS]
+def test_replayed_kernels_give_the_cpus_answers_and_start_up_has_compiled_them_all(
+    model, monkeypatch, triton_kernels
+):
+    jobs = [
+        *MIXED_JOBS,
+        Job(3, prompt_of(1), 2, Beams(), 1),
+        Job(4, prompt_of(16), 2, Beams(), 8, logprobs=1),
+    ]
+    expected = answer(small_engine(model), *jobs)
+    stand_in_for_graphs(monkeypatch, triton_kernels)
+    variants = record_variants(monkeypatch, triton_kernels)
+    monkeypatch.setattr("inferlab.engine.trial.LONG_PROMPT", 30)  # the interpreter is slow
+    engine = engine_on(cuda.CudaBackend, model, monkeypatch, trial=True, max_prefill_tokens=32)
+    assert engine.setup.backend == "triton+graphs"
+    compiled = set(variants)
+    assert {name for name, _ in compiled} == {name for names in KERNELS.values() for name in names}
+
+    monkeypatch.setattr(Decoder, "forward", None)  # only replays are left
+    found = answer(engine, *jobs)
+    assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
+    assert variants == compiled
 
 
-class WithoutTrails(PlainBackend):
-    queues_ahead = True
+def record_variants(monkeypatch, interpreter):
+    """A set that gains what Triton would compile anew for: a launch's types, constants and alignments."""
+    backend = triton.compiler.make_backend(triton.backends.compiler.GPUTarget("cuda", 90, 32))
+    run, variants = interpreter.InterpretedFunction.run, set()
 
-    def attend(self, queries, cache, batch):
-        return super().attend(queries, cache, replace(batch, trail_lengths=0 * batch.trail_lengths))
+    @cache
+    def binder_of(kernel):
+        jit = triton.JITFunction(kernel.fn, **kernel.kwargs)
+        return triton.runtime.jit.create_function_from_signature(jit.signature, jit.params, backend)
 
+    def run_and_record(self, *arguments, grid, warmup, **options):
+        variants.add((self.fn.__name__, repr(binder_of(self)(*arguments, **options)[1:])))
+        return run(self, *arguments, grid=grid, warmup=warmup, **options)
 
-class ShortSighted(PlainBackend):
-    queues_ahead = True
-
-    def attend(self, queries, cache, batch):
-        return super().attend(queries, cache, replace(batch, visible=batch.visible.clamp(max=64)))
-
-
-class Unbuildable(WithoutTrails):
-    def gate(self, gate_up):
-        raise RuntimeError("no C compiler")
-
-
-@pytest.mark.parametrize(
-    ("broken", "cause"),
-    [(WithoutTrails, "other answers"), (ShortSighted, "other answers"), (Unbuildable, "no C compiler")],
-)
-def test_kernels_that_are_wrong_here_give_way_to_the_twins_loudly(tmp_path, monkeypatch, broken, cause):
-    model = write_model(tmp_path, hidden_size=512, head_dim=64)
-    monkeypatch.setattr(cuda, "CudaBackend", broken)
-    engine = engine_on_cuda_backend(model, monkeypatch, trial=True)
-    (note,) = engine.setup.notes
-    assert note.startswith("WARNING") and cause in note
-    assert answer(engine, MIXED_JOBS[0]).ids(0) == answer(small_engine(model), MIXED_JOBS[0]).ids(0)
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_in_bfloat16(capability):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
-    tests = Path(__file__).parents[2]
-    compiled = subprocess.run(command, cwd=tests, env=environment, capture_output=True, text=True)
-    assert compiled.returncode == 0, compiled.stderr
-    public = {
-        name
-        for module in KERNELS
-        for name, value in vars(module).items()
-        if isinstance(value, triton.KernelInterface) and not name.startswith("_")
-    }
-    assert set(compiled.stdout.split()) == public
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", run_and_record)
+    return variants
 
 
 class QueuedDownloads(TorchDispatchMode):
@@ -151,7 +123,7 @@ def test_steps_are_queued_with_nothing_read_back_from_the_device(model, monkeypa
         startup, "checkpoint_weights", lambda *_: lambda _, size: torch.empty(size, device="meta")
     )
     monkeypatch.setattr(torch, "Generator", lambda device: torch._C.Generator())
-    engine = engine_on_cuda_backend(model, monkeypatch, torch.device("meta"))
+    engine = engine_on(cuda.CudaBackend, model, monkeypatch, torch.device("meta"))
     engine.add(Job(0, prompt_of(35), 9, Beams(), 5, ENDS, logprobs=1))
     engine.add(Job(1, prompt_of(9), 9, EVERY_SETTING, 2, ENDS, logprobs=2))
     engine.add(Job(2, prompt_of(9), 9))
@@ -176,13 +148,24 @@ def test_decode_steps_read_buffers_of_the_same_shapes_and_addresses(model, monke
 
     monkeypatch.setattr(Decoder, "forward", forward)
     monkeypatch.setattr("inferlab.engine.search.selection.BeamSelector.launch", lambda *_: list)
-    engine = engine_on_cuda_backend(model, monkeypatch)
+    engine = engine_on(cuda.CudaBackend, model, monkeypatch)
     engine.add(Job(0, prompt_of(30), 40, Beams(), 5))
     engine.add(Job(1, prompt_of(9), 5))
     for _ in range(20):  # past the sample's end, and over page boundaries
         engine.step()
     assert len(layouts) == 20
     assert all(layout == layouts[1] for layout in layouts[2:])
+
+
+@without_gpu
+def test_the_gpus_tests_and_timings_need_no_hydra(tiny_model):
+    code = (
+        "import sys, runpy; sys.modules |= dict.fromkeys(['hydra', 'omegaconf', 'mlflow']);"
+        "sys.path.insert(0, 'tests'); import support.core, support.kernels;"
+        "runpy.run_path('benchmarks/gpu_beams.py')['main'](sys.argv[1], 'cpu')"
+    )
+    done = subprocess.run([sys.executable, "-c", code, tiny_model], cwd=ROOT, capture_output=True, text=True)
+    assert "width 60: mean latency" in done.stdout, done.stderr
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["graphs", "no graphs"])
@@ -227,7 +210,9 @@ def test_queueing_a_step_never_waits_for_the_gpu(gpu_engine, monkeypatch):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.5), ("float16", 0.06)])
 def test_beams_in_16_bits_have_the_logprobs_that_float32_gives_them(model, reference, dtype, tolerance):
     job = Job(0, prompt_of(100), 20, Beams(), 20, logprobs=0)
-    for beam in answer(small_engine(model, device="cuda", dtype=dtype, max_prefill_tokens=64), job)[0]:
+    engine = small_engine(model, device="cuda", dtype=dtype, max_prefill_tokens=64)
+    assert engine.setup.backend == "triton+graphs"
+    for beam in answer(engine, job)[0]:
         expected = reference.logprobs([job.prompt + beam.token_ids])[0, range(99, 119), beam.token_ids]
         assert [logprob.value for logprob in beam.logprobs] == pytest.approx(expected.tolist(), abs=tolerance)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.kernels import BATCHES, HEAD_LAYOUTS, Twins, shape_with
+from support.kernels import BATCHES, HEAD_LAYOUTS, Twins, far_cache, shape_with
 
 CudaBackend = pytest.importorskip("inferlab.engine.backends.cuda.backend").CudaBackend
 pytestmark = pytest.mark.usefixtures("triton_kernels")
@@ -48,3 +48,37 @@ def test_candidates_agree(vocab_size, counts, dtype):
 )
 def test_picked_beams_agree(searches, most):
     twins(torch.float32).check_pick_beams(searches, most)
+
+
+def test_offsets_into_the_cache_may_pass_32_bits(tmp_path):
+    if DEVICE.type == "cuda" and torch.cuda.mem_get_info()[0] < 10 * 2**30:
+        pytest.skip("needs 10 GiB of GPU memory")
+    pair = twins(torch.float16, 2, 1, 128)
+    pair.check_attention(BATCHES["ragged"], head_norms=False, far_cache=far_cache(pair.backend, tmp_path))
+
+
+@pytest.fixture
+def hostile_order(triton_kernels, monkeypatch):
+    """Programs run last to first, and fresh memory holds NaN. A GPU promises no better."""
+    if triton_kernels is None:
+        pytest.skip("only the interpreter's order can be set")
+    builder = triton_kernels.interpreter_builder
+    set_index = builder.set_grid_idx
+
+    def set_reversed(*index):
+        set_index(*(size - 1 - at for size, at in zip(builder.grid_dim, index, strict=True)))
+
+    monkeypatch.setattr(builder, "set_grid_idx", set_reversed)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    assert torch.empty(3).isnan().all()
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_no_kernel_depends_on_the_order_of_its_programs_or_on_unwritten_memory(hostile_order):
+    pair = twins(torch.float32, 7, 1, 32)
+    pair.check_rows(5)
+    for name in ("ragged", "one long sample", "few beams on a long prompt"):
+        pair.check_attention(BATCHES[name], head_norms=True)
+    pair.check_candidates(9000, [40, 2, 300])
+    pair.check_pick_beams([(1, 1, []), (4, 4, [0, 3]), (1, 20, [5])], 40)

@@ -1,5 +1,6 @@
 """Sampling against transformers' own logits processors, and against arithmetic."""
 
+import gc
 from collections import Counter
 
 import pytest
@@ -106,3 +107,21 @@ def test_a_cached_prompt_can_be_scored_with_nothing_generated(engine, reference)
     expected = reference.logprobs([prompt])[0, range(1023), prompt[1:]].tolist()
     assert [logprob.value for logprob in found.first.prompt_logprobs] == pytest.approx(expected, abs=1e-3)
     assert (found.token_ids, found.last.finish_reason) == ([], "length")
+
+
+def test_penalties_keep_nothing_of_the_vocabularys_size_for_each_sample(engine):
+    def tensor_bytes():
+        tensors = [one for one in gc.get_objects() if type(one) is torch.Tensor and one.is_cpu]
+        return sum(
+            {one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in tensors}.values()
+        )
+
+    sampling = Sampling(1.0, repetition_penalty=1.2, logit_bias=dict.fromkeys(range(512), 0.5))
+    gc.collect()
+    before = tensor_bytes()
+    for job_id in range(300):
+        engine.add(Job(job_id, [5], 3, sampling, 2, request="one"))
+    engine.step()
+    assert engine.stats().running == 600
+    assert tensor_bytes() - before < 600 * 512 / 10
+    answer(engine)

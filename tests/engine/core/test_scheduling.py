@@ -1,13 +1,17 @@
 """Sharing, admission, preemption and fairness: none of them may change an answer or lose a page."""
 
 import random
+import tracemalloc
 from dataclasses import replace
 
 import pytest
+import torch
 
+from inferlab.engine import scheduler
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.errors import RequestError
-from inferlab.engine.jobs import Beams, Job, Sampling
+from inferlab.engine.jobs import Beams, Job, Sampling, StepOutOfMemory
+from inferlab.engine.model.decoder import Decoder
 from support.core import Answers, answer, prompt_of, small_engine
 
 PAGE_GB = 2 * 2 * 2 * 32 * 16 * 4 / 2**30  # of the tiny model: keys and values, layers, heads, size, tokens
@@ -69,6 +73,57 @@ def test_random_traffic_gets_the_answers_given_alone(model, roomy_engine, monkey
     assert aborted
     assert engine.stats().preemptions > 0
     assert held_pages(engine) == 0
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_large_requests_that_pause_leave_mid_step_or_run_out_of_memory_change_no_other_answer(
+    model, roomy_engine, monkeypatch, seed
+):
+    generator, requests = random.Random(seed), [object() for _ in range(8)]
+    jobs = [replace(random_job(generator, n), request=generator.choice(requests)) for n in range(30)]
+    jobs = [
+        job if isinstance(job.search, Beams) or job.max_tokens > 5 else replace(job, n=40) for job in jobs
+    ]
+    alone = {job.id: answer(roomy_engine, job).ids(job.id) for job in jobs}
+    monkeypatch.setattr(PlainBackend, "queues_ahead", bool(seed % 2))
+    monkeypatch.setattr(scheduler, "LEAST_SHARE_ROWS", 4)
+    monkeypatch.setattr(scheduler, "TURN", 8)
+    limits = {"cache_gb": 40 * PAGE_GB, "max_batch_rows": 20, "max_prefill_tokens": 24}
+    engine = small_engine(model, kernels="plain" if seed % 2 else "auto", **limits)
+    answers, arriving, lost, paused = Answers(), list(jobs), set(), set()
+
+    def abort_sometimes():
+        running = list(engine._scheduler.running)
+        if leaves := running and generator.random() < 0.005:
+            lost.add(victim := generator.choice(running).job.id)
+            engine.abort(victim)
+        return leaves
+
+    def fail_sometimes(*arguments):
+        if generator.random() < 0.002:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return gate(*arguments)
+
+    gate = type(engine._runner._backend).gate
+    monkeypatch.setattr(type(engine._runner._backend), "gate", fail_sometimes)
+    while arriving or paused or engine.busy():
+        if arriving and generator.random() < 0.3:
+            engine.add(arriving.pop())
+        if generator.random() < 0.1:
+            request = generator.choice(requests)
+            paused = paused ^ {request} if arriving else paused - {request}
+            engine.pause(request, request in paused)
+        try:
+            answers.add(engine.step(abort_sometimes))
+        except StepOutOfMemory as failure:
+            lost |= failure.job_ids
+
+    assert {job.id: answers.ids(job.id) for job in jobs if job.id not in lost} == {
+        job_id: ids for job_id, ids in alone.items() if job_id not in lost
+    }
+    assert len(lost) < 20
+    assert engine.stats().preemptions > 0
+    assert held_pages(engine) == engine.stats().running == engine.stats().waiting == 0
 
 
 def test_a_preempted_beam_search_starts_over_and_gives_the_same_answer(model, roomy_engine):
@@ -156,3 +211,68 @@ def test_a_stream_of_small_requests_does_not_starve_a_wide_search(model):
         if any(update.job_id == -1 for update in engine.step()):
             return
     pytest.fail("the wide search never ran")
+
+
+def large_request(engine, prompts, max_tokens):
+    request = object()
+    for job_id, prompt in enumerate(prompts):
+        engine.add(Job(job_id, prompt, max_tokens, Sampling(1.0), 1024, request=request))
+
+
+def test_samples_that_wait_take_no_memory_and_those_that_run_do_not_copy_their_prompt(model):
+    engine, prompts = small_engine(model, cache_gb=0.05), [prompt_of(1000, seed) for seed in range(64)]
+    tracemalloc.start()
+    try:
+        large_request(engine, prompts, max_tokens=20)
+        while engine.stats().running < 256:
+            engine.step()
+        held_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert engine.stats().waiting == 64
+    assert held_bytes < 8 * 1000 * engine.stats().running  # what the copies alone would take
+    for job_id in range(64):
+        engine.abort(job_id)
+    assert not engine.busy() and held_pages(engine) == 0
+
+
+@pytest.mark.parametrize("limits", [{"max_batch_rows": 200}, {"cache_gb": 400 * PAGE_GB}], ids=str)
+@pytest.mark.parametrize("max_tokens", [1, 500])
+def test_a_small_request_does_not_wait_for_a_large_one_that_fills_the_engine(model, limits, max_tokens):
+    engine = small_engine(model, **limits)
+    large_request(engine, [[5]] * 32, max_tokens)
+    for _ in range(3):
+        engine.step()
+    engine.add(Job(99, prompt_of(40), 2))
+    assert [update.job_id for _ in range(3) for update in engine.step()].count(99) == 2
+
+
+def test_a_paused_request_keeps_its_place_until_another_needs_it(model, roomy_engine):
+    engine, answers = small_engine(model, max_batch_rows=4), Answers()
+    job = Job(0, prompt_of(20), 6, Sampling(1.0, seed=0), 4)
+    engine.add(job)
+    answers.add(engine.step())
+    engine.pause(job.request, True)
+    assert (engine.busy(), engine.stats().running) == (False, 4)
+    assert len(answer(engine, Job(1, [5], 3, Beams(), 3))[1]) == 3
+    assert engine.stats().running == 1
+    engine.pause(job.request, False)
+    while engine.busy():
+        answers.add(engine.step())
+    assert answers.ids(0) == answer(roomy_engine, job).ids(0)
+
+
+@pytest.mark.parametrize("shares_the_prompt", [False, True])
+def test_an_abort_ends_its_step_and_leaves_no_unwritten_page_behind(
+    model, roomy_engine, monkeypatch, shares_the_prompt
+):
+    engine, passes, forward = small_engine(model), [], Decoder.forward
+    large, small = Job(0, prompt_of(300), 2), Job(1, prompt_of(40, seed=0 if shares_the_prompt else 1), 2)
+    expected = answer(roomy_engine, large, small)
+    monkeypatch.setattr(Decoder, "forward", lambda *given: passes.append(len(given[1])) or forward(*given))
+    engine.add(large)
+    engine.add(small)
+    (update,) = engine.step(lambda: engine.abort(0) or True)
+    assert passes == ([300 + 8] if shares_the_prompt else [300 + 40, 40])
+    assert update.token_ids == expected.ids(1)[0][:1]
+    assert answer(engine, large).ids(0) == expected.ids(0)

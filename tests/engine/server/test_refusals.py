@@ -11,6 +11,7 @@ from support.serving import CHAT, COMPLETIONS, serving
 HELLO = [{"role": "user", "content": "hello"}]
 GOOD = {"prompt": "a b", "messages": HELLO, "max_tokens": 2}
 BEAMS = {"use_beam_search": True, "n": 2}
+LONG_CALL = {"function": {"arguments": "x" * 10**6}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 # The fields to add, the one at fault, and what the message must say of it.
@@ -40,6 +41,7 @@ ON_BOTH_ROUTES = [
     ({**BEAMS, "logit_bias": {"5": 1}}, "logit_bias", "use_beam_search"),
     ({**BEAMS, "min_tokens": 1}, "min_tokens", "use_beam_search"),
     ({"tools": [{"type": "function"}]}, "tools", "not supported"),
+    ({"n": 2, "best_of": 3}, "best_of", "equals n"),
     ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
 ]
 CASES = [(route, *case) for route in (COMPLETIONS, CHAT) for case in ON_BOTH_ROUTES] + [
@@ -59,6 +61,9 @@ CASES = [(route, *case) for route in (COMPLETIONS, CHAT) for case in ON_BOTH_ROU
     (CHAT, {"messages": []}, "messages", "at least 1"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages", "0.content"),
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "image_url"),
+    (CHAT, {"messages": [{"role": "assistant", "content": None}]}, "messages", "0.content"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [LONG_CALL] * 3}]}, "messages", "2,097,152"),
+    (CHAT, {"tool_choice": "required"}, "tool_choice", "not supported"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs=true"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "chat_template"),
     (CHAT, {"truncation_strategy": "turns", "truncation_side": "right"}, "truncation_side", "left"),

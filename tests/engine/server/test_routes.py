@@ -1,9 +1,13 @@
 """The answers' shapes, read by the official openai package where it has a call for them."""
 
+import json
+from contextlib import closing
+
 import openai
 import pytest
 from transformers import AutoTokenizer
 
+from inferlab.engine import LLM, EngineOptions
 from support.serving import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package's view of completions
@@ -144,3 +148,25 @@ def test_a_prompt_wholly_in_the_prefix_cache_gives_the_same_answer_and_is_counte
     counters = ("prompt_tokens_total", "prefix_cache_hits_total", "generation_tokens_total")
     assert [gained[name] for name in counters] == [192, 48, 18]
     assert gained["model_seconds_total"] > 0 < gained["detokenize_seconds_total"]
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
+def test_best_of_may_repeat_n(server, route):
+    assert (
+        len(server.ok(route, {"prompt": "a", "messages": HELLO, "n": 2, "best_of": 2, **GREEDY})["choices"])
+        == 2
+    )
+
+
+def test_an_answer_that_is_sent_in_blocks_is_what_python_gets(server, tiny_model):
+    fields = {"prompt": [[5, 6], [7]], "n": 3, "seed": 0, "max_tokens": 40, "logprobs": 100, "echo": True}
+    with closing(server.send(COMPLETIONS, fields)) as connection:
+        response = connection.getresponse()
+        assert response.headers["Transfer-Encoding"] == "chunked"
+        choices = openai.types.Completion.construct(**json.load(response)).choices
+    with LLM(tiny_model, EngineOptions(device="cpu", dtype="float32")) as llm:
+        outputs = llm.generate(**fields)
+    for choice, output in zip(choices, outputs, strict=True):
+        assert (choice.index, choice.text) == (output.index, output.text)
+        expected = [token.logprob for token in output.logprobs]
+        assert choice.logprobs.token_logprobs == pytest.approx(expected, abs=1e-4)

@@ -2,9 +2,11 @@
 
 import random
 
+import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from inferlab.engine.text.screen import StopFinder
 from support.models import END_ID
 from support.scripted_core import scripted
 from support.serving import COMPLETIONS, serving
@@ -122,3 +124,25 @@ def test_a_stop_id_is_in_the_ids_and_in_the_text_only_on_request(speaker):
     choice, _ = speaker.say("aXb", stop_token_ids=[stop])
     assert (choice["text"], choice["token_ids"], choice["stop_reason"]) == ("a", speaker.ids("aX"), stop)
     assert speaker.say("aXb", stop_token_ids=[stop], include_stop_str_in_output=True)[0]["text"] == "aX"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_beams_candidates_finish_it_where_a_search_of_the_whole_text_would(seed):
+    rng = random.Random(seed)
+
+    def text(shortest, longest):
+        return "".join(rng.choices("abé", k=rng.randint(shortest, longest)))
+
+    pieces = {token_id: text(0, 4).encode() for token_id in range(40)} | {40: b"\xc3", 41: b"\xa9a"}
+    stops = [text(3, 7) for _ in range(rng.randint(1, 8))]
+
+    def holds_a_stop(ids):
+        return any(stop.encode() in b"".join(pieces[token_id] for token_id in ids) for stop in stops)
+
+    beams = [beam for _ in range(300) if not holds_a_stop(beam := rng.choices(range(42), k=3))]
+    candidates = [rng.sample(range(42), 20) for _ in beams]
+    expected = [
+        [holds_a_stop([*beam, one]) for one in row] for beam, row in zip(beams, candidates, strict=True)
+    ]
+    assert StopFinder(pieces, stops).finishing(np.array(beams), np.array(candidates)).tolist() == expected
+    assert any(map(any, expected))

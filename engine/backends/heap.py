@@ -1,0 +1,24 @@
+"""Gives freed memory back to the system.
+
+glibc cannot put an aligned tensor into the hole that one of the same size has left. Without this, a step that
+takes its logits a block at a time would keep as much memory as one that takes them all at once.
+"""
+
+import ctypes
+
+import psutil
+
+# More than an ordinary step works in, as what is given back must be faulted in again.
+MOST_GROWTH_BYTES = 192 * 2**20
+
+
+class Heap:
+    def __init__(self) -> None:
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        self._process = psutil.Process()
+        self._trimmed_bytes = self._process.memory_info().rss
+
+    def trim_if_grown(self) -> None:
+        if self._trim and self._process.memory_info().rss > self._trimmed_bytes + MOST_GROWTH_BYTES:
+            self._trim(0)
+            self._trimmed_bytes = self._process.memory_info().rss
