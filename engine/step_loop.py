@@ -127,8 +127,8 @@ class StepLoop:
         except StepOutOfMemory as failure:
             log.error("a step ran out of memory, and its requests have failed: %r", failure.__cause__)
             updates = []
-            for listener in filter(None, set(map(self._listeners.get, failure.job_ids))):
-                listener(OutOfMemory(OUT_OF_MEMORY))
+            for tell in filter(None, set(map(self._listeners.get, failure.job_ids))):
+                tell(OutOfMemory(OUT_OF_MEMORY))
         self._take_stats(core)
 
         deliveries: dict[Listener, list[Update]] = {}
