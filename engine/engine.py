@@ -101,7 +101,7 @@ class Engine:
     def stats(self) -> Stats:
         return Stats(
             running=len(self._scheduler.running),
-            waiting=self._scheduler.waiting.units,
+            waiting=self._scheduler.waiting.count(but=self._scheduler.paused),
             total_pages=self._pool.total,
             free_pages=self._pool.free,
             cached_pages=self._pool.cached,

@@ -63,7 +63,7 @@ class Generation:
         # A screen makes the device wait for the host at every step, so there is one only if needed.
         needs_screen = params.use_beam_search and (params.stop or params.detokenize_candidates)
         screen = (
-            TextScreen(params, parts.prompter.tokenizer, self._mailbox.post, parts.totals)
+            TextScreen(params, len(prompts), parts.prompter.tokenizer, self._mailbox.post, parts.totals)
             if needs_screen
             else None
         )

@@ -85,7 +85,7 @@ class Update:
 
     job_id: int
     choice: int
-    token_ids: list[int]
+    token_ids: Sequence[int]  # a beam's are an array, as they may wait long for their reader
     finish_reason: Literal["stop", "length"] | None = None
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob] | None = None  # from the second prompt token; in a choice's first update
@@ -114,7 +114,7 @@ class Stats:
     """A core's present load, and its totals since it started."""
 
     running: int = 0
-    waiting: int = 0
+    waiting: int = 0  # not of paused requests, or one that is never read would keep the queue full
     total_pages: int = 0
     free_pages: int = 0
     cached_pages: int = 0  # held by no request, and kept for reuse

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any, Literal, Self
 
+from inferlab.engine.conversation import Conversation
 from inferlab.engine.errors import RequestError, SetupError
 from inferlab.engine.generation import Generation, Parts
 from inferlab.engine.jobs import Core, Setup
@@ -18,7 +19,6 @@ from inferlab.engine.params import (
     UNSUPPORTED,
     ChatParams,
     CompletionParams,
-    Conversation,
     Text,
     Tokens,
     parse,

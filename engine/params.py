@@ -1,24 +1,22 @@
 """A request's fields and their limits, checked once for both HTTP and Python."""
 
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     ValidationError,
     model_validator,
 )
 
+from inferlab.engine.conversation import Conversation
 from inferlab.engine.errors import RequestError
+from inferlab.engine.fields import Fields
 
 MAX_WIDTH = 1024
 MAX_LOGPROBS = 100
-MAX_ARGUMENTS_CHARACTERS = 2**21  # of all tool calls in a chat: they are JSON inside the JSON
 
 # Fields of OpenAI or vLLM that would change the answer and that we lack, with the values that do not.
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
@@ -54,23 +52,6 @@ _NOT_WITH_BEAMS = {
 }
 
 
-class Fields(BaseModel):
-    """A JSON object in which null means the default, and 3.0 is 3."""
-
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_meant(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            raise ValueError("must be an object")
-        return {
-            name: int(value) if isinstance(value, float) and value.is_integer() else value
-            for name, value in given.items()
-            if value is not None
-        }
-
-
 F = TypeVar("F", bound=Fields)
 
 
@@ -87,18 +68,6 @@ def parse(kind: type[F], given: Mapping[str, Any]) -> F:
             raise cause from None
         place = ".".join(map(str, error["loc"]))
         raise RequestError(f"{place}: {cause or error['msg']}", str(error["loc"][0])) from None
-
-
-def _as_text(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", None):
-            raise ValueError(f"parts of type {kind!r:.40} are not supported, only 'text'")
-        if kind is None or not isinstance(part.get("text"), str):
-            raise ValueError('each part must be {"type": "text", "text": a string}')
-    return "\n".join(part["text"] for part in content)
 
 
 def _as_prompts(prompt: object) -> object:
@@ -118,68 +87,6 @@ def _as_prompts(prompt: object) -> object:
 
 def _as_list(stop: object) -> object:
     return [stop] if isinstance(stop, str) else stop
-
-
-class Message(Fields):
-    """Further keys, such as `name`, go to the chat template."""
-
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_as_text)]
-    tool_calls: list[dict[str, Any]] = Field([], max_length=1024, fail_fast=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _calls_need_no_content(cls, given: object) -> object:
-        if isinstance(given, dict) and given.get("tool_calls") and given.get("content") is None:
-            return given | {"content": ""}
-        return given
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates ask whether `tool_calls` is there at all, and take a call's arguments as an object."""
-        fields = {name: value for name, value in self if name != "tool_calls"}
-        return fields | {"tool_calls": list(map(_parsed, self.tool_calls))} if self.tool_calls else fields
-
-
-def _arguments_text(call: dict[str, Any]) -> str | None:
-    function = call.get("function")
-    arguments = function.get("arguments") if isinstance(function, dict) else None
-    return arguments if isinstance(arguments, str) else None
-
-
-def _parsed(call: dict[str, Any]) -> dict[str, Any]:
-    if (text := _arguments_text(call)) is None:
-        return call
-    try:
-        return call | {"function": call["function"] | {"arguments": json.loads(text or "{}")}}
-    except (ValueError, RecursionError):  # a model may have written anything, and that is history now
-        return call
-
-
-def _check_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(tool.get("function"), dict):
-        raise ValueError('a tool that is not {"type": "function", "function": {...}} is not supported')
-    return tool
-
-
-class Conversation(Fields):
-    """What a chat template renders."""
-
-    messages: list[Message] = Field(min_length=1, max_length=10_000, fail_fast=True)
-    tools: list[Annotated[dict[str, Any], AfterValidator(_check_tool)]] = Field([], fail_fast=True)
-    chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    add_special_tokens: bool = False  # the template writes them
-
-    @model_validator(mode="after")
-    def _arguments_are_bounded(self) -> Self:
-        calls = (call for message in self.messages for call in message.tool_calls)
-        if sum(len(_arguments_text(call) or "") for call in calls) > MAX_ARGUMENTS_CHARACTERS:
-            limit = f"{MAX_ARGUMENTS_CHARACTERS:,} characters"
-            raise RequestError(f"messages: the tool calls' arguments may have {limit} in all", "messages")
-        return self
 
 
 class Text(Fields):
@@ -223,7 +130,7 @@ class Params(Fields):
         Field(max_length=64, fail_fast=True),
         BeforeValidator(_as_list),
         AfterValidator(lambda stops: sorted(stops)),  # for a binary search
-    ] = []
+    ] = Field([])
     stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -274,7 +181,7 @@ class CompletionParams(Params):
     max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = True
-    tools: list[Any] = []
+    tools: list[Any] = Field([])
 
     @property
     def alternatives(self) -> int | None:

@@ -114,7 +114,8 @@ class Scheduler:
         if sibling:
             self.add(sibling, first=True)
         self.waiting.remove(unit)
-        return is_new and (sibling is None or sibling.choice % TURN == 0)
+        # A sample that scores its prompt reads all of it again, which is turn enough.
+        return is_new and (sibling is None or sibling.choice % TURN == 0 or unit.scores_prompt)
 
     def _pages_to_share(self, unit: Unit) -> list[int] | None:
         """The cached pages that a waiting unit would start from. None if it lacks seats or other pages."""

@@ -103,7 +103,7 @@ def try_out(backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> None:
         return BeamSearch(Job(job_id, prompt, steps, Beams(), WIDTH, logprobs=0), Prefix(b""), Beams())
 
     def scoring(beam: Update) -> Unit:
-        prompt = (short if beam.job_id == 1 else long) + beam.token_ids
+        prompt = [*(short if beam.job_id == 1 else long), *beam.token_ids]
         job = Job(WIDTH * beam.job_id + beam.choice, prompt, 0, score_prompt=True)
         return Sample(job, Prefix(b""), Sampling(), 0)
 

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,13 +37,10 @@ class Tokenizer:
 
         if self._chat_template is None:
             raise ConfigError(f"'{self.name}' has no chat template. Use client=completions with plain text.")
-        if not re.search("['\"]developer['\"]", self._chat_template):  # as the servers do
-            messages = [
-                one | {"role": "system"} if one.get("role") == "developer" else one for one in messages
-            ]
+        knows_developer = bool(re.search("['\"]developer['\"]", self._chat_template))
         try:
             rendered = render_jinja_template(
-                [list(messages)],
+                [[_as_served(message, knows_developer) for message in messages]],
                 chat_template=self._chat_template,
                 **{"add_generation_prompt": True, **self._named_tokens, **template_options},
             )
@@ -150,3 +149,14 @@ class Tokenizer:
             f"the tokenizer '{self.name}' cannot be loaded: {cause}. Set tokenizer= to the model's hub name "
             "or folder, or use dataset=prompts, which needs none."
         )
+
+
+def _as_served(message: dict[str, Any], knows_developer: bool) -> dict[str, Any]:
+    """A message as a server hands it to the template."""
+    message = deepcopy({name: value for name, value in message.items() if value is not None})
+    if message.get("role") == "developer" and not knows_developer:
+        message["role"] = "system"
+    for call in message.get("tool_calls", ()):
+        with suppress(KeyError, TypeError, ValueError):  # already an object, or no JSON
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
+    return {"content": ""} | message

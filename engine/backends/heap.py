@@ -5,6 +5,7 @@ takes its logits a block at a time would keep as much memory as one that takes t
 """
 
 import ctypes
+from contextlib import suppress
 
 import psutil
 
@@ -19,6 +20,7 @@ class Heap:
         self._trimmed_bytes = self._process.memory_info().rss
 
     def trim_if_grown(self) -> None:
-        if self._trim and self._process.memory_info().rss > self._trimmed_bytes + MOST_GROWTH_BYTES:
-            self._trim(0)
-            self._trimmed_bytes = self._process.memory_info().rss
+        with suppress(OSError):  # connections may have taken every file descriptor
+            if self._trim and self._process.memory_info().rss > self._trimmed_bytes + MOST_GROWTH_BYTES:
+                self._trim(0)
+                self._trimmed_bytes = self._process.memory_info().rss

@@ -50,7 +50,10 @@ class Cores:
 
     def free(self) -> int:
         if (now := time.monotonic()) - self._looked_s > LOOK_EVERY_S:
-            others_s = self._others_cpu_s()
+            try:
+                others_s = self._others_cpu_s()
+            except OSError:  # connections may have taken every file descriptor
+                return self._free
             # A busy process that shares its core with us gets only a part of it.
             taken = int((others_s - self._others_s) / (now - self._looked_s) + 0.7)
             self._free = max(1, min(self.most, len(self._cores) - taken))

@@ -5,6 +5,8 @@ the live beams, while a logits processor takes the finishing candidates out and 
 """
 
 import math
+import time
+from array import array
 from dataclasses import replace
 from typing import Literal
 
@@ -36,6 +38,9 @@ class BeamCall(Call):
         self.report(updates)
 
     def _before_selection(self, sequences: Tensor, logprobs: Tensor) -> Tensor:
+        # Beams are paused only while their reader does text work that the last step left to it.
+        while any(job.request in self.paused for job in self.jobs if (job.id, None) not in self.ended):
+            time.sleep(0.01)
         width = self.jobs[0].n
         if width == 1:  # which transformers takes for greedy decoding, and gives logits
             logprobs = logprobs.log_softmax(-1)
@@ -108,7 +113,7 @@ class Pool:
     def add(self, beam: list[int], total: float, reason: Literal["stop", "length"]) -> None:
         uncounted = beam[-1] in self.job.end_ids or beam[-1] in self._rules.model_end_ids
         score = self._score(total, len(beam) - uncounted)
-        self._finished.append(Update(self.job.id, 0, beam, finish_reason=reason, score=score))
+        self._finished.append(Update(self.job.id, 0, array("i", beam), finish_reason=reason, score=score))
 
     def can_improve(self) -> bool:
         """Sums only fall, so no live beam can beat its present sum at the most favourable length."""

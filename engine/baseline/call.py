@@ -1,6 +1,6 @@
 """One call of `generate`, for jobs with the same settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -16,7 +16,10 @@ class NothingLeft(Exception):
 
 
 class Call:
-    def __init__(self, model: Any, jobs: list[Job], report: Callable[[list[Update]], None]) -> None:
+    def __init__(
+        self, model: Any, jobs: list[Job], report: Callable[[list[Update]], None], paused: Container[object]
+    ) -> None:
+        self.paused = paused  # requests
         self.model = model
         self.jobs = jobs
         self.report = report

@@ -68,7 +68,7 @@ class TransformersCore:
             self._call.abort(job_id, choice)
 
     def pause(self, request: object, paused: bool) -> None:
-        """A call cannot hold back some of its rows, so it runs to its end, which `cache_gb` bounds."""
+        """A call cannot hold back some of its samples, so it runs to its end, which `cache_gb` bounds."""
         if paused:
             self._paused.add(request)
         else:
@@ -107,7 +107,7 @@ class TransformersCore:
     def stats(self) -> Stats:
         return Stats(
             running=len(self._call.jobs) if self._call else 0,
-            waiting=len(self._waiting),
+            waiting=sum(job.request not in self._paused for job in self._waiting.values()),
             steps=self._steps,
             model_s=self._model_s,
         )
@@ -116,7 +116,9 @@ class TransformersCore:
         jobs = self._next_batch()
         for job in jobs:
             del self._waiting[job.id]
-        self._call = (BeamCall if _is_beams(jobs[0]) else SampleCall)(self._model, jobs, self._reports.put)
+        self._call = (BeamCall if _is_beams(jobs[0]) else SampleCall)(
+            self._model, jobs, self._reports.put, self._paused
+        )
         self._reported_at = time.perf_counter()
         self._worker.submit(self._call.run, self._cores).add_done_callback(self._reports.put)
 

@@ -9,6 +9,8 @@ from inferlab.engine.baseline.call import Call, NothingLeft
 from inferlab.engine.jobs import Job, Logprob, Sampling, Update
 from inferlab.engine.search.logprobs import report
 
+SCORED_AT_ONCE = 256
+
 
 class SampleCall(Call):
     def search(self) -> None:
@@ -67,10 +69,27 @@ class SampleCall(Call):
         )
 
     def _score(self, job: Job) -> list[Logprob]:
-        if len(job.prompt) == 1:
-            return []
+        """A prompt's logits would take gigabytes, so they are made for a block of its places at a time.
+
+        Each block replaces the head's input in a pass over one token, as some models go on to scale them.
+        """
         ids = torch.tensor(job.prompt, device=self.model.device)
-        return _logprobs(self.model(ids[None], use_cache=False).logits[0, :-1], ids[1:], job.logprobs or 0)
+        head, inputs = self.model.get_output_embeddings(), []
+
+        def keep_input(_: object, given: tuple[Tensor]) -> Tensor:
+            inputs.append(given[0])
+            return given[0][:, :1]
+
+        with head.register_forward_pre_hook(keep_input):
+            self.model(ids[None], use_cache=False)
+        logprobs = []
+        for start in range(0, len(ids) - 1, SCORED_AT_ONCE):
+            following = ids[start + 1 :][:SCORED_AT_ONCE]
+            block = inputs[0][:, start : start + len(following)]
+            with head.register_forward_pre_hook(lambda *_, block=block: block):
+                logits = self.model(ids[None, :1], use_cache=False).logits[0]
+            logprobs += _logprobs(logits, following, job.logprobs or 0)
+        return logprobs
 
 
 def _settings(sampling: Sampling, job: Job) -> dict[str, Any]:

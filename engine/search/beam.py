@@ -3,6 +3,7 @@
 The device picks the beams (`selection.py`). Nothing here is needed to start the next step.
 """
 
+from array import array
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -165,7 +166,7 @@ class BeamSearch(Unit):
                     Update(
                         self.job.id,
                         rank,
-                        [*ids, int(beam.last.tokens[beam.index])],
+                        array("i", [*ids, int(beam.last.tokens[beam.index])]),
                         finish_reason=beam.reason,
                         logprobs=None if self.job.logprobs is None else self._logprobs(beam, path),
                         prompt_logprobs=self.prompt_logprobs if self.job.score_prompt else None,

@@ -7,9 +7,9 @@ from typing import Any
 
 import orjson
 
+from inferlab.engine.fields import Fields
 from inferlab.engine.generation import Generation
 from inferlab.engine.outputs import Output, Token
-from inferlab.engine.params import Fields
 from inferlab.engine.text.choice import Draft
 
 Json = dict[str, Any]

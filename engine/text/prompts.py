@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from inferlab.engine.conversation import Message
 from inferlab.engine.errors import RequestError
-from inferlab.engine.params import ChatParams, CompletionParams, Message, Params
+from inferlab.engine.params import ChatParams, CompletionParams, Params
 from inferlab.engine.text.tokenizer import Tokenizer
 
 # Tokenizing takes some 200 bytes of memory for each byte. No more text than the larger of these is read.

@@ -14,7 +14,7 @@ from inferlab.engine.params import Params
 from inferlab.engine.text.detokenize import start_of_begun_stop
 from inferlab.engine.text.tokenizer import Tokenizer
 
-# A search's candidates are decoded in slices. Up to a width of 90 the step loop does all of them itself.
+# Candidates are decoded in slices. The step loop does so many of a request's itself: one search of width 90.
 SLICE_CANDIDATES, SLICES_IN_THE_STEP = 256, 64
 
 Ids = NDArray[np.integer]
@@ -26,6 +26,7 @@ class TextScreen:
     def __init__(
         self,
         params: Params,
+        searches: int,
         tokenizer: Tokenizer,
         defer: Callable[[Iterator[None]], None],
         totals: Totals,
@@ -33,6 +34,7 @@ class TextScreen:
         self._tokenizer = tokenizer
         self._detokenizes = params.detokenize_candidates
         self._stops = StopFinder(tokenizer.pieces_for(params), params.stop) if params.stop else None
+        self._own_slices = max(SLICES_IN_THE_STEP // searches, 1)
         self._defer = defer
         self._totals = totals
 
@@ -40,9 +42,9 @@ class TextScreen:
         started = time.perf_counter()
         if self._detokenizes:
             slices = self._decode(candidates.ravel())
-            for _ in islice(slices, SLICES_IN_THE_STEP):
+            for _ in islice(slices, self._own_slices):
                 pass
-            if candidates.size > SLICE_CANDIDATES * SLICES_IN_THE_STEP:
+            if candidates.size > SLICE_CANDIDATES * self._own_slices:
                 self._defer(slices)
         finishing = self._stops.finishing(beams, candidates) if self._stops else None
         self._totals.screen_s += time.perf_counter() - started

@@ -9,8 +9,9 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from inferlab.engine.conversation import Conversation, Message
 from inferlab.engine.errors import RequestError, SetupError
-from inferlab.engine.params import Conversation, Message, Params
+from inferlab.engine.params import Params
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 and up, in order.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

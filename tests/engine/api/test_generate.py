@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import resource
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -66,8 +67,11 @@ def test_logprobs_are_raw_whatever_the_sampling(llm, logprobs_of):
         assert [token.logprob for token in output.logprobs] == pytest.approx(values, abs=1e-4)
 
 
-def test_a_prompt_of_exactly_the_context_length_can_be_scored_but_not_continued(llm):
-    assert len(llm.generate([5] * CONTEXT, echo=True, max_tokens=0, logprobs=0)[0].logprobs) == CONTEXT
+def test_a_prompt_of_exactly_the_context_length_can_be_scored_but_not_continued(llm, logprobs_of):
+    prompt = [place % 509 for place in range(CONTEXT)]
+    _, *scored = llm.generate(prompt, echo=True, max_tokens=0, logprobs=0)[0].logprobs
+    expected = logprobs_of(prompt)[range(CONTEXT - 1), prompt[1:]].tolist()
+    assert [token.logprob for token in scored] == pytest.approx(expected, abs=1e-3)
     with pytest.raises(RequestError, match="1024 prompt tokens plus max_tokens=1 exceed"):
         llm.generate([5] * CONTEXT, max_tokens=1)
     assert len(llm.generate([5] * (CONTEXT - 1), max_tokens=1)[0].token_ids) == 1
@@ -208,6 +212,18 @@ def test_a_step_that_runs_out_of_memory_fails_its_request_and_no_later_one(llm, 
         with pytest.raises(MemoryError, match="cache_gb"):
             llm.generate(prompt)
     assert llm.generate(prompt, temperature=0)[0].token_ids == expected
+
+
+def test_with_no_file_descriptor_left_the_engine_still_answers(llm, monkeypatch):
+    expected = llm.generate(PROMPT, temperature=0)
+    monkeypatch.setattr("inferlab.engine.backends.threads.LOOK_EVERY_S", 0)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1, limits[1]))
+    try:
+        found = llm.generate(PROMPT, temperature=0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert found == expected
 
 
 def test_without_detokenizing_nothing_is_decoded(llm, monkeypatch):

@@ -247,6 +247,13 @@ def test_a_small_request_does_not_wait_for_a_large_one_that_fills_the_engine(mod
     assert [update.job_id for _ in range(3) for update in engine.step()].count(99) == 2
 
 
+def test_a_small_request_waits_for_one_scoring_of_a_prompt_and_not_for_each_samples(model):
+    engine = small_engine(model, max_prefill_tokens=100)
+    engine.add(Job(0, prompt_of(200), 0, n=100, logprobs=0, score_prompt=True))
+    engine.add(Job(1, [5], 1))
+    assert 1 in [update.job_id for _ in range(3) for update in engine.step()]
+
+
 def test_a_paused_request_keeps_its_place_until_another_needs_it(model, roomy_engine):
     engine, answers = small_engine(model, max_batch_rows=4), Answers()
     job = Job(0, prompt_of(20), 6, Sampling(1.0, seed=0), 4)
@@ -255,7 +262,7 @@ def test_a_paused_request_keeps_its_place_until_another_needs_it(model, roomy_en
     engine.pause(job.request, True)
     assert (engine.busy(), engine.stats().running) == (False, 4)
     assert len(answer(engine, Job(1, [5], 3, Beams(), 3))[1]) == 3
-    assert engine.stats().running == 1
+    assert (engine.stats().running, engine.stats().waiting) == (1, 0)  # it fills no queue meanwhile
     engine.pause(job.request, False)
     while engine.busy():
         answers.add(engine.step())

@@ -1,5 +1,7 @@
 """Roles and tools on their way into a chat template, in the engine and in the client's count."""
 
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -53,11 +55,25 @@ def test_tools_and_a_history_of_calls_reach_the_template(tmp_path, arguments, sh
         {"role": "tool", "content": "2", "tool_call_id": "1"},
         {"role": "assistant", "content": "Two.", "tool_calls": None},
     ]
-    with scripted(model_with(tmp_path)) as (llm, core), serving(llm) as server:
+    with scripted(model := model_with(tmp_path)) as (llm, core), serving(llm) as server:
         core.script = [70]
         body = {"messages": messages, "tools": TOOLS, "tool_choice": "auto", "return_token_ids": True}
-        seen = llm.detokenize(server.ok(CHAT, body)["prompt_token_ids"])
-    assert seen == f"(may add)[assistant]<{shown}>[tool]2[assistant]Two."
+        ids = server.ok(CHAT, body)["prompt_token_ids"]
+        assert llm.detokenize(ids) == f"(may add)[assistant]<{shown}>[tool]2[assistant]Two."
+    assert inferlab.Tokenizer(model).encode_chat(messages, tools=TOOLS) == ids
+
+
+def test_values_that_a_template_would_indent_to_gigabytes_are_refused(tmp_path):
+    deep = json.loads("[" * 200 + "0," * 50_000 + "0" + "]" * 200)
+    call = {"role": "assistant", "tool_calls": [{"function": {"arguments": json.dumps(deep)}}]}
+    with scripted(model_with(tmp_path)) as (llm, _):
+        for fields in (
+            {"tools": [{"function": {"a": deep}}]},
+            {"chat_template_kwargs": {"a": deep}},
+            {"messages": [call]},
+        ):
+            with pytest.raises(RequestError, match="too deeply"):
+                llm.tokenize(**{"messages": BRIEF} | fields)
 
 
 @pytest.mark.parametrize("fields", [{}, {"truncate_prompt_tokens": 50}])
