@@ -3,8 +3,8 @@
 It runs on any device, and is the twin that every faster backend is tested against.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,9 +43,14 @@ class PlainBackend:
         self.dtype = dtype
         self.cores = Cores()
 
-    def threads(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def threads(self) -> Iterator[None]:
         """Surrounds a step, and sets the threads that it runs on."""
-        return torch_threads(self.cores.free() if self.device.type == "cpu" else 1)
+        if self.device.type != "cpu":
+            yield
+            return
+        with self.cores.working(), torch_threads(self.cores.free()):
+            yield
 
     def torch_work(self, rows: int) -> AbstractContextManager[None]:
         """Surrounds torch's own operators on so many rows of logits, inside a step."""

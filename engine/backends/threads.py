@@ -8,7 +8,7 @@ import ctypes
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import torch
@@ -47,18 +47,33 @@ class Cores:
         )
         self._free = self.most
         self._looked_s, self._others_s = time.monotonic(), self._others_cpu_s()
+        self._worked_s = self._looked_s
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """What others did while the engine was idle, such as a client preparing its load, does not count."""
+        if time.monotonic() - self._worked_s > LOOK_EVERY_S:
+            self._look()
+        try:
+            yield
+        finally:
+            self.free()
+            self._worked_s = time.monotonic()
 
     def free(self) -> int:
-        if (now := time.monotonic()) - self._looked_s > LOOK_EVERY_S:
-            try:
-                others_s = self._others_cpu_s()
-            except OSError:  # connections may have taken every file descriptor
-                return self._free
+        if time.monotonic() - self._looked_s > LOOK_EVERY_S:
             # A busy process that shares its core with us gets only a part of it.
-            taken = int((others_s - self._others_s) / (now - self._looked_s) + 0.7)
+            taken = int(self._look() + 0.7)
             self._free = max(1, min(self.most, len(self._cores) - taken))
-            self._looked_s, self._others_s = now, others_s
         return self._free
+
+    def _look(self) -> float:
+        """How many cores other processes have kept busy since the last look."""
+        looked_s, others_s = self._looked_s, self._others_s
+        with suppress(OSError):  # connections may have taken every file descriptor
+            self._others_s = self._others_cpu_s()
+        self._looked_s = time.monotonic()
+        return (self._others_s - others_s) / (self._looked_s - looked_s)
 
     def _others_cpu_s(self) -> float:
         """The time that other processes have had on our cores."""

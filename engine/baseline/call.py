@@ -36,7 +36,7 @@ class Call:
                 raise NothingLeft
             set_torch_threads(cores.free())
 
-        with torch.inference_mode(), suppress(NothingLeft), ExitStack() as hooks:
+        with torch.inference_mode(), cores.working(), suppress(NothingLeft), ExitStack() as hooks:
             # Each hook would cost a GPU's host as much as a kernel's launch, and its passes are short.
             for module in self.model.modules() if self.model.device.type == "cpu" else ():
                 if isinstance(module, GradientCheckpointingLayer):

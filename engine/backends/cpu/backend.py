@@ -39,18 +39,18 @@ class CpuBackend(PlainBackend):
     @contextmanager
     def threads(self) -> Iterator[None]:
         """Only one set of threads may work: the other would spin on the same cores."""
-        if self.dtype == torch.float32:
-            with torch_threads(1):
+        with super().threads():
+            if self.dtype == torch.float32:
+                with torch_threads(1):
+                    yield
+                return
+            # oneDNN's matrix products run on torch's threads, so the kernels borrow those.
+            self._threads = torch.get_num_threads()
+            self._kernels.borrow_threads(getattr(OPENMP, "GOMP_parallel", None))
+            try:
                 yield
-            return
-        # oneDNN's matrix products run on torch's threads, so the kernels borrow those.
-        self._threads = self.cores.free()
-        self._kernels.borrow_threads(getattr(OPENMP, "GOMP_parallel", None))
-        try:
-            with torch_threads(self._threads):
-                yield
-        finally:
-            self._kernels.borrow_threads(None)
+            finally:
+                self._kernels.borrow_threads(None)
 
     def torch_work(self, rows: int) -> AbstractContextManager[None]:
         return torch_threads(self.cores.free()) if rows >= ROWS_WORTH_THREADS else nullcontext()

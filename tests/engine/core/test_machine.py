@@ -2,14 +2,15 @@
 
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
 from inferlab.engine import SetupError, machine
+from inferlab.engine.backends import threads
 from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.jobs import Job
 from inferlab.engine.model.decoder import Decoder
@@ -105,14 +106,31 @@ def test_cores_that_others_keep_busy_are_not_free():
         until(lambda: cores.free() == 1)
 
 
-def test_the_engines_own_work_takes_no_core_from_it(monkeypatch):
-    """Four cores, on which nothing runs but this process."""
-    idle = psutil.cpu_times()._make([0.0] * len(psutil.cpu_times()))
+def test_only_what_others_do_while_the_engine_works_takes_cores_from_it(monkeypatch):
+    """Four cores, with clocks that the test moves."""
+    clock = SimpleNamespace(wall_s=0.0, own_s=0.0, others_s=0.0)
+
+    def cpu_times(percpu):
+        return [SimpleNamespace(user=(clock.own_s + clock.others_s) / 4, nice=0, system=0)] * 4
+
+    def a_second_passes(own, others):
+        clock.wall_s, clock.own_s, clock.others_s = (
+            clock.wall_s + 1,
+            clock.own_s + own,
+            clock.others_s + others,
+        )
+
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2, 3}, raising=False)
+    monkeypatch.setattr(threads, "psutil", SimpleNamespace(cpu_times=cpu_times))
     monkeypatch.setattr(
-        psutil, "cpu_times", lambda percpu: [idle._replace(user=time.process_time()), *[idle] * 3]
+        threads, "time", SimpleNamespace(monotonic=lambda: clock.wall_s, process_time=lambda: clock.own_s)
     )
-    monkeypatch.setattr("inferlab.engine.backends.threads.within_cpu_quota", lambda cores: 4)
-    cores, end = Cores(), time.process_time() + 0.3
-    while time.process_time() < end:
-        assert cores.free() == 4
+    monkeypatch.setattr(threads, "within_cpu_quota", lambda cores: 4)
+    cores = Cores()
+    a_second_passes(own=0, others=4)
+    with cores.working():
+        seen = [cores.free()]
+        for own, others in [(3.9, 0.1), (3.5, 0.5), (2, 2), (0.2, 3.8), (1, 0)]:
+            a_second_passes(own, others)
+            seen.append(cores.free())
+    assert seen == [4, 4, 3, 2, 1, 4]
