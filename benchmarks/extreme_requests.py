@@ -185,7 +185,9 @@ def main(cases: list[str]) -> None:
         for case in cases or CASES:
             with Builtin(device="cpu", dtype="float32").start(launch) as handle:
                 print(asyncio.run(measure(case, handle.url, psutil.Process(handle.pid))), flush=True)
-        print(f"tracebacks in the servers' log: {launch.log_path.read_text().count('Traceback')}")
+                if "Traceback" in (log := launch.log_path.read_text()):
+                    print(log)
+            launch.log_path.unlink()
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """Records the forward pass as CUDA graphs, one for each bucket of batch sizes."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
+
+from inferlab.engine.collector import no_collection
 
 
 def bucket_of(tokens: int) -> int:
@@ -28,7 +29,8 @@ class Graphs:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with _no_collection(), torch.cuda.stream(stream):
+        # The collector might free an old graph, and that spoils a capture.
+        with no_collection(), torch.cuda.stream(stream):
             # Largest first, so that the others fit in the memory that it leaves in the pool.
             for tokens in sorted({bucket_of(count) for count in range(1, most + 1)}, reverse=True):
                 load_padding(tokens)
@@ -49,15 +51,3 @@ class Graphs:
     def replay(self, tokens: int) -> Tensor:
         self._graphs[tokens].replay()
         return self._hidden[:tokens]
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """The collector might free an old graph, and that spoils a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

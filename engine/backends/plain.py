@@ -112,6 +112,9 @@ class PlainBackend:
                 )[0].transpose(0, 1)
         return out.flatten(1)
 
+    def argmax(self, rows: Tensor) -> Tensor:
+        return rows.argmax(dim=-1)
+
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         """The `counts[row]` likeliest tokens of each row. `most` is the largest count."""
         best, ids = logits.topk(most)

@@ -56,7 +56,7 @@ class Sampler:
             self._penalties.apply(sample, logits[row])
         drawn = {row: s for row, s in enumerate(samples) if s.sampling.temperature >= GREEDY_BELOW}
         with self._backend.torch_work(len(drawn)):
-            tokens = logits.argmax(dim=-1)
+            tokens = self._backend.argmax(logits)
             if drawn:
                 rows = upload(list(drawn), self._device)
                 tokens[rows] = self._draw(logits[rows].float(), list(drawn.values()))
@@ -76,7 +76,7 @@ class Sampler:
                 entropy = np.random.SeedSequence([sample.sampling.seed % 2**64, sample.choice, sample.picks])
                 self._seeded.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
                 noise[row].uniform_(generator=self._seeded)
-        return weights.div_(noise.clamp_(min=1e-30).log_().neg_()).argmax(dim=-1)
+        return self._backend.argmax(weights.div_(noise.clamp_(min=1e-30).log_().neg_()))
 
 
 def filtered_weights(logits: Tensor, settings: list[Sampling]) -> Tensor:

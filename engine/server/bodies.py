@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from inferlab.engine.collector import no_collection
 from inferlab.engine.errors import RequestError
 
 MAX_BODY_MIB = 32
@@ -17,7 +18,8 @@ def read_json(raw: bytes) -> dict[str, Any]:
     if len(raw) > MAX_STRUCTURES:  # a shorter one is within every limit
         _check_size(raw)
     try:
-        body = orjson.loads(raw)
+        with no_collection():  # which would walk the growing body again and again
+            body = orjson.loads(raw)
     except orjson.JSONDecodeError as error:
         raise RequestError(f"the body is not valid JSON in valid Unicode: {error}") from None
     if not isinstance(body, dict):

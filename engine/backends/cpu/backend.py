@@ -100,6 +100,10 @@ class CpuBackend(PlainBackend):
         self._call("attend", self.dtype, queries, cache, out, *pages, *trails, *self._sizes(queries, cache))
         return out
 
+    def argmax(self, rows: Tensor) -> Tensor:
+        """NumPy's uses vector instructions, and torch's does not."""
+        return torch.from_numpy(rows.float().numpy().argmax(axis=-1))
+
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         found = Candidates(torch.empty(len(logits), most, dtype=torch.int32), torch.empty(len(logits), most))
         self._call("candidates", self.dtype, logits, counts, found.ids, found.logprobs, *logits.shape, most)
