@@ -133,7 +133,12 @@ class Generation:
         for delivery in deliveries:
             if isinstance(delivery, EngineStopped):
                 raise delivery
-            yield from self._timed(map(self._add, delivery) if isinstance(delivery, list) else delivery)
+            if isinstance(delivery, list):
+                yield from self._timed(map(self._add, delivery))
+            else:
+                for _ in self._timed(delivery):
+                    self._parts.loop.check_alive()  # a chore can take many seconds
+                    yield None
 
     def _add(self, update: Update) -> ChoiceWriter | None:
         """None for tokens past a stop string, which the core makes until it hears of it."""

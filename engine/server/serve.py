@@ -79,3 +79,7 @@ async def _serve(llm: LLM, listener: socket.socket, api_key: str | None) -> None
     await asyncio.wait([draining], timeout=GRACE_S)
     await asyncio.to_thread(llm.close)  # what is still unfinished gets an error, not a cut connection
     await asyncio.wait([draining], timeout=FAREWELL_S)
+    for connection in runner.server.connections if runner.server else ():
+        if connection.transport:
+            connection.transport.abort()
+    await asyncio.wait([draining], timeout=FAREWELL_S)
