@@ -24,6 +24,7 @@ from inferlab.engine.search.selection import BeamSelector
 from inferlab.engine.search.unit import Piece, Unit
 
 U = TypeVar("U", bound=Unit)
+Deliver = Callable[[], list[Update]]  # to be called once the step is done
 Interlude = Callable[[], object]
 
 
@@ -37,7 +38,7 @@ class Step:
 
     pieces: list[Piece]
     clock: StepClock
-    deliveries: list[Callable[[], list[Update]]]
+    deliveries: list[Deliver]
 
     def finish(self) -> list[Update]:
         """Wait for the device, and hand each unit its results."""
@@ -86,21 +87,25 @@ class Runner:
                 for piece, first in zip(pieces, firsts, strict=False)
                 if piece.unit.scores_prompt and not piece.from_seats
             ]
-            samples, rows = _picking(Sample, pieces, firsts)
-            for start in range(0, len(samples), backend.logit_rows):
-                block = slice(start, start + backend.logit_rows)
-                if live := [
-                    pair for pair in zip(samples[block], rows[block], strict=True) if not pair[0].ended
-                ]:
-                    logits = self._decoder.head(self._rows(hidden, [row for _, row in live]))
-                    deliveries.append(self._sampler.launch(logits, [sample for sample, _ in live]))
-                    between_blocks()
+            deliveries += self._sample(hidden, *_picking(Sample, pieces, firsts), between_blocks)
             searches, rows = _picking(BeamSearch, pieces, firsts)
             if searches:
                 hidden = self._rows(hidden, rows)
                 deliveries.append(self._selector.launch(hidden, searches, clock, between_blocks))
         clock.mark()
         return Step(pieces, clock, deliveries)
+
+    def _sample(
+        self, hidden: Tensor, samples: list[Sample], rows: list[int], between: Interlude
+    ) -> list[Deliver]:
+        deliveries, size = [], self._backend.logit_rows
+        for start in range(0, len(samples), size):
+            block = zip(samples[start : start + size], rows[start : start + size], strict=True)
+            if live := {sample: row for sample, row in block if not sample.ended}:
+                logits = self._decoder.head(self._rows(hidden, list(live.values())))
+                deliveries.append(self._sampler.launch(logits, list(live)))
+                between()
+        return deliveries
 
     def _rows(self, hidden: Tensor, rows: list[int]) -> Tensor:
         return hidden.index_select(0, upload(rows, self._backend.device))
@@ -116,7 +121,7 @@ class Runner:
         packed = torch.from_numpy(pack([], tokens, self._backend.tile_tokens, self._spare_slot))
         self._buffer[: len(packed)] = packed
 
-    def _score_prompt(self, piece: Piece, hidden: Tensor, between: Interlude) -> Callable[[], list[Update]]:
+    def _score_prompt(self, piece: Piece, hidden: Tensor, between: Interlude) -> Deliver:
         unit, reads, size = piece.unit, [], self._backend.logit_rows
         following = unit.job.prompt[piece.position + 1 : piece.position + 1 + piece.count]
         for start in range(0, len(following), size):

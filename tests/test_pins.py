@@ -33,7 +33,7 @@ def test_the_pins_resolve(platform, python):
 
 
 def test_a_triton_that_only_the_cpu_build_of_torch_allows_is_caught(tmp_path):
-    (tmp_path / "pins.txt").write_text("torch==2.13.0\ntriton==3.6.0\n")
+    (tmp_path / "pins.txt").write_text("torch==2.13.0\ntriton==3.7.0\n")
     done = resolve(LINUX, PYTHONS[0], tmp_path / "pins.txt")
     assert done.returncode != 0
     assert "torch==2.13.0 depends on triton" in done.stderr
