@@ -30,7 +30,6 @@ def event(**fields: object) -> bytes:
 
 
 TOKEN = event(choices=[{"index": 0, "text": " a", "finish_reason": None}])
-LAST_TOKEN = event(choices=[{"index": 0, "text": " a", "finish_reason": "length"}])
 END = chunk(b"data: [DONE]\n\n") + chunk(b"")
 
 
@@ -68,7 +67,8 @@ class Connection(asyncio.Protocol):
             body = body[: ids.end()] + body[end:]
         usage["completion_tokens"] = tokens = json.loads(body)["max_tokens"]
         self.left = tokens if self.gap_s else 1
-        self.ending = LAST_TOKEN + event(choices=[], usage=usage) + END
+        last = {"index": 0, "text": " a" * (1 if self.gap_s else tokens), "finish_reason": "length"}
+        self.ending = event(choices=[last]) + event(choices=[], usage=usage) + END
         self.transport.write(STREAM_HEAD)
         self.call_later(self.due - time.perf_counter(), self.send_token)
 

@@ -107,6 +107,7 @@ class Setup:
     dtype: str
     weights: str
     notes: tuple[str, ...] = ()  # what the user should be told, such as that no compiler was found
+    threads: int = 1  # the cores that it works on, when they are free
 
 
 @dataclass(frozen=True)

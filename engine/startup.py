@@ -92,6 +92,7 @@ def _start(model: str, options: EngineOptions, device: torch.device, faults: Fau
         dtype=str(dtype).removeprefix("torch."),
         weights=options.weights,
         notes=notes,
+        threads=Cores().most if device.type == "cpu" else 1,
     )
     return Started(runner, setup, pages, max_prefill_tokens, backend.queues_ahead)
 

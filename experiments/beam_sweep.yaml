@@ -2,7 +2,6 @@
 defaults:
   - override /client: chat
 
-model: HuggingFaceTB/SmolLM2-135M-Instruct
 seed: 12345
 dataset:
   num_prompts: 8

@@ -9,7 +9,7 @@ dataset:
   input_len: 512
   output_len: 32
 load:
-  concurrency: 16
+  concurrency: null  # all together
 
 # One key sets the number type of both engines and of the floor. With AVX-512 bf16, bfloat16 is faster.
 metric:

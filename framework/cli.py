@@ -77,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     sync.add_argument(
         "--uri", help="default: MLFLOW_TRACKING_URI, else the sweep's own, else outputs/mlflow.db"
     )
+    sync.add_argument("--experiment", metavar="NAME", help="default: the sweep's own")
     arguments = parser.parse_args(argv)
     return _exit_status(arguments.action, arguments)
 
@@ -158,4 +159,4 @@ def _report(arguments: argparse.Namespace) -> int:
 def _sync(arguments: argparse.Namespace) -> int:
     from inferlab.results.publish import sync
 
-    return 0 if sync(arguments.dir.resolve(), arguments.uri) else 1
+    return 0 if sync(arguments.dir.resolve(), arguments.uri, arguments.experiment) else 1

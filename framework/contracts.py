@@ -47,6 +47,7 @@ class Metric(Protocol):
 
     An optional `watch(handle)` is a context manager that surrounds the load, without the warm-ups.
     What it yields is `run.watched`. An optional `headline` names the numbers that the final table shows.
+    `samples = True` makes its watch the last to start and the first to end.
     """
 
     def measure(self, run: Run) -> Mapping[str, float]:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 
 from inferlab.contracts import Send
 from inferlab.errors import EngineError
-from inferlab.preparing import Prepared
+from inferlab.preparing import Expected, Prepared
 from inferlab.records import Chat, Record, Request
-from inferlab.sharing import Blocks
+from inferlab.slots import Slots
 from inferlab.workload import Workload
 
 BATCH_TOKENS = 250_000
@@ -23,6 +23,7 @@ PULSE_S = 0.01
 LULL_S = 0.00005  # a turn of the loop this short did nothing else
 MOST_UNREAD = 4096  # answers; past this they are parsed at once, to bound memory
 SILENT_TIMEOUTS = 3  # an engine that answers nothing for this many timeouts is taken for dead
+FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.5, 30.0  # where the server names no wait before a retry
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Outcome:
     """What a load leaves."""
 
     records: list[Record] = field(default_factory=list)
-    blocks: list[Blocks | None] = field(default_factory=list)  # of each prompt sent
+    prompts: list[Expected] = field(default_factory=list)  # of each request sent, in any order
     late_s: list[float] = field(default_factory=list)  # from when each request could go to when it went
     loop_lag_s: list[float] = field(default_factory=list)
     engine_lost: bool = False
@@ -39,12 +40,12 @@ class Outcome:
 class LoadGenerator:
     """Sends one workload once."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, slots: Slots) -> None:
         self.outcome = Outcome()
         self.answered = 0
         self._workload = workload
         self._reading = asyncio.Lock()
-        self._slots = asyncio.Semaphore(workload.cap or len(workload.requests))
+        self._slots = slots
         self._preparing = ThreadPoolExecutor(1, "inferlab-prepare")
         self._batches = _batches(workload.requests)
         self._ahead: deque[asyncio.Future[list[Prepared]]] = deque()
@@ -62,6 +63,7 @@ class LoadGenerator:
         try:
             async with asyncio.TaskGroup() as in_flight:
                 self._sending = in_flight.create_task(self._send_all(send, in_flight))
+                self._sending.add_done_callback(lambda task: self._slots.leave_to_others())
         finally:
             pulse.cancel()
 
@@ -79,11 +81,10 @@ class LoadGenerator:
                 return
             while (early_s := due_s - self._now_s()) > 0:
                 await asyncio.sleep(early_s)
-            blocked = self._slots.locked()
-            await self._slots.acquire()
-            if blocked or not workload.due_s:
+            if await self._slots.take() or not workload.due_s:
                 unblocked_s = self._now_s()
             if unblocked_s >= end_s:
+                self._slots.give_back()
                 return
             free_s = max(due_s, unblocked_s)
             scheduled_s = due_s if workload.due_s else free_s
@@ -95,8 +96,12 @@ class LoadGenerator:
         self, send: Send, prepared: Prepared, index: int, scheduled_s: float, free_s: float
     ) -> None:
         began = time.perf_counter()
-        answer = await self._attempt(send, prepared.request, began)
-        self._slots.release()
+        answer = first = await self._attempt(send, prepared.request, began)
+        retries = 0
+        while (pause_s := self._pause_s(answer, retries)) is not None:
+            await asyncio.sleep(pause_s)
+            answer, retries = await self._attempt(send, prepared.request, time.perf_counter()), retries + 1
+        self._slots.give_back()
         self.answered += 1
         record = answer if isinstance(answer, Record) else await self._read_in_a_lull(answer, began)
         start = self._start
@@ -104,7 +109,7 @@ class LoadGenerator:
             record,
             index=index,
             scheduled_s=scheduled_s,
-            sent_s=record.sent_s - start,
+            sent_s=(first if isinstance(first, Record) else record).sent_s - start,
             finished_s=record.finished_s - start,
             choices=[
                 replace(choice, chunk_times_s=[moment - start for moment in choice.chunk_times_s])
@@ -113,10 +118,11 @@ class LoadGenerator:
                 for choice in record.choices
             ],
             output_len=prepared.request.output_len,
-            expected_prompt_tokens=prepared.expected_tokens,
+            expected_prompt_tokens=prepared.expected.tokens,
+            retries=retries,
         )
         self.outcome.records.append(record)
-        self.outcome.blocks.append(prepared.blocks)
+        self.outcome.prompts.append(prepared.expected)
         self.outcome.late_s.append(record.sent_s - free_s)
 
     async def _attempt(self, send: Send, request: Request, began: float) -> Record | Callable[[], Record]:
@@ -139,6 +145,14 @@ class LoadGenerator:
             self.outcome.engine_lost = True
             self._sending.cancel()
         return Record(began, time.perf_counter(), error=cause)
+
+    def _pause_s(self, answer: Record | Callable[[], Record], retries: int) -> float | None:
+        """How long to wait before the next try, or None if there is to be none."""
+        load = self._workload.load
+        asked_s = answer.retry_after_s if isinstance(answer, Record) else None
+        if asked_s is None or asked_s > load.timeout_s or retries == load.retries:
+            return None
+        return asked_s or min(FIRST_BACKOFF_S * 2.0**retries, LONGEST_BACKOFF_S)
 
     async def _read_in_a_lull(self, read: Callable[[], Record], began: float) -> Record:
         """Parsing one answer must not delay the timing of others, so it waits until the loop is idle."""

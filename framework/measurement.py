@@ -1,28 +1,45 @@
 """One measurement, from dataset to verdict."""
 
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+import socket
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
 
 from inferlab.errors import ConfigError
 from inferlab.load import Outcome
+from inferlab.machine import CoreUse
+from inferlab.metering import Meters
 from inferlab.options import LoadOptions, RequestOptions
 from inferlab.point import Point
-from inferlab.preparing import Preparer
 from inferlab.records import Handle, Record, Run
 from inferlab.tokenizer import TokenizerUnknown
-from inferlab.verdict import Evidence, Finding, Verdict, judge
+from inferlab.verdict.counts import check_counts
+from inferlab.verdict.evidence import Evidence
+from inferlab.verdict.findings import Finding, Verdict
+from inferlab.verdict.judge import judge
+from inferlab.verdict.streams import check_streams
 from inferlab.workers import check_open_files, run_load
 from inferlab.workload import build_workload
+
+# What a table must show beside its usual figures, where there is a finding of that code.
+FIGURE_OF_CODE = {
+    "errors": "error_share",
+    "some_errors": "error_share",
+    "retried": "retries",
+    "slot_wait": "mean_wait_ms",
+}
 
 
 @dataclass(frozen=True)
 class Measurement:
     records: list[Record]
     metrics_by_plugin: dict[str, dict[str, float]]  # empty if no request succeeded
+    headline: list[str]
     verdict: Verdict
-    dataset_digest: str
+    failure: str | None  # why there are no figures to keep: no request succeeded, or the engine was lost
+    cores: CoreUse | None
     request: RequestOptions  # these two with the defaults that depend on the dataset decided
     load: LoadOptions
 
@@ -30,26 +47,30 @@ class Measurement:
     def metrics(self) -> dict[str, float]:
         return {name: value for numbers in self.metrics_by_plugin.values() for name, value in numbers.items()}
 
-    @property
-    def failure(self) -> str | None:
-        """Why no request succeeded, if none did."""
-        if any(record.error is None for record in self.records):
-            return None
-        return self.verdict.reasons[0].message
 
+def measure(
+    point: Point,
+    handle: Handle,
+    progress: Callable[[int, int], None] | None = None,
+    *,
+    announce: Callable[[str], None] = lambda message: None,
+    sent_before: set[tuple[int, int]] | None = None,
+) -> Measurement:
+    """Empty the cache, warm up, send the load and judge it.
 
-def measure(point: Point, handle: Handle, progress: Callable[[int, int], None] | None = None) -> Measurement:
-    """Empty the cache, warm up, send the load and judge it. `progress` gets (finished, all) requests."""
-    notes = [Finding("engine", note) for note in handle.notes]
+    `progress` gets (finished, all) requests. `sent_before` holds the prompts that this engine has had while
+    its cache could not be emptied, and gains those of this load.
+    """
+    findings = [Finding("engine", note) for note in handle.notes]
+    found = findings.append
+    sent_before = set() if sent_before is None else sent_before
 
-    def noting(code: str) -> Callable[[str], None]:
-        return lambda message: notes.append(Finding(code, message))
-
-    emptied = handle.reset_cache is not None and handle.reset_cache()
-    if not emptied:
-        noting("unverified")("the server's cache could not be emptied; made-up prompts were salted anew")
-    salt = 0 if emptied else 1 + secrets.randbits(32)
-    workload = build_workload(point, handle, salt, noting("dataset"))
+    is_empty = handle.cache == "none" or (handle.reset_cache is not None and handle.reset_cache())
+    salt = 0 if is_empty else 1 + secrets.randbits(64)
+    # A salt of the user's own stays the same from one measurement to the next.
+    salts = not is_empty and handle.cache == "salt" and "cache_salt" not in point.request.extra_body
+    asked = build_workload(point, handle, salt, lambda note: found(Finding("dataset", note)), announce)
+    workload = asked.salted(salt) if salts else asked
     check_open_files(workload)
 
     def report(done: int) -> None:
@@ -60,23 +81,26 @@ def measure(point: Point, handle: Handle, progress: Callable[[int, int], None] |
     warmups = Outcome()
     if workload.load.warmups:
         warmups = run_load(workload.warmups(salt), handle, nullcontext(), lambda done: None)
-    watched: dict[str, object] = {}
-    outcome = run_load(workload, handle, _watching(point, handle, watched), report)
+    meters = Meters(point.metrics, handle, found)
+    outcome = run_load(workload, handle, meters.watching(), report)
 
-    records = _count_missing_usage(outcome.records, workload.preparer, noting("unverified"))
-    run = Run(records, workload.options, handle, noting("unverified"))
-    metrics = {
-        name: {
-            key: float(value)
-            for key, value in metric.measure(replace(run, watched=watched.get(name))).items()
-        }
-        for name, metric in (point.metrics.items() if run.completed else ())
-    }
+    records = check_counts(outcome.records, asked, handle, found)
+    if asked.options.streamed:
+        records = check_streams(records, found)
+    run = Run(records, asked.options, handle, lambda note: found(Finding("unverified", note)))
+    metrics = meters.measure(run) if run.completed else {}
+
+    lost = outcome.engine_lost or (len(run.completed) < len(records) and _is_gone(handle))
     names = [name for numbers in metrics.values() for name in numbers]
-    verdict = judge(
-        Evidence(outcome, warmups, len(workload.requests), workload.options, handle, names), notes
-    )
-    return Measurement(records, metrics, verdict, point.dataset_digest(), workload.options, workload.load)
+    outcome = replace(outcome, records=records, engine_lost=lost)
+    cached = None if is_empty or salts else sent_before
+    verdict = judge(Evidence(asked, handle, outcome, warmups, names, meters.cores, cached), findings)
+    if cached is not None:
+        cached.update(prompt.fingerprint for prompt in outcome.prompts)
+
+    failure = verdict.reasons[0].message if lost or not run.completed else None
+    headline = _headline(point, metrics, verdict)
+    return Measurement(records, metrics, headline, verdict, failure, meters.cores, asked.options, asked.load)
 
 
 def check(point: Point, handle: Handle | None = None) -> None:
@@ -89,34 +113,24 @@ def check(point: Point, handle: Handle | None = None) -> None:
         check_open_files(build_workload(point, handle))
 
 
-@contextmanager
-def _watching(point: Point, handle: Handle, watched: dict[str, object]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name, metric in point.metrics.items():
-            if watch := getattr(metric, "watch", None):
-                watched[name] = stack.enter_context(watch(handle))
-        yield
+def _headline(point: Point, metrics: dict[str, dict[str, float]], verdict: Verdict) -> list[str]:
+    usual = [
+        name
+        for plugin, numbers in metrics.items()
+        for name in getattr(point.metrics[plugin], "headline", list(numbers)[:1])
+    ]
+    codes = [finding.code for finding in (*verdict.reasons, *verdict.notes)]
+    return list(dict.fromkeys([*usual, *(FIGURE_OF_CODE[code] for code in codes if code in FIGURE_OF_CODE)]))
 
 
-def _count_missing_usage(
-    records: list[Record], preparer: Preparer, note: Callable[[str], None]
-) -> list[Record]:
-    """Where the server gave no counts, count with the tokenizer: chunks are not tokens."""
-
-    def lacks_usage(record: Record) -> bool:
-        return record.error is None and None in (record.prompt_tokens, record.output_tokens)
-
-    def counted(record: Record) -> Record:
-        output_tokens = sum(
-            len(choice.token_ids or preparer.tokenizer.encode(choice.text, add_special_tokens=False))
-            for choice in record.choices
-        )
-        return replace(record, prompt_tokens=record.expected_prompt_tokens, output_tokens=output_tokens)
-
-    if not any(map(lacks_usage, records)):
-        return records
-    if not (preparer.counts_text or preparer.tokenizer.on_disk):
-        note("tokens could not be counted. Set tokenizer= to count them")
-        return records
-    note("tokens were counted by the tokenizer")
-    return [counted(record) if lacks_usage(record) else record for record in records]
+def _is_gone(handle: Handle) -> bool:
+    """A server that dies with every request in flight refuses no later one, so the load cannot tell."""
+    if handle.url is None:
+        return False
+    address = urlsplit(handle.url)
+    port = address.port or (443 if address.scheme == "https" else 80)
+    try:
+        socket.create_connection((address.hostname, port), timeout=2).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False

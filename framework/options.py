@@ -8,6 +8,7 @@ from inferlab.errors import ConfigError
 
 MAX_WIDTH = 1024
 MAX_WORKERS = 256
+MAX_RETRIES = 100
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class RequestOptions:
     beam_width: int = 1  # 1: no beam search
     length_penalty: float | None = None
     n: int = 1
-    temperature: float = 0.0
+    temperature: float | None = 0.0
     top_p: float | None = None
     logprobs: int | None = None
     ignore_eos: bool | None = None  # None: as the dataset prefers
@@ -37,7 +38,7 @@ class RequestOptions:
             beam_width=(1 <= self.beam_width <= MAX_WIDTH, f"from 1 to {MAX_WIDTH}"),
             n=(1 <= self.n <= MAX_WIDTH, f"from 1 to {MAX_WIDTH}"),
             length_penalty=(penalty is None or math.isfinite(penalty), "a finite number"),
-            temperature=(0 <= self.temperature < math.inf, "0 or more"),
+            temperature=(self.temperature is None or 0 <= self.temperature < math.inf, "0 or more"),
             top_p=(self.top_p is None or 0 < self.top_p <= 1, "above 0 and at most 1"),
             logprobs=(self.logprobs is None or self.logprobs >= 0, "0 or more"),
             truncate_prompt_tokens=(keep is None or keep == -1 or keep >= 1, "1 or more, or -1"),
@@ -55,7 +56,10 @@ class RequestOptions:
         return self.stream and self.beam_width == 1
 
     def sent_fields(self) -> dict[str, Any]:
-        """The options as fields of a completions request, leaving out what is every server's default."""
+        """The options as fields of a completions request, leaving out what is every server's default.
+
+        A None is from `extra_body`, and removes the field of that name.
+        """
         beams = self.beam_width > 1
         fields = {
             "temperature": self.temperature,
@@ -86,6 +90,8 @@ class LoadOptions:
     duration_s: float | None = None
     timeout_s: float = 1200.0  # for one request
     workers: int = 1
+    retries: int = 0  # of a request that the server is too busy for
+    max_error_share: float = 0.0  # of requests that may fail in a valid point
 
     def __post_init__(self) -> None:
         cap = self.concurrency if isinstance(self.concurrency, int) else math.inf
@@ -99,6 +105,8 @@ class LoadOptions:
             duration_s=(self.duration_s is None or 0 < self.duration_s < math.inf, "a positive number"),
             timeout_s=(0 < self.timeout_s < math.inf, "a positive number"),
             workers=(1 <= self.workers <= MAX_WORKERS, f"from 1 to {MAX_WORKERS}"),
+            retries=(0 <= self.retries <= MAX_RETRIES, f"from 0 to {MAX_RETRIES}"),
+            max_error_share=(0 <= self.max_error_share <= 1, "from 0 to 1"),
         )
         if self.self_timed and self.rate is not None:
             raise ConfigError("load.rate and load.self_timed both say when to send: set only one")

@@ -1,4 +1,4 @@
-"""The client's tokenizer. It reads tokenizer.json itself, as transformers' classes take seconds to import."""
+"""The client's tokenizer. Where it can it reads tokenizer.json itself, as transformers is slow to import."""
 
 import json
 import re
@@ -13,10 +13,16 @@ from inferlab.errors import ConfigError
 
 FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.jinja", "config.json"]
 FILES += ["vocab.*", "merges.txt"]
+# transformers builds any other class anew from the file's vocabulary, and it may then encode otherwise.
+TRUE_TO_THE_FILE = ("PreTrainedTokenizer", "TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer")
 
 
 class TokenizerUnknown(Exception):
     """The tokenizer was used before the engine had named its model."""
+
+
+class TokenizerMissing(ConfigError):
+    """The tokenizer cannot be loaded."""
 
 
 class Tokenizer:
@@ -30,7 +36,7 @@ class Tokenizer:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
-    def encode_chat(self, messages: Sequence[dict[str, str]], **template_options: Any) -> list[int]:
+    def encode_chat(self, messages: Sequence[dict[str, Any]], **template_options: Any) -> list[int]:
         """The ids of a conversation in the chat template, up to where the assistant's answer begins."""
         from jinja2 import TemplateError
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -53,6 +59,10 @@ class Tokenizer:
         text: str = self._backend.decode_batch([list(ids)])[0]
         return text
 
+    @property
+    def has_chat_template(self) -> bool:
+        return self._chat_template is not None
+
     @cached_property
     def vocab_size(self) -> int:
         """The size of the vocabulary, not counting tokens that were added to it."""
@@ -74,7 +84,7 @@ class Tokenizer:
         own = [place for place, special in enumerate(encoding.special_tokens_mask) if not special]
         return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
-    @cached_property
+    @property
     def on_disk(self) -> bool:
         """Whether it can be had with no download."""
         folder = self._find(download=False)
@@ -95,7 +105,8 @@ class Tokenizer:
 
         file = self._folder / "tokenizer.json"
         try:
-            if file.is_file():
+            kind = self._config.get("tokenizer_class") or TRUE_TO_THE_FILE[0]
+            if file.is_file() and kind.removesuffix("Fast") in TRUE_TO_THE_FILE:
                 backend = tokenizers.Tokenizer.from_file(str(file))
             else:
                 from transformers import AutoTokenizer
@@ -145,9 +156,9 @@ class Tokenizer:
         return Path(cached).parent if isinstance(cached, str) else None
 
     def _missing(self, cause: str) -> ConfigError:
-        return ConfigError(
+        return TokenizerMissing(
             f"the tokenizer '{self.name}' cannot be loaded: {cause}. Set tokenizer= to the model's hub name "
-            "or folder, or use dataset=prompts, which needs none."
+            "or folder. With client=chat any tokenizer will do, and dataset=prompts needs none."
         )
 
 

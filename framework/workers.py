@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
+from multiprocessing.synchronize import Semaphore
 from typing import Any
 
 import uvloop
@@ -23,12 +24,14 @@ import uvloop
 from inferlab.errors import ConfigError, EngineError
 from inferlab.load import LoadGenerator, Outcome
 from inferlab.records import Handle
+from inferlab.slots import Slots
 from inferlab.workload import Workload
 
 REPORT_EVERY_S = 0.25
 SPARE_FILES = 64
 UNCAPPED_CONNECTIONS = 16  # opened ahead for timed arrivals, which open more as they need them
 SWITCH_INTERVAL_S = 0.0005  # how long another thread may keep the event loop from the GIL
+SPAWN = multiprocessing.get_context("spawn")
 
 
 def run_load(
@@ -41,7 +44,12 @@ def run_load(
     shares = _split(workload)
     with ExitStack() as stack:
         stack.enter_context(_undisturbed())
-        pipes = [stack.enter_context(_worker(share, handle, alone=len(shares) == 1)) for share in shares]
+        if len(shares) == 1:
+            pipes = [stack.enter_context(_thread(workload, handle))]
+        else:
+            # Timed arrivals fall on any worker, so all slots are shared from the start.
+            shared = SPAWN.Semaphore(min(workload.cap or 0, len(workload.requests)) if workload.due_s else 0)
+            pipes = [stack.enter_context(_process(share, handle, shared)) for share in shares]
         for pipe in pipes:
             _receive(pipe)
         with around:
@@ -98,7 +106,7 @@ def _merge(outcomes: list[Outcome]) -> Outcome:
     whole = Outcome(engine_lost=any(outcome.engine_lost for outcome in outcomes))
     for worker, outcome in enumerate(outcomes):
         whole.records += [replace(r, index=r.index * len(outcomes) + worker) for r in outcome.records]
-        whole.blocks += outcome.blocks
+        whole.prompts += outcome.prompts
         whole.late_s += outcome.late_s
         whole.loop_lag_s += outcome.loop_lag_s
     whole.records.sort(key=lambda record: record.index)
@@ -116,17 +124,11 @@ def _receive(pipe: Connection) -> Any:
 
 
 @contextmanager
-def _worker(share: Workload, handle: Handle, *, alone: bool) -> Iterator[Connection]:
+def _thread(workload: Workload, handle: Handle) -> Iterator[Connection]:
+    """Not the caller's, which may have an event loop of its own, as a notebook does."""
     ours, theirs = multiprocessing.Pipe()
-    worker: threading.Thread | multiprocessing.process.BaseProcess
-    if alone:  # a thread, so that the caller may have an event loop of its own, as a notebook does
-        worker = threading.Thread(target=_work, args=(share, handle, theirs), daemon=True)
-        worker.start()
-    else:
-        arguments = (share, replace(handle, reset_cache=None), theirs)
-        worker = multiprocessing.get_context("spawn").Process(target=_work_apart, args=arguments, daemon=True)
-        worker.start()
-        theirs.close()
+    worker = threading.Thread(target=_work, args=(workload, handle, theirs), daemon=True)
+    worker.start()
     try:
         yield ours
     finally:
@@ -134,16 +136,30 @@ def _worker(share: Workload, handle: Handle, *, alone: bool) -> Iterator[Connect
         worker.join(timeout=5)
 
 
-def _work_apart(share: Workload, handle: Handle, pipe: Connection) -> None:
+@contextmanager
+def _process(share: Workload, handle: Handle, shared: Semaphore) -> Iterator[Connection]:
+    ours, theirs = multiprocessing.Pipe()
+    arguments = (share, replace(handle, reset_cache=None), theirs, shared)
+    worker = SPAWN.Process(target=_work_apart, args=arguments, daemon=True)
+    worker.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        ours.close()
+        worker.join(timeout=5)
+
+
+def _work_apart(share: Workload, handle: Handle, pipe: Connection, shared: Semaphore) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then closes the pipe
     with _undisturbed():
-        _work(share, handle, pipe)
+        _work(share, handle, pipe, shared)
 
 
-def _work(share: Workload, handle: Handle, pipe: Connection) -> None:
+def _work(share: Workload, handle: Handle, pipe: Connection, shared: Semaphore | None = None) -> None:
     with pipe, suppress(ConnectionError, EOFError, asyncio.CancelledError):  # the run has stopped listening
         try:
-            result: Outcome | Exception = uvloop.run(_generate(share, handle, pipe))
+            result: Outcome | Exception = uvloop.run(_generate(share, handle, pipe, shared))
         except ExceptionGroup as group:
             result = group.exceptions[0]
         except Exception as error:
@@ -151,8 +167,12 @@ def _work(share: Workload, handle: Handle, pipe: Connection) -> None:
         pipe.send(result)
 
 
-async def _generate(share: Workload, handle: Handle, pipe: Connection) -> Outcome:
-    generator = LoadGenerator(share)
+async def _generate(share: Workload, handle: Handle, pipe: Connection, shared: Semaphore | None) -> Outcome:
+    if share.cap is None:
+        slots = Slots(len(share.requests))
+    else:
+        slots = Slots(0 if shared and share.due_s else share.cap, shared)
+    generator = LoadGenerator(share, slots)
     try:
         await generator.get_ready()
         async with share.preparer.client.connect(handle, _connections(share)) as send:

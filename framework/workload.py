@@ -3,6 +3,8 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 
@@ -10,11 +12,10 @@ from inferlab.errors import ConfigError
 from inferlab.options import LoadOptions, RequestOptions
 from inferlab.point import Point
 from inferlab.preparing import Preparer
-from inferlab.records import Chat, DatasetContext, Handle, Prompt, Request
-from inferlab.tokenizer import Tokenizer
+from inferlab.records import DEFAULT_MODEL, Chat, DatasetContext, Handle, Prompt, Request
+from inferlab.tokenizer import Tokenizer, TokenizerMissing
 
 DEFAULT_CONCURRENCY = 4
-LONGEST_TEMPLATE = 1024  # tokens; only spares short texts from being counted twice
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Workload:
     due_s: list[float] | None  # None: each is sent when a slot comes free
     load: LoadOptions
     preparer: Preparer
+    cap_is_set: bool = False  # by the user, rather than by default
 
     @property
     def options(self) -> RequestOptions:
@@ -33,6 +35,11 @@ class Workload:
     @property
     def cap(self) -> int | None:
         return self.load.concurrency if isinstance(self.load.concurrency, int) else None
+
+    def salted(self, salt: int) -> "Workload":
+        """With a `cache_salt`, under which a server finds nothing that it cached under another."""
+        options = replace(self.options, extra_body={"cache_salt": f"{salt:x}", **self.options.extra_body})
+        return replace(self, requests=[replace(request, options=options) for request in self.requests])
 
     def warmups(self, salt: int) -> "Workload":
         """Requests of the same sizes, shuffled so that they put nothing of the measured ones in a cache."""
@@ -44,21 +51,47 @@ class Workload:
 
 
 def build_workload(
-    point: Point, handle: Handle | None, salt: int = 0, note: Callable[[str], None] = lambda message: None
+    point: Point,
+    handle: Handle | None,
+    salt: int = 0,
+    note: Callable[[str], None] = lambda message: None,
+    announce: Callable[[str], None] = lambda message: None,
 ) -> Workload:
     """With no handle yet, this raises TokenizerUnknown where the model's tokenizer is first needed."""
-    tokenizer = Tokenizer(point.tokenizer or (handle.model if handle else None))
-    context_len = handle.context_len if handle else None
-    counts_text = point.tokenizer is not None or (handle is not None and tokenizer.on_disk)
-    preparer = Preparer(point.client, tokenizer, counts_text, context_len)
+    tokenizer = _tokenizer(point.tokenizer or (handle.model if handle else None), Path.cwd())
+    context = DatasetContext(point.seed, tokenizer, salt=salt, note=note, announce=announce)
+    try:
+        return _build(point, handle, context)
+    except TokenizerMissing:
+        if point.tokenizer or handle is None or _tells_its_model(handle):
+            raise
+        # Nobody has a hosted model's tokenizer. Any other makes text of about the right length, but no ids.
+        workload = _build(point, handle, replace(context, tokenizer=_tokenizer(DEFAULT_MODEL, Path.cwd())))
+        if not isinstance(workload.preparer.prepare(workload.requests[0]).request.prompt, str | Chat):
+            raise
+        return workload
 
-    room = None
-    if context_len is not None and point.request.truncate_prompt_tokens is None:
-        room = context_len - preparer.template_tokens(point.request)
-    requests = list(point.dataset.requests(DatasetContext(point.seed, tokenizer, room, salt, note)))
+
+def _build(point: Point, handle: Handle | None, context: DatasetContext) -> Workload:
+    tokenizer = context.tokenizer
+    preparer = Preparer(
+        point.client,
+        tokenizer,
+        counts_text=point.tokenizer is not None or (handle is not None and tokenizer.on_disk),
+        is_servers_own=handle is not None and (tokenizer.name == handle.model or _tells_its_model(handle)),
+        context_len=handle.context_len if handle else None,
+    )
+    options = point.request
+    template_tokens = preparer.template_tokens(options)
+
+    def excess(request: Request) -> int | None:
+        return preparer.excess(replace(request, options=options), template_tokens)
+
+    if preparer.context_len is not None and options.truncate_prompt_tokens is None:
+        context = replace(context, context_len=preparer.context_len - template_tokens)
+    requests = list(point.dataset.requests(replace(context, excess=excess)))
     if not requests:
         raise ConfigError("the dataset holds no request to send")
-    options = point.request
     if options.ignore_eos is None:
         options = replace(options, ignore_eos=requests[0].prefers_ignore_eos)
     requests = [replace(request, options=options) for request in requests]
@@ -67,8 +100,20 @@ def build_workload(
     if load.self_timed:
         requests.sort(key=lambda request: request.arrival_s or 0.0)
     preparer.prepare(requests[0])  # a client that cannot send these says so now
-    _check_lengths(requests, preparer)
-    return Workload(requests, _due_times(requests, load, point.seed), load, preparer)
+    _check_lengths(requests, preparer, template_tokens)
+    return Workload(
+        requests, _due_times(requests, load, point.seed), load, preparer, point.load.concurrency != "auto"
+    )
+
+
+@lru_cache(maxsize=4)  # loading one takes longer than checking a point
+def _tokenizer(name: str | None, working_dir: Path) -> Tokenizer:
+    return Tokenizer(name)
+
+
+def _tells_its_model(handle: Handle) -> bool:
+    """Whether the engine runs open weights, for which `tokenizer` is then taken to be the right one."""
+    return handle.pid is not None or bool(handle.facts)
 
 
 def _decide(load: LoadOptions, requests: list[Request]) -> LoadOptions:
@@ -93,7 +138,7 @@ def _due_times(requests: list[Request], load: LoadOptions, seed: int) -> list[fl
     return [0.0, *gaps.cumsum().tolist()]
 
 
-def _check_lengths(requests: list[Request], preparer: Preparer) -> None:
+def _check_lengths(requests: list[Request], preparer: Preparer, template_tokens: int) -> None:
     limit = preparer.context_len
     if limit is None:
         return
@@ -101,25 +146,14 @@ def _check_lengths(requests: list[Request], preparer: Preparer) -> None:
         raise ConfigError(
             f"request.truncate_prompt_tokens is {keep}, past the model's context of {limit} tokens"
         )
-    template = preparer.template_tokens(requests[0].options)
-    too_long = []
-    for index, request in enumerate(requests):
-        if isinstance(request.prompt, str | Chat):
-            # A token is at least a byte, so most texts are known to fit without being counted.
-            if len(ascii(request.prompt)) + LONGEST_TEMPLATE + request.output_len <= limit:
-                continue
-            length = preparer.length(request) or 1
-        else:
-            length = len(request.prompt) + template
-        length = min(length, preparer.kept_tokens(request) or length)
-        if length + request.output_len > limit:
-            too_long.append((index, length, request.output_len))
-    if too_long:
-        index, length, output_len = too_long[0]
+    excesses = (preparer.excess(request, template_tokens) for request in requests)
+    if too_long := [(index, excess) for index, excess in enumerate(excesses) if excess]:
+        index, excess = too_long[0]
+        output_len = requests[index].output_len
         raise ConfigError(
             f"{len(too_long)} of {len(requests)} requests do not fit the model's context of {limit} tokens. "
-            f"The first is request {index}, with a prompt of {length} and an output of {output_len}. "
-            "Shorten them, or set request.truncate_prompt_tokens."
+            f"The first is request {index}, with a prompt of {limit + excess - output_len} and an output of "
+            f"{output_len}. Shorten them, or set request.truncate_prompt_tokens."
         )
 
 
@@ -132,9 +166,13 @@ def _shuffled(prompt: Prompt, shuffler: random.Random) -> Prompt:
     if isinstance(prompt, str):
         return shuffle_words(prompt)
     if isinstance(prompt, Chat):
-        return Chat(
-            [{**message, "content": shuffle_words(message["content"])} for message in prompt.messages]
-        )
+        messages = [
+            message | {"content": shuffle_words(text)}
+            if isinstance(text := message.get("content"), str)
+            else message
+            for message in prompt.messages
+        ]
+        return replace(prompt, messages=messages)
     first, *rest = prompt  # the first may be the start token
     shuffler.shuffle(rest)
     return [first, *rest]

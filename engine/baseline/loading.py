@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
 from inferlab.engine.backends.choice import choose_dtype, name_of, open_device
+from inferlab.engine.backends.threads import Cores
 from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import Setup
 from inferlab.engine.machine import free_memory_bytes
@@ -39,6 +40,7 @@ def load(name: str, options: EngineOptions) -> tuple[Any, Setup, int]:
         backend="transformers",
         dtype=str(dtype).removeprefix("torch."),
         weights=options.weights,
+        threads=1 if on_gpu else Cores().most,
     )
 
     heads = getattr(config, "num_attention_heads", 1)

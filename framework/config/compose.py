@@ -7,7 +7,9 @@ that here, so that a point costs milliseconds and a wrong key gets a suggestion.
 import itertools
 import json
 import math
+import re
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,12 +24,15 @@ from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
 from inferlab.config.options import SWEEP_KEYS, SweepOptions
 from inferlab.config.overrides import Setting, parse, setting_of
 from inferlab.config.points import check_keys
-from inferlab.config.schema import NAME_KEY, build, defaults_of, flatten, suggestion
+from inferlab.config.schema import NAME_KEY, build, defaults_of, flatten, meanings_of_unset, suggestion
 from inferlab.config.secrets import is_secret
 from inferlab.config.sources import config_loader
 from inferlab.errors import ConfigError
+from inferlab.point import Point
 
 MAX_POINTS = 10_000
+CASE_NAME = re.compile(r"[^'\\]+")
+PERCENTILE = re.compile(r"p(\d+(?:\.\d+)?)_(?:ttft|ttfo|tpot|itl|e2el|wait)_ms")
 
 
 @dataclass(frozen=True)
@@ -48,11 +53,11 @@ class Composer:
         self.axes: dict[str, Override] = {}  # the swept keys
         self._fixed: dict[str, Setting] = {}
         self._typed_keys: set[str] = set()
-        self._compositions: dict[tuple[str, ...], DictConfig] = {}
+        self._compositions: dict[tuple[str, ...], tuple[dict[str, Any], DictConfig]] = {}
 
         typed = [parse(argument, self.loader) for argument in arguments]
         self._for_hydra = [_hydra_argument(override) for override in typed if _is_for_hydra(override)]
-        self.hydra = self._compose(()).hydra
+        self.hydra = self._compose(())[1]
         self.experiment: str = self.hydra.runtime.choices.get("experiment") or "run"
         for key, values in (self.hydra.sweeper.get("params") or {}).items():
             text = ",".join(map(json.dumps, values)) if OmegaConf.is_list(values) else values
@@ -69,6 +74,10 @@ class Composer:
                 self._add(override, typed=True)
         self.options = self._sweep_options()
         if self.options.cases and "case" not in {*self.axes, *self._fixed}:
+            if odd := [name for name in self.options.cases if not CASE_NAME.fullmatch(name)]:
+                raise ConfigError(
+                    f"cases: the name {odd[0]} may hold no quote or backslash. Rename the case."
+                )
             names = ",".join(f"'{name}'" for name in self.options.cases)
             self.axes = {"case": parse(f"case=choice({names})", self.loader), **self.axes}
         elif "case" in self._fixed:
@@ -96,8 +105,8 @@ class Composer:
         ]
         settings.sort(key=lambda setting: setting.typed)
         config, settings = self._choose_plugins(settings)
-        node = _apply(settings, config)
-        config = _resolve(node, [str(key) for key in node if key not in SWEEP_KEYS])
+        config = self._resolve_point(settings, config)
+        self._add_percentiles(config)
         last = {setting.key: setting for setting in [*(s for s in swept if s.key == "case"), *settings]}
         return Composed(config, {s.key: last[s.key].value for s in swept if s.key in last})
 
@@ -128,7 +137,7 @@ class Composer:
             self.axes[key] = override
 
     def _sweep_options(self) -> SweepOptions:
-        node = _apply(list(self._fixed.values()), _plain(self._compose(())))
+        node = _apply(list(self._fixed.values()), self._config(()))
         config = _resolve(node, [key for key in SWEEP_KEYS if key != "cases"])
         config["cases"] = _plain(node).get("cases") or {}  # their interpolations are each point's own
         check_keys(config, defaults_of(SweepOptions))
@@ -143,6 +152,36 @@ class Composer:
         for key in baseline.keys() - set(known):
             raise ConfigError(f"baseline: unknown key {key}.{suggestion(key, known)}")
         return replace(options, baseline=baseline or None)
+
+    def _resolve_point(self, settings: list[Setting], config: dict[str, Any]) -> dict[str, Any]:
+        """The point's keys. OmegaConf takes milliseconds for a whole config, so it gets what it must."""
+        own = {key: value for key, value in config.items() if key not in SWEEP_KEYS}
+        if "${" not in str([own, settings]):
+            touched = {re.split(r"[.\[]", setting.key)[0] for setting in settings}
+            node = _apply(settings, {key: value for key, value in config.items() if key in touched})
+            return own | _resolve(node, [str(key) for key in node if key not in SWEEP_KEYS])
+        node = _apply(settings, config)
+        # An interpolation gets what an unset key means, and the key itself stays unset.
+        dataset = self.catalog.find("dataset", config["dataset"][NAME_KEY])
+        meanings = {("", key): value for key, value in meanings_of_unset(Point).items()}
+        meanings |= {("dataset", key): value for key, value in meanings_of_unset(dataset).items()}
+        raw = _plain(node)
+        unset = [(group, key) for group, key in meanings if (raw[group] if group else raw).get(key) is None]
+        for group, key in unset:
+            (node[group] if group else node)[key] = meanings[group, key]
+        resolved = _resolve(node, [str(key) for key in node if key not in SWEEP_KEYS])
+        for group, key in unset:
+            (resolved[group] if group else resolved)[key] = None
+        return resolved
+
+    def _add_percentiles(self, config: dict[str, Any]) -> None:
+        """Those that the sweep's limits, columns and objective name."""
+        options, metrics = self.options, config.get("metric")
+        latency = metrics.get("latency") if isinstance(metrics, dict) else None
+        if isinstance(latency, dict) and isinstance(given := latency.get("percentiles"), list):
+            names = [*options.capacity.set_limits, *options.columns, options.objective]
+            named = [float(match[1]) for name in names if (match := PERCENTILE.fullmatch(name))]
+            latency["percentiles"] = list(dict.fromkeys([*given, *named])) if named else given
 
     def _case(self, name: str) -> list[Setting]:
         cases = self.options.cases
@@ -162,7 +201,7 @@ class Composer:
         choices = [setting for setting in settings if setting.is_choice]
         last = {setting.key: setting.choice for setting in choices if not setting.adds_metrics}
         added = [setting.choice for setting in choices if setting.adds_metrics]
-        config = _plain(self._compose((*last.values(), *added)))
+        config = deepcopy(self._config((*last.values(), *added)))
         stale = self._stale_keys(config, choices)
         kept = [setting for setting in settings if setting.typed or setting.option not in stale]
         for key, reason in stale.items():
@@ -174,10 +213,10 @@ class Composer:
 
     def _stale_keys(self, config: dict[str, Any], choices: list[Setting]) -> dict[str, str]:
         """The keys that only a displaced plugin has, each with the reason to give."""
-        experiment = self._compose(())
+        experiment = self._config(())
         stale: dict[str, str] = {}
         others = [*self._swept_plugins, *(setting.choice for setting in choices)]
-        for earlier in [experiment, *(self._compose((choice,)) for choice in others)]:
+        for earlier in [experiment, *(self._config((choice,)) for choice in others)]:
             for kind in SINGLE_KINDS:
                 name = config[kind][NAME_KEY]
                 lost = self.catalog.options(kind, earlier[kind][NAME_KEY]) - self.catalog.options(kind, name)
@@ -186,11 +225,15 @@ class Composer:
         if not all(setting.adds_metrics for setting in metrics):
             chosen = {name for setting in metrics for name in setting.names}
             stale |= {
-                f"metric.{name}": "it is not chosen" for name in experiment.metric if name not in chosen
+                f"metric.{name}": "it is not chosen" for name in experiment["metric"] if name not in chosen
             }
         return stale
 
-    def _compose(self, choices: tuple[str, ...]) -> DictConfig:
+    def _config(self, choices: tuple[str, ...]) -> dict[str, Any]:
+        return self._compose(choices)[0]
+
+    def _compose(self, choices: tuple[str, ...]) -> tuple[dict[str, Any], DictConfig]:
+        """Our keys, and Hydra's own."""
         if choices not in self._compositions:
             try:
                 config = self.loader.load_configuration("config", [*self._for_hydra, *choices], RunMode.RUN)
@@ -206,7 +249,7 @@ class Composer:
                 node = config.get(kind)
                 if not OmegaConf.is_dict(node) or (kind in SINGLE_KINDS and NAME_KEY not in node):
                     raise ConfigError(_how_to_choose(kind))
-            self._compositions[choices] = config
+            self._compositions[choices] = _plain(config), config.hydra
         return self._compositions[choices]
 
 

@@ -9,7 +9,7 @@ import yaml
 from inferlab.config.catalog import KINDS, Offer, discover
 from inferlab.config.compose import Composer
 from inferlab.config.points import build_point, config_of
-from inferlab.config.schema import defaults_of
+from inferlab.config.schema import defaults_of, meanings_of_unset
 from inferlab.config.secrets import Secrets
 from inferlab.config.sources import config_loader
 
@@ -39,5 +39,6 @@ def describe_points(arguments: Sequence[str]) -> str:
 def _describe(offer: Offer) -> str:
     summary = (inspect.getdoc(offer.cls) or "").partition("\n")[0]
     prefix = f"metric.{offer.name}" if offer.kind == "metric" else offer.kind
-    options = [f"    {prefix}.{name}={json.dumps(value)}" for name, value in defaults_of(offer.cls).items()]
+    defaults = defaults_of(offer.cls) | meanings_of_unset(offer.cls)
+    options = [f"    {prefix}.{name}={json.dumps(value)}" for name, value in defaults.items()]
     return "\n".join([f"{offer.kind}={offer.name}  ({offer.package})  {summary}", *options])

@@ -45,6 +45,7 @@ class SweepOptions:
 
     output_dir: str | None = None  # None: outputs/<experiment>/<time>
     repeats: int = 1
+    interleave: bool = False  # points of different engines take turns too, each on a newly started one
     strict: bool = False
     objective: str = "mean_e2el_ms"
     cases: dict[str, dict[str, Any] | None] = field(default_factory=dict)

@@ -56,6 +56,8 @@ def parse(text: str, loader: ConfigLoader) -> Override:
     # Hydra wants quotes around a path such as ~/données.csv, which can mean nothing else.
     if equals and re.search(r"[^ -~]|[=~!#&;<>^]", value) and not re.search(r"""[][{}(),'"\\]""", value):
         text = f"{key}='{value}'"
+    elif key.endswith(".template") and "{" in value and not value.startswith(("'", '"', "${")):
+        text = f"{key}='" + value.replace("'", "\\'") + "'"  # the shell has taken its quotes
     try:
         override: Override = OverridesParser.create(loader).parse_override(text)
     except HydraException:

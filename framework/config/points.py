@@ -6,7 +6,7 @@ from typing import Any
 
 from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
 from inferlab.config.options import SWEEP_KEYS
-from inferlab.config.schema import NAME_KEY, build, defaults_of, flatten, plain, suggestion
+from inferlab.config.schema import NAME_KEY, as_shown, build, defaults_of, flatten, plain, suggestion
 from inferlab.config.sources import POINT_KEYS
 from inferlab.errors import ConfigError
 from inferlab.options import LoadOptions, RequestOptions
@@ -46,8 +46,9 @@ def build_point(config: Mapping[str, Any], catalog: Catalog) -> Point:
 def config_of(point: Point, config: Mapping[str, Any]) -> dict[str, Any]:
     """The config as the point understood it: defaults filled in, and every value of its own type."""
     understood = {key: plain(getattr(point, key)) for key in POINT_KEYS}
+    understood["model"] = point.model or DEFAULT_MODEL
     for kind in SINGLE_KINDS:
-        understood[kind] = {NAME_KEY: config[kind][NAME_KEY]} | plain(getattr(point, kind))
+        understood[kind] = {NAME_KEY: config[kind][NAME_KEY]} | as_shown(getattr(point, kind))
     return understood | {"metric": plain(dict(point.metrics))}
 
 
@@ -69,6 +70,6 @@ def check_keys(config: Mapping[str, Any], known: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class _Root:
-    model: str = DEFAULT_MODEL
+    model: str | None = None
     tokenizer: str | None = None
     seed: int = 0

@@ -30,6 +30,17 @@ def defaults_of(cls: type) -> dict[str, Any]:
     return node
 
 
+def meanings_of_unset(cls: type) -> dict[str, Any]:
+    """For options that must know whether anyone set them: what users see in place of their None."""
+    return {f.name: f.metadata["unset_means"] for f in dataclasses.fields(cls) if "unset_means" in f.metadata}
+
+
+def as_shown(options: Any) -> dict[str, Any]:
+    """A dataclass's values as JSON's types, with what each that is unset means."""
+    values, meanings = plain(options), meanings_of_unset(type(options))
+    return {name: meanings.get(name) if value is None else value for name, value in values.items()}
+
+
 def build(cls: type[T], node: Any, prefix: str) -> T:
     """The dataclass with the values of `node`, whose keys users know as `prefix` + key."""
     if not isinstance(node, Mapping):

@@ -18,7 +18,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from yaml import YAMLError
 
-from inferlab.config.catalog import Catalog
+from inferlab.config.catalog import KINDS, Catalog
 from inferlab.config.options import SweepOptions
 from inferlab.config.schema import NAME_KEY, defaults_of
 from inferlab.errors import ConfigError
@@ -27,6 +27,21 @@ from inferlab.point import Point
 # Hydra starts a launcher only if its name begins like this, wherever the class lives.
 LAUNCHER_MODULE = "hydra_plugins.inferlab"
 LAUNCHER = f"{LAUNCHER_MODULE}.SweepLauncher"
+# The keys that hold other keys, by their last part.
+SECTIONS = {
+    *KINDS,
+    "defaults",
+    "request",
+    "load",
+    "extra_body",
+    "headers",
+    "flags",
+    "env",
+    "cases",
+    "columns",
+}
+SECTIONS |= {"capacity", "limits", "tracking", "tags", "hydra", "sweeper", "params"}
+FREE_FORM = ("extra_body", "flags", "env", "cases", "params", "baseline")
 POINT_KEYS = ("model", "tokenizer", "seed", "request", "load")
 
 
@@ -86,7 +101,7 @@ class ExperimentSource(FileConfigSource):
         # `request.n: 4` is how cases and grids spell a key, so it works at the top too.
         keys: Any = OmegaConf.to_container(result.config)
         result.config = OmegaConf.create()
-        for key, value in keys.items():
+        for key, value in _without_empty_sections(keys).items():
             OmegaConf.update(result.config, str(key), value)
         result.header["package"] = "_global_"
         return result
@@ -101,3 +116,12 @@ class ExperimentSource(FileConfigSource):
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         return [file.stem for file in Path(self.path).glob("*.yaml")] if config_path else ["experiment"]
+
+
+def _without_empty_sections(keys: dict[Any, Any]) -> dict[Any, Any]:
+    """YAML reads a heading with nothing under it as null. Among free-form keys, null has a meaning."""
+    return {
+        key: _without_empty_sections(value) if isinstance(value, dict) and key not in FREE_FORM else value
+        for key, value in keys.items()
+        if value is not None or key not in SECTIONS
+    }

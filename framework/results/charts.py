@@ -87,7 +87,11 @@ def draw_sections(sweep: SweepResults) -> list[Section]:
                 "Requests over time",
                 f"A line for each request of the first repeat, or for {MAX_MARKS} spread over it: grey while "
                 f"it waited to be sent, orange until its first token, then blue; red if it failed.{some}",
-                [_timeline(layout.name(point), own[0]) for point, own in zip(shown, times, strict=True)],
+                [
+                    _timeline(layout.name(point), own[0])
+                    for point, own in zip(shown, times, strict=True)
+                    if len(own[0])
+                ],
             ),
         ]
     return [section for section in sections if section.charts]
@@ -225,7 +229,7 @@ def _request_times(point: PointResults) -> list[np.ndarray]:
     return [
         np.array(
             [[*(row[key] for key in keys), row["error"] is not None] for row in point.requests(n)], float
-        )
+        ).reshape(-1, 5)
         for n in point.results
     ]
 

@@ -1,5 +1,6 @@
 """Says whether B is better or worse than A, by how much, and what else differs between them."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,14 +11,16 @@ from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten, suggestion
 from inferlab.errors import ConfigError
 from inferlab.results.folder import INDEX, PointResults, SweepResults, read_any, show
-from inferlab.results.intervals import Ratio, ratio
+from inferlab.results.intervals import Ratio, difference, ratio
 from inferlab.results.table import ABSENT, Table, figure, ratio_text
 from inferlab.results.terminal import print_table, say
 
 GATE_METRICS = ("mean_e2el_ms", "mean_ttft_ms", "output_throughput")
 TAIL_METRICS = ("p99_e2el_ms", "p99_ttft_ms")
 NO_DIFFERENCE = "no detectable difference"
-_LOWER_IS_BETTER = re.compile(r"_(ms|s|mb|gb)$|^duration$|^failed$|joules|preemptions")
+_LOWER_IS_BETTER = re.compile(
+    r"_(ms|s|mb|gb)$|^duration$|^failed$|^retries$|^error_share$|joules|preemptions"
+)
 _HIGHER_IS_BETTER = re.compile(r"throughput|goodput|efficiency|_per_s$|hit_share|busy_share")
 
 
@@ -36,6 +39,9 @@ class Pair:
     def ratio(self, metric: str, comparisons: int) -> Ratio | None:
         return ratio(self.b.values(metric), self.a.values(metric), comparisons)
 
+    def difference(self, metric: str, comparisons: int) -> tuple[float, float] | None:
+        return difference(self.b.values(metric), self.a.values(metric), comparisons)
+
 
 def compare(path_a: Path, path_b: Path, named: Sequence[str], fail_if_worse: float | None) -> int:
     """Print the comparison, and return the exit status."""
@@ -51,6 +57,8 @@ def compare(path_a: Path, path_b: Path, named: Sequence[str], fail_if_worse: flo
             print_table(_table(pair, metrics, comparisons))
         for remark in _remarks(pair):
             say(remark)
+        for damage in dict.fromkeys([*pair.a.damaged, *pair.b.damaged]):
+            say(f"warning: {damage}, and is left out")
     say("")
     only_a, only_b = (
         [point for point in sweep.points if not any(point is pair.a or point is pair.b for pair in pairs)]
@@ -87,16 +95,26 @@ def pair_points(a: SweepResults, b: SweepResults) -> list[Pair]:
     return pairs
 
 
-def judge(metric: str, change: Ratio | None) -> str:
-    """`change` is B over A."""
-    if change is None or change.interval is None:
+def judge(pair: Pair, metric: str, comparisons: int) -> str:
+    if (change := _relative_change(pair, metric, comparisons)) is None:
         return ABSENT
-    low, high = change.interval
-    if low <= 1 <= high:
+    low, high = change
+    if low <= 0 <= high:
         return NO_DIFFERENCE
     if not (direction := _direction(metric)):
-        return "higher" if low > 1 else "lower"
-    return "better" if (low > 1) == (direction > 0) else "worse"
+        return "higher" if low > 0 else "lower"
+    return "better" if (low > 0) == (direction > 0) else "worse"
+
+
+def _relative_change(pair: Pair, metric: str, comparisons: int) -> tuple[float, float] | None:
+    """The interval of B less A, as a share of A. Any change from 0 is an infinite one."""
+    if change := pair.ratio(metric, comparisons):
+        return change.interval and (change.interval[0] - 1, change.interval[1] - 1)
+    if (interval := pair.difference(metric, comparisons)) is None:
+        return None
+    size = abs(pair.a.mean(metric) or 0)
+    low, high = (end / size if size else end and math.copysign(math.inf, end) for end in interval)
+    return low, high
 
 
 def _direction(metric: str) -> int:
@@ -119,7 +137,9 @@ def _table(pair: Pair, metrics: list[str], comparisons: int) -> Table:
     for metric in pair.shared(metrics):
         change = pair.ratio(metric, comparisons)
         means = figure(pair.a.mean(metric)), figure(pair.b.mean(metric))
-        rows.append([metric, *means, ratio_text(change) if change else ABSENT, judge(metric, change)])
+        rows.append(
+            [metric, *means, ratio_text(change) if change else ABSENT, judge(pair, metric, comparisons)]
+        )
     return Table(["metric", "A", "B", "B / A", "B is"], rows, range(1, 4), [])
 
 
@@ -129,6 +149,8 @@ def _remarks(pair: Pair) -> Iterator[str]:
             yield f"warning: {side} failed: {cause}"
         for reason in point.reasons:
             yield f"warning: {side} is invalid: {reason.code}: {reason.message}"
+        for warning in point.warnings:
+            yield f"warning: {side} has {warning.code}: {warning.message}"
         if point.status == "not run":
             yield f"warning: {side} was not run"
     if not (pair.a.results and pair.b.results):
@@ -145,7 +167,8 @@ def _remarks(pair: Pair) -> Iterator[str]:
 def _conditions(point: PointResults) -> dict[str, Any]:
     result = next(iter(point.results.values()))
     settings = {key: value for key, value in result.config.items() if key not in SWEEP_KEYS}
-    return flatten(settings) | flatten(result.environment, "environment.")
+    lasting = {key: value for key, value in result.environment.items() if key != "load"}
+    return flatten(settings) | flatten(lasting, "environment.")
 
 
 def _outputs(pair: Pair) -> str:
@@ -181,15 +204,25 @@ def _gate(
         and (pair.b.failures or not pair.b.results or (pair.b.reasons and not pair.a.reasons))
     ]
     faults += [f"{point.label}: B lacks it" for point in lacking if point.results]
+    faults += [
+        f"{pair.label}: B lacks {metric}"
+        for pair in pairs
+        for metric in metrics
+        if _direction(metric) and pair.b.results and pair.a.values(metric) and not pair.b.values(metric)
+    ]
     blind = not checks
     for pair, metric in checks:
         blind |= min(len(pair.a.values(metric)), len(pair.b.values(metric))) < 2
-        change = pair.ratio(metric, len(checks))
-        if change and change.interval:
-            low, high = change.interval
-            if high < 1 - percent / 100 if _direction(metric) > 0 else low > 1 + percent / 100:
-                faults.append(f"{pair.label}: {metric} is {ratio_text(change)}, worse by over {percent:g}%")
-        elif _direction(metric) > 0 and pair.a.mean(metric) and not pair.b.mean(metric):
+        low, high = _relative_change(pair, metric, len(checks)) or (0, 0)
+        if high < -percent / 100 if _direction(metric) > 0 else low > percent / 100:
+            change = pair.ratio(metric, len(checks))
+            moved = (
+                ratio_text(change)
+                if change
+                else f"{figure(pair.b.mean(metric))} for {figure(pair.a.mean(metric))}"
+            )
+            faults.append(f"{pair.label}: {metric} is {moved}, worse by over {percent:g}%")
+        elif _direction(metric) > 0 and (pair.a.mean(metric) or 0) > 0 and not pair.b.mean(metric):
             faults.append(f"{pair.label}: {metric} fell to 0")
     for fault in faults:
         say(f"failed: {fault}")

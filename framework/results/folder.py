@@ -2,18 +2,18 @@
 
 import json
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import orjson
-from pydantic import TypeAdapter, ValidationError
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from inferlab.config.options import TrackingOptions
 from inferlab.errors import ConfigError
-from inferlab.verdict import Finding, Verdict
+from inferlab.verdict.findings import WARNINGS, Finding, Verdict
 
 INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "sweep.json",
@@ -23,8 +23,14 @@ INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "engine.log",
 )
 
+ROW_TIMES = ("scheduled_s", "sent_s", "finished_s")
+
 T = TypeVar("T")
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+class Damaged(ConfigError):
+    """A file is not as inferlab wrote it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +40,7 @@ class Result:
     format: Literal[1] = 1
     config: dict[str, Any]
     environment: dict[str, Any]
-    metrics: dict[str, float]
+    metrics: dict[str, FiniteFloat]
     verdict: Verdict
     headline: list[str] = field(default_factory=list)  # the metrics that tables show
 
@@ -81,6 +87,7 @@ class PointResults:
     swept: dict[str, Any]
     results: dict[int, Result]  # by repeat
     failures: dict[int, Failure]
+    damaged: list[str] = field(default_factory=list)  # what was left out, as it cannot be read
 
     @property
     def label(self) -> str:
@@ -103,6 +110,11 @@ class PointResults:
         return list(dict.fromkeys(f for result in self.results.values() for f in result.verdict.notes))
 
     @property
+    def warnings(self) -> list[Finding]:
+        """The notes without which the figures would mislead."""
+        return _one_of_each_code(note for note in self.notes if note.code in WARNINGS)
+
+    @property
     def metric_names(self) -> list[str]:
         return list(dict.fromkeys(name for result in self.results.values() for name in result.metrics))
 
@@ -113,13 +125,22 @@ class PointResults:
         values = self.values(metric)
         return statistics.fmean(values) if values else None
 
-    def requests(self, repeat: int) -> Iterator[dict[str, Any]]:
+    def requests(self, repeat: int) -> list[dict[str, Any]]:
+        """The lines of requests.jsonl. None of them if it is damaged, which is then added to `damaged`."""
         path = self.folder / str(repeat) / REQUESTS
         try:
             with path.open("rb") as lines:
-                yield from map(orjson.loads, lines)
+                rows = list(map(orjson.loads, lines))
+            cause = next(
+                (f"line {n} is no request" for n, row in enumerate(rows, 1) if not _is_row(row)), None
+            )
         except (OSError, orjson.JSONDecodeError) as error:
-            raise ConfigError(f"{path} cannot be read: {error}") from error
+            cause = str(error)
+        if cause is None:
+            return rows
+        if (damage := f"{path} is damaged ({cause})") not in self.damaged:
+            self.damaged.append(damage)
+        return []
 
 
 @dataclass(frozen=True)
@@ -157,7 +178,8 @@ def read_any(path: Path) -> SweepResults:
     if (path / RESULT).is_file():
         sweep = read_any(path.parent)
         point, repeat = sweep.points[0], int(path.name)
-        return replace(sweep, points=[replace(point, results={repeat: point.results[repeat]}, failures={})])
+        results = {repeat: read(path / RESULT, Result)}
+        return replace(sweep, points=[PointResults(point.folder, point.swept, results, {})])
     if (path / INDEX).is_file() or not (path.parent / INDEX).is_file() or not path.is_dir():
         return read_sweep(path)
     index = read(path.parent / INDEX, Index)
@@ -166,11 +188,16 @@ def read_any(path: Path) -> SweepResults:
 
 
 def read_point(folder: Path, swept: dict[str, Any]) -> PointResults:
-    repeats = sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
-    results = {n: read(path, Result) for n in repeats if (path := folder / str(n) / RESULT).is_file()}
-    failed = [n for n in repeats if n not in results]
-    failures = {n: read(path, Failure) for n in failed if (path := folder / str(n) / FAILURE).is_file()}
-    return PointResults(folder, swept, results, failures)
+    point = PointResults(folder, swept, {}, {})
+    for repeat in sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal()):
+        try:
+            if (path := folder / str(repeat) / RESULT).is_file():
+                point.results[repeat] = read(path, Result)
+            elif (path := folder / str(repeat) / FAILURE).is_file():
+                point.failures[repeat] = read(path, Failure)
+        except Damaged as error:
+            point.damaged.append(str(error))
+    return point
 
 
 def read(path: Path, form: type[T]) -> T:
@@ -178,8 +205,10 @@ def read(path: Path, form: type[T]) -> T:
         record: T = _adapter(form).validate_json(path.read_bytes())
     except ValidationError as error:
         first = error.errors()[0]
+        if first["loc"] == ("format",):  # not to be measured again, and so overwritten
+            raise ConfigError(f"{path} is damaged, or from a later inferlab. Upgrade to read it.") from None
         place = ".".join(map(str, first["loc"])) or "the file"
-        raise ConfigError(f"{path} is damaged, or from a later inferlab ({place}: {first['msg']})") from None
+        raise Damaged(f"{path} is damaged ({place}: {first['msg']})") from None
     return record
 
 
@@ -195,6 +224,14 @@ def show(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _is_row(row: Any) -> bool:
+    return (
+        isinstance(row, dict)
+        and row.keys() >= {"index", "first_token_s", "outputs", "error"}
+        and all(isinstance(row.get(key), int | float) for key in ROW_TIMES)
+    )
 
 
 def _one_of_each_code(findings: Iterable[Finding]) -> list[Finding]:

@@ -36,14 +36,30 @@ def ratio(above: Sequence[float], below: Sequence[float], comparisons: int = 1) 
     if min(map(len, sides)) < 2:
         return Ratio(value, None)
     variances = [statistics.variance(side) / len(side) / statistics.fmean(side) ** 2 for side in sides]
+    factor = math.exp(min(_welch_margin(variances, sides, comparisons), 700))  # e to the 710 is no float
+    return Ratio(value, (value / factor, value * factor))
+
+
+def difference(
+    one: Sequence[float], other: Sequence[float], comparisons: int = 1
+) -> tuple[float, float] | None:
+    """The interval of one mean less the other, for where they have no ratio."""
+    sides = (one, other)
+    if min(map(len, sides)) < 2:
+        return None
+    value = statistics.fmean(one) - statistics.fmean(other)
+    spread = _welch_margin([statistics.variance(side) / len(side) for side in sides], sides, comparisons)
+    return value - spread, value + spread
+
+
+def _welch_margin(variances: list[float], sides: Sequence[Sequence[float]], comparisons: int) -> float:
+    """`variances` are those of the sides' means."""
     if not any(variances):
-        return Ratio(value, (value, value))
+        return 0.0
     freedom = sum(variances) ** 2 / sum(
         v**2 / (len(side) - 1) for v, side in zip(variances, sides, strict=True)
     )
-    log_margin = _t_quantile(freedom, RISK / comparisons) * math.sqrt(sum(variances))
-    factor = math.exp(min(log_margin, 700))  # e to the 710 is no float
-    return Ratio(value, (value / factor, value * factor))
+    return _t_quantile(freedom, RISK / comparisons) * math.sqrt(sum(variances))
 
 
 def _t_quantile(freedom: float, risk: float) -> float:

@@ -1,6 +1,7 @@
 """Makes from a result folder what people look at: the summaries, the report and MLflow's runs."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from inferlab.results import folder as files
 from inferlab.results.folder import Index, PointResults, SweepResults
 from inferlab.results.table import markdown, write_csv
 from inferlab.results.terminal import say
-from inferlab.results.tracking import Tracker, absolute, how_to_open
+from inferlab.results.tracking import DeletedExperiment, Tracker, absolute, how_to_open
 
 
 def write_summaries(sweep: SweepResults) -> Path:
@@ -28,12 +29,17 @@ def write_summaries(sweep: SweepResults) -> Path:
     return report
 
 
-def sync(folder: Path, uri: str | None) -> bool:
+def sync(folder: Path, uri: str | None, experiment: str | None = None) -> bool:
     """Log a sweep's folder to MLflow, and say whether that worked."""
     sweep = files.read_sweep(folder)
     uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or sweep.index.tracking.uri or DEFAULT_URI
     if HIDDEN in uri:
         raise ConfigError(f"the password in {uri} was not stored: give the whole address with --uri")
+    for damage in (damage for point in sweep.points for damage in point.damaged):
+        say(f"warning: {damage}, and is left out", stderr=True)
+    if experiment:
+        index = replace(sweep.index, tracking=replace(sweep.index.tracking, experiment=experiment))
+        sweep = replace(sweep, index=index)
     publisher = Publisher(uri)
     publisher.finish(sweep)
     return not publisher.failed
@@ -63,7 +69,11 @@ class Publisher:
 
     def finish(self, sweep: SweepResults) -> None:
         """Write the summaries, log all that MLflow lacks, and say where things are."""
-        say(f"Results: {sweep.folder}\nReport:  {write_summaries(sweep)}")
+        known = {damage for point in sweep.points for damage in point.damaged}
+        report = write_summaries(sweep)
+        for damage in (each for point in sweep.points for each in point.damaged if each not in known):
+            say(f"warning: {damage}, and is left out of the charts")
+        say(f"Results: {sweep.folder}\nReport:  {report}")
         if self._uri and not self.failed:
             with self._warning_on_failure(sweep.folder):
                 tracker = self._connect(self._uri, sweep.folder, sweep.index)
@@ -82,8 +92,9 @@ class Publisher:
         except Exception as error:  # MLflow passes on whatever its stores and their drivers raise
             self.failed = True
             cause = self._secrets.scrub(str(error).strip().partition("\n")[0])[:300]
+            other = " --experiment NEW_NAME" if isinstance(error, DeletedExperiment) else ""
             say(
                 f"warning: cannot log to MLflow at {self._shown_uri}: {cause}\n"
-                f"The results are safe. Log them later with: inferlab sync {folder}",
+                f"The results are safe. Log them later with: inferlab sync {shlex.quote(str(folder))}{other}",
                 stderr=True,
             )

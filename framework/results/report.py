@@ -20,6 +20,7 @@ def render_report(sweep: SweepResults) -> str:
     )
     results = [result for point in sweep.points for result in point.results.values()]
     configs = [{key: value for key, value in r.config.items() if key not in SWEEP_KEYS} for r in results]
+    sections = draw_sections(sweep)  # first, as it finds out which requests cannot be read
     found = remarks(sweep)
     return template.render(
         index=sweep.index,
@@ -27,7 +28,7 @@ def render_report(sweep: SweepResults) -> str:
         problems=[remark for remark in found if remark.kind != "note"],
         notes=[remark for remark in found if remark.kind == "note"],
         table=summarize(sweep),
-        sections=draw_sections(sweep),
+        sections=sections,
         settings=_values(configs),
         environment=_values([result.environment for result in results]),
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.intervals import Ratio, margin, ratio
+from inferlab.verdict.findings import WARNINGS
 
 SPEEDUP_METRIC = "mean_e2el_ms"
 ABSENT = "-"
@@ -29,7 +30,7 @@ class Table:
 class Remark:
     """Something to say about some points."""
 
-    kind: str  # failed, invalid or note
+    kind: str  # failed, invalid, warning or note
     text: str
 
 
@@ -62,7 +63,11 @@ def remarks(sweep: SweepResults) -> list[Remark]:
     for point in sweep.points:
         said = [("failed", failure.cause) for failure in point.failures.values()]
         said += [("invalid", f"{reason.code}: {reason.message}") for reason in point.reasons]
-        said += [("note", f"{note.code}: {note.message}") for note in point.notes]
+        said += [("warning", f"{damage}, and is left out") for damage in point.damaged]
+        said += [("warning", f"{warning.code}: {warning.message}") for warning in point.warnings]
+        said += [
+            ("note", f"{note.code}: {note.message}") for note in point.notes if note.code not in WARNINGS
+        ]
         for kind, text in said:
             # Notes that differ only in a count are one note.
             gist = kind, re.sub(r"\d+", "", text) if kind == "note" else text
@@ -75,7 +80,7 @@ def remarks(sweep: SweepResults) -> list[Remark]:
         return f" ({first}, and likewise at {len(others)} more)" if others else f" ({first})"
 
     found = [Remark(gist[0], text + whose(*labels[gist].values())) for gist, text in texts.items()]
-    return sorted(found, key=lambda remark: remark.kind)
+    return sorted(found, key=lambda remark: ("failed", "invalid", "warning", "note").index(remark.kind))
 
 
 def speedups(sweep: SweepResults) -> list[Ratio | None]:
@@ -95,6 +100,7 @@ def records(sweep: SweepResults) -> list[dict[str, Any]]:
         row |= {"verdict": point.status, "repeats": len(point.results)}
         causes = [failure.cause for failure in point.failures.values()]
         row["reasons"] = "; ".join(dict.fromkeys([*causes, *(reason.code for reason in point.reasons)]))
+        row["warnings"] = "; ".join(warning.code for warning in point.warnings)
         if gain:
             row["speedup"] = gain.value
         row |= {metric: point.mean(metric) for metric in point.metric_names}
@@ -175,7 +181,8 @@ def _speedup_cell(sweep: SweepResults, point: PointResults, gain: Ratio | None) 
 def _verdict_cell(point: PointResults, repeats: int) -> str:
     codes = f": {', '.join(reason.code for reason in point.reasons)}" if point.reasons else ""
     partial = f" ({len(point.results)} of {repeats})" if 0 < len(point.results) < repeats else ""
-    return point.status + codes + partial
+    warnings = f", but {', '.join(warning.code for warning in point.warnings)}" if point.warnings else ""
+    return point.status + (codes or warnings) + partial
 
 
 def _csv_cell(value: Any) -> Any:

@@ -3,11 +3,14 @@
 Runs are found again by their tags, so logging a folder twice, or after a crash, adds nothing.
 """
 
+import fcntl
 import hashlib
 import logging
 import os
 import re
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,7 @@ from inferlab.results.folder import INDEX, Failure, Index, PointResults, Result,
 
 SWEEP_TAG, POINT_TAG, LOGGED_TAG = "inferlab.sweep", "inferlab.point", "inferlab.logged"
 SQLITE = "sqlite:///"
+ARTIFACTS = "mlflow-artifacts"
 SUMMARIES = (INDEX, "report.html", "summary.csv", "summary.md")
 MAX_VALUE = 6000
 # MLflow's own retries wait for minutes on a server that is not there.
@@ -28,6 +32,10 @@ ENVIRONMENT = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+
+
+class DeletedExperiment(Exception):
+    """MLflow keeps its name, and takes no more runs for it."""
 
 
 class Tracker:
@@ -41,12 +49,10 @@ class Tracker:
         for name in ("mlflow", "alembic", "urllib3"):
             logging.getLogger(name).setLevel(logging.ERROR)
         database = _database(uri)
-        if database:
-            database.parent.mkdir(parents=True, exist_ok=True)
-            database.open("ab").close()  # fails at once where MLflow would retry for minutes
-        self._client = MlflowClient(uri)
+        with _alone_at(database) if database else nullcontext():
+            self._client = MlflowClient(uri)
+            self._experiment_id = self._experiment(index.tracking.experiment or index.experiment, database)
         self._tags = {**index.tracking.tags, SWEEP_TAG: index.id}
-        self._experiment_id = self._experiment(index.tracking.experiment or index.experiment, database)
         self._runs = self._find_runs(index.id)  # by the point's name, the parent by None
         parent = self._runs.get(None) or self._client.create_run(
             self._experiment_id,
@@ -109,11 +115,25 @@ class Tracker:
         )
 
     def _experiment(self, name: str, database: Path | None) -> str:
-        if found := self._client.get_experiment_by_name(name):
-            return str(found.experiment_id)
-        # Left to itself, MLflow would put the files in ./mlruns, wherever the database is.
-        artifacts = (database.parent / "mlflow-artifacts").as_uri() if database else None
-        return str(self._client.create_experiment(name, artifacts))
+        from mlflow import MlflowException
+
+        if not (found := self._client.get_experiment_by_name(name)):
+            # Left to itself, MLflow would put the files in ./mlruns, wherever the database is.
+            artifacts = (database.parent / ARTIFACTS).as_uri() if database else None
+            try:
+                return str(self._client.create_experiment(name, artifacts))
+            except MlflowException:
+                if not (
+                    found := self._client.get_experiment_by_name(name)
+                ):  # another run may have been first
+                    raise
+        if found.lifecycle_stage == "deleted":
+            raise DeletedExperiment(
+                f"the experiment '{name}' was deleted. Restore it with `mlflow experiments restore -x "
+                f"{found.experiment_id}` and MLFLOW_TRACKING_URI set, or choose another with "
+                "tracking.experiment"
+            )
+        return str(found.experiment_id)
 
     def _find_runs(self, sweep_id: str) -> dict[str | None, Any]:
         runs: dict[str | None, Any] = {}
@@ -129,7 +149,7 @@ class Tracker:
 def absolute(uri: str) -> str:
     """The same store, from any working directory."""
     database = _database(uri)
-    return f"{SQLITE}{database}" if database else uri
+    return f"{SQLITE}{database}{''.join(uri.partition('?')[1:])}" if database else uri
 
 
 def how_to_open(uri: str) -> str:
@@ -137,7 +157,21 @@ def how_to_open(uri: str) -> str:
 
 
 def _database(uri: str) -> Path | None:
-    return Path(uri.removeprefix(SQLITE)).resolve() if uri.startswith(SQLITE) else None
+    return Path(uri.removeprefix(SQLITE).partition("?")[0]).resolve() if uri.startswith(SQLITE) else None
+
+
+@contextmanager
+def _alone_at(database: Path) -> Iterator[None]:
+    """Two runs that both make the tables spoil them. SQLite has locks of its own on the file."""
+    (database.parent / ARTIFACTS).mkdir(parents=True, exist_ok=True)
+    lock = os.open(database.parent / ARTIFACTS, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        database.open("ab").close()  # fails at once where MLflow would retry for minutes
+        yield
+    finally:
+        os.close(lock)
 
 
 def _name(key: str) -> str:

@@ -8,8 +8,10 @@ from inferlab.config.schema import suggestion
 from inferlab.errors import ConfigError
 from inferlab.results.folder import PointResults, show
 from inferlab.results.table import figure
+from inferlab.verdict.trends import queue_growth
 
 RATE = "load.rate"
+LIKELY_GROWTH = 0.5
 
 Launch = Callable[[Sequence[Sequence[str]]], list[PointResults]]
 
@@ -44,13 +46,28 @@ def _objection(point: PointResults, limits: dict[str, float]) -> str | None:
     """Why this rate is too high, if it is."""
     if point.failures:
         return "the point failed"
-    for metric, limit in limits.items():
-        value = point.mean(metric)
-        if value is None:
-            hint = suggestion(metric, point.metric_names)
-            raise ConfigError(f"capacity.limits.{metric}: the points have no such metric.{hint}")
-        if value > limit:
-            return f"{metric} is {figure(value)}, over the limit of {limit:g}"
+    values = {metric: point.mean(metric) for metric in limits}
+    for metric, value in values.items():
+        if value is not None and value > limits[metric]:
+            return f"{metric} is {figure(value)}, over the limit of {limits[metric]:g}"
     if point.reasons:
         return f"the point is invalid ({', '.join(reason.code for reason in point.reasons)})"
+    for metric, value in values.items():
+        if value is None:
+            hint = suggestion(metric, point.metric_names)
+            causes = "".join(f" {warning.code}: {warning.message}." for warning in point.warnings)
+            raise ConfigError(f"capacity.limits.{metric}: the points have no such metric.{causes or hint}")
+    if any(warning.code == "slot_wait" for warning in point.warnings):
+        return "requests waited for a slot (load.concurrency), which the limits do not see"
+    return next(filter(None, (_growth(point, repeat) for repeat in point.results)), None)
+
+
+def _growth(point: PointResults, repeat: int) -> str | None:
+    """A rate within the limits only because the load ended in time is too high. Here a doubt is enough."""
+    growth = queue_growth(point.requests(repeat))
+    if growth and growth.size > LIKELY_GROWTH:
+        rates = f"{growth.offered_per_s:.3g} requests/s offered, {growth.served_per_s:.3g} served"
+        return f"the queue grew ({rates})"
+    if growth and growth.backlog > 3 * LIKELY_GROWTH:
+        return "the backlog was still growing when the load ended (a longer one may settle)"
     return None

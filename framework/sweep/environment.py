@@ -11,13 +11,15 @@ from typing import Any
 
 import psutil
 
+from inferlab.machine import CoreUse, usable_cores
 from inferlab.records import Handle
 
 PACKAGES = ("inferlab", "torch", "triton", "transformers", "tokenizers", "aiohttp")
 
 
-def describe_environment(handle: Handle, dataset_digest: str) -> dict[str, Any]:
-    """`hardware` is the client's machine; `engine` is what the engine says of itself."""
+def describe_environment(handle: Handle, dataset_digest: str, cores: CoreUse | None) -> dict[str, Any]:
+    """`hardware` and its `load` are the client's machine; `engine` is what the engine says of itself."""
+    load = {"other_cores": round(cores.others, 2), "engine_cores": round(cores.engine, 2)} if cores else {}
     return {
         "versions": _versions(),
         "hardware": {
@@ -28,12 +30,9 @@ def describe_environment(handle: Handle, dataset_digest: str) -> dict[str, Any]:
             "memory_gb": round(psutil.virtual_memory().total / 2**30, 1),
         },
         "engine": {"context_len": handle.context_len, **handle.facts},
+        "load": {"average": round(os.getloadavg()[0], 2), **load},
         "dataset_digest": dataset_digest,
     }
-
-
-def usable_cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 @cache

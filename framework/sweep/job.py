@@ -1,8 +1,5 @@
 """A checked point with its place in the sweep's folder, and how its measurements are stored there."""
 
-import hashlib
-import json
-import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,15 +11,16 @@ from inferlab.config.catalog import Catalog
 from inferlab.config.compose import Composed
 from inferlab.config.options import SweepOptions
 from inferlab.config.points import build_point, config_of
-from inferlab.config.schema import flatten, plain
-from inferlab.config.secrets import Secrets, names_a_credential
+from inferlab.config.schema import plain
+from inferlab.config.secrets import Secrets
 from inferlab.measurement import Measurement, check
 from inferlab.point import Point
 from inferlab.records import Handle
 from inferlab.results import folder as files
 from inferlab.results.table import short_names
 from inferlab.sweep.environment import describe_environment
-from inferlab.verdict import Finding
+from inferlab.sweep.identity import dataset_digest, point_digest
+from inferlab.verdict.findings import Finding, Verdict
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,8 @@ class Job:
 
     @property
     def missing_repeats(self) -> list[int]:
-        return [n for n in range(self.repeats) if not (self.folder / str(n) / files.RESULT).exists()]
+        measured = self.results().results
+        return [n for n in range(self.repeats) if n not in measured]
 
     def results(self) -> files.PointResults:
         return files.read_point(self.folder, self.swept)
@@ -52,36 +51,32 @@ class Job:
     def store(self, repeat: int, measurement: Measurement, handle: Handle, log: str) -> None:
         """Write a measurement's files, last the one that marks it as finished."""
         folder = self._folder_with_log(repeat, log)
-        scrub = self.secrets.scrub
+        secrets = self.secrets
         with (folder / files.REQUESTS).open("wb") as lines:
             for record in measurement.records:
-                row = replace(record, error=record.error and scrub(record.error)).row()
-                row["outputs"] = [scrub(out) if isinstance(out, str) else out for out in row["outputs"]]
+                row = replace(record, error=record.error and secrets.scrub(record.error)).row()
+                row |= {key: secrets.scrub_credentials(row[key]) for key in ("outputs", "reasoning")}
                 lines.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY))
         if measurement.failure:
             self.store_failure(repeat, measurement.failure, log)
             return
         resolved = {"model": handle.model, "request": measurement.request, "load": measurement.load}
-        verdict = measurement.verdict
-        reasons, notes = (
-            [Finding(f.code, scrub(f.message)) for f in found] for found in (verdict.reasons, verdict.notes)
-        )
+        findings = (*measurement.verdict.reasons, *measurement.verdict.notes)
+        environment = describe_environment(handle, dataset_digest(self.point, self.config), measurement.cores)
         result = files.Result(
-            config=self.config | self.secrets.hide(plain(resolved)),
-            environment=describe_environment(handle, measurement.dataset_digest),
-            metrics={name: value for name, value in measurement.metrics.items() if math.isfinite(value)},
-            verdict=replace(verdict, reasons=reasons, notes=notes),
-            headline=[
-                name
-                for plugin, numbers in measurement.metrics_by_plugin.items()
-                for name in getattr(self.point.metrics[plugin], "headline", list(numbers)[:1])
-            ],
+            config=self.config | secrets.scrub_credentials(secrets.hide(plain(resolved))),
+            environment=secrets.scrub_credentials(environment),
+            metrics=measurement.metrics,
+            verdict=Verdict.of(Finding(f.code, secrets.scrub(f.message)) for f in findings),
+            headline=measurement.headline,
         )
         files.write(folder / files.RESULT, result)
 
     def store_failure(self, repeat: int, cause: str, log: str) -> None:
         failure = files.Failure(config=self.config, cause=self.secrets.scrub(cause))
-        files.write(self._folder_with_log(repeat, log) / files.FAILURE, failure)
+        folder = self._folder_with_log(repeat, log)
+        (folder / files.RESULT).unlink(missing_ok=True)  # a damaged one, which this was to replace
+        files.write(folder / files.FAILURE, failure)
 
     def forget_failures(self) -> None:
         for failure in self.folder.glob(f"*/{files.FAILURE}"):
@@ -101,10 +96,7 @@ def make_job(composed: Composed, catalog: Catalog, options: SweepOptions, sweep_
     secrets = Secrets()
     config = config_of(point, composed.config)
     swept = secrets.hide(composed.swept)
-    # A key that has been renewed since is no reason to measure again.
-    settings = {key: value for key, value in flatten(config).items() if not names_a_credential(key)}
-    identity = json.dumps([settings, point.dataset_digest(), swept.get("case")], sort_keys=True)
-    folder = _point_folder(sweep_folder, swept, hashlib.sha256(identity.encode()).hexdigest()[:10])
+    folder = _point_folder(sweep_folder, swept, point_digest(point, config, swept.get("case")))
     config = secrets.hide(config | plain(replace(options, cases={}, output_dir=str(sweep_folder))))
     return Job(composed, point, folder, options.repeats, swept, config, secrets)
 

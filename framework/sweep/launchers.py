@@ -32,15 +32,15 @@ from inferlab.config.schema import suggestion
 from inferlab.config.secrets import Secrets
 from inferlab.config.sources import LAUNCHER, LAUNCHER_MODULE
 from inferlab.errors import ConfigError
+from inferlab.machine import usable_cores
 from inferlab.results import folder as files
 from inferlab.results.folder import PointResults, show
 from inferlab.results.table import figure
 from inferlab.results.terminal import say
 from inferlab.sweep.bench import Bench
 from inferlab.sweep.capacity import Launch
-from inferlab.sweep.environment import usable_cores
 from inferlab.sweep.job import Job, make_job
-from inferlab.verdict import Finding
+from inferlab.verdict.findings import Finding
 
 
 def has_own_sweeper(composer: Composer) -> bool:
@@ -165,7 +165,7 @@ class _Task:
             job = make_job(
                 replace(point, config=_unseal(point.config)), discover(), self.options, folder.parent
             )
-            with closing(Bench()) as bench:
+            with closing(Bench(interleave=self.options.interleave)) as bench:
                 bench.run([replace(job, folder=folder)], lambda job, repeat: None)
         except ConfigError as error:
             config_error = str(error)

@@ -1,13 +1,30 @@
 """Shows progress with no thread of its own, so that drawing takes next to nothing from a measurement."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 REDRAW_S = 1.0
+MANY = 100
+
+T = TypeVar("T")
+
+
+def counted(items: Sequence[T], label: str) -> Iterator[T]:
+    """The items, with a word on what is being done if they are many."""
+    if len(items) < MANY:
+        yield from items
+        return
+    Console(stderr=True).print(f"{label} ({len(items):,})", highlight=False)
+    with progress_bar(label) as advance:
+        for done, item in enumerate(items):
+            if advance:
+                advance(done, len(items))
+            yield item
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """One sweep, from the command line's overrides to the table."""
 
+import errno
 import fcntl
 import os
 import uuid
@@ -24,6 +25,7 @@ from inferlab.sweep import launchers
 from inferlab.sweep.bench import Bench
 from inferlab.sweep.capacity import search_capacity
 from inferlab.sweep.job import Job, make_job
+from inferlab.sweep.progress import counted
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Outcome:
 def run_sweep(arguments: Sequence[str]) -> Outcome:
     """Run what the overrides describe. Whatever ends it early, the finished points are published."""
     composer = Composer(discover(), arguments)
-    with _own_folder(composer) as folder:
+    with _own_folder(composer) as folder, _saying_how_to_resume(folder):
         sweep = Sweep(composer, folder)
         try:
             with closing(sweep.bench):
@@ -58,7 +60,7 @@ class Sweep:
     """Takes batches of points from a grid or a search, and keeps the folder and MLflow up to date."""
 
     def __init__(self, composer: Composer, folder: Path) -> None:
-        self.bench = Bench()
+        self.bench = Bench(interleave=composer.options.interleave)
         self._composer = composer
         self._folder = folder
         self._jobs: dict[str, Job] = {}
@@ -84,7 +86,8 @@ class Sweep:
         """Check every point of the batch, then measure what the folder lacks of them."""
         composer = self._composer
         jobs = [
-            make_job(composer.point(each), composer.catalog, composer.options, self._folder) for each in batch
+            make_job(composer.point(each), composer.catalog, composer.options, self._folder)
+            for each in counted(batch, "Checking the points")
         ]
         jobs = [self._jobs.setdefault(job.digest, job) for job in jobs]
         for note in composer.take_notes():
@@ -94,6 +97,8 @@ class Sweep:
         if done := len(distinct) - len(unfinished):
             say(f"Already measured: {done} of {len(distinct)} points", stderr=True)
         for job in unfinished:
+            for damage in job.results().damaged:
+                say(f"warning: {damage}. It is measured again.", stderr=True)
             job.forget_failures()
         if not launchers.has_own_launcher(composer):
             self.bench.run(unfinished, self._on_stored)
@@ -179,6 +184,19 @@ def _own_folder(composer: Composer) -> Iterator[Path]:
         with suppress(OSError):
             for path in made:
                 path.rmdir()
+
+
+@contextmanager
+def _saying_how_to_resume(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
+            raise
+        raise OSError(
+            f"cannot write to {error.filename or folder}: {error.strerror}. The finished measurements are "
+            f"kept. To resume, make room and run the same command with output_dir={folder}"
+        ) from error
 
 
 def _in_brief(result: files.Result | None) -> str:

@@ -70,4 +70,4 @@ def _fields(request: Request) -> dict[str, Any]:
         return {"prompt": prompt if isinstance(prompt, str) else list(prompt)} | fields
     if request.options.logprobs is not None:
         fields |= {"logprobs": True, "top_logprobs": request.options.logprobs}
-    return {"messages": prompt.messages} | fields
+    return {"messages": prompt.messages, "tools": list(prompt.tools)} | fields

@@ -11,6 +11,8 @@ import numpy as np
 from inferlab import Chat, ConfigError, Handle, Request, Send, Tokenizer
 from inferlab.plugins.clients.fitting import fit_text
 
+LimitField = Literal["max_tokens", "max_completion_tokens"]
+
 
 @dataclass(frozen=True)
 class CompletionsClient:
@@ -18,6 +20,7 @@ class CompletionsClient:
 
     prompt_as: Literal["ids", "text", "decoded"] = "ids"
     headers: dict[str, str] = field(default_factory=dict, repr=False)
+    max_tokens_field: LimitField = "max_tokens"
 
     def __post_init__(self) -> None:
         _check_headers(self.headers)
@@ -27,7 +30,7 @@ class CompletionsClient:
         if request.options.truncation_strategy == "turns":
             raise ConfigError("request.truncation_strategy=turns needs client=chat")
         if isinstance(prompt, Chat):
-            return replace(request, prompt="\n\n".join(message["content"] for message in prompt.messages))
+            return replace(request, prompt=prompt.as_text())
         if isinstance(prompt, str) or self.prompt_as == "ids":
             return request
         text = tokenizer.decode(prompt)
@@ -38,9 +41,9 @@ class CompletionsClient:
     def connect(self, handle: Handle, connections: int) -> AbstractAsyncContextManager[Send]:
         def body_of(request: Request) -> dict[str, Any]:
             prompt = request.prompt if isinstance(request.prompt, str) else np.asarray(request.prompt)
-            return {"prompt": prompt, **_shared_fields(request, handle)}
+            return _body(request, handle, {"prompt": prompt, self.max_tokens_field: request.output_len})
 
-        return _connect(handle, "/v1/completions", body_of, self.headers, connections)
+        return _connect(handle, "/completions", body_of, self.headers, connections)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class ChatClient:
 
     prompt_as: Literal["text", "decoded"] = "text"
     headers: dict[str, str] = field(default_factory=dict, repr=False)
+    max_tokens_field: LimitField = "max_tokens"
 
     def __post_init__(self) -> None:
         _check_headers(self.headers)
@@ -59,9 +63,11 @@ class ChatClient:
             return request
         if isinstance(prompt, str):
             return replace(request, prompt=_said(prompt))
-        template_options = request.options.extra_body.get("chat_template_kwargs", {})
+        template_options = request.options.extra_body.get("chat_template_kwargs") or {}
 
         def count(text: str) -> int:
+            if not tokenizer.has_chat_template:
+                return len(tokenizer.encode(text, add_special_tokens=False))
             return len(tokenizer.encode_chat(_said(text).messages, **template_options))
 
         ids = list(prompt)
@@ -75,22 +81,31 @@ class ChatClient:
     def connect(self, handle: Handle, connections: int) -> AbstractAsyncContextManager[Send]:
         def body_of(request: Request) -> dict[str, Any]:
             assert isinstance(request.prompt, Chat)
-            body = {"messages": request.prompt.messages, **_shared_fields(request, handle)}
-            if request.options.logprobs is not None:
-                body |= {"logprobs": True, "top_logprobs": request.options.logprobs}
-            return body
+            options = request.options
+            own: dict[str, Any] = {
+                "messages": request.prompt.messages,
+                self.max_tokens_field: request.output_len,
+            }
+            own["tools"] = request.prompt.tools or None
+            if options.logprobs is not None:
+                own |= {"logprobs": True, "top_logprobs": options.logprobs}
+            if options.streamed and handle.facts.get("server") == "sglang":
+                own["return_token_ids"] = None  # it refuses them in a streamed chat
+            return _body(request, handle, own)
 
-        return _connect(handle, "/v1/chat/completions", body_of, self.headers, connections)
+        return _connect(handle, "/chat/completions", body_of, self.headers, connections)
 
 
-def _shared_fields(request: Request, handle: Handle) -> dict[str, Any]:
+def _body(request: Request, handle: Handle, own: dict[str, Any]) -> dict[str, Any]:
+    """The route's `own` fields replace the shared ones, and `extra_body` any. None removes a field."""
     options = request.options
-    fields: dict[str, Any] = {"model": handle.model, "max_tokens": request.output_len}
+    fields: dict[str, Any] = {"model": handle.model}
     if options.streamed:
         fields |= {"stream": True, "stream_options": {"include_usage": True}}
     if not options.detokenize:
         fields["return_token_ids"] = True
-    return fields | options.sent_fields()
+    fields |= options.sent_fields() | own | options.extra_body
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _connect(

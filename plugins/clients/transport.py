@@ -14,13 +14,15 @@ import aiohttp
 import orjson
 
 from inferlab import ConfigError, EngineError, Handle, Record, Request, Send
-from inferlab.plugins.clients.answers import BadAnswer, read_answer
-from inferlab.plugins.clients.arrivals import TimedBody, read_timed
+from inferlab.plugins.clients.answers import BadAnswer, describe_error, read_answer
+from inferlab.plugins.clients.arrivals import Bound, EndlessAnswer, TimedBody, read_timed
+from inferlab.plugins.clients.refusals import advice, retry_after_s
 
 CAUSE_CHARS = 500
 OPENING_TIMEOUT_S = 10
 KEEP_ALIVE_S = 600
 LONGEST_ANSWER_BYTES = 2**29
+SHORTEST_SECRET = 6  # a header's "1" stands in other texts by chance
 SERVER_GONE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 
@@ -39,15 +41,17 @@ async def connect(
     if handle.api_key:
         all_headers["Authorization"] = f"Bearer {handle.api_key}"
     all_headers |= headers
-    secrets = [secret for secret in (handle.api_key, *headers.values()) if secret]
+    secrets = [
+        secret for secret in (handle.api_key, *headers.values()) if secret and len(secret) >= SHORTEST_SECRET
+    ]
     async with (
         _session(all_headers, keepalive_timeout=KEEP_ALIVE_S) as pooled,
         _session(all_headers, force_close=True) as fresh,
     ):
         with suppress(TimeoutError):
             async with asyncio.timeout(OPENING_TIMEOUT_S):
-                await asyncio.gather(*(_open(pooled, handle.url) for _ in range(connections)))
-        yield _Poster(handle.url + route, body_of, pooled, fresh, secrets).send
+                await asyncio.gather(*(_open(pooled, handle.address("/models")) for _ in range(connections)))
+        yield _Poster(handle.address(route), body_of, pooled, fresh, secrets).send
 
 
 @dataclass(frozen=True)
@@ -63,28 +67,44 @@ class _Poster:
         sent_s = time.perf_counter()
         try:
             async with await self._post(request, options) as response:
-                answer = await read_timed(response)
-            return partial(self._read, response.status, response.content_type, answer, sent_s)
+                answer = await read_timed(response, _bound(request))
+            if response.status != 200:
+                return self._refusal(request, response, answer, sent_s)
+            return partial(self._read, response.content_type, answer, sent_s, request.output_len)
+        except EndlessAnswer as error:
+            cause = f"the answer did not end: {error} came for {request.output_len} tokens"
         except aiohttp.ClientConnectorError as error:
             if error.errno in SERVER_GONE:
-                raise EngineError(f"the server at {self.url} takes no connection") from error
+                raise EngineError(f"the server at {self._shown_url} takes no connection") from error
             cause = str(error)
         except aiohttp.ClientResponseError as error:
             cause = f"the answer is not HTTP: {error.message}"
         except aiohttp.ClientError as error:
             cause = f"the connection broke: {error}"
-        return self._failure(cause, sent_s, time.perf_counter())
+        return Record(sent_s, time.perf_counter(), error=self._shown(cause))
 
-    def _read(self, status: int, content_type: str, answer: TimedBody, sent_s: float) -> Record:
+    def _read(self, content_type: str, answer: TimedBody, sent_s: float, output_len: int) -> Record:
         try:
-            return read_answer(status, content_type, answer, sent_s)
+            return read_answer(content_type, answer, sent_s, output_len)
         except BadAnswer as error:
-            return self._failure(str(error), sent_s, answer.times_s[-1])
+            return Record(sent_s, answer.times_s[-1], error=self._shown(str(error)))
 
-    def _failure(self, cause: str, sent_s: float, finished_s: float) -> Record:
+    def _refusal(
+        self, request: Request, response: aiohttp.ClientResponse, answer: TimedBody, sent_s: float
+    ) -> Record:
+        status, message = response.status, self._shown(describe_error(answer.data))
+        cause = f"HTTP {status}: {message}{advice(status, message, self._shown_url, self.body_of(request))}"
+        wait_s = retry_after_s(status, response.headers)
+        return Record(sent_s, answer.times_s[-1], error=cause, retry_after_s=wait_s)
+
+    def _shown(self, cause: str) -> str:
         for secret in self.secrets:  # a server may quote the key that it refuses
             cause = cause.replace(secret, "***")
-        return Record(sent_s, finished_s, error=cause[:CAUSE_CHARS])
+        return cause[:CAUSE_CHARS]
+
+    @property
+    def _shown_url(self) -> str:
+        return self.url.partition("?")[0]
 
     async def _post(self, request: Request, options: dict[str, Any]) -> aiohttp.ClientResponse:
         connection = {"reused": False}
@@ -99,6 +119,16 @@ class _Poster:
     def _post_options(self, request: Request) -> dict[str, Any]:
         body = orjson.dumps(self.body_of(request), option=orjson.OPT_SERIALIZE_NUMPY)
         return {"data": _once(body), "headers": {"Content-Length": str(len(body))}, "allow_redirects": False}
+
+
+def _bound(request: Request) -> Bound:
+    """Generous, as a server may send heartbeats, the prompt, or an event for each letter."""
+    options = request.options
+    tokens = request.output_len * options.choices
+    if options.extra_body.keys() & {"n", "echo", "prompt_logprobs", "logprobs", "top_logprobs"}:
+        return Bound(LONGEST_ANSWER_BYTES, LONGEST_ANSWER_BYTES)
+    size = 2**23 + tokens * (4096 + 256 * (options.logprobs or 0))
+    return Bound(reads=4096 + 16 * tokens, size=min(size, LONGEST_ANSWER_BYTES))
 
 
 async def _once(body: bytes) -> AsyncIterator[bytes]:
@@ -125,5 +155,5 @@ def _session(headers: Mapping[str, str], **connector_options: Any) -> aiohttp.Cl
 
 async def _open(session: aiohttp.ClientSession, url: str) -> None:
     with suppress(aiohttp.ClientError):
-        async with session.get(f"{url}/v1/models", allow_redirects=False) as response:
+        async with session.get(url, allow_redirects=False) as response:
             await response.read()

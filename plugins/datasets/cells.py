@@ -15,29 +15,28 @@ from inferlab.plugins.datasets.rows import Row
 GROUPED_BY_COMMAS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 GROUPED_BY_POINTS = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?")
 TWO_READINGS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-DAY_AND_MONTH = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-]\d\d")
+DAY_AND_MONTH = re.compile(r"(\d\d?)([/.-]) ?(\d\d?)[/.-] ?\d\d")
 CLOCK_TIME = re.compile(r"\d:\d\d")
 
 
-def read_count(row: Row, name: str) -> int:
+def read_count(row: Row, name: str, least: int = 1) -> int:
     value = row.get(name)
     number = _number(row, name, value, whole=True)
-    if number is None or number % 1 or not 1 <= number <= MAX_COUNT:
-        raise row.error(name, f"it must be a whole number from 1 to {MAX_COUNT:,}, not {_shown(value)}")
+    if number is None or number % 1 or not least <= number <= MAX_COUNT:
+        raise row.error(name, f"it must be a whole number from {least} to {MAX_COUNT:,}, not {shown(value)}")
     return int(number)
 
 
-def read_times_s(rows: Sequence[Row], name: str, seconds_per_unit: float) -> list[float]:
-    """Each row's time, counted from the earliest. The column holds numbers, or else dates."""
+def read_times(rows: Sequence[Row], name: str) -> tuple[list[float], bool]:
+    """Each row's time as a number, and whether the column held dates. Those become seconds."""
     numbers = [_number(row, name, row.get(name)) for row in rows]
     known = [number for number in numbers if number is not None]
     if not known:
-        return _dates_s(rows, name)
+        return _dates_s(rows, name), True
     if len(known) < len(rows):
         row = rows[numbers.index(None)]
-        raise row.error(name, f"it must be a number, as in other rows, not {_shown(row.get(name))}")
-    earliest = min(known)
-    return [(number - earliest) * seconds_per_unit for number in known]
+        raise row.error(name, f"it must be a number, as in other rows, not {shown(row.get(name))}")
+    return known, False
 
 
 def _number(row: Row, name: str, value: Any, *, whole: bool = False) -> float | None:
@@ -65,8 +64,8 @@ def _number(row: Row, name: str, value: Any, *, whole: bool = False) -> float | 
 def _dates_s(rows: Sequence[Row], name: str) -> list[float]:
     """Only the time between rows counts, so it seldom matters whether the day or the month comes first."""
     pairs = [match for row in rows if (match := DAY_AND_MONTH.match(str(row.get(name)).strip()))]
-    day_first = any(int(pair[1]) > 12 for pair in pairs)
-    month_first = not pairs or any(int(pair[2]) > 12 for pair in pairs)
+    day_first = any(int(pair[1]) > 12 or pair[2] == "." for pair in pairs)  # as everyone who writes dots
+    month_first = not pairs or any(int(pair[3]) > 12 for pair in pairs)
     readings = []
     for order in (True, False) if day_first == month_first else (day_first,):
         dates = [_date(row, name, order) for row in rows]
@@ -92,10 +91,10 @@ def _date(row: Row, name: str, day_first: bool) -> datetime:
             )
         except (ValueError, OverflowError) as error:
             raise row.error(
-                name, f"{_shown(row.get(name))} is neither a number nor a date with a time"
+                name, f"{shown(row.get(name))} is neither a number nor a date with a time"
             ) from error
     return date if date.tzinfo else date.replace(tzinfo=UTC)
 
 
-def _shown(value: Any) -> str:
-    return "nothing" if value is None else json.dumps(value, ensure_ascii=False)[:60]
+def shown(value: Any) -> str:
+    return "nothing" if value is None else json.dumps(value, ensure_ascii=False, default=str)[:60]

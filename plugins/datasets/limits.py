@@ -9,5 +9,5 @@ def check_counts(dataset: object, **least: int) -> None:
     """Each named option is unset, or from its least value to MAX_COUNT."""
     for name, low in least.items():
         value = getattr(dataset, name)
-        if value is not None and not low <= value <= MAX_COUNT:
+        if isinstance(value, int) and not low <= value <= MAX_COUNT:
             raise ConfigError(f"dataset.{name} must be from {low} to {MAX_COUNT:,}, not {value}")

@@ -1,95 +1,113 @@
 """Real prompts, from a file."""
 
 import itertools
-import json
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from inferlab import Chat, ConfigError, DatasetContext, Request
+from inferlab.plugins.datasets.files import read_rows
 from inferlab.plugins.datasets.limits import check_counts
-from inferlab.plugins.datasets.rows import Row, plain, read_rows
+from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT, RowNotes
+from inferlab.plugins.datasets.questions import FIELDS, HINT, Question, read_question, template_fields
+from inferlab.plugins.datasets.rows import Row
 
-FIELDS = ("prompt", "text", "messages", "turns", "conversations")
-CONVERSATION_FIELDS = FIELDS[2:]
-ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")  # ShareGPT's
-HINT = "Name the one with the prompts in dataset.column."
+USUAL_OUTPUT_LEN = 128
 
 
 @dataclass(frozen=True)
 class PromptsDataset:
-    """A file with a prompt a line, or CSV, JSON or JSON Lines with prompts or conversations."""
+    """A file with a prompt a line, or CSV, JSON, JSON Lines or Parquet with prompts or conversations."""
 
     path: str | None = None
     column: str | None = None
     num_prompts: int | None = None  # None: every row
-    output_len: int = 128
+    # Unset, a row's own length holds. `recorded`: that of the answer in the row.
+    output_len: int | Literal["recorded"] | None = field(
+        default=None, metadata={"unset_means": USUAL_OUTPUT_LEN}
+    )
+    template: str | None = None  # such as "{instruction}\n\n{input}"
+    overflow: Literal["error", "skip", "truncate"] = "error"
 
     def __post_init__(self) -> None:
         if not self.path:
             raise ConfigError("dataset=prompts needs a file: set dataset.path")
         check_counts(self, num_prompts=1, output_len=1)
+        if self.template is not None and self.column:
+            raise ConfigError("dataset.template and dataset.column both say what the prompt is: set only one")
+        if self.template is not None and not ((names := template_fields(self.template)) and all(names)):
+            raise ConfigError(
+                "dataset.template must name fields in braces, such as {question}. {{ is a brace."
+            )
 
     def requests(self, context: DatasetContext) -> list[Request]:
-        prompts = list(itertools.islice(self._prompts(context), self.num_prompts))
-        if not prompts:
-            raise ConfigError(f"{self.path} holds no prompt")
-        if len(prompts) < (self.num_prompts or 0):
-            context.note(f"{self.path} holds only {len(prompts)} of the {self.num_prompts} prompts asked for")
-        return [Request(prompt, self.output_len) for prompt in prompts]
+        notes = RowNotes()
+        requests = list(itertools.islice(self._requests(context, notes), self.num_prompts))
+        if not requests:
+            raise ConfigError(f"{self.path} holds no prompt{' that fits' * (self.overflow == 'skip')}")
+        notes.tell(context)
+        if len(requests) < (self.num_prompts or 0):
+            context.note(
+                f"{self.path} holds only {len(requests)} of the {self.num_prompts} prompts asked for"
+            )
+        return requests
 
-    def _prompts(self, context: DatasetContext) -> Iterator[str | Chat]:
-        names = (self.column,) if self.column else FIELDS
-        skipped = 0
-        for row in read_rows(str(self.path), names, HINT, bare=None if self.column else "prompt"):
-            name = next((name for name in names if row.get(name) is not None), None)
-            if name is None:
-                if blank := [name for name in names if plain(name) in row.fields]:
-                    raise row.error(blank[0], "it is empty")
-                raise row.error(" or ".join(names), f"the row has only {', '.join(row.fields)}. {HINT}")
-            if (prompt := _prompt(row, name)) is not None:
-                yield prompt
-            elif (skipped := skipped + 1) == 1:
-                context.note(f"conversations with no question were left out; the first is on line {row.line}")
+    def _requests(self, context: DatasetContext, notes: RowNotes) -> Iterator[Request]:
+        names = template_fields(self.template) if self.template else [self.column] if self.column else FIELDS
+        bare = None if self.column or (self.template and names != ["prompt"] * len(names)) else "prompt"
+        for row in read_rows(str(self.path), names, HINT, bare=bare):
+            if question := read_question(row, self.column, self.template, notes):
+                request = Request(question.prompt, self._output_len(question, row, context, notes))
+                if fitting := self._fit(request, row, context, notes):
+                    yield fitting
 
+    def _output_len(self, question: Question, row: Row, context: DatasetContext, notes: RowNotes) -> int:
+        if isinstance(self.output_len, int):
+            return self.output_len
+        if self.output_len == "recorded":
+            if question.answer:
+                return max(1, len(context.tokenizer.encode(question.answer, add_special_tokens=False)))
+            notes.add(
+                row, f"no recorded answer, so the row's own length was asked for, or {USUAL_OUTPUT_LEN}"
+            )
+        return question.output_len() or USUAL_OUTPUT_LEN
 
-def _prompt(row: Row, name: str) -> str | Chat | None:
-    value = row.get(name)
-    if isinstance(value, str) and plain(name) in CONVERSATION_FIELDS and value.lstrip().startswith("["):
-        try:
-            value = json.loads(value)  # a list in a CSV cell
-        except ValueError as error:
-            raise row.error(name, f"it is not a JSON list: {error}") from error
-    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        return _up_to_last_answer([_message(row, name, message) for message in value])
-    return _text(row, name, value[0] if isinstance(value, list) else value)
-
-
-def _up_to_last_answer(messages: list[dict[str, str]]) -> Chat | None:
-    """A conversation that ends on a question still awaits its last answer, and is sent whole."""
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    return Chat(messages) if any(message["role"] == "user" for message in messages) else None
-
-
-def _message(row: Row, name: str, message: dict[str, Any]) -> dict[str, str]:
-    fields = {plain(key): value for key, value in message.items()}
-    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
-    if not isinstance(role, str) or content is None:
-        raise row.error(name, "each message needs `role` and `content`, or `from` and `value`")
-    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-        content = "\n".join(_text(row, name, part["text"]) for part in content)
-    if plain(role) not in ROLES:
-        raise row.error(name, f"a role must be one of {', '.join(ROLES)}, not {role!r}")
-    return {"role": ROLES[plain(role)], "content": _text(row, name, content)}
+    def _fit(self, request: Request, row: Row, context: DatasetContext, notes: RowNotes) -> Request | None:
+        excess = context.excess(request)
+        if excess is None and self.overflow != "error":
+            context.note(UNKNOWN_CONTEXT)
+        if not excess:
+            return request
+        if self.overflow == "skip":
+            notes.add(row, "left out, as too long for the model's context")
+            return None
+        if self.overflow == "truncate" and (cut := _cut(request, context)):
+            notes.add(row, "cut, as too long for the model's context")
+            return cut
+        raise ConfigError(
+            f"{row.path}, {row.place}: with an output of {request.output_len}, the prompt is {excess} "
+            "tokens too long for the model's context. Set dataset.overflow to skip or truncate, or lower "
+            "dataset.output_len."
+        )
 
 
-def _text(row: Row, name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise row.error(name, f"it must be text, not {json.dumps(value)[:60]}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise row.error(name, "it holds half of a surrogate pair, which is not valid Unicode") from error
-    return value
+def _cut(request: Request, context: DatasetContext) -> Request | None:
+    """Take the end off the longest text until all fits. None if nothing would be left of it."""
+
+    def shortened(text: str, excess: int) -> str:
+        ids = context.tokenizer.encode(text, add_special_tokens=False)
+        # A cut inside a character decodes to U+FFFD, which may be longer than what was taken.
+        return context.tokenizer.decode(ids[: max(len(ids) - excess, len(ids) // 2)]).rstrip("\ufffd")
+
+    while excess := context.excess(request):
+        prompt = request.prompt
+        if isinstance(prompt, Chat):
+            longest = max(prompt.messages, key=lambda message: len(message["content"] or ""))
+            text = shortened(longest["content"] or "", excess)
+            messages = [m | {"content": text} if m is longest else m for m in prompt.messages]
+            request = replace(request, prompt=replace(prompt, messages=messages))
+        else:
+            request = replace(request, prompt=(text := shortened(str(prompt), excess)))
+        if not text:
+            return None
+    return request

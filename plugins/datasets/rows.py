@@ -1,25 +1,13 @@
-"""Reads the rows of a text, CSV, JSON or JSON Lines file, gzipped or not, each with its line number."""
+"""A row of an input file, whose fields are found however their names are spelt."""
 
-import csv
-import gzip
-import io
-import itertools
 import json
 import re
-import zlib
-from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from inferlab import ConfigError
-
-SEPARATORS = ",;\t|"
-HEADER_WITHIN_LINES = 50
-TABLE_SUFFIXES = (".csv", ".tsv")
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 @dataclass(frozen=True)
@@ -28,29 +16,29 @@ class Row:
     line: int
     fields: dict[str, Any]  # by `plain` name
     separator: str | None = None  # of a CSV file
+    unit: str = "line"  # what `line` counts
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.line}"
 
     def get(self, name: str) -> Any:
-        """A field's value; None if it is missing or blank."""
-        value = self.fields.get(plain(name))
+        """A field's value; None if it is missing or blank. Dots lead into objects and lists."""
+        key = plain(name)
+        if key in self.fields or "." not in key:
+            value = self.fields.get(key)
+        else:
+            value = self.fields
+            for part in key.split("."):
+                value = _inside(value, part)
         return None if isinstance(value, str) and not value.strip() else value
 
+    def has(self, name: str) -> bool:
+        """Whether the field is there, if only blank."""
+        return plain(name) in self.fields or plain(name).partition(".")[0] in self.fields
+
     def error(self, field: str, reason: str) -> ConfigError:
-        return ConfigError(f"{self.path}, line {self.line}, field '{field}': {reason}")
-
-
-def read_rows(path: str, names: Collection[str], hint: str, *, bare: str | None = None) -> Iterator[Row]:
-    """The rows of a file whose header holds one of `names`; `hint` says what to do if it does not.
-
-    With `bare`, a line of plain text or a JSON string is a row too, with that one field.
-    """
-    text = _read_text(path)
-    suffix = Path(path.lower().removesuffix(".gz")).suffix
-    if suffix in JSON_SUFFIXES or (suffix not in TABLE_SUFFIXES and re.match(r'\s*(\[\s*)?\{\s*"', text)):
-        return _json_rows(path, text, bare)
-    if suffix in TABLE_SUFFIXES or bare is None:
-        return _table_rows(path, text, names, hint)
-    lines = enumerate(text.split("\n"), 1)
-    return (Row(path, number, {bare: line}) for number, line in lines if line.strip())
+        return ConfigError(f"{self.path}, {self.place}, field '{field}': {reason}")
 
 
 @lru_cache(maxsize=1024)  # every row asks for the same few
@@ -59,78 +47,14 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
-def _read_text(path: str) -> str:
-    opener: Any = gzip.open if path.lower().endswith(".gz") else open
-    try:
-        with opener(Path(path).expanduser(), "rt", encoding="utf-8-sig") as file:
-            text: str = file.read()
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8; if gzipped, name it *.gz.") from error
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise ConfigError(f"dataset.path: cannot read {path}: {cause}") from error
-    if "\0" in text:
-        raise ConfigError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
-    return text
+def by_plain_name(fields: dict[str, Any]) -> dict[str, Any]:
+    return {plain(name): value for name, value in fields.items()}
 
 
-def _json_rows(path: str, text: str, bare: str | None) -> Iterator[Row]:
-    """The values of one array, or values that simply follow each other, as in JSON Lines."""
-    decoder = json.JSONDecoder()
-    text = text.rstrip()
-    in_array = text.lstrip().startswith("[")
-    position = text.index("[") + 1 if in_array else 0
-    end = len(text) - (in_array and text.endswith("]"))
-    line, counted = 1, 0
-    while (position := BETWEEN_VALUES.match(text, position).end()) < end:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, position), position
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{path}, line {line}: this is not JSON: {error}") from error
-        if isinstance(value, str) and bare:
-            value = {bare: value}
-        if not isinstance(value, dict):
-            raise ConfigError(f"{path}, line {line}: a row must be a JSON object, not {str(value)[:40]}")
-        yield Row(path, line, {plain(name): field for name, field in value.items()})
-    if in_array and end == len(text):
-        raise ConfigError(f"{path}, line {line}: the file ends before its list does")
-
-
-def _table_rows(path: str, text: str, names: Collection[str], hint: str) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = io.StringIO(text)
-    header_line, separator, header = _find_header(path, lines, names, hint)
-    for name in names:
-        if header.count(plain(name)) > 1:
-            raise ConfigError(f"{path}, line {header_line}: two columns are named '{name}'. Rename one.")
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = header_line + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(f"it has more cells than the header; quote a value that holds {separator!r}")
-            repeats_header = (
-                len(cells) > 1 and plain(cells[0]) == header[0] and [*map(plain, cells)] == header
-            )
-            if any(cell.strip() for cell in cells) and not repeats_header:
-                yield Row(path, line, dict(zip(header, cells, strict=False)), separator)
-            line = header_line + reader.line_num + 1
-    except csv.Error as error:
-        raise ConfigError(f"{path}, line {line}: this is not a CSV row: {error}") from error
-
-
-def _find_header(
-    path: str, lines: Iterator[str], names: Collection[str], hint: str
-) -> tuple[int, str, list[str]]:
-    """Read past any title, to the first line with a wanted name: its number, separator and names."""
-    wanted = set(map(plain, names))
-    for number, line in enumerate(itertools.islice(lines, HEADER_WITHIN_LINES), 1):
-        for separator in SEPARATORS:
-            header = [
-                plain(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            ]
-            if wanted.intersection(header):
-                # With one column nothing separates, and a comma is part of the value.
-                return number, separator if len(header) > 1 else "\0", header
-    raise ConfigError(f"{path} has no header with a column named {' or '.join(names)}. {hint}")
+def _inside(value: Any, part: str) -> Any:
+    if isinstance(value, str):  # JSON in a CSV cell
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
+        return value[int(part)]
+    return by_plain_name(value).get(part) if isinstance(value, dict) else None

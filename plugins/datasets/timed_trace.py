@@ -4,16 +4,21 @@ import itertools
 import math
 import re
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from inferlab import ConfigError, DatasetContext, Request
-from inferlab.plugins.datasets.cells import read_count, read_times_s
+from inferlab.plugins.datasets.cells import read_count, read_times
+from inferlab.plugins.datasets.files import read_rows
 from inferlab.plugins.datasets.limits import check_counts
 from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
-from inferlab.plugins.datasets.rows import Row, plain, read_rows
+from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT, RowNotes
+from inferlab.plugins.datasets.rows import Row, plain
 
 HINT = "Set dataset.label_timestamp, label_input_length and label_output_length to the trace's own names."
+MILLISECOND = 0.001
+UNITS = {1e-9: "nanoseconds", 1e-6: "microseconds", MILLISECOND: "milliseconds", 1: "seconds", 60: "minutes"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +33,7 @@ class _Entry:
 
 @dataclass(frozen=True)
 class TimedTraceDataset:
-    """A trace in JSON Lines or CSV. Rows with the same hashes get the same tokens."""
+    """A trace in JSON Lines, CSV or Parquet. Rows with the same hashes get the same tokens."""
 
     path: str | None = None
     num_prompts: int | None = None  # the file's first rows; None: all
@@ -37,7 +42,7 @@ class TimedTraceDataset:
     label_output_length: str = "output_length"
     label_hash_ids: str | None = "hash_ids"
     chunk_hash_size: int = 512  # tokens that one hash stands for
-    sec_multiplier: float = 0.001  # seconds per unit of a numeric timestamp
+    sec_multiplier: float = MILLISECOND  # seconds per unit of a numeric timestamp
     overflow: Literal["error", "skip", "truncate"] = "error"
     output_len: int | None = None  # replaces every row's
     length_scale: float = 1.0
@@ -54,29 +59,52 @@ class TimedTraceDataset:
             raise ConfigError(f"dataset.length_scale must be above 0 and at most 1, not {self.length_scale}")
 
     def requests(self, context: DatasetContext) -> list[Request]:
-        rows = read_rows(str(self.path), [self.label_input_length], HINT)
-        entries = [self._entry(row) for row in itertools.islice(rows, self.num_prompts)]
+        notes = RowNotes()
+        entries = list(itertools.islice(self._entries(notes), self.num_prompts))
         if not entries:
-            raise ConfigError(f"{self.path} holds no row")
+            raise ConfigError(f"{self.path} holds no row with tokens")
+        notes.tell(context)
         if len(entries) < (self.num_prompts or 0):
             context.note(f"{self.path} holds only {len(entries)} of the {self.num_prompts} rows asked for")
         entries = self._fit(entries, context)
-        times_s = read_times_s([entry.time for entry in entries], self.label_timestamp, self.sec_multiplier)
-        times_s = [time_s * self.time_scale for time_s in times_s]
+        times_s = self._times_s(entries, context)
         source = TokenSource.of(context)
         return [
             Request(self._prompt(entry, index, source), entry.output_len, time_s, prefers_ignore_eos=True)
             for index, (entry, time_s) in enumerate(zip(entries, times_s, strict=True))
         ]
 
-    def _entry(self, row: Row) -> _Entry:
-        for label in (self.label_timestamp, self.label_input_length):
-            if plain(label) not in row.fields:
-                raise row.error(label, f"the row has only {', '.join(row.fields)}. {HINT}")
-        input_len = read_count(row, self.label_input_length)
-        output_len = self.output_len or self._scaled(read_count(row, self.label_output_length))
-        time = replace(row, fields={plain(self.label_timestamp): row.get(self.label_timestamp)})
-        return _Entry(time, self._scaled(input_len), output_len, self._hashes(row, input_len))
+    def _entries(self, notes: RowNotes) -> Iterator[_Entry]:
+        for row in read_rows(str(self.path), [self.label_input_length], HINT):
+            for label in (self.label_timestamp, self.label_input_length):
+                if not row.has(label):
+                    raise row.error(label, f"the row has only {', '.join(row.fields)}. {HINT}")
+            input_len = read_count(row, self.label_input_length, least=0)
+            output_len = self.output_len or read_count(row, self.label_output_length, least=0)
+            if not (input_len and output_len):
+                notes.add(row, "left out, as a request with 0 tokens is one that failed")
+                continue
+            time = replace(row, fields={plain(self.label_timestamp): row.get(self.label_timestamp)})
+            output_len = self.output_len or self._scaled(output_len)
+            yield _Entry(time, self._scaled(input_len), output_len, self._hashes(row, input_len))
+
+    def _times_s(self, entries: list[_Entry], context: DatasetContext) -> list[float]:
+        """From the earliest row. A wrong unit gives a load that looks right, so the span is always shown."""
+        times, are_dates = read_times([entry.time for entry in entries], self.label_timestamp)
+        earliest, unit_s = min(times), 1 if are_dates else self.sec_multiplier
+        span = max(times) - earliest
+        unit = "dates" if are_dates else UNITS.get(unit_s, f"units of {unit_s:g} s")
+        scaled = f", or {span * unit_s * self.time_scale:,.6g} s as scaled" if self.time_scale != 1 else ""
+        context.announce(
+            f"The trace's {len(times):,} rows span {span * unit_s:,.6g} s{scaled}. Its times are read as "
+            f"{unit}."
+        )
+        if unit_s == MILLISECOND and any(time % 1 for time in times):
+            context.note(
+                f"times with a fraction were read as milliseconds, so the trace spans {span * unit_s:,.6g} "
+                "s. If they are seconds, set dataset.sec_multiplier=1"
+            )
+        return [(time - earliest) * unit_s * self.time_scale for time in times]
 
     def _hashes(self, row: Row, input_len: int) -> "array[int]":
         label = self.label_hash_ids
@@ -96,6 +124,8 @@ class TimedTraceDataset:
         return array("Q", map(_key, hashes))
 
     def _fit(self, entries: list[_Entry], context: DatasetContext) -> list[_Entry]:
+        if context.context_len is None and self.overflow != "error":
+            context.note(UNKNOWN_CONTEXT)
         limit = context.context_len or math.inf
         long = [entry for entry in entries if entry.input_len + entry.output_len > limit]
         if not long:

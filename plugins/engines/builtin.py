@@ -13,7 +13,7 @@ import inferlab.engine
 from inferlab import ConfigError, Handle, Launch
 from inferlab.engine import EngineOptions, SetupError
 from inferlab.plugins.engines import child
-from inferlab.plugins.engines.routes import FACTS
+from inferlab.plugins.engines.attaching import FACTS
 
 SERVE_PORT = 8000
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -85,7 +85,7 @@ class OwnServer:
                 reset_cache=reset_cache,
                 engine=llm,
                 pid=os.getpid(),
-                facts={name: getattr(llm.setup, name) for name in FACTS},
+                facts={name: str(getattr(llm.setup, name)) for name in FACTS},
                 notes=llm.setup.notes,
             )
 

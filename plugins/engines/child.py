@@ -11,7 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from inferlab import ConfigError, EngineError, Handle, Launch
-from inferlab.plugins.engines.routes import attach, is_ready
+from inferlab.plugins.engines.attaching import attach
+from inferlab.plugins.engines.routes import is_ready
 
 WATCHDOG = Path(__file__).with_name("watchdog.py")
 LOG_TAIL_LINES = 8
@@ -52,7 +53,7 @@ def serve(
             if time.monotonic() > deadline:
                 raise EngineError(f"{argv[0]} did not answer at {url} in {timeout_s:g} s. See engine.log.")
             time.sleep(0.05)
-        yield replace(attach(url, launch, api_key, any_name=True), pid=process.pid)
+        yield replace(attach(url, launch, api_key, started_here=True), pid=process.pid)
 
 
 def free_port() -> int:

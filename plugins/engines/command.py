@@ -1,9 +1,11 @@
 """A server that the run starts from an argument list."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from inferlab import ConfigError, Handle, Launch
+from inferlab.plugins.engines.attaching import ForeignServer
 from inferlab.plugins.engines.child import free_port, serve
 from inferlab.plugins.engines.remote import read_api_key
 
@@ -11,7 +13,7 @@ Value = str | bool | int | float
 
 
 @dataclass(frozen=True)
-class CommandEngine:
+class CommandEngine(ForeignServer):
     """Any OpenAI-compatible server. `{port}` and `{model}` are filled in wherever they stand."""
 
     argv: list[Value] = field(default_factory=list)
@@ -22,6 +24,7 @@ class CommandEngine:
     startup_timeout_s: float = 1800.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.argv or not any(
             "{port}" in text for text in (*self._arguments(), *map(str, self.env.values()))
         ):
@@ -33,7 +36,8 @@ class CommandEngine:
             raise ConfigError(f"engine.startup_timeout_s must be positive, not {self.startup_timeout_s}")
         read_api_key(self.api_key_env)
 
-    def start(self, launch: Launch) -> AbstractContextManager[Handle]:
+    @contextmanager
+    def start(self, launch: Launch) -> Iterator[Handle]:
         if launch.in_process:
             raise ConfigError("engine=command cannot run in this process. Use client=completions or chat.")
         port = free_port()
@@ -41,14 +45,15 @@ class CommandEngine:
         def filled(value: Value) -> str:
             return str(value).replace("{port}", str(port)).replace("{model}", launch.model)
 
-        return serve(
+        with serve(
             [filled(argument) for argument in self._arguments()],
             f"http://127.0.0.1:{port}",
             launch,
             env={name: filled(value) for name, value in self.env.items()},
             api_key=read_api_key(self.api_key_env),
             timeout_s=self.startup_timeout_s,
-        )
+        ) as handle:
+            yield self._with_options(handle)
 
     def _arguments(self) -> list[str]:
         arguments = [str(argument) for argument in self.argv]

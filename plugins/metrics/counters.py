@@ -1,11 +1,14 @@
 """Reads an engine's Prometheus counters before and after the load."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from inferlab import EngineError, Handle
 from inferlab.plugins.engines.routes import call
+
+PREFIX = re.compile(r"^(.*:|sglang_|vllm_)")  # a router may write the colon as an underscore
 
 
 @contextmanager
@@ -27,7 +30,7 @@ def _counters(handle: Handle) -> dict[str, float] | None:
         for family in text_string_to_metric_families(_page(handle)):
             for sample in family.samples:
                 if sample.name.endswith("_total"):
-                    totals[sample.name.rpartition(":")[2].removesuffix("_total")] += sample.value
+                    totals[PREFIX.sub("", sample.name).removesuffix("_total")] += sample.value
     except (EngineError, ValueError):
         return None
     return totals
@@ -36,5 +39,5 @@ def _counters(handle: Handle) -> dict[str, float] | None:
 def _page(handle: Handle) -> str:
     if handle.url is None:
         return str(handle.engine.metrics()) if hasattr(handle.engine, "metrics") else ""
-    status, body = call(handle.url, "GET", "/metrics", handle.headers)
+    status, body = call("GET", f"{handle.url}/metrics", handle.headers)
     return body.decode() if status == 200 else ""

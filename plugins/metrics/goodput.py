@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from inferlab import ConfigError, Record, Run
-from inferlab.plugins.metrics.latency import e2el_s, tpots_s, ttft_s, wait_s
+from inferlab.plugins.metrics.latency import e2el_s, lacks_tpot, tpots_s, ttft_s, wait_s
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,13 @@ class Goodput:
                 raise ConfigError(f"metric.goodput.{name} must be a positive number, not {limit}")
 
     def measure(self, run: Run) -> dict[str, float]:
+        if self.tpot_ms and any(map(lacks_tpot, run.completed)):
+            run.note("goodput is left out, as the tokens of some answers could not be counted for their tpot")
+            return {}
         if (self.ttft_ms or self.tpot_ms) and any(ttft_s(record) is None for record in run.completed):
+            if run.options.streamed and any(_was_buffered(record) for record in run.completed):
+                run.note("goodput is left out, as the ttft and tpot of some streams are not known")
+                return {}
             run.note(
                 "for answers that were not streamed, goodput held e2el to the ttft limit and had no tpot"
             )
@@ -41,3 +47,7 @@ class Goodput:
             (wait_s(record) + e2el_s(record), self.e2el_ms),
         ]
         return all(seconds * 1000 <= (limit_ms or math.inf) for seconds, limit_ms in taken_s)
+
+
+def _was_buffered(record: Record) -> bool:
+    return record.first_token_s is None and any(choice.text for choice in record.choices)

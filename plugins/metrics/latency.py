@@ -11,7 +11,7 @@ from inferlab import ConfigError, Record, Run
 
 @dataclass(frozen=True)
 class Latency:
-    """The mean, median, spread and percentiles of ttft, itl, tpot, e2el and waiting."""
+    """The mean, median, spread and percentiles of ttft, ttfo, itl, tpot, e2el and waiting."""
 
     headline: ClassVar[tuple[str, ...]] = ("mean_e2el_ms", "mean_ttft_ms", "mean_tpot_ms")
 
@@ -26,10 +26,18 @@ class Latency:
         seconds = {
             "e2el": [e2el_s(record) for record in records],
             "ttft": [ttft for record in records if (ttft := ttft_s(record)) is not None],
+            "ttfo": [ttfo for record in records if (ttfo := ttfo_s(record)) is not None],
             "tpot": [tpot for record in records for tpot in tpots_s(record)],
             "itl": [gap for r in records for c in r.choices for gap in np.diff(c.chunk_times_s).tolist()],
             "wait": [wait_s(record) for record in records],
         }
+        if any(map(lacks_tpot, records)):  # those that could be counted are the full ones, and no fair sample
+            seconds["tpot"] = []
+        if unanswered := len(seconds["ttft"]) - len(seconds["ttfo"]):
+            run.note(
+                f"{unanswered} of {len(records)} requests ended while reasoning, and have no ttfo. "
+                "Raise dataset.output_len"
+            )
         numbers: dict[str, float] = {}
         for name, samples in seconds.items():
             if samples:
@@ -49,19 +57,35 @@ def ttft_s(record: Record) -> float | None:
     return None if first is None else first - record.sent_s
 
 
+def ttfo_s(record: Record) -> float | None:
+    """The time to the first token of the answer proper, after any reasoning."""
+    firsts_s = (time_s for c in record.choices for time_s in c.chunk_times_s[c.reasoning_chunks :][:1])
+    return min((first_s - record.sent_s for first_s in firsts_s), default=None)
+
+
 def e2el_s(record: Record) -> float:
     last_tokens_s = (choice.chunk_times_s[-1] for choice in record.choices if choice.chunk_times_s)
     return max(last_tokens_s, default=record.finished_s) - record.sent_s
 
 
+def lacks_tpot(record: Record) -> bool:
+    """Whether its tokens were streamed, and could not be counted."""
+    return record.output_tokens is None and any(len(choice.chunk_times_s) > 1 for choice in record.choices)
+
+
 def tpots_s(record: Record) -> Iterator[float]:
-    """The time per output token of each streamed choice that has more than one."""
-    chunks = sum(len(choice.chunk_times_s) for choice in record.choices)
+    """The time per streamed token, of each choice that came in more than one chunk."""
+    # Where the reasoning was hidden, a summary of it may still have come.
+    hidden = record.hidden_tokens
+    streams = [choice.chunk_times_s[choice.reasoning_chunks if hidden else 0 :] for choice in record.choices]
     all_full = all(choice.finish_reason == "length" for choice in record.choices)
-    for choice in record.choices:
-        if times_s := choice.chunk_times_s:
+    shown, chunks = (record.output_tokens or 0) - hidden, sum(map(len, streams))
+    for choice, times_s in zip(record.choices, streams, strict=True):
+        if len(times_s) > 1:
             # Usage counts all choices together. Unless ids tell, share it out as well as can be known.
             share = 1 / len(record.choices) if all_full else len(times_s) / chunks
-            tokens = len(choice.token_ids) or round((record.output_tokens or 0) * share)
+            tokens = len(choice.token_ids) or round(shown * share)
+            # An end token that is counted and not sent came after the last chunk.
+            tokens -= choice.finish_reason == "stop" and tokens == len(times_s) + 1
             if tokens > 1:
                 yield (times_s[-1] - times_s[0]) / (tokens - 1)

@@ -26,6 +26,7 @@ class Resources:
     """CPU and memory of the engine and the client, and the engine's GPU use, memory and energy."""
 
     headline: ClassVar[tuple[str, ...]] = ("engine_cpu_cores", "engine_memory_mb", "gpu_busy_share")
+    samples: ClassVar[bool] = True
 
     @contextmanager
     def watch(self, handle: Handle) -> Iterator[tuple["_Sampler", dict[str, float]]]:

@@ -13,7 +13,7 @@ FIGURES = {
     "server_output_tokens": ("generation_tokens", "tokens_predicted"),
     "server_cache_queries": ("prefix_cache_queries",),
     "server_cache_hits": ("prefix_cache_hits", "cached_tokens"),
-    "server_preemptions": ("num_preemptions",),
+    "server_preemptions": ("num_preemptions", "num_retracted_requests"),
     "server_steps": ("steps",),
     "server_model_s": ("model_seconds",),
     "server_detokenize_s": ("detokenize_seconds",),
@@ -25,6 +25,7 @@ class Server:
     """How much the server's Prometheus counters grew during the load."""
 
     headline: ClassVar[tuple[str, ...]] = ("server_cache_hit_share", "server_preemptions")
+    samples: ClassVar[bool] = True
 
     def watch(self, handle: Handle) -> AbstractContextManager[dict[str, float]]:
         return growth(handle)
@@ -36,8 +37,10 @@ class Server:
         }
         if not numbers:
             run.note("the server gives no known counters at /metrics, so there are no server figures")
-        if numbers.get("server_cache_queries"):
-            numbers["server_cache_hit_share"] = (
-                numbers.get("server_cache_hits", 0) / numbers["server_cache_queries"]
-            )
+        if run.handle.facts.get("server") == "sglang" and numbers:
+            numbers.setdefault("server_cache_hits", 0)  # it lists no counter before the first hit
+        # SGLang looks up every prompt token, and has no counter of its own for that.
+        queries = numbers.get("server_cache_queries", grown.get("prompt_tokens"))
+        if queries and "server_cache_hits" in numbers:
+            numbers["server_cache_hit_share"] = numbers["server_cache_hits"] / queries
         return numbers

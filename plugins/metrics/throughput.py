@@ -17,16 +17,25 @@ class Throughput:
         numbers = {
             "completed": len(completed),
             "failed": len(run.records) - len(completed),
+            "error_share": 1 - len(completed) / len(run.records),
+            "retries": sum(record.retries for record in run.records),
             "duration": duration_s,
             "request_throughput": len(completed) / duration_s,
         }
-        if any(None in (record.prompt_tokens, record.output_tokens) for record in completed):
-            return numbers
-        input_tokens = sum(record.prompt_tokens or 0 for record in completed)
-        output_tokens = sum(record.output_tokens or 0 for record in completed)
-        return numbers | {
-            "total_input_tokens": input_tokens,
-            "total_output_tokens": output_tokens,
-            "output_throughput": output_tokens / duration_s,
-            "total_token_throughput": (input_tokens + output_tokens) / duration_s,
+        if reasoning := [r.reasoning_tokens for r in completed if r.reasoning_tokens is not None]:
+            numbers["reasoning_tokens"] = sum(reasoning)
+        totals = {
+            "input": _total([record.prompt_tokens for record in completed]),
+            "output": _total([record.output_tokens for record in completed]),
         }
+        numbers |= {f"total_{side}_tokens": total for side, total in totals.items() if total is not None}
+        if totals["output"] is not None:
+            numbers["output_throughput"] = totals["output"] / duration_s
+        if (both := _total(list(totals.values()))) is not None:
+            numbers["total_token_throughput"] = both / duration_s
+        return numbers
+
+
+def _total(counts: list[int | None]) -> int | None:
+    """None if any is unknown."""
+    return None if None in counts else sum(filter(None, counts))

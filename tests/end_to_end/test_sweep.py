@@ -150,7 +150,8 @@ def test_the_capacity_search_stays_near_what_a_server_of_fifty_a_second_can_do(r
     Path("prompts.txt").write_text("".join(f"prompt {n}\n" for n in range(200)))
     load = ["dataset.num_prompts=200", "load.duration_s=0.6", "load.burstiness=1000"]
     search = ["capacity.min_rate=5", "capacity.max_rate=320", "capacity.tolerance=0.7"]
-    assert run(["+experiment=capacity", *remote, *load, *search, "capacity.limits.p90_ttft_ms=200"]) == 0
+    limits = ["capacity.limits.p90_ttft_ms=200", "capacity.limits.p90_tpot_ms=null"]
+    assert run(["+experiment=capacity", *remote, *load, *search, *limits]) == 0
     frame = inferlab.load_results("out")
     within = frame[(frame["p90_ttft_ms"] <= 200) & (frame["verdict"] == "valid")]["load.rate"]
     assert within.max() < 100
@@ -177,3 +178,29 @@ def test_what_a_command_does_not_need_may_be_missing(remote, extra, absent):
     done = subprocess.run([sys.executable, "-c", code, *remote, *extra], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "warning" not in done.stderr
+
+
+def test_a_point_is_known_by_its_files_contents_and_not_its_name(remote):
+    def digest(name, text):
+        Path(name).write_text(text)
+        assert run([*remote, f"dataset.path={name}"]) == 0
+        return read_results("out")[0]["environment"]["dataset_digest"]
+
+    assert digest("a.txt", "one") == digest("b.txt", "one") != digest("a.txt", "two")
+
+
+def test_the_capacity_search_calls_no_growing_queue_a_pass(small, capsys):
+    free_s = 0.0
+
+    def one_at_a_time():
+        nonlocal free_s
+        free_s = max(free_s, time.perf_counter()) + 1 / 10
+        return free_s - time.perf_counter()
+
+    Path("prompts.txt").write_text("".join(f"prompt {n}\n" for n in range(100)))
+    search = ["capacity.min_rate=4", "capacity.max_rate=64", "capacity.limits.p95_ttft_ms=60000"]
+    with ScriptedServer(one_at_a_time, virtual_time=True) as server:
+        assert run([*small, "engine=remote", f"engine.url={server.url}", *search]) == 0
+    found = re.search(r"Capacity: (\S+) requests/s \((\S+) served.*queue grew", capsys.readouterr().out)
+    assert 8 < float(found[2]) <= 10
+    assert float(found[1]) < 13  # the arrivals drawn for 100 requests are a seventh slower than their rate

@@ -132,11 +132,27 @@ def test_the_gate_fails_if_only_b_is_invalid(tmp_path):
     assert main(["compare", a, b, "--fail-if-worse", "5"]) == 1
 
 
-@pytest.mark.parametrize("content", ["{", json.dumps({"format": 2})])
-def test_a_damaged_folder_gets_a_message(tmp_path, capsys, content):
+def test_a_folder_that_is_absent_or_from_a_later_release_gets_a_message(tmp_path, capsys):
     a = sweep(tmp_path / "a", {4: 100})
     assert main(["compare", a, str(tmp_path / "absent")]) == 2
     assert "no sweep's folder" in capsys.readouterr().err
-    (tmp_path / "a/p0/2/result.json").write_text(content)
+    (tmp_path / "a/p0/2/result.json").write_text(json.dumps({"format": 2}))
     assert main(["report", a]) == 2
     assert "p0/2/result.json is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("after", "status"), [([500, 501, 499], 1), ([0, 0, 0], 0), ([0, 1, 0], 0)])
+def test_the_gate_sees_a_rise_from_zero(tmp_path, after, status):
+    a, b = (
+        write_sweep(tmp_path / name, [({}, {"mean_wait_ms": ms})])
+        for name, ms in zip("ab", ([0] * 3, after), strict=True)
+    )
+    assert main(["compare", str(a), str(b), "--metric", "mean_wait_ms", "--fail-if-worse", "5"]) == status
+
+
+def test_a_row_that_is_no_request_is_named_and_stops_nothing(tmp_path, capsys):
+    a = sweep(tmp_path / "a", {4: 100})
+    (tmp_path / "a/p0/0/requests.jsonl").write_text("{}\n")
+    for command in (["report", a], ["compare", a, a]):
+        assert main(command) == 0
+        assert "requests.jsonl is damaged (line 1 is no request)" in capsys.readouterr().out

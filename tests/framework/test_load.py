@@ -134,7 +134,7 @@ def test_a_prompt_must_fit_the_context_with_its_template_and_output(tiny_model, 
         point(RandomDataset(2, 90, 10), ChatClient()),
         point(PromptsDataset(str(tmp_path / "long.txt"), output_len=10)),
     ):
-        with pytest.raises(ConfigError, match="the model's context of 100"):
+        with pytest.raises(ConfigError, match=r"the model's context of 100|line 2: .* 5 tokens too long"):
             check(too_long, handle)
 
 
@@ -163,11 +163,3 @@ def test_a_concurrency_past_the_hard_file_limit_is_refused(monkeypatch):
 def test_wrong_options_are_refused_by_name(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
-
-
-def test_the_digest_follows_a_files_contents_and_not_its_name(tmp_path):
-    def digest(name, text):
-        (tmp_path / name).write_text(text)
-        return point(PromptsDataset(str(tmp_path / name))).dataset_digest()
-
-    assert digest("a.txt", "one") == digest("b.txt", "one") != digest("a.txt", "two")

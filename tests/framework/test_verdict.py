@@ -1,11 +1,15 @@
+import re
+
 import pytest
 from aiohttp import web
 from transformers import AutoTokenizer
 
 from inferlab.plugins import ChatClient, CompletionsClient, Latency, PromptsDataset, RandomDataset
+from inferlab.verdict.findings import INVALID, WARNINGS
 from support.measuring import Ids, notes, reasons, run
 from support.models import SMOLLM
 from support.scripted_server import ScriptedServer, usage
+from support.sweeps import ROOT
 
 OURS = {"extensions": ["truncation_strategy", "detokenize", "detokenize_candidates"]}
 
@@ -25,7 +29,7 @@ def prompts(tmp_path):
 
 
 def test_a_faithful_server_gets_a_clean_verdict():
-    with ScriptedServer(ttft_s=2.0) as server:  # so slow that a busy machine's delays are small beside it
+    with ScriptedServer(ttft_s=0.1, virtual_time=True) as server:
         verdict = run(server, Ids(10), metrics={"latency": Latency([90])}, concurrency=10).verdict
     assert (verdict.valid, verdict.reasons, verdict.notes) == (True, [], [])
 
@@ -53,7 +57,7 @@ def test_plainly_decoded_prompts_drift(client):
         ({"ignore_eos": True}, {"counts": usage(8, 3)}, set()),
         ({"ignore_eos": True}, {"counts": usage(8, 2)}, {"short_output"}),
         ({}, {"counts": usage(8, 2)}, set()),
-        ({}, {"counts": usage(8, 4)}, {"ignored_setting"}),
+        ({}, {"texts": ["a b c d"], "counts": usage(8, 4)}, {"ignored_setting"}),
         ({}, {"counts": usage(9, 3)}, {"prompt_drift"}),
         ({"beam_width": 2, "ignore_eos": True}, {"texts": "ab", "counts": usage(8, 6)}, set()),
         ({"beam_width": 2, "ignore_eos": True}, {"texts": "ab", "counts": usage(8, 3)}, {"short_output"}),
@@ -92,7 +96,7 @@ def test_real_prompts_left_in_a_cache_contaminate_the_next_run(prompts, tiny_mod
         first, second = (run(server, prompts, ChatClient(), tokenizer=tiny_model) for _ in range(2))
     assert reasons(first) == set()
     assert reasons(second) == {"cache_contamination"}
-    assert "could not be emptied" in notes(second)
+    assert "its cache held earlier traffic" in second.verdict.reasons[-1].message
 
 
 def test_a_prefix_that_prompts_share_is_no_contamination(tiny_model):
@@ -137,9 +141,16 @@ def test_without_usage_the_tokenizer_counts_and_a_note_says_so(tiny_model):
 
 
 def test_a_percentile_of_too_few_requests_gets_a_note():
-    with ScriptedServer() as server:
+    with ScriptedServer(virtual_time=True) as server:
         assert (
             notes(run(server, Ids(99)))
             == "few_samples: 99 requests are too few for a percentile: p99 needs 100"
         )
         assert notes(run(server, Ids(100))) == ""
+
+
+def test_the_docs_explain_every_code():
+    sources = [*(ROOT / "framework").rglob("*.py")]
+    used = {code for file in sources for code in re.findall(r'Finding\(\s*"(\w+)"', file.read_text())}
+    explained = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/verdict.md").read_text(), re.MULTILINE))
+    assert explained == {*used, *INVALID, *WARNINGS}

@@ -19,18 +19,9 @@ from transformers import AutoTokenizer
 from inferlab.plugins import ChatClient, CompletionsClient, Goodput, RandomDataset
 from support.measuring import Ids, reasons, run
 from support.models import SMOLLM
-from support.scripted_server import ScriptedServer, event, stream, usage
+from support.scripted_server import DONE, ScriptedServer, delta, event, stream, text, usage
 
-DONE = b"data: [DONE]\n\n"
 PAUSE_S = 0.3
-
-
-def text(piece, finish_reason=None):
-    return event({"choices": [{"index": 0, "text": piece, "finish_reason": finish_reason}]})
-
-
-def delta(**fields):
-    return event({"choices": [{"index": 0, "delta": fields}]})
 
 
 def ending(output_tokens=3):
@@ -38,7 +29,7 @@ def ending(output_tokens=3):
 
 
 def answered_with(*pieces, dataset=None):
-    with ScriptedServer(script=lambda request, body: stream(request, *pieces)) as server:
+    with ScriptedServer(script=lambda request, body: stream(request, *pieces), virtual_time=True) as server:
         return run(server, dataset)
 
 
@@ -64,7 +55,7 @@ def test_a_chunk_with_only_the_role_is_not_the_first_token():
     ],
 )
 def test_reasoning_tool_calls_and_ids_are_tokens(first):
-    measured = answered_with(first, PAUSE_S, delta(content="a"), ending())
+    measured = answered_with(first, PAUSE_S, delta(content="a"), ending(2))
     assert output(measured)[1] == 2
     assert measured.metrics["mean_itl_ms"] > PAUSE_S * 1000 / 2
 
@@ -95,7 +86,7 @@ def test_the_whole_event_stream_standard_is_followed(line_end):
         b"\n", line_end
     )
     cut = events.index(line_end) + 1  # between CR and LF
-    assert output(answered_with(events[:cut], events[cut:])) == ("abc", 3)
+    assert output(answered_with(events[:cut], events[cut:100], PAUSE_S, events[100:])) == ("abc", 3)
 
 
 def test_a_line_of_several_megabytes_is_read():

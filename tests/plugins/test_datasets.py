@@ -2,16 +2,15 @@ import gzip
 import json
 import math
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
-import yaml
 
 from inferlab import Chat, ConfigError, DatasetContext, Tokenizer
 from inferlab.plugins import PromptsDataset, RandomDataset, TimedTraceDataset
 from support.models import SHARED_DATA, SMOLLM, SPECIAL_TOKENS
+from support.sweeps import trace_preset
 
 needs_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the public traces are not here")
 HEADER = "timestamp,input_length,output_length\n"
@@ -30,12 +29,6 @@ def write(tmp_path):
         return str(tmp_path / name)
 
     return write
-
-
-def preset(name, path):
-    options = yaml.safe_load((Path(__file__).parents[2] / "conf" / "dataset" / f"{name}.yaml").read_text())
-    del options["defaults"]
-    return TimedTraceDataset(str(path), **options)
 
 
 def trace(*rows):
@@ -213,8 +206,8 @@ def test_rows_share_as_many_tokens_as_their_hashes_say(write, scale, lengths, sh
 
 
 def test_hashes_in_a_csv_cell_mean_the_same_as_in_json(write, context):
-    as_json = preset("bailian", write("t.jsonl", trace((1, 20, 1, [5, 6]), (3, 5, 1))))
-    as_csv = preset("bailian", write("t.csv", HEADER.strip() + ',hash_ids\n1,20,1,"[5, 6]"\n3,5,1,'))
+    as_json = trace_preset("bailian", write("t.jsonl", trace((1, 20, 1, [5, 6]), (3, 5, 1))))
+    as_csv = trace_preset("bailian", write("t.csv", HEADER.strip() + ',hash_ids\n1,20,1,"[5, 6]"\n3,5,1,'))
     first, second = ([(r.arrival_s, list(r.prompt)) for r in d.requests(context)] for d in (as_json, as_csv))
     assert first == second
     assert first[1][0] == 2
@@ -234,10 +227,10 @@ def test_rows_too_long_are_refused_skipped_or_cut(write, tiny_model):
 
 @needs_data
 def test_the_public_files_give_their_published_totals(context):
-    mooncake = preset("mooncake", SHARED_DATA / "mooncake_conversation_trace.jsonl").requests(context)
+    mooncake = trace_preset("mooncake", SHARED_DATA / "mooncake_conversation_trace.jsonl").requests(context)
     assert sum(len(request.prompt) for request in mooncake) == 144_793_823
     assert mooncake[-1].arrival_s == pytest.approx(3536.999)
-    azure = preset("azure", SHARED_DATA / "azure_code_trace.csv").requests(context)
+    azure = trace_preset("azure", SHARED_DATA / "azure_code_trace.csv").requests(context)
     assert np.sum([(len(r.prompt), r.output_len) for r in azure], axis=0).tolist() == [18_059_974, 245_896]
     assert len(PromptsDataset(str(SHARED_DATA / "mt_bench_questions.jsonl")).requests(context)) == 80
     assert len(PromptsDataset(str(SHARED_DATA / "sharegpt_sample.json")).requests(context)) == 500

@@ -48,6 +48,8 @@ def test_throughput_is_per_second_from_the_first_send_to_the_last_answer():
     assert Throughput().measure(RUN) == {
         "completed": 2,
         "failed": 1,
+        "error_share": pytest.approx(1 / 3),
+        "retries": 0,
         "duration": 4,
         "total_input_tokens": 30,
         "total_output_tokens": 5,

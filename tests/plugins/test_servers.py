@@ -44,8 +44,9 @@ def argv(tmp_path):
     return [sys.executable, str(tmp_path / "server.py"), "{port}"]
 
 
-def attach(url, model=DEFAULT_MODEL, **options):
-    with RemoteEngine(url, **options).start(Launch(model, None)) as handle:
+def attach(url, model=None, **options):
+    launch = Launch(model or DEFAULT_MODEL, None, model_is_set=model is not None)
+    with RemoteEngine(url, **options).start(launch) as handle:
         return handle
 
 

@@ -19,6 +19,7 @@ from mlflow import MlflowClient
 
 import inferlab
 from inferlab.cli import main, run
+from inferlab.sweep.identity import LATER_KEYS
 from support.surface import points, surface
 from support.sweeps import install, mlflow_runs
 
@@ -110,3 +111,21 @@ def test_its_mlflow_runs_are_found_again_and_keep_their_data(stored):
         found = client.get_run(run_id).data
         assert data["params"].items() <= found.params.items()
         assert data["metrics"].items() <= found.metrics.items()
+
+
+def test_keys_added_since_the_first_release_stay_out_of_digests():
+    """Or its sweeps would be measured again, whichever plugins they use."""
+
+    def options(lines):
+        pairs = [line.split()[1:3] for line in lines if line.startswith("option ")]
+        return {(plugin, option.partition("=")[0]) for plugin, option in pairs}
+
+    then = options((Path(__file__).parent / "0.1.0/surface.txt").read_text().splitlines())
+    added = {pair for pair in options(surface()) - then if pair[0] in dict(then)}
+    later = {
+        (f"{key.partition('.')[0]}={name}", key)
+        for names in LATER_KEYS
+        for key in LATER_KEYS[names]
+        for name in names
+    }
+    assert added == later

@@ -7,6 +7,7 @@ from inferlab.measurement import check, measure
 from inferlab.options import LoadOptions
 from inferlab.plugins import CompletionsClient, Latency, RemoteEngine, Throughput
 from inferlab.point import Point
+from inferlab.verdict.findings import WARNINGS
 
 
 @dataclass(frozen=True)
@@ -24,26 +25,56 @@ class Ids:
             yield Request(prompt, self.output_len, self.times_s[index] if self.times_s else None)
 
 
+@dataclass(frozen=True)
+class Words:
+    """Texts that share nothing, and are the same each time, as a file's are."""
+
+    count: int = 1
+    output_len: int = 3
+
+    def requests(self, context):
+        return [Request(f"{index} " * 40, self.output_len) for index in range(self.count)]
+
+
 def run(
-    server, dataset=None, client=None, *, metrics=None, request=None, tokenizer=None, engine=None, **load
+    server,
+    dataset=None,
+    client=None,
+    *,
+    metrics=None,
+    request=None,
+    model=None,
+    tokenizer=None,
+    engine=None,
+    log_path=None,
+    sent_before=None,
+    **load,
 ):
     point = Point(
         dataset or Ids(),
         client or CompletionsClient(),
         engine or RemoteEngine(server.url),
         {"latency": Latency(), "throughput": Throughput(), **(metrics or {})},
+        model=model,
         tokenizer=tokenizer,
         request=RequestOptions(**request or {}),
-        load=LoadOptions(**{"warmups": 0, "timeout_s": 30, **load}),
+        load=LoadOptions(**{"warmups": 0, "timeout_s": 300, **load}),
     )
     check(point)
-    with point.engine.start(point.launch(None)) as handle:
-        return measure(point, handle)
+    with point.engine.start(point.launch(log_path)) as handle:
+        return measure(point, handle, sent_before=sent_before)
 
 
 def reasons(measurement):
     """The verdict's codes, but for client_lag, which a busy test machine can raise at any time."""
     return {reason.code for reason in measurement.verdict.reasons} - {"client_lag"}
+
+
+def alarms(measurement):
+    """What a table's verdict would show, by code. Only in virtual time is all of it certain."""
+    verdict = measurement.verdict
+    shown = [*verdict.reasons, *(note for note in verdict.notes if note.code in WARNINGS)]
+    return {finding.code: finding.message for finding in shown}
 
 
 def notes(measurement):

@@ -4,12 +4,13 @@ python -m support.models FOLDER      Qwen3-1.7B's shape, for engine.weights=rand
 """
 
 import itertools
+import json
 import string
 import sys
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -85,6 +86,23 @@ def generated_tokenizer(vocab_size):
         pad_token=SPECIAL_TOKENS[0],
         chat_template=CHAT_TEMPLATE,
     )
+
+
+def write_llama2_tokenizer(folder):
+    """As Llama 2's was saved. Its file puts a space after each special token, and transformers does not."""
+    letters = [*string.ascii_letters, *"[]/"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *letters]
+    vocab = {token: index for index, token in enumerate([*tokens, *(f"▁{letter}" for letter in letters)])}
+    merges = [("▁", letter) for letter in letters]
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(tokens[:3])
+    tokenizer.save(f"{folder}/tokenizer.json")
+    named = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "bos_token": "<s>", "eos_token": "</s>"}
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(named))
+    Path(folder, "chat_template.jinja").write_text("<s>\n[INST] {{ messages[0].content }} [/INST]")
 
 
 if __name__ == "__main__":

@@ -4,15 +4,27 @@ import asyncio
 import json
 import threading
 import time
+from contextlib import ExitStack
 
 from aiohttp import web
 
+from support.virtual_time import virtual_loop
+
 TOKEN = " a"
 PAGE = 16
+DONE = b"data: [DONE]\n\n"
 
 
 def event(payload):
     return f"data: {json.dumps(payload, ensure_ascii=False)}\n\n".encode()
+
+
+def text(piece, finish_reason=None):
+    return event({"choices": [{"index": 0, "text": piece, "finish_reason": finish_reason}]})
+
+
+def delta(finish_reason=None, **fields):
+    return event({"choices": [{"index": 0, "delta": fields, "finish_reason": finish_reason}]})
 
 
 def usage(prompt_tokens, completion_tokens, cached_tokens=None):
@@ -35,13 +47,14 @@ class ScriptedServer:
     """Runs in a thread while its `with` block lasts.
 
     `ttft_s` may be a function. `script(request, body)` may answer in the server's place, or return None.
-    `tokenizer` is transformers'; without one, a text counts a token for each word.
+    `tokenizer` is transformers'; without one, a text counts a token for each word. `elsewhere(request)`
+    answers any other route. With `virtual_time`, its times and the client's are exact, and take none.
     """
 
     def __init__(
         self,
         ttft_s=0.0,
-        itl_s=0.0,
+        itl_s=0.002,
         *,
         script=None,
         model="scripted",
@@ -52,16 +65,26 @@ class ScriptedServer:
         can_reset=True,
         metrics=None,
         port=0,
+        base="/v1",
+        other_models=(),
+        elsewhere=None,
+        tls=None,
+        virtual_time=False,
     ):
         self.ttft_s, self.itl_s, self.script = ttft_s, itl_s, script
         self.card = {"id": model, **(card or {})}
         self.tokenizer, self.api_key, self.metrics, self.port = tokenizer, api_key, metrics, port
         self.caching, self.can_reset, self.cache = caching, can_reset, set()
+        self.base, self.other_models, self.elsewhere = base, other_models, elsewhere
+        self.tls, self.virtual_time = tls, virtual_time
         self.bodies, self.headers = [], []
         self.in_flight = self.most_in_flight = 0
 
     def __enter__(self):
-        self._loop = asyncio.new_event_loop()
+        self._clock = ExitStack()
+        self._loop = (
+            self._clock.enter_context(virtual_loop()) if self.virtual_time else asyncio.new_event_loop()
+        )
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
@@ -72,6 +95,7 @@ class ScriptedServer:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+        self._clock.close()
 
     async def die(self):
         """Stop listening and drop every connection, as a crash does."""
@@ -82,18 +106,20 @@ class ScriptedServer:
 
     async def _start(self):
         app = web.Application(client_max_size=2**26, middlewares=[self._authorize])
-        app.router.add_get("/v1/models", self._models)
-        app.router.add_post("/v1/completions", self._complete)
-        app.router.add_post("/v1/chat/completions", self._complete)
+        app.router.add_get(f"{self.base}/models", self._models)
+        app.router.add_post(f"{self.base}/completions", self._complete)
+        app.router.add_post(f"{self.base}/chat/completions", self._complete)
         if self.can_reset:
             app.router.add_post("/reset_prefix_cache", self._reset)
         if self.metrics:
             app.router.add_get("/metrics", self._metrics)
+        if self.elsewhere:
+            app.router.add_route("*", "/{path:.*}", self.elsewhere)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await self._runner.setup()
-        self._site = web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096)
+        self._site = web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096, ssl_context=self.tls)
         await self._site.start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        self.url = f"http{'s' * bool(self.tls)}://127.0.0.1:{self._runner.addresses[0][1]}"
 
     @web.middleware
     async def _authorize(self, request, handler):
@@ -102,7 +128,7 @@ class ScriptedServer:
         return await handler(request)
 
     async def _models(self, request):
-        return web.json_response({"data": [self.card]})
+        return web.json_response({"data": [*({"id": name} for name in self.other_models), self.card]})
 
     async def _reset(self, request):
         self.cache.clear()
@@ -126,9 +152,9 @@ class ScriptedServer:
 
     async def _answer(self, request, body, began):
         ids = self._ids(body)[-body.get("truncate_prompt_tokens", 0) :]
-        tokens, choices = body["max_tokens"], range(body.get("n", 1))
+        tokens, choices = body.get("max_tokens") or body["max_completion_tokens"], range(body.get("n", 1))
         counts = usage(len(ids), tokens * len(choices), self._cached(ids))
-        first = began + (self.ttft_s() if callable(self.ttft_s) else self.ttft_s)
+        first = max(began + (self.ttft_s() if callable(self.ttft_s) else self.ttft_s), time.perf_counter())
 
         def choice(index, text, finish_reason):
             key = "delta" if body.get("stream") else "message"
@@ -146,7 +172,7 @@ class ScriptedServer:
             await response.write(
                 b"".join(event({"choices": [choice(i, TOKEN, finish_reason)]}) for i in choices)
             )
-        await response.write(event({"choices": [], "usage": counts}) + b"data: [DONE]\n\n")
+        await response.write(event({"choices": [], "usage": counts}) + DONE)
         return response
 
     def _ids(self, body):
@@ -154,7 +180,7 @@ class ScriptedServer:
             return self.tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True)[
                 "input_ids"
             ]
-        prompt = body.get("prompt") or " ".join(message["content"] for message in body["messages"])
+        prompt = body.get("prompt") or " ".join(message["content"] or "" for message in body["messages"])
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt) if self.tokenizer else prompt.split()
         return prompt

@@ -7,6 +7,10 @@ import sys
 import time
 from pathlib import Path
 
+import yaml
+
+from inferlab.plugins import TimedTraceDataset
+
 ROOT = Path(__file__).parents[2]
 RUN = shutil.which("run", path=Path(sys.executable).parent)
 
@@ -30,6 +34,12 @@ def command_engine(ttft_s=0.0, *arguments):
         "engine=command",
         f"engine.argv={json.dumps([sys.executable, 'server.py', '{port}', ttft_s, *arguments])}",
     ]
+
+
+def trace_preset(name, path, **options):
+    preset = yaml.safe_load((ROOT / "conf" / "dataset" / f"{name}.yaml").read_text())
+    del preset["defaults"]
+    return TimedTraceDataset(str(path), **preset | options)
 
 
 def install(source):

@@ -1,0 +1,74 @@
+"""Who used this machine's cores during a load."""
+
+import multiprocessing
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from inferlab.records import Handle
+
+SHORTEST_S = 0.3  # the system counts in hundredths of a second
+ENOUGH = 0.75  # of the cores that an engine would use
+
+
+@dataclass(frozen=True)
+class CoreUse:
+    """Mean numbers of cores."""
+
+    usable: int
+    engine: float
+    others: float  # neither the engine nor the client; a virtual machine's neighbours count too
+    asked: float  # what the engine would use, or else what it did
+
+    @property
+    def is_starved(self) -> bool:
+        return self.usable - self.others < ENOUGH * self.asked
+
+
+class CoreWatch:
+    """Counts from when it is made. For an engine on this machine."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._threads = float(handle.facts.get("threads", 0))
+        self._cores = usable_cores()
+        self._engine: set[psutil.Process] = set()
+        with suppress(psutil.Error, OSError):
+            root = psutil.Process(handle.pid)
+            self._engine = {root, *root.children(recursive=True)}
+            self._cores = usable_cores(root.pid) if self._threads else self._cores
+        pids = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
+        self._client = set(map(psutil.Process, pids)) - self._engine
+        self._before = self._read()
+
+    def use(self) -> CoreUse | None:
+        after = self._read()
+        wall_s, busy_s, engine_s, client_s = (
+            now - then for now, then in zip(after, self._before, strict=True)
+        )
+        if wall_s < SHORTEST_S or min(engine_s, client_s) < 0:  # a process has ended, with its count
+            return None
+        others, engine = max(0.0, busy_s - engine_s - client_s) / wall_s, engine_s / wall_s
+        # An engine that does not say is taken to want what it had, and what it had to leave of one more core.
+        asked = min(self._threads or engine + 1, len(self._cores))
+        return CoreUse(len(self._cores), engine, others, asked)
+
+    def _read(self) -> tuple[float, float, float, float]:
+        times = [each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
+        busy_s = sum(each.user + each.nice + each.system + getattr(each, "steal", 0) for each in times)
+        return time.perf_counter(), busy_s, _cpu_s(self._engine), _cpu_s(self._client)
+
+
+def usable_cores(pid: int = 0) -> set[int]:
+    return os.sched_getaffinity(pid) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _cpu_s(processes: Iterable[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += sum(process.cpu_times()[:2])
+    return total

@@ -1,0 +1,69 @@
+"""Digests that tell whether a stored measurement is of the same point."""
+
+import hashlib
+import json
+import re
+from dataclasses import fields
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from inferlab.config.schema import flatten, meanings_of_unset
+from inferlab.config.secrets import names_a_credential
+from inferlab.point import Point
+
+# Keys that release 0.1.0 lacked, by the plugins that have gained them, with their defaults. At those they
+# stay out of a digest, so that its sweeps still resume.
+LATER_KEYS: dict[tuple[str, ...], dict[str, Any]] = {
+    (): {"load.retries": 0, "load.max_error_share": 0},
+    ("prompts",): {"dataset.template": None, "dataset.overflow": "error"},
+    ("completions", "chat"): {"client.max_tokens_field": "max_tokens"},
+    ("remote", "command"): {"engine.max_model_len": None, "engine.cache": "auto"},
+}
+API_KEY = re.compile(r"api[-_]?key$", re.IGNORECASE)
+
+
+def point_digest(point: Point, config: dict[str, Any], case: str | None) -> str:
+    settings = {key: value for key, value in _settings(config).items() if not _may_be_renewed(key)}
+    # An option that is set to what it means when unset still overrules each row's own.
+    for name, meaning in meanings_of_unset(type(point.dataset)).items():
+        if getattr(point.dataset, name) == meaning:
+            settings[f"dataset.{name}.is_set"] = True
+    identity = json.dumps([settings, dataset_digest(point, config), case], sort_keys=True)
+    return hashlib.sha256(identity.encode()).hexdigest()[:10]
+
+
+def dataset_digest(point: Point, config: dict[str, Any]) -> str:
+    """A hash of the seed and the dataset's options, with a file's contents in place of its path."""
+    dataset: Any = point.dataset
+    digest = hashlib.sha256(f"{type(dataset).__name__} {point.seed}".encode())
+    left_out, meanings = flatten(config).keys() - _settings(config).keys(), meanings_of_unset(type(dataset))
+    values = getattr(dataset, "__dict__", None) or {f.name: getattr(dataset, f.name) for f in fields(dataset)}
+    for name, value in values.items():
+        if name.endswith("path") and value and (path := Path(value).expanduser()).is_file():
+            state = path.stat()
+            value = _file_digest(path.resolve(), state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+        if f"dataset.{name}" not in left_out:
+            digest.update(f"{name}={meanings.get(name) if value is None else value!r}".encode())
+    return digest.hexdigest()
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    settings = flatten(config)
+    for plugins, defaults in LATER_KEYS.items():
+        for key, default in defaults.items():
+            has_gained_it = not plugins or settings[key.partition(".")[0] + ".plugin"] in plugins
+            if has_gained_it and settings[key] == default:
+                del settings[key]
+    return settings
+
+
+def _may_be_renewed(key: str) -> bool:
+    """A new password is no reason to measure again. A field of the request may be one, whatever its name."""
+    return names_a_credential(key) and (not key.startswith("request.") or bool(API_KEY.search(key)))
+
+
+@lru_cache(maxsize=16)  # a trace may have gigabytes, and a sweep a thousand points
+def _file_digest(path: Path, *state: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

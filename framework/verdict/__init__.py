@@ -1,0 +1,1 @@
+"""Says whether a measurement can be trusted, and if not, why."""

@@ -1,0 +1,120 @@
+"""Checks that the server did what each request asked."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from inferlab.options import RequestOptions
+from inferlab.records import Record
+from inferlab.verdict.counts import most_tokens
+from inferlab.verdict.evidence import Evidence
+from inferlab.verdict.findings import Finding
+
+EXTENSIONS = ("truncation_strategy", "detokenize", "detokenize_candidates")
+# Two tokenizers seldom differ by more than this, nor two templates by more tokens.
+LEAST_SHARE_OF_ESTIMATE, TEMPLATE_TOKENS = 0.55, 64
+
+
+def errors(evidence: Evidence) -> Iterator[Finding]:
+    records, allowed = evidence.load.records, evidence.workload.load.max_error_share
+    if causes := Counter(record.error for record in records if record.error is not None):
+        [(cause, _)] = causes.most_common(1)
+        message = f"{causes.total()} of {len(records)} requests failed, most often with: {cause}"
+        if evidence.load.engine_lost:
+            unsent = len(evidence.workload.requests) - len(records)
+            message += f" (the engine stopped answering, so {unsent} were not sent)"
+        tolerable = evidence.completed and not evidence.load.engine_lost
+        within = tolerable and causes.total() / len(records) <= allowed
+        yield Finding("some_errors" if within else "errors", message)
+    if retried := sum(record.retries > 0 for record in records):
+        yield Finding(
+            "retried",
+            f"{retried} of {len(records)} requests were refused at first, and their times count from the "
+            "first try. Lower the load to measure without those waits",
+        )
+
+
+def prompt_drift(evidence: Evidence) -> Iterator[Finding]:
+    completed, options = evidence.completed, evidence.workload.options
+    counted = [record for record in completed if record.prompt_tokens is not None]
+    known = [record for record in counted if record.expected_prompt_tokens is not None]
+
+    def drifts(record: Record) -> bool:
+        tokens, meant = record.prompt_tokens or 0, record.expected_prompt_tokens or 0
+        if evidence.lengths_are_estimates:
+            return tokens < LEAST_SHARE_OF_ESTIMATE * meant - TEMPLATE_TOKENS
+        return tokens != meant and not _uncut(record, options)
+
+    if drifted := list(filter(drifts, known)):
+        yield Finding(
+            "prompt_drift",
+            f"the server counted other lengths than were meant in {len(drifted)} of {len(known)} prompts: "
+            f"{_lengths(drifted)}. Check tokenizer= and client.prompt_as, and that the server cuts no prompt",
+        )
+    elif evidence.lengths_are_estimates:
+        yield Finding(
+            "unverified",
+            f"the lengths of the prompts are the server's own count ({_lengths(known)}), as it has another "
+            f"tokenizer or template than {evidence.workload.preparer.tokenizer.name}",
+        )
+    if len(known) < len(counted):
+        yield Finding(
+            "unverified",
+            f"the lengths of {len(counted) - len(known)} prompts are the server's own count: "
+            "no tokenizer was at hand (set tokenizer=), or the server chose where to cut them",
+        )
+
+
+def short_output(evidence: Evidence) -> Iterator[Finding]:
+    def tokens(record: Record) -> int:
+        return most_tokens(record) if record.output_tokens is None else record.output_tokens
+
+    short = [record for record in evidence.completed if tokens(record) < _tokens_asked(record)]
+    if short and evidence.workload.options.ignore_eos:
+        yield Finding(
+            "short_output",
+            f"{len(short)} of {len(evidence.completed)} answers were short although ignore_eos was set: "
+            f"the first has {'at most ' * (short[0].output_tokens is None)}{tokens(short[0])} tokens of "
+            f"{_tokens_asked(short[0])}. For a server that lacks it, set request.ignore_eos=false",
+        )
+
+
+def ignored_setting(evidence: Evidence) -> Iterator[Finding]:
+    options, completed = evidence.workload.options, evidence.completed
+    fields = options.sent_fields()
+    foreign_beams = options.beam_width > 1 and not evidence.handle.extensions
+    asked = f"beam_width={options.beam_width}" if options.beam_width > 1 else f"n={options.n}"
+    signs: dict[str, Callable[[Record], bool]] = {
+        f"had fewer choices than request.{asked}": lambda r: len(r.choices) < options.choices,
+        "had beams that were all the same": lambda r: foreign_beams and _all_alike(r),
+        f"had a prompt not cut to {options.truncate_prompt_tokens} tokens": lambda r: _uncut(r, options),
+        "had more tokens than the output length (see client.max_tokens_field)": _too_long,
+    }
+    for sign, shows in signs.items():
+        if count := sum(map(shows, completed)):
+            yield Finding("ignored_setting", f"{count} of {len(completed)} answers {sign}")
+    for name in EXTENSIONS:
+        if fields.get(name) is not None and name not in evidence.handle.extensions:
+            yield Finding("ignored_setting", f"request.{name} is set, and this server does not list it")
+    if foreign_beams:
+        yield Finding("unverified", "the server does not say whether its choices came from a beam search")
+
+
+def _lengths(records: list[Record]) -> str:
+    return ", ".join(f"{r.prompt_tokens} for {r.expected_prompt_tokens}" for r in records[:4])
+
+
+def _uncut(record: Record, options: RequestOptions) -> bool:
+    return 0 < (options.truncate_prompt_tokens or 0) < (record.prompt_tokens or 0)
+
+
+def _too_long(record: Record) -> bool:
+    """Some servers do not hold reasoning to the limit."""
+    return (record.output_tokens or 0) - (record.reasoning_tokens or 0) > _tokens_asked(record)
+
+
+def _tokens_asked(record: Record) -> int:
+    return record.output_len * max(1, len(record.choices))
+
+
+def _all_alike(record: Record) -> bool:
+    return len(record.choices) > 1 and len({(c.text, tuple(c.token_ids)) for c in record.choices}) == 1

@@ -1,0 +1,164 @@
+"""Checks that the load was the one asked for, and that one mean can stand for all of it."""
+
+import re
+from collections.abc import Iterator
+from typing import SupportsFloat
+
+import numpy as np
+
+from inferlab.records import Record
+from inferlab.verdict.evidence import Evidence
+from inferlab.verdict.findings import Finding
+from inferlab.verdict.trends import Step, clearest_step, queue_growth
+
+NOTABLE_S = 0.020
+NOTABLE_SHARE = 0.05
+TAIL_SAMPLES = 100  # requests; with fewer, the 99th percentile is one mishap
+CLEAR_QUEUE_GROWTH = 1.2
+# A step counts if it is at least so large and so sure: a short run can show only a large one.
+CLEAR_STEPS = ((3.0, 2.3), (2.0, 3.0), (1.4, 4.0))
+ALIKE = 1.15  # two parts of a load whose lengths differ by more may well take other times
+
+
+def client_lag(evidence: Evidence) -> Iterator[Finding]:
+    load, completed = evidence.load, evidence.completed
+    whole_s = float(np.median([r.finished_s - r.sent_s for r in completed]))
+    first_s = float(np.median([(r.first_token_s or r.finished_s) - r.sent_s for r in completed]))
+    # A late send changes the load, and is small beside a whole request. A late loop changes each time read.
+    for what, delays_s, typical_s in (
+        ("requests were sent", load.late_s, whole_s),
+        ("the client's event loop ran", load.loop_lag_s or [0.0], first_s),
+    ):
+        mean_s, tail_s = np.mean(delays_s), np.percentile(delays_s, 99)
+        moves_the_mean = mean_s > max(NOTABLE_S / 4, NOTABLE_SHARE * typical_s)
+        moves_the_tail = len(completed) >= TAIL_SAMPLES and tail_s > 2 * NOTABLE_SHARE * typical_s
+        if tail_s > NOTABLE_S and (moves_the_mean or moves_the_tail):
+            yield Finding(
+                "client_lag",
+                f"{what} {_ms(mean_s)} late on average and {_ms(tail_s)} at the 99th percentile, against a "
+                f"median latency of {_ms(typical_s)}. Set more load.workers, or give the client cores of "
+                "its own",
+            )
+            return
+
+
+def not_reached(evidence: Evidence) -> Iterator[Finding]:
+    workload, records = evidence.workload, evidence.load.records
+    if workload.due_s is None and workload.cap_is_set and len(records) < (workload.cap or 0):
+        yield Finding(
+            "load_not_reached",
+            f"load.concurrency is {workload.cap}, but with {len(records)} requests it was never reached. "
+            "Raise dataset.num_prompts to several times the concurrency",
+        )
+    duration_s, ran_out = workload.load.duration_s, len(records) == len(workload.requests)
+    ended_s = max(record.finished_s if workload.due_s is None else record.sent_s for record in records)
+    if duration_s and ran_out and ended_s < (1 - 2 * NOTABLE_SHARE) * duration_s:
+        yield Finding(
+            "load_not_reached",
+            f"load.duration_s is {duration_s:g}, but it was never reached: the {len(records)} requests ran "
+            f"out after {ended_s:.3g} s. Raise dataset.num_prompts",
+        )
+
+
+def slot_wait(evidence: Evidence) -> Iterator[Finding]:
+    workload, records = evidence.workload, evidence.load.records
+    if workload.due_s is None or workload.cap is None:
+        return
+    wait_s = np.mean([record.sent_s - record.scheduled_s for record in records])
+    latency_s = np.mean([record.finished_s - record.sent_s for record in evidence.completed])
+    if wait_s - np.mean(evidence.load.late_s) > max(NOTABLE_S, NOTABLE_SHARE * latency_s):
+        yield Finding(
+            "slot_wait",
+            f"requests waited {_ms(wait_s)} on average for one of the {workload.cap} slots, on top of a "
+            f"latency of {_ms(latency_s)}. Set load.concurrency=null to send each when it is due",
+        )
+
+
+def change_over_time(evidence: Evidence) -> Iterator[Finding]:
+    workload, completed = evidence.workload, evidence.completed
+    growth = queue_growth([record.row() for record in completed]) if workload.due_s else None
+    if growth and growth.size > CLEAR_QUEUE_GROWTH:
+        yield Finding(
+            "queue_grew",
+            f"the queue grew: {growth.offered_per_s:.3g} requests/s were offered and "
+            f"{growth.served_per_s:.3g} served, and latency rose from {_ms(growth.early_s)} to "
+            f"{_ms(growth.late_s)}. It reflects the load's length; for the server's own, lower the rate",
+        )
+        return
+
+    # Requests that run together share their luck, and the first of them find the server idle.
+    together = _most_in_flight(completed)
+    records = sorted(completed, key=lambda record: record.sent_s)[together if together > 1 else 0 :]
+    shortest = max(3, together, len(records) // 10)
+    for name, (seconds, lengths) in _series(records).items():
+        step = clearest_step(seconds, shortest) if np.isfinite(seconds).all() else None
+        least_s = NOTABLE_S / 10 if name == "tpot" else NOTABLE_S
+        if step and _is_clear(step, least_s, timed=bool(workload.due_s)) and _alike(lengths, step.place):
+            yield Finding(
+                "unsteady",
+                f"the median {name} was {_ms(step.before)} in the load's first part and {_ms(step.after)} in "
+                f"its second, from {records[step.place].sent_s:.3g} s on, so one mean stands for neither. "
+                "Raise load.warmups if the server was cold, or find out what else it was doing",
+            )
+            return
+
+
+def busy_machine(evidence: Evidence) -> Iterator[Finding]:
+    if (cores := evidence.cores) and cores.is_starved:
+        yield Finding(
+            "busy_machine",
+            f"other processes took {cores.others:.1f} of the machine's {cores.usable} cores, and the engine "
+            f"got {cores.engine:.1f} of the {cores.asked:.2g} that it would use. Stop them, and measure "
+            "again",
+        )
+
+
+def few_samples(evidence: Evidence) -> Iterator[Finding]:
+    shown = {match[1] for name in evidence.metric_names if (match := re.match(r"p(\d\d?(?:\.\d+)?)_", name))}
+    count = len(evidence.completed)
+    needs = {percent: round(100 / (100 - float(percent))) for percent in sorted(shown, key=float)}
+    if thin := [f"p{percent} needs {needed}" for percent, needed in needs.items() if count < needed]:
+        yield Finding("few_samples", f"{count} requests are too few for a percentile: {', '.join(thin)}")
+
+
+def _series(records: list[Record]) -> dict[str, tuple[np.ndarray, list[np.ndarray]]]:
+    """Times that a steady server keeps, each with the lengths that it depends on. NaN if unknown."""
+    sent, first, finished, prompt, cached, output = (
+        np.array([getattr(record, name) for record in records], float)
+        for name in (
+            "sent_s",
+            "first_token_s",
+            "finished_s",
+            "prompt_tokens",
+            "cached_tokens",
+            "output_tokens",
+        )
+    )
+    computed = prompt - np.nan_to_num(cached)
+    return {
+        "e2el": (finished - sent, [computed, output]),
+        "ttft": (first - sent, [computed]),
+        "tpot": ((finished - first) / np.maximum(output - 1, 1), [computed]),
+    }
+
+
+def _is_clear(step: Step, least_s: float, *, timed: bool) -> bool:
+    """Random arrivals make spells of higher latency by themselves."""
+    steps = [(2.5, 4.0)] if timed else CLEAR_STEPS
+    is_sure = any(step.factor >= factor and step.sigmas >= sigmas for factor, sigmas in steps)
+    return is_sure and abs(step.after - step.before) > least_s
+
+
+def _alike(lengths: list[np.ndarray], place: int) -> bool:
+    medians = [(np.median(each[:place]), np.median(each[place:])) for each in lengths]
+    return not any(max(pair) > ALIKE * min(pair) for pair in medians)
+
+
+def _most_in_flight(records: list[Record]) -> int:
+    sent = np.sort([record.sent_s for record in records])
+    ended = np.searchsorted(np.sort([record.finished_s for record in records]), sent, "right")
+    return int((np.arange(1, len(sent) + 1) - ended).max())
+
+
+def _ms(seconds: SupportsFloat) -> str:
+    return f"{float(seconds) * 1000:,.0f} ms"

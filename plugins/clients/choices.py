@@ -1,0 +1,109 @@
+"""Builds one choice from its chunks, and tells those with a token from those without."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from inferlab import Choice
+
+THINK, END_THINK = "<think>", "</think>"  # where a server leaves the reasoning in the text
+
+
+@dataclass(slots=True)
+class GrowingChoice:
+    """A token may have no text: a special one, or a part of a character. But a chunk with no text may also be
+    an opening, a heartbeat or an ending. Which it was is decided at the end, from the count of tokens.
+    """
+
+    texts: list[str] = field(default_factory=list)  # of each chunk that may be a token
+    times_s: list[float] = field(default_factory=list)
+    blanks: list[int] = field(default_factory=list)  # the places of those that may not
+    ends_on_blank: bool = False  # whether the last of them came with the finish reason
+    has_begun: bool = False
+    opens_on_blank: bool = False
+    thoughts: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def add(self, choice: dict[str, Any], time_s: float) -> None:
+        """Take in a chunk's choice, or a whole answer's."""
+        message = choice.get("delta") or choice.get("message")
+        thought = None
+        if message:
+            text, thought = _read_message(message)
+        else:
+            text = choice.get("text")
+        is_first, self.has_begun = not self.has_begun, True
+        was_over, reason = self.finish_reason is not None, choice.get("finish_reason")
+        self.finish_reason = reason or self.finish_reason
+        token_ids = choice.get("token_ids")
+        if not (text or thought or token_ids or (message and message.get("tool_calls"))):
+            if text is None or was_over or (is_first and message and message.get("role")):
+                return
+            self.blanks.append(len(self.texts))
+            self.ends_on_blank, self.opens_on_blank = bool(reason), self.opens_on_blank or is_first
+        if thought:
+            self.thoughts.append(thought)
+        if token_ids:
+            self.token_ids += token_ids
+        self.texts.append(text or "")
+        self.times_s.append(time_s)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.finish_reason is None and len(self.blanks) == len(self.texts)
+
+    def whole(self) -> Choice:
+        return Choice("".join(self.texts), self.token_ids, (), self.finish_reason, "".join(self.thoughts))
+
+    def streamed(self, tokens: int | None) -> Choice:
+        """`tokens` is how many the stream should have shown, if that is known."""
+        texts, times_s = self.texts, self.times_s
+        if others := self._no_tokens(tokens):
+            kept = [place for place in range(len(texts)) if place not in others]
+            texts, times_s = [texts[place] for place in kept], [times_s[place] for place in kept]
+        text, reasoning = "".join(texts), "".join(self.thoughts)
+        thinks = bool(reasoning) or text.lstrip().startswith(THINK)
+        before = _chunks_before_answer(texts, text) if thinks else 0
+        return Choice(text, self.token_ids, times_s, self.finish_reason, reasoning, before)
+
+    def _no_tokens(self, tokens: int | None) -> set[int]:
+        blanks = self.blanks
+        if not blanks or tokens == len(self.texts):
+            return set()
+        ending = blanks[-1:] if self.ends_on_blank else []
+        others = blanks[: len(blanks) - len(ending)]
+        too_many = len(self.texts) - len(ending) - tokens if tokens is not None else -1
+        if too_many < 0:  # chunks are not tokens one for one, so only the likeliest openings are left out
+            too_many = int(self.opens_on_blank)
+        return {*others[:too_many], *ending}
+
+
+def _read_message(message: dict[str, Any]) -> tuple[str | None, str | None]:
+    """Its text with any tool calls, and its reasoning."""
+    text, thought = message.get("content"), message.get("reasoning_content") or message.get("reasoning")
+    if isinstance(text, list):
+        thought = thought or "".join(
+            _text_of(part.get("thinking")) for part in text if isinstance(part, dict)
+        )
+        text = _text_of(text)
+    for call in message.get("tool_calls") or ():
+        function = call.get("function") or {}
+        text = (text or "") + (function.get("name") or "") + (function.get("arguments") or "")
+    return text, thought
+
+
+def _text_of(content: Any) -> str:
+    """Of a text, of a part such as {"type": "text", "text": ...}, or of a list of them."""
+    if isinstance(content, list):
+        return "".join(map(_text_of, content))
+    return _text_of(content.get("text")) if isinstance(content, dict) else content or ""
+
+
+def _chunks_before_answer(texts: list[str], text: str) -> int:
+    """Where the reasoning is in a field of its own, its chunks have no text."""
+    answer = text.partition(END_THINK)[2] if text.lstrip().startswith(THINK) else text
+    start, seen = len(text) - len(answer.lstrip()), 0
+    for place, piece in enumerate(texts):
+        if (seen := seen + len(piece)) > start:
+            return place
+    return len(texts)

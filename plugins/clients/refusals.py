@@ -1,0 +1,73 @@
+"""Turns a server's refusal into what to do about it."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+BUSY = (429, 502, 503, 504, 529)
+# A field that is not listed is removed through request.extra_body.
+SETTING_WITHOUT = {
+    "temperature": "request.temperature=null",
+    "top_p": "request.top_p=null",
+    "ignore_eos": "request.ignore_eos=false",
+    "logprobs": "request.logprobs=null",
+    "top_logprobs": "request.logprobs=null",
+    "n": "request.n=1 request.beam_width=1",
+    "use_beam_search": "request.beam_width=1",
+    "length_penalty": "request.length_penalty=null",
+    "stream": "request.stream=false",
+    "truncate_prompt_tokens": "request.truncate_prompt_tokens=null",
+    "truncation_side": "request.truncation_side=null",
+    "truncation_strategy": "request.truncation_strategy=tokens",
+    "detokenize": "request.detokenize=true",
+    "return_token_ids": "request.detokenize=true",
+    "detokenize_candidates": "request.detokenize_candidates=false",
+}
+LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+UNKNOWN = re.compile(
+    r"unsupported|not supported|unknown|unrecognized|unexpected|not permitted|not allowed", re.I
+)
+NO_STRING = re.compile(r"string|array|sequence|unmarshal|deserializ|untagged|token id", re.I)
+
+
+def advice(status: int, message: str, url: str, sent: Mapping[str, Any]) -> str:
+    """What to add to the server's message, for a request with the body `sent`."""
+    if status in (404, 405):
+        other = "completions" if "messages" in sent else "chat"
+        return f" (at {url}: check engine.url and model, or try client={other})"
+    if status == 429:
+        return " (lower the load, or set load.retries)"
+    if status not in (400, 422, 500):
+        return ""
+    named = [name for name in sent if re.search(rf"(?<![\w\\-]){re.escape(name)}(?![\w-])", message)]
+    settings = {name: setting for name in named if (setting := _setting_for(name, message))}
+    if not settings and not isinstance(sent.get("prompt", ""), str) and NO_STRING.search(message):
+        settings = {"a prompt of ids": "client.prompt_as=text"}
+    return "".join(f" (for {name}, set {setting})" for name, setting in settings.items())
+
+
+def retry_after_s(status: int, headers: Mapping[str, str]) -> float | None:
+    """None if another try would not help, and 0 if the server names no wait."""
+    if status not in BUSY:
+        return None
+    for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        with suppress(KeyError, ValueError):
+            if 0 <= (wait := float(headers[name])) < math.inf:
+                return wait * unit_s
+    with suppress(KeyError, ValueError, TypeError):
+        return max(0.0, (parsedate_to_datetime(headers["retry-after"]) - datetime.now(UTC)).total_seconds())
+    return 0.0
+
+
+def _setting_for(name: str, message: str) -> str | None:
+    if name in ("model", "prompt", "messages"):
+        return None
+    if name in LIMIT_FIELDS:
+        (other,) = set(LIMIT_FIELDS) - {name}
+        wants_other = UNKNOWN.search(message) or re.search(rf"use\W+{other}", message, re.I)
+        return f"client.max_tokens_field={other}" if wants_other else "a lower dataset.output_len"
+    return SETTING_WITHOUT.get(name, f"request.extra_body.{name}=null")

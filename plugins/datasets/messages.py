@@ -1,0 +1,102 @@
+"""Reads conversations and tools, in the shapes of public files, into those of OpenAI's API."""
+
+import json
+from typing import Any
+
+from inferlab.plugins.datasets.cells import shown
+from inferlab.plugins.datasets.rows import Row, by_plain_name, plain
+
+Message = dict[str, Any]
+
+ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")  # ShareGPT's
+ROLES |= {"functioncall": "assistant", "observation": "tool"}  # LLaMA-Factory's
+
+
+def read_messages(row: Row, name: str, given: list[dict[str, Any]]) -> list[Message]:
+    messages: list[Message] = []
+    open_calls: list[str] = []
+    for place, fields in enumerate(map(by_plain_name, given)):
+        message = _message(row, name, fields, place)
+        if calls := message.get("tool_calls"):
+            open_calls = [call["id"] for call in calls]
+        if message["role"] == "tool":  # servers want to know which call it answers
+            call_id = open_calls.pop(0) if open_calls else None
+            if call_id := fields.get("toolcallid") or call_id:
+                message["tool_call_id"] = call_id
+        messages.append(message)
+    return messages
+
+
+def read_tools(row: Row) -> list[dict[str, Any]]:
+    name = "tools" if row.get("tools") else "functions"
+    tools = from_json(row, name, row.get(name) or [])
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise row.error(name, f"it must be a list of objects, not {shown(tools)}")
+    return [
+        tool if "type" in tool else {"type": "function", "function": tool} for tool in map(_filled, tools)
+    ]
+
+
+def read_text(row: Row, name: str, value: Any) -> str:
+    if isinstance(value, list) and all(
+        isinstance(part, dict) and part.get("text") is not None for part in value
+    ):
+        return "\n".join(read_text(row, name, part["text"]) for part in value)
+    if not isinstance(value, str):
+        raise row.error(name, f"it must be text, not {shown(value)}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise row.error(name, "it holds half of a surrogate pair, which is not valid Unicode") from error
+    return value
+
+
+def from_json(row: Row, name: str, value: Any) -> Any:
+    """A list or an object, which a table holds as text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise row.error(name, f"it is not JSON: {error}") from error
+
+
+def _message(row: Row, name: str, fields: dict[str, Any], place: int) -> Message:
+    role, content = fields.get("role") or fields.get("from"), fields.get("content", fields.get("value"))
+    calls = fields.get("toolcalls") or fields.get("functioncall")
+    if not isinstance(role, str) or (content is None and not calls):
+        raise row.error(name, "each message needs `role` and `content`, or `from` and `value`")
+    if plain(role) not in ROLES:
+        raise row.error(name, f"a role must be one of {', '.join(ROLES)}, not {role!r}")
+    if plain(role) == "functioncall":
+        content, calls = None, content
+    message: Message = {"role": ROLES[plain(role)], "content": None}
+    if content is not None:
+        message["content"] = read_text(row, name, content)
+    if isinstance(fields.get("name"), str):
+        message["name"] = fields["name"]
+    if calls:
+        calls = from_json(row, name, calls)
+        calls = calls if isinstance(calls, list) else [calls]
+        # Mistral's template wants nine letters or digits.
+        message["tool_calls"] = [
+            _call(row, name, call, f"call{place:03}{n:02}") for n, call in enumerate(calls)
+        ]
+    return message
+
+
+def _call(row: Row, name: str, call: Any, made_up_id: str) -> dict[str, Any]:
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise row.error(name, f"a tool call needs a function's name, and is {shown(call)}")
+    arguments = function.get("arguments") or {}
+    if not isinstance(arguments, str):
+        arguments = json.dumps(_filled(arguments), ensure_ascii=False, default=str)
+    function = {"name": function["name"], "arguments": arguments}
+    return {"id": call.get("id") or made_up_id, "type": "function", "function": function}
+
+
+def _filled(value: Any) -> Any:
+    """Without nulls: Parquet gives each object every key that any row has there."""
+    if isinstance(value, dict):
+        return {key: _filled(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_filled, value)) if isinstance(value, list) else value

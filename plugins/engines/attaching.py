@@ -1,0 +1,136 @@
+"""Finds out where a server's routes are, which model it serves, and what else it says of itself."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from inferlab import ConfigError, EngineError, Handle, Launch
+from inferlab.plugins.engines.routes import call, reset_cache
+
+FACTS = ("device", "device_name", "backend", "dtype", "weights", "threads")
+KNOWN_SERVERS = ("vllm", "sglang", "llamacpp")  # by their `owned_by`
+TAKE_CACHE_SALT = ("vllm", "sglang")
+CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "n_ctx")
+VERSION = re.compile(r"/v\d")
+
+Card = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ForeignServer:
+    """The options for what someone else's server may not say of itself."""
+
+    max_model_len: int | None = field(default=None, kw_only=True)  # None: as it lists
+    # Where it has no route to empty its cache: it takes a `cache_salt`, or it has no cache.
+    cache: Literal["auto", "salt", "none"] = field(default="auto", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.max_model_len is not None and self.max_model_len < 2:
+            raise ConfigError(f"engine.max_model_len must be 2 or more, not {self.max_model_len}")
+
+    def _with_options(self, handle: Handle) -> Handle:
+        cache = handle.cache if self.cache == "auto" else self.cache
+        return replace(handle, context_len=self.max_model_len or handle.context_len, cache=cache)
+
+
+def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool = False) -> Handle:
+    """The handle of the server at `url`. One that was started for the model may list it by another name."""
+    headers = {**({"Authorization": f"Bearer {api_key}"} if api_key else {}), **launch.headers}
+    handle = Handle(launch.model, api_key=api_key, headers=headers)
+    places = [replace(handle, url=root, api_url=api_url) for root, api_url in _places(url)]
+    handle, status, cards = _find_models(places)
+    where = handle.address("/models").partition("?")[0]
+    if status in (401, 403) and not (status == 403 and launch.model_is_set and headers):
+        raise ConfigError(
+            f"{where} refused {'the API key' if api_key else 'a request with no API key'} (HTTP {status}). "
+            "Set engine.api_key_env to the name of the environment variable that holds the key."
+        )
+    if status >= 500:
+        raise EngineError(f"the server is not ready: {where} gave HTTP {status}.")
+    if not (cards or launch.model_is_set or started_here):
+        raise EngineError(f"{where} lists no model (HTTP {status}). Check the URL, or set model=.")
+    model, card = _choose_model(cards, launch, where, started_here)
+
+    setup = card.get("setup") or {}
+    server = {"server": card["owned_by"]} if card.get("owned_by") in KNOWN_SERVERS else {}
+    return replace(
+        handle,
+        model=model,
+        context_len=_context_len(card),
+        extensions=frozenset(card.get("extensions") or ()),
+        reset_cache=partial(reset_cache, str(handle.url), headers),
+        cache="salt" if card.get("owned_by") in TAKE_CACHE_SALT else None,
+        facts=server | {name: str(setup[name]) for name in FACTS if name in setup},
+        notes=tuple(setup.get("notes", ())),
+    )
+
+
+def _places(url: str) -> list[tuple[str, str]]:
+    """Where the server's own routes and OpenAI's may be, the likelier first."""
+    parts = urlsplit(url.strip())._replace(fragment="")
+    given = parts.path.rstrip("/")
+    path = re.sub(r"(/chat)?/completions$", "", given)
+    root = parts._replace(path=path.removesuffix("/v1"), query="").geturl()
+    if path.endswith("/v1") or path != given:
+        paths = [path]
+    elif VERSION.search(path) or "/deployments/" in path:
+        paths = [path, f"{path}/v1"]
+    else:
+        paths = [f"{path}/v1", path]
+    return [(root, parts._replace(path=each).geturl()) for each in paths]
+
+
+def _find_models(places: list[Handle]) -> tuple[Handle, int, dict[str, Card]]:
+    """The first place that lists any, or else the likeliest."""
+    answers = []
+    for place in places:
+        status, body = call("GET", place.address("/models"), place.headers)
+        answers.append((place, status, _cards(body) if status == 200 else {}))
+        if answers[-1][2]:
+            return answers[-1]
+    return answers[0]
+
+
+def _cards(body: bytes) -> dict[str, Card]:
+    try:
+        listing = json.loads(body)
+        return {str(card["id"]): card for card in (listing if isinstance(listing, list) else listing["data"])}
+    except (ValueError, KeyError, TypeError):
+        return {}
+
+
+def _choose_model(cards: Mapping[str, Card], launch: Launch, where: str, started: bool) -> tuple[str, Card]:
+    model = launch.model
+    if not cards:
+        return model, {}
+    if launch.model_is_set or started:
+        # Ollama and Gemini take a name without what they add to it.
+        for name in (model, f"{model}:latest", f"models/{model}"):
+            if name in cards:
+                return model, cards[name]
+    # vLLM lists a model once for each of its aliases, with its own name as the `root`.
+    own = [name for name, card in cards.items() if started and card.get("root") == model]
+    if own or (len(cards) == 1 and (started or not launch.model_is_set)):
+        name = next(iter(own or cards))
+        return name, cards[name]
+    listed = ", ".join(list(cards)[:20]) + (f" and {len(cards) - 20} more" if len(cards) > 20 else "")
+    problem = f"does not serve '{model}'" if launch.model_is_set else "serves several models"
+    raise ConfigError(
+        f"the server at {where} {problem}. It lists {listed}. Set model= to one of those, and tokenizer= to "
+        "its hub name if that differs."
+    )
+
+
+def _context_len(card: Card) -> int | None:
+    meta = card.get("meta")  # llama.cpp's
+    fields = (meta if isinstance(meta, dict) else {}) | card
+    for name in CONTEXT_FIELDS:
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            if (length := int(float(fields[name]))) > 0:
+                return length
+    return None

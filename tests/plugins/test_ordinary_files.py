@@ -1,0 +1,172 @@
+"""Prompt files and traces in the shapes that public ones have."""
+
+import json
+
+import pandas
+import pytest
+
+from inferlab import Chat, ConfigError, DatasetContext, Handle, Tokenizer
+from inferlab.plugins import ChatClient, CompletionsClient, PromptsDataset, RemoteEngine, TimedTraceDataset
+from inferlab.point import Point
+from inferlab.workload import build_workload
+from support.measuring import run
+from support.models import SHARED_DATA
+from support.scripted_server import ScriptedServer
+from support.sweeps import trace_preset
+
+ORDINARY = SHARED_DATA / "ordinary"
+TOOL = {"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}
+CALL = {"id": "t1", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Hull"}'}}
+
+
+@pytest.fixture
+def told():
+    return []
+
+
+@pytest.fixture
+def context(tiny_model, told):
+    return DatasetContext(0, Tokenizer(tiny_model), note=told.append, announce=told.append)
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def write(*rows):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(tmp_path / "rows.jsonl")
+
+    return write
+
+
+def said(role, content):
+    return {"role": role, "content": content}
+
+
+def test_a_rows_own_length_holds_unless_one_is_set(jsonl, context):
+    path = jsonl({"prompt": "a", "output_length": 2}, {"prompt": "b", "Max Tokens": "9"}, {"prompt": "c"})
+    assert [request.output_len for request in PromptsDataset(path).requests(context)] == [2, 9, 128]
+    assert {request.output_len for request in PromptsDataset(path, output_len=128).requests(context)} == {128}
+
+
+def test_a_recorded_answer_can_give_the_length(jsonl, context):
+    path = jsonl(
+        {"messages": [said("user", "q"), said("assistant", " a b c")]}, {"prompt": "q", "output": " a"}
+    )
+    assert [r.output_len for r in PromptsDataset(path, output_len="recorded").requests(context)] == [3, 1]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "prompt"),
+    [
+        ({"instruction": "Add.", "input": "1, 2", "output": "3", "text": "Add. 1, 2 3"}, {}, "Add.\n\n1, 2"),
+        ({"q": "Why?", "n": 2}, {"template": "{{{n}}} {Q}\\n"}, "{2} Why?\n"),
+        ({"q": "{n}", "n": 2}, {"template": "{q}"}, "{n}"),
+        ({"item": {"asks": ["one", "two"]}}, {"column": "item.asks.1"}, "two"),
+        ({"turns": [{"content": "Hi"}]}, {}, "Hi"),
+        ({"system": "Be kind.", "prompt": "Hi"}, {}, Chat([said("system", "Be kind."), said("user", "Hi")])),
+        ({"custom_id": "1", "body": {"messages": [said("user", "Hi")]}}, {}, Chat([said("user", "Hi")])),
+    ],
+)
+def test_the_prompt_is_found_or_made(jsonl, context, row, options, prompt):
+    assert [request.prompt for request in PromptsDataset(jsonl(row), **options).requests(context)] == [prompt]
+
+
+def test_a_template_that_names_no_field_of_the_row_is_refused(jsonl, context):
+    with pytest.raises(ConfigError, match=r"line 2, field 'b': dataset\.template names it"):
+        PromptsDataset(jsonl({"a": "1", "b": "2"}, {"a": "1"}), template="{a} {b}").requests(context)
+
+
+def test_tools_and_their_calls_reach_the_server(jsonl):
+    history = [said("user", "When?"), said("assistant", None) | {"tool_calls": [CALL]}, said("tool", "noon")]
+    with ScriptedServer() as server:
+        run(
+            server,
+            PromptsDataset(jsonl({"messages": history, "tools": [TOOL], "max_tokens": 1})),
+            ChatClient(),
+        )
+    history[-1]["tool_call_id"] = "t1"
+    assert (server.bodies[0]["messages"], server.bodies[0]["tools"]) == (history, [TOOL])
+
+
+def test_a_field_that_is_not_sent_is_named(jsonl, context, told):
+    PromptsDataset(jsonl({"prompt": "a"}, {"prompt": "b", "temperature": 1, "stop": ["."]})).requests(context)
+    assert told[0].startswith("1 row, from line 2 on: not sent: temperature, stop")
+
+
+def test_parquet_reads_as_json_does(jsonl, context, tmp_path):
+    rows = [{"messages": [said("user", "a")], "max_tokens": 4}, {"messages": [said("user", "b")]}]
+    pandas.DataFrame(rows).to_parquet(tmp_path / "rows.parquet")
+    one, other = (
+        PromptsDataset(path).requests(context) for path in (jsonl(*rows), str(tmp_path / "rows.parquet"))
+    )
+    assert one == other
+
+
+@pytest.mark.parametrize("client", [ChatClient(), CompletionsClient()])
+@pytest.mark.parametrize(("overflow", "lengths"), [("skip", 1), ("truncate", 2)])
+def test_a_prompt_past_the_context_is_left_out_or_cut(jsonl, tiny_model, told, client, overflow, lengths):
+    dataset = PromptsDataset(jsonl({"prompt": "a"}, {"prompt": " b" * 500}), output_len=10, overflow=overflow)
+    point = Point(dataset, client, RemoteEngine("http://127.0.0.1:1"), {})
+    workload = build_workload(point, Handle(tiny_model, context_len=100), note=told.append)
+    tokens = [workload.preparer.prepare(request).expected.tokens for request in workload.requests]
+    assert tokens[1:] == [90] * (lengths - 1)
+    assert told[0].startswith("1 row, from line 2 on")
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".json"])
+def test_the_first_rows_of_a_trace_are_read_without_the_rest(tmp_path, context, suffix):
+    path = tmp_path / f"trace{suffix}"
+    frame = pandas.DataFrame({"timestamp": range(3000), "input_length": 5, "output_length": 1})
+    text = frame.to_csv() if suffix == ".csv" else frame.to_json(orient="records", lines=suffix == ".jsonl")
+    path.write_bytes(text.encode() + b"\n" * 200_000 + b"\xff is never read")
+    assert len(TimedTraceDataset(str(path), num_prompts=50).requests(context)) == 50
+
+
+def test_a_date_with_dots_has_its_day_first(tmp_path, context):
+    path = tmp_path / "t.csv"
+    path.write_text("timestamp,input_length,output_length\n06.11.2023 10:00,5,1\n07.11.2023 10:00,5,1")
+    assert [request.arrival_s for request in TimedTraceDataset(str(path)).requests(context)] == [0, 86400]
+
+
+def test_burstgpts_failed_requests_are_left_out(tmp_path, context, told):
+    path = tmp_path / "t.csv"
+    path.write_text("Timestamp,Request tokens,Response tokens\n10,9,2\n11,9,0\n14,7,3")
+    assert [request.arrival_s for request in trace_preset("burstgpt", path).requests(context)] == [0, 4]
+    assert told == [
+        "1 row, from line 3 on: left out, as a request with 0 tokens is one that failed",
+        "The trace's 2 rows span 4 s. Its times are read as seconds.",
+    ]
+
+
+def test_times_with_a_fraction_are_doubted_as_milliseconds(jsonl, context, told):
+    rows = [{"timestamp": time, "input_length": 5, "output_length": 1} for time in (0, 1.5)]
+    TimedTraceDataset(jsonl(*rows)).requests(context)
+    assert "dataset.sec_multiplier=1" in told[-1]
+
+
+@pytest.mark.skipif(not ORDINARY.is_dir(), reason="the samples are not here")
+def test_the_samples_of_other_tools_files_read_as_they_are_meant(context, told):
+    def read(name):
+        return PromptsDataset(str(ORDINARY / name)).requests(context)
+
+    def roles(name):
+        return [[message["role"] for message in request.prompt.messages] for request in read(name)]
+
+    assert [request.output_len for request in read("lengths.jsonl")] == [3, 40, 7]
+    rows = json.loads((ORDINARY / "alpaca.json").read_text())
+    assert [r.prompt for r in read("alpaca.json")] == [
+        f"{r['instruction']}\n\n{r['input']}".strip() for r in rows
+    ]
+    assert roles("context.jsonl") == [["system", "user"], ["user", "assistant", "tool"], ["user"]]
+    assert [len(request.prompt.tools) for request in read("context.jsonl")] == [0, 1, 0]
+    assert roles("batch.jsonl") == [["system", "user"], ["user"]]
+    assert [request.output_len for request in read("batch.jsonl")] == [9, 5]
+    assert told == []
+    assert [request.output_len for request in read("turns.jsonl")] == [128, 6, 128]
+
+    assert [r.arrival_s for r in trace_preset("burstgpt", ORDINARY / "burst.csv").requests(context)] == [0, 3]
+    assert told[-2].startswith("2 rows")
+    labels = ("arrived_at", "num_prefill_tokens", "num_decode_tokens")
+    TimedTraceDataset(str(ORDINARY / "seconds.csv"), None, *labels).requests(context)
+    assert "span 0.0025 s. Its times are read as milliseconds" in told[-2]
+    assert "with a fraction" in told[-1]
