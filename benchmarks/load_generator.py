@@ -1,6 +1,8 @@
-"""How truly a client sees a server with known timing: inferlab, and `vllm bench serve` if it is on the PATH.
+"""How truly a client sees a server with known timing: inferlab, and vLLM's two if they are on the PATH.
 
 python benchmarks/load_generator.py [STREAMS ...]
+
+`vllm` is the Python client. `vllm-rs`, the Rust one, is in the folder `vllm` of its wheel.
 """
 
 import json
@@ -9,6 +11,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from huggingface_hub import hf_hub_download
 
 from inferlab import DEFAULT_MODEL
 from inferlab.measurement import measure
@@ -35,25 +39,28 @@ def main(stream_counts: list[int], folder: Path) -> None:
             report(
                 streams, "inferlab", ours.metrics, " ".join(r.code for r in ours.verdict.reasons) or "valid"
             )
-            if shutil.which("vllm"):
-                report(streams, "vllm bench serve", vllm_bench(str(handle.url), dataset, streams, folder), "")
+            for program in filter(shutil.which, ("vllm", "vllm-rs")):
+                theirs = vllm_bench(program, str(handle.url), dataset, streams, folder)
+                report(streams, f"{program} bench serve", theirs, "")
 
 
-def vllm_bench(url: str, dataset: RandomDataset, streams: int, folder: Path) -> dict[str, float]:
+def vllm_bench(
+    program: str, url: str, dataset: RandomDataset, streams: int, folder: Path
+) -> dict[str, float]:
     flags = {
         "base-url": url,
         "model": DEFAULT_MODEL,
+        "tokenizer": Path(hf_hub_download(DEFAULT_MODEL, "tokenizer.json")).parent,
         "dataset-name": "random",
         "random-input-len": dataset.input_len,
         "random-output-len": dataset.output_len,
-        "random-range-ratio": dataset.range_ratio,
         "num-prompts": dataset.num_prompts,
         "temperature": 0,
         "percentile-metrics": "ttft,tpot,itl,e2el",
         "max-concurrency": streams,
         "result-filename": folder / "vllm.json",
     }
-    command = ["vllm", "bench", "serve", "--save-result", "--disable-tqdm", "--ignore-eos"]
+    command = [program, "bench", "serve", "--save-result", "--disable-tqdm", "--ignore-eos"]
     subprocess.run(
         [*command, *(f"--{name}={value}" for name, value in flags.items())], check=True, capture_output=True
     )
