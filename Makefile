@@ -2,8 +2,10 @@ PYTHON ?= python3
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
 BIN := .venv/bin
+LINKS := .venv/links/inferlab
+SHELL := bash -o pipefail
 
-.PHONY: run test lint test-gpu gpu-wheels
+.PHONY: run test lint links test-gpu gpu-wheels
 
 run: .venv/installed
 	$(BIN)/run +experiment=beam_sweep
@@ -11,13 +13,16 @@ run: .venv/installed
 test: lint
 	$(BIN)/pytest
 
-# mypy and the import rules cannot follow setuptools' package-dir, so they read a copy laid out as installed.
-lint: .venv/installed-dev
+lint: links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && \
-	cp -R framework $$tree/inferlab && cp -R conf engine experiments plugins $$tree/inferlab && \
-	MYPYPATH=$$tree $(BIN)/mypy -p inferlab && PYTHONPATH=$$tree $(BIN)/lint-imports --no-cache
+	$(BIN)/mypy | sed -E 's,^$(LINKS)/((engine|plugins)/),\1,; s,^$(LINKS)/,framework/,'
+	PYTHONPATH=$(dir $(LINKS)) $(BIN)/lint-imports --no-cache
+
+# Static tools cannot follow setuptools' package-dir, so these links lay the folders out as they are installed.
+links: .venv/installed-dev
+	@rm -rf $(LINKS) && mkdir -p $(LINKS)
+	@for part in framework/* conf engine experiments plugins; do ln -s "$(CURDIR)/$$part" $(LINKS); done
 
 # Uses the Python at hand, and no network: Qwen3-1.7B is its shape with random weights. ARGS are overrides.
 test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu:$(CURDIR)/tests$(PYTHONPATH:%=:%)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from load_generator import vllm_bench
 
-from inferlab.measurement import measure
-from inferlab.options import LoadOptions
+from inferlab.contracts.options import LoadOptions
+from inferlab.measure.measurement import measure
+from inferlab.measure.point import Point
 from inferlab.plugins import CommandEngine, CompletionsClient, Latency, RandomDataset, Throughput
-from inferlab.point import Point
 
 ROUNDS = 2
 CONCURRENCY = 2

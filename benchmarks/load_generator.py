@@ -15,10 +15,10 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from inferlab import DEFAULT_MODEL
-from inferlab.measurement import measure
-from inferlab.options import LoadOptions
+from inferlab.contracts.options import LoadOptions
+from inferlab.measure.measurement import measure
+from inferlab.measure.point import Point
 from inferlab.plugins import CommandEngine, CompletionsClient, Latency, RandomDataset, Throughput
-from inferlab.point import Point
 
 FIRST_TOKEN_MS, GAP_MS = 100, 10
 INPUT_LEN, OUTPUT_LEN = 128, 200

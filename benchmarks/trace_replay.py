@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import yaml
 
-from inferlab.measurement import check, measure
+from inferlab.measure.measurement import check, measure
+from inferlab.measure.point import Point
 from inferlab.plugins import CommandEngine, CompletionsClient, Throughput, TimedTraceDataset
-from inferlab.point import Point
 
 SPEED_UP = 1000
 SERVER = [sys.executable, str(Path(__file__).with_name("known_timing.py")), "{port}", "0", "0"]

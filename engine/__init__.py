@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from inferlab.engine.errors import EngineStopped, RequestError, SetupError
+from inferlab.engine.limits import Limits, measure_limits
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.outputs import Output, Token
 
@@ -11,7 +12,18 @@ if TYPE_CHECKING:
     from inferlab.engine.llm import LLM
     from inferlab.engine.server.serve import serve
 
-__all__ = ["LLM", "EngineOptions", "EngineStopped", "Output", "RequestError", "SetupError", "Token", "serve"]
+__all__ = [
+    "LLM",
+    "EngineOptions",
+    "EngineStopped",
+    "Limits",
+    "Output",
+    "RequestError",
+    "SetupError",
+    "Token",
+    "measure_limits",
+    "serve",
+]
 
 _LATE = {"LLM": "inferlab.engine.llm", "serve": "inferlab.engine.server.serve"}
 

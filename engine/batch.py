@@ -1,4 +1,4 @@
-"""Lays a step's pieces out as the flat arrays that the model reads.
+"""Lays a step's scheduled tokens out as the flat arrays that the model reads.
 
 Attention has one form. A token sees the first `visible` tokens of its unit's pages, and a beam also sees
 its trail: the slots of its own tokens. A tile is a run of tokens that read the same pages.
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from inferlab.engine.jobs import PAGE_TOKENS
 from inferlab.engine.search.beam import BeamSearch
-from inferlab.engine.search.unit import Piece
+from inferlab.engine.search.unit import Scheduled
 
+NEWEST_PICK = -1  # in place of a token's id, which only the device knows yet
 TOKEN_FIELDS = 6
 TILE_FIELDS = 3
 # Room for the tile count. It keeps the arrays after it on the 16-byte boundaries that kernels prefer.
@@ -25,7 +26,7 @@ class Batch:
     """Views of one int32 buffer, whose layout depends on the number of tokens alone."""
 
     tile_count: Tensor  # [1]
-    token_ids: Tensor  # [tokens]; -1 where the token is its seat's newest pick
+    token_ids: Tensor  # [tokens]; or NEWEST_PICK, that of its seat
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens], where keys and values go
     visible: Tensor  # [tokens]; 0 for padding
@@ -49,19 +50,19 @@ def buffer_length(tokens: int, pages: int) -> int:
     return HEADER + tokens * (TOKEN_FIELDS + TILE_FIELDS) + pages
 
 
-def pack(pieces: list[Piece], tokens: int, tile_tokens: int, spare_slot: int) -> NDArray[np.int32]:
+def pack(scheduled: list[Scheduled], tokens: int, tile_tokens: int, spare_slot: int) -> NDArray[np.int32]:
     """The buffer that `Batch.view` reads, padded to `tokens` with tokens that write to a spare slot."""
     fields = np.zeros((TOKEN_FIELDS, tokens), np.int32)
     fields[2] = spare_slot
     tiles: list[int] = []
     pages: list[int] = []
     first = 0
-    for piece in pieces:
-        end = first + piece.count
-        _describe(piece, fields[:, first:end])
+    for entry in scheduled:
+        end = first + entry.count
+        _describe(entry, fields[:, first:end])
         for start in range(first, end, tile_tokens):
             tiles += (start, min(tile_tokens, end - start), len(pages))
-        pages += piece.unit.pages
+        pages += entry.unit.pages
         first = end
     buffer = np.zeros(buffer_length(tokens, len(pages)), np.int32)
     buffer[0] = len(tiles) // TILE_FIELDS
@@ -71,16 +72,18 @@ def pack(pieces: list[Piece], tokens: int, tile_tokens: int, spare_slot: int) ->
     return buffer
 
 
-def _describe(piece: Piece, fields: NDArray[np.int32]) -> None:
-    unit, position = piece.unit, piece.position
-    if not piece.from_seats:
-        positions = np.arange(position, position + piece.count)
-        slots = np.array(unit.pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-        fields[:4] = unit.tokens(position, position + piece.count), positions, slots, positions + 1
+def _describe(entry: Scheduled, fields: NDArray[np.int32]) -> None:
+    unit, position = entry.unit, entry.position
+    token_ids, positions, slots, visible, trail_lengths, seats = fields
+    if not entry.from_seats:
+        positions[:] = np.arange(position, position + entry.count)
+        token_ids[:], visible[:] = unit.tokens(position, position + entry.count), positions + 1
+        slots[:] = np.array(unit.pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
     elif isinstance(unit, BeamSearch):
         depth = position - unit.computed
-        fields.T[:] = -1, position, 0, unit.computed, depth + 1, 0
-        fields[2], fields[5] = unit.trail_slots(depth), unit.seats
+        token_ids[:], positions[:], seats[:] = NEWEST_PICK, position, unit.seats
+        slots[:], visible[:], trail_lengths[:] = unit.trail_slots(depth), unit.computed, depth + 1
     else:
         page, offset = divmod(position, PAGE_TOKENS)
-        fields[:, 0] = -1, position, unit.pages[page] * PAGE_TOKENS + offset, position + 1, 0, unit.seats[0]
+        token_ids[0], positions[0], seats[0] = NEWEST_PICK, position, unit.seats[0]
+        slots[0], visible[0] = unit.pages[page] * PAGE_TOKENS + offset, position + 1

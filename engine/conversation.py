@@ -9,9 +9,8 @@ from inferlab.engine.errors import RequestError
 from inferlab.engine.fields import Fields
 
 MAX_ARGUMENTS_CHARACTERS = 2**21  # of all tool calls in a chat: they are JSON inside the JSON
-MAX_NESTED_VALUES = (
-    2**21
-)  # each counts as often as it is deep, since templates indent the JSON that they write
+# Each value counts as often as it is deep, since templates indent the JSON that they write.
+MAX_NESTED_VALUES = 2**21
 
 
 def _as_text(content: object) -> object:

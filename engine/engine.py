@@ -16,7 +16,7 @@ from inferlab.engine.runner import Step
 from inferlab.engine.scheduler import Scheduler
 from inferlab.engine.search.beam import BeamSearch
 from inferlab.engine.search.sample import Sample
-from inferlab.engine.search.unit import Piece, Unit
+from inferlab.engine.search.unit import Scheduled, Unit
 from inferlab.engine.startup import start
 
 
@@ -24,7 +24,7 @@ class _MostlyAborted(Exception):
     """Leaves a forward pass between two layers."""
 
 
-class Engine:
+class BuiltinCore:
     """Implements `jobs.Core`."""
 
     def __init__(self, model: str, options: EngineOptions) -> None:
@@ -44,12 +44,12 @@ class Engine:
     def step(self, meanwhile: Meanwhile = lambda: False) -> list[Update]:
         """On a GPU this queues the next step and then returns the updates of the one before."""
         earlier = self._in_flight
-        if earlier is not None and any(_is_screened(piece.unit) for piece in earlier.pieces):
+        if earlier is not None and any(_is_screened(entry.unit) for entry in earlier.scheduled):
             self._in_flight = None
             return self._update(earlier)  # a screen is shown the beams, so the host must know them first
-        pieces = self._scheduler.schedule()
-        with self._dropping_if_out_of_memory(pieces):
-            step = self._launch(pieces, meanwhile)
+        scheduled = self._scheduler.schedule()
+        with self._dropping_if_out_of_memory(scheduled):
+            step = self._launch(scheduled, meanwhile)
         if self._queues_ahead:
             step, self._in_flight = earlier, step
         return self._update(step) if step is not None else []
@@ -62,7 +62,7 @@ class Engine:
         else:
             self._scheduler.add(Sample(job, prefix, job.search, choice=0))
 
-    def abort(self, job_id: int, choice: int | None = None) -> None:
+    def end(self, job_id: int, choice: int | None = None) -> None:
         self._scheduler.end(job_id, choice)
 
     def pause(self, request: object, paused: bool) -> None:
@@ -110,17 +110,17 @@ class Engine:
             model_s=self._model_s,
         )
 
-    def _launch(self, pieces: list[Piece], meanwhile: Meanwhile) -> Step | None:
+    def _launch(self, scheduled: list[Scheduled], meanwhile: Meanwhile) -> Step | None:
         """A CPU's step can take many seconds, so it starts over without the aborted units if that pays."""
-        pages_of = [piece.unit.pages for piece in pieces]  # an abort takes them from the unit
+        pages_of = [entry.unit.pages for entry in scheduled]  # an abort takes them from the unit
 
         def between_layers() -> None:
             if not meanwhile():
                 return
-            aborted = [pair for pair in zip(pieces, pages_of, strict=True) if pair[0].unit.ended]
-            if 2 * sum(piece.count for piece, _ in aborted) <= sum(piece.count for piece in pieces):
+            aborted = [pair for pair in zip(scheduled, pages_of, strict=True) if pair[0].unit.ended]
+            if 2 * sum(entry.count for entry, _ in aborted) <= sum(entry.count for entry in scheduled):
                 return
-            unwritten = [page for piece, pages in aborted for page in pages[piece.position // PAGE_TOKENS :]]
+            unwritten = [page for entry, pages in aborted for page in pages[entry.position // PAGE_TOKENS :]]
             if not any(map(self._pool.is_held, unwritten)):  # by a unit that counts on this step to fill them
                 self._pool.discard(unwritten)
                 raise _MostlyAborted
@@ -129,30 +129,30 @@ class Engine:
             meanwhile()
             self._heap.trim_if_grown()
 
-        if not pieces:
+        if not scheduled:
             return None
         if self._queues_ahead:
-            return self._runner.launch(pieces)
+            return self._runner.launch(scheduled)
         with suppress(_MostlyAborted):
-            return self._runner.launch(pieces, between_layers, between_blocks)
-        return self._launch([piece for piece in pieces if not piece.unit.ended], meanwhile)
+            return self._runner.launch(scheduled, between_layers, between_blocks)
+        return self._launch([entry for entry in scheduled if not entry.unit.ended], meanwhile)
 
     @contextmanager
-    def _dropping_if_out_of_memory(self, pieces: list[Piece]) -> Iterator[None]:
+    def _dropping_if_out_of_memory(self, scheduled: list[Scheduled]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             queued, self._in_flight = self._in_flight, None
-            job_ids = {piece.unit.job.id for piece in [*pieces, *(queued.pieces if queued else ())]}
+            job_ids = {entry.unit.job.id for entry in [*scheduled, *(queued.scheduled if queued else ())]}
             for job_id in job_ids:
                 self._scheduler.end(job_id)
             self._pool.unpublish_all()  # some were published for this step to fill
             raise StepOutOfMemory(job_ids) from error
 
     def _update(self, step: Step) -> list[Update]:
-        with self._dropping_if_out_of_memory(step.pieces):
+        with self._dropping_if_out_of_memory(step.scheduled):
             updates = step.finish()
         for update in updates:
             if update.finish_reason is not None:

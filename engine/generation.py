@@ -162,7 +162,7 @@ class Generation:
         totals.generated_tokens += generated
         if writer.finish_reason:
             if not update.finish_reason:
-                self._parts.loop.abort_choice(update.job_id, update.choice)
+                self._parts.loop.end_choice(update.job_id, update.choice)
             progress.finished += 1
             if progress.finished == update.choices:
                 del self._unfinished[update.job_id]

@@ -144,7 +144,7 @@ class Core(Protocol):
 
     def add(self, job: Job) -> None: ...
 
-    def abort(self, job_id: int, choice: int | None = None) -> None:
+    def end(self, job_id: int, choice: int | None = None) -> None:
         """Drop a job, or one of its sampled choices that has begun. One that has ended is ignored."""
 
     def pause(self, request: object, paused: bool) -> None:

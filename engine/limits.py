@@ -1,81 +1,31 @@
-"""Measures what the hardware can do, and prints it with a model's sizes as JSON.
-
-    python -m inferlab.engine.limits MODEL DEVICE DTYPE
-
-It runs as a process of its own, so that the load generator never holds torch.
-"""
+"""What this machine's hardware allows a model."""
 
 import json
+import subprocess
 import sys
-import time
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 
-import torch
-
-from inferlab.engine.backends.choice import choose_backend, choose_dtype, open_device
-from inferlab.engine.backends.plain import PlainBackend
-from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.errors import SetupError
-from inferlab.engine.model.files import locate
-from inferlab.engine.model.shape import read_config, saved_dtype, shape_of
-
-# Rows, inputs and outputs of products that suit each kind of device.
-PRODUCTS = {"cpu": [(96, 512, 4096), (1536, 1024, 2048)], "cuda": [(8192, 4096, 8192)]}
-READ_BYTES = 2**30  # far more than any cache holds
-TRY_S = 0.25
-ROUNDS = 4  # spread over seconds, as a shared machine's speed comes and goes
 
 
-def measure(model: str, device_name: str, dtype_name: str) -> dict[str, float]:
-    """Each peak is the best of PyTorch's libraries and our own kernels, at their best moment."""
-    device = open_device(device_name)
-    dtype = choose_dtype(dtype_name, device)
-    config = read_config(locate(model, with_weights=False))
-    shape = shape_of(config, None)
-    tuned, _ = choose_backend("auto", shape, device, dtype)
-    backends = [PlainBackend(shape, device, dtype), tuned]
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    products = PRODUCTS[device.type] * ROUNDS
-    return {
-        "operations_per_s": max(_matrix_rate(backend, *size) for size in products for backend in backends),
-        "bytes_per_s": _read_rate(tuned),
-        "layer_weights": shape.layers * shape.width * (2 * queries + 2 * keys + 3 * shape.feed_forward),
-        "head_weights": shape.vocab_size * shape.width,
-        "attention_width": shape.layers * queries,
-        # Weights that were saved in 16 bits need never be read as more.
-        "weight_bytes": min(dtype.itemsize, (saved_dtype(config) or dtype).itemsize),
-        "token_bytes": 2 * shape.layers * keys * dtype.itemsize,
-    }
+@dataclass(frozen=True)
+class Limits:
+    """The hardware's peak rates, and the model's sizes."""
+
+    operations_per_s: float
+    bytes_per_s: float
+    layer_weights: float
+    head_weights: float
+    attention_width: float  # of all layers together
+    weight_bytes: float
+    token_bytes: float  # keys and values
 
 
-def _matrix_rate(backend: PlainBackend, rows: int, inputs: int, outputs: int) -> float:
-    x, weight = (torch.randn(n, inputs, device=backend.device).to(backend.dtype) for n in (rows, outputs))
-    return 2 * rows * inputs * outputs / _fastest_s(partial(backend.linear(weight, None), x), backend.device)
-
-
-def _read_rate(backend: PlainBackend) -> float:
-    weight = torch.ones(READ_BYTES // backend.dtype.itemsize, dtype=backend.dtype, device=backend.device)
-    weight = weight.view(-1, 1024)
-    as_sum_s = _fastest_s(weight.view(torch.float32).sum, backend.device)
-    as_product_s = _fastest_s(partial(backend.linear(weight, None), weight[:1]), backend.device)
-    return READ_BYTES / min(as_sum_s, as_product_s)
-
-
-def _fastest_s(work: Callable[[], object], device: torch.device) -> float:
-    times: list[float] = []
-    while len(times) < 3 or sum(times[1:]) < TRY_S:
-        start = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-if __name__ == "__main__":
-    try:
-        with torch_threads(Cores().most):
-            print(json.dumps(measure(*sys.argv[1:])))
-    except SetupError as error:
-        sys.exit(str(error))
+def measure_limits(model: str, device: str = "auto", dtype: str = "auto") -> Limits:
+    """It takes seconds, in a process of its own, so that the caller never holds torch."""
+    command = [sys.executable, "-P", "-m", "inferlab.engine.peaks", model, device, dtype]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise SetupError(cause or f"measuring the peaks ended with {done.returncode}")
+    return Limits(**json.loads(done.stdout))

@@ -54,7 +54,8 @@ class LLM:
             loop.close()
             raise
         prompter = Prompter(tokenizer, self.setup.context_len, self.setup.vocab_size)
-        self._parts = Parts(prompter, loop, Totals(), itertools.count())
+        # What the server builds its answers from. It is no part of the library's promise.
+        self.parts = Parts(prompter, loop, Totals(), itertools.count())
         for note in self.setup.notes:
             log.warning(note)
 
@@ -69,7 +70,7 @@ class LLM:
         return [draft.complete() for draft in drafts]
 
     async def stream(self, **fields: Any) -> AsyncGenerator[Output]:
-        """The pieces of the answer to `prompt=` or `messages=`. Closing the stream aborts the request."""
+        """The deltas of the answer to `prompt=` or `messages=`. Closing the stream aborts the request."""
         generation = self._prepare(ChatParams if "messages" in fields else CompletionParams, fields)
         async with aclosing(generation.steps()) as steps:
             async for drafts in steps:
@@ -78,7 +79,7 @@ class LLM:
 
     def tokenize(self, /, **fields: Any) -> list[int]:
         """The ids that `prompt=` (a string) or `messages=` would become."""
-        prompter = self._parts.prompter
+        prompter = self.parts.prompter
         if fields.get("messages") is None:
             text = parse(Text, fields)
             return prompter.encode(text.prompt, text.add_special_tokens, "prompt")
@@ -87,19 +88,19 @@ class LLM:
         return prompter.encode(rendered, chat.add_special_tokens, "messages")
 
     def detokenize(self, tokens: list[int]) -> str:
-        self._parts.prompter.check_ids(parse(Tokens, {"tokens": tokens}).tokens, "tokens")
-        return self._parts.prompter.tokenizer.decode(tokens)
+        self.parts.prompter.check_ids(parse(Tokens, {"tokens": tokens}).tokens, "tokens")
+        return self.parts.prompter.tokenizer.decode(tokens)
 
     def reset_prefix_cache(self) -> None:
-        self._parts.loop.reset_prefix_cache()
+        self.parts.loop.reset_prefix_cache()
 
     def metrics(self) -> str:
         """What `/metrics` gives."""
-        return Metrics(self._parts.totals, self._parts.loop).text()
+        return Metrics(self.parts.totals, self.parts.loop).text()
 
     def close(self) -> None:
         """Stop, and free the model's memory. Unfinished requests raise EngineStopped."""
-        self._parts.loop.close()
+        self.parts.loop.close()
 
     def __enter__(self) -> Self:
         return self
@@ -115,14 +116,14 @@ class LLM:
             hint = f" Did you mean {nearest[0]}?" if nearest else ""
             raise RequestError(f"{name} is not a field of this request.{hint}", name)
         params = parse(kind, fields)
-        return Generation(params, list(self._parts.prompter.prompts(params)), self._parts)
+        return Generation(params, list(self.parts.prompter.prompts(params)), self.parts)
 
 
 def _build_core(name: str, model: str, options: EngineOptions) -> Core:
     if name == "builtin":
-        from inferlab.engine.engine import Engine
+        from inferlab.engine.engine import BuiltinCore
 
-        return Engine(model, options)
+        return BuiltinCore(model, options)
     if name == "transformers":
         from inferlab.engine.baseline.core import TransformersCore
 

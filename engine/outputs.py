@@ -20,7 +20,7 @@ class Token:
 
 @dataclass(frozen=True)
 class Output:
-    """One choice or, in a stream, a piece of one. Only its last piece has a `finish_reason`."""
+    """One choice or, in a stream, a delta of one. Only its last delta has a `finish_reason`."""
 
     index: int
     text: str

@@ -21,7 +21,7 @@ from inferlab.engine.search.sample import Sample
 from inferlab.engine.search.sampler import Sampler
 from inferlab.engine.search.seats import Seats
 from inferlab.engine.search.selection import BeamSelector
-from inferlab.engine.search.unit import Piece, Unit
+from inferlab.engine.search.unit import Scheduled, Unit
 
 U = TypeVar("U", bound=Unit)
 Deliver = Callable[[], list[Update]]  # to be called once the step is done
@@ -36,7 +36,7 @@ def _nothing() -> None:
 class Step:
     """A step that the device may still be working on."""
 
-    pieces: list[Piece]
+    scheduled: list[Scheduled]
     clock: StepClock
     deliveries: list[Deliver]
 
@@ -68,32 +68,35 @@ class Runner:
         self._graphs = Graphs(self._load_padding, self._forward, self._max_tokens)
 
     def launch(
-        self, pieces: list[Piece], between_layers: Interlude = _nothing, between_blocks: Interlude = _nothing
+        self,
+        scheduled: list[Scheduled],
+        between_layers: Interlude = _nothing,
+        between_blocks: Interlude = _nothing,
     ) -> Step:
         """Queue the whole step. Only a job's screen makes this wait for the device.
 
         Units may end in either interlude. The first may also raise, as a forward pass can be made again.
         """
-        backend, firsts = self._backend, [0, *accumulate(piece.count for piece in pieces)]
+        backend, firsts = self._backend, [0, *accumulate(entry.count for entry in scheduled)]
         tokens = bucket_of(firsts[-1]) if backend.queues_ahead else firsts[-1]
-        packed = pack(pieces, tokens, backend.tile_tokens, self._spare_slot)
+        packed = pack(scheduled, tokens, backend.tile_tokens, self._spare_slot)
 
         clock = StepClock(backend.device)
         with backend.threads():
             self._buffer[: len(packed)].copy_(staged(packed, backend.device), non_blocking=True)
             hidden = self._graphs.replay(tokens) if self._graphs else self._forward(tokens, between_layers)
             deliveries = [
-                self._score_prompt(piece, hidden[first:], between_blocks)
-                for piece, first in zip(pieces, firsts, strict=False)
-                if piece.unit.scores_prompt and not piece.from_seats
+                self._score_prompt(entry, hidden[first:], between_blocks)
+                for entry, first in zip(scheduled, firsts, strict=False)
+                if entry.unit.scores_prompt and not entry.from_seats
             ]
-            deliveries += self._sample(hidden, *_picking(Sample, pieces, firsts), between_blocks)
-            searches, rows = _picking(BeamSearch, pieces, firsts)
+            deliveries += self._sample(hidden, *_picking(Sample, scheduled, firsts), between_blocks)
+            searches, rows = _picking(BeamSearch, scheduled, firsts)
             if searches:
                 hidden = self._rows(hidden, rows)
                 deliveries.append(self._selector.launch(hidden, searches, clock, between_blocks))
         clock.mark()
-        return Step(pieces, clock, deliveries)
+        return Step(scheduled, clock, deliveries)
 
     def _sample(
         self, hidden: Tensor, samples: list[Sample], rows: list[int], between: Interlude
@@ -121,9 +124,9 @@ class Runner:
         packed = torch.from_numpy(pack([], tokens, self._backend.tile_tokens, self._spare_slot))
         self._buffer[: len(packed)] = packed
 
-    def _score_prompt(self, piece: Piece, hidden: Tensor, between: Interlude) -> Deliver:
-        unit, reads, size = piece.unit, [], self._backend.logit_rows
-        following = unit.job.prompt[piece.position + 1 : piece.position + 1 + piece.count]
+    def _score_prompt(self, entry: Scheduled, hidden: Tensor, between: Interlude) -> Deliver:
+        unit, reads, size = entry.unit, [], self._backend.logit_rows
+        following = unit.job.prompt[entry.position + 1 : entry.position + 1 + entry.count]
         for start in range(0, len(following), size):
             if unit.ended:
                 break
@@ -134,18 +137,18 @@ class Runner:
             between()
 
         def deliver() -> list[Update]:
-            unit.prompt_logprobs[piece.position :] = [logprob for read in reads for logprob in read()]
+            unit.prompt_logprobs[entry.position :] = [logprob for read in reads for logprob in read()]
             return []
 
         return deliver
 
 
-def _picking(kind: type[U], pieces: list[Piece], firsts: list[int]) -> tuple[list[U], list[int]]:
+def _picking(kind: type[U], scheduled: list[Scheduled], firsts: list[int]) -> tuple[list[U], list[int]]:
     """The units of a kind that pick a token in this step, and the tokens whose logits they need."""
     units: list[U] = []
     rows: list[int] = []
-    for piece, end in zip(pieces, firsts[1:], strict=True):
-        if piece.picks and isinstance(piece.unit, kind) and not piece.unit.ended:
-            units.append(piece.unit)
-            rows += range(end - (piece.count if piece.from_seats else 1), end)
+    for entry, end in zip(scheduled, firsts[1:], strict=True):
+        if entry.picks and isinstance(entry.unit, kind) and not entry.unit.ended:
+            units.append(entry.unit)
+            rows += range(end - (entry.count if entry.from_seats else 1), end)
     return units, rows

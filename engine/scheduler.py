@@ -6,7 +6,7 @@ from itertools import islice
 
 from inferlab.engine.cache.pages import PagePool
 from inferlab.engine.jobs import PAGE_TOKENS
-from inferlab.engine.search.unit import Piece, Unit
+from inferlab.engine.search.unit import Scheduled, Unit
 from inferlab.engine.waiting import Waiting
 
 # A unit too large to fit now lets this many later ones go first, and then holds the queue until it fits.
@@ -31,7 +31,7 @@ class Scheduler:
         self._rows_of: Counter[object] = Counter()  # each request's running rows
         self._just_preempted: set[Unit] = set()
 
-    def schedule(self) -> list[Piece]:
+    def schedule(self) -> list[Scheduled]:
         """Every running unit advances, oldest first. The prompt tokens left over go to new units."""
         self._just_preempted.clear()
         self._make_way()
@@ -39,13 +39,13 @@ class Scheduler:
         for unit in ready:
             if unit in self.running:
                 self._make_room(unit)
-        pieces: list[Piece] = []
+        scheduled: list[Scheduled] = []
         budget = self._max_prefill_tokens
         for unit in ready:
             if unit in self.running:
-                budget -= self._advance(unit, budget, pieces)
-        self._admit(budget, pieces)
-        return pieces
+                budget -= self._advance(unit, budget, scheduled)
+        self._admit(budget, scheduled)
+        return scheduled
 
     def add(self, unit: Unit, *, first: bool = False) -> None:
         self._units.setdefault(unit.job.id, {})[unit.choice] = unit
@@ -69,17 +69,17 @@ class Scheduler:
             self.paused.issuperset(self._rows_of) and all(map(self.paused.__contains__, self.waiting))
         )
 
-    def _advance(self, unit: Unit, budget: int, pieces: list[Piece]) -> int:
-        """Add the unit's next piece, and return how much of the budget it took."""
+    def _advance(self, unit: Unit, budget: int, scheduled: list[Scheduled]) -> int:
+        """Add the unit's next tokens, and return how much of the budget it took."""
         if unit.decoding:
-            pieces.append(unit.decode())
+            scheduled.append(unit.decode())
             count = 0
         elif count := min(unit.unread, budget):
-            pieces.append(unit.read(count))
+            scheduled.append(unit.prefill(count))
         self._publish(unit)
         return count
 
-    def _admit(self, budget: int, pieces: list[Piece]) -> None:
+    def _admit(self, budget: int, scheduled: list[Scheduled]) -> None:
         passed: list[Unit] = []
         requests = deque(self._next_requests())
         while requests and budget and not (passed and passed[0].overtaken >= MAX_OVERTAKES):
@@ -95,7 +95,7 @@ class Scheduler:
                 continue
             turn_is_over = self._leave_queue(unit)
             self._start(unit, shared)
-            budget -= self._advance(unit, budget, pieces)
+            budget -= self._advance(unit, budget, scheduled)
             for earlier in passed:
                 earlier.overtaken += 1
             if request in self.waiting and turn_is_over:

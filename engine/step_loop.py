@@ -65,8 +65,8 @@ class StepLoop:
             self._submitted += len(jobs)
             self._commands.put(add)
 
-    def abort_choice(self, job_id: int, choice: int) -> None:
-        self._commands.put(lambda: self.core.abort(job_id, choice))
+    def end_choice(self, job_id: int, choice: int) -> None:
+        self._commands.put(lambda: self.core.end(job_id, choice))
 
     def pause(self, request: object, paused: bool) -> None:
         self._commands.put(lambda: self.core.pause(request, paused))
@@ -74,7 +74,7 @@ class StepLoop:
     def release(self, job_ids: list[int], *, abort: bool) -> None:
         def abort_all() -> None:
             for job_id in job_ids:
-                self.core.abort(job_id)
+                self.core.end(job_id)
 
         for job_id in job_ids:
             self._listeners.pop(job_id, None)
@@ -93,7 +93,7 @@ class StepLoop:
     def close(self) -> None:
         def stop() -> None:
             for job_id in self._stop(SHUT_DOWN):
-                self.core.abort(job_id)
+                self.core.end(job_id)
 
         self._commands.put(stop)
         self._thread.join()

@@ -93,8 +93,8 @@ def try_out(backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> None:
         for unit in units:
             scheduler.add(unit)
         updates = []
-        while pieces := scheduler.schedule():
-            updates += runner.launch(pieces).finish()
+        while scheduled := scheduler.schedule():
+            updates += runner.launch(scheduled).finish()
             for unit in [unit for unit in scheduler.running if unit.ended]:
                 scheduler.end(unit.job.id)
         return sorted(updates, key=lambda update: update.job_id)

@@ -1,22 +1,15 @@
 """Answers questions about LLM serving, fast and truthfully."""
 
-from inferlab.contracts import Client, Dataset, Engine, Metric, Send
-from inferlab.errors import ConfigError, EngineError
-from inferlab.hookspecs import hookimpl
+from inferlab.contracts.declarations import InputFile, Secret
+from inferlab.contracts.engines import DEFAULT_MODEL, Handle, Launch
+from inferlab.contracts.errors import ConfigError, EngineError
+from inferlab.contracts.hookspecs import hookimpl
+from inferlab.contracts.options import RequestOptions
+from inferlab.contracts.protocols import Client, Dataset, Engine, Metric, Send
+from inferlab.contracts.records import Choice, Record, Run
+from inferlab.contracts.requests import Chat, DatasetContext, Request
+from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.notebook import load_results, run_experiment
-from inferlab.options import RequestOptions
-from inferlab.records import (
-    DEFAULT_MODEL,
-    Chat,
-    Choice,
-    DatasetContext,
-    Handle,
-    Launch,
-    Record,
-    Request,
-    Run,
-)
-from inferlab.tokenizer import Tokenizer
 
 __all__ = [
     "DEFAULT_MODEL",
@@ -29,12 +22,14 @@ __all__ = [
     "Engine",
     "EngineError",
     "Handle",
+    "InputFile",
     "Launch",
     "Metric",
     "Record",
     "Request",
     "RequestOptions",
     "Run",
+    "Secret",
     "Send",
     "Tokenizer",
     "hookimpl",

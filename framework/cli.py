@@ -7,7 +7,9 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from inferlab.errors import ConfigError, EngineError
+from inferlab.contracts.engines import DEFAULT_MODEL
+from inferlab.contracts.errors import ConfigError, EngineError
+from inferlab.contracts.protocols import ServingEngine
 
 RUN_EPILOG = """\
 examples:
@@ -124,11 +126,11 @@ def _serve(arguments: argparse.Namespace) -> int:
     if composer.axes:
         raise ConfigError(f"a server has one config: give {', '.join(composer.axes)} one value")
     point = build_point(composer.point([]).config, composer.catalog)
-    if not hasattr(point.engine, "serve"):
+    if not isinstance(point.engine, ServingEngine):
         raise ConfigError(
             "this engine cannot be served by inferlab: use engine=builtin or engine=transformers"
         )
-    point.engine.serve(point.model)
+    point.engine.serve(point.model or DEFAULT_MODEL)
     return 0
 
 

@@ -54,7 +54,7 @@ class BeamCall(Call):
                 pool.take_finishing(logprobs[rows])
             else:
                 updates += pool.answer()
-                self.abort(pool.job.id, None)
+                self.end(pool.job.id, None)
         self.report(updates)
         if all((job.id, None) in self.ended for job in self.jobs):
             raise NothingLeft

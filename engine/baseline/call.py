@@ -26,7 +26,7 @@ class Call:
         self.prompt_len = max(len(job.prompt) for job in jobs)
         self.ended: set[tuple[int, int | None]] = set()  # (job id, choice), or None for all choices
 
-    def abort(self, job_id: int, choice: int | None) -> None:
+    def end(self, job_id: int, choice: int | None) -> None:
         """Any thread may call this."""
         self.ended.add((job_id, choice))
 

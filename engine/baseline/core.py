@@ -61,11 +61,11 @@ class TransformersCore:
     def add(self, job: Job) -> None:
         self._waiting[job.id] = job
 
-    def abort(self, job_id: int, choice: int | None = None) -> None:
+    def end(self, job_id: int, choice: int | None = None) -> None:
         if choice is None:
             self._waiting.pop(job_id, None)
         if self._call:
-            self._call.abort(job_id, choice)
+            self._call.end(job_id, choice)
 
     def pause(self, request: object, paused: bool) -> None:
         """A call cannot hold back some of its samples, so it runs to its end, which `cache_gb` bounds."""

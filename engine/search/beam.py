@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from inferlab.engine.cache.pages import pages_for
 from inferlab.engine.cache.prefix import Prefix
 from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Logprob, Update
-from inferlab.engine.search.unit import Piece, Unit
+from inferlab.engine.search.unit import Scheduled, Unit
 
 # Beams start over when preempted, so they reserve this many steps, and twice as many as they last got.
 RESERVED_STEPS = 32
@@ -35,8 +35,8 @@ class BeamStep:
 
 
 @dataclass(frozen=True)
-class Generation:
-    """Beams of one length: each is a beam of the generation before, and one more token."""
+class Level:
+    """Beams of one length: each is a beam of the level before, and one more token."""
 
     parents: Ints
     tokens: Ints
@@ -48,8 +48,8 @@ class Generation:
 @dataclass(frozen=True)
 class Finished:
     score: float
-    ancestors: int  # generations before its last token
-    last: Generation
+    ancestors: int  # levels before its last token
+    last: Level
     index: int
     reason: Literal["stop", "length"]
 
@@ -63,7 +63,7 @@ class BeamSearch(Unit):
         self.end_ids = np.array(sorted(job.end_ids), np.int32)
         self._uncounted_ids = np.array(sorted(job.end_ids | beams.model_end_ids), np.int32)
         self._reserved_steps = RESERVED_STEPS
-        self._generations: list[Generation] = []
+        self._levels: list[Level] = []
         self._pool: list[Finished] = []
         self._shown = np.empty((1, 0), np.int32)  # the live beams' ids, kept only for a screen
 
@@ -74,13 +74,13 @@ class BeamSearch(Unit):
     def restart(self) -> None:
         self._reserved_steps = max(self._reserved_steps, 2 * self.picks)
         self.picks = 0
-        self._generations, self._pool = [], []
+        self._levels, self._pool = [], []
         self._shown = np.empty((1, 0), np.int32)
 
-    def decode(self) -> Piece:
+    def decode(self) -> Scheduled:
         position = self.computed + self.picks - 1
         self.picks += 1
-        return Piece(self, position, self.rows, from_seats=True)
+        return Scheduled(self, position, self.rows, from_seats=True)
 
     def trail_slots(self, depth: int) -> Ints:
         """Where the beams' keys and values of one step go."""
@@ -109,29 +109,29 @@ class BeamSearch(Unit):
         if ending.any():
             sums = (self._sums()[:, None] + step.logprobs)[ending]
             self._finish(step, np.flatnonzero(ending).astype(np.int32), sums, "stop")
-        live = _generation(step, step.places, step.sums)
-        is_last = len(self._generations) + 1 == self.job.max_tokens
+        live = _level(step, step.places, step.sums)
+        is_last = len(self._levels) + 1 == self.job.max_tokens
         if is_last:
             self._finish(step, step.places, step.sums, "length")
-        self._generations.append(live)
+        self._levels.append(live)
         if self.beams.screen:
             self._shown = np.column_stack([self._shown[live.parents], live.tokens])
         self.ended = is_last or not self._can_improve()
         return self._answer() if self.ended else []
 
     def _sums(self) -> Floats:
-        return self._generations[-1].sums if self._generations else np.zeros(1, np.float32)
+        return self._levels[-1].sums if self._levels else np.zeros(1, np.float32)
 
     def _scores(self, sums: NDArray[np.floating], generated: NDArray[np.integer]) -> NDArray[np.float64]:
         lengths = (len(self.job.prompt) + generated).astype(np.float64)
         return np.asarray(sums / lengths**self.beams.length_penalty, np.float64)
 
     def _finish(self, step: BeamStep, places: Ints, sums: Floats, reason: Literal["stop", "length"]) -> None:
-        ancestors, tokens = len(self._generations), step.ids.ravel()[places]
+        ancestors, tokens = len(self._levels), step.ids.ravel()[places]
         scores = self._scores(sums, ancestors + 1 - np.isin(tokens, self._uncounted_ids))
         best = np.argsort(-scores, kind="stable")[: self.rows]
         best = best[np.isfinite(scores[best])]
-        beams = _generation(step, places[best], sums[best])  # the pool keeps this alive, so not the others
+        beams = _level(step, places[best], sums[best])  # the pool keeps this alive, so not the others
         for index, score in enumerate(scores[best].tolist()):
             self._pool.append(Finished(score, ancestors, beams, index, reason))
         self._pool.sort(key=lambda beam: -beam.score)
@@ -142,17 +142,17 @@ class BeamSearch(Unit):
         best_sum = self._sums().max(keepdims=True)
         if len(self._pool) < self.rows:
             return bool(np.isfinite(best_sum[0]))
-        lengths = np.array([len(self._generations), self.job.max_tokens])
+        lengths = np.array([len(self._levels), self.job.max_tokens])
         return bool(self._scores(best_sum, lengths).max() >= self._pool[-1].score)
 
-    def _trace(self, generations: int, last: NDArray[np.integer]) -> tuple[Ints, Ints]:
-        """The index in each generation, and the token there, of some beams' ancestors: [beams, steps]."""
-        indices = np.empty((len(last), generations), np.int32)
+    def _trace(self, levels: int, last: NDArray[np.integer]) -> tuple[Ints, Ints]:
+        """The index in each level, and the token there, of some beams' ancestors: [beams, steps]."""
+        indices = np.empty((len(last), levels), np.int32)
         tokens = np.empty_like(indices)
-        for step in reversed(range(generations)):
+        for step in reversed(range(levels)):
             indices[:, step] = last
-            tokens[:, step] = self._generations[step].tokens[last]
-            last = self._generations[step].parents[last]
+            tokens[:, step] = self._levels[step].tokens[last]
+            last = self._levels[step].parents[last]
         return indices, tokens
 
     def _answer(self) -> list[Update]:
@@ -180,7 +180,7 @@ class BeamSearch(Unit):
         return sorted(updates, key=lambda update: update.choice) or nothing
 
     def _logprobs(self, beam: Finished, path: list[int]) -> list[Logprob]:
-        steps = [*zip(self._generations, path, strict=False), (beam.last, beam.index)]
+        steps = [*zip(self._levels, path, strict=False), (beam.last, beam.index)]
         return [
             replace(beams.alternatives[beams.parents[index]], value=float(beams.logprobs[index]))
             for beams, index in steps
@@ -188,7 +188,7 @@ class BeamSearch(Unit):
         ]
 
 
-def _generation(step: BeamStep, places: Ints, sums: Floats) -> Generation:
+def _level(step: BeamStep, places: Ints, sums: Floats) -> Level:
     parents, columns = np.divmod(places, step.ids.shape[1])
     tokens, logprobs = step.ids[parents, columns], step.logprobs[parents, columns]
-    return Generation(parents, tokens, logprobs, sums, step.alternatives)
+    return Level(parents, tokens, logprobs, sums, step.alternatives)

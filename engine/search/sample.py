@@ -3,7 +3,7 @@
 from inferlab.engine.cache.pages import pages_for
 from inferlab.engine.cache.prefix import Prefix
 from inferlab.engine.jobs import Job, Logprob, Sampling, Update
-from inferlab.engine.search.unit import Piece, Unit
+from inferlab.engine.search.unit import Scheduled, Unit
 
 
 class Sample(Unit):
@@ -20,10 +20,10 @@ class Sample(Unit):
     def pages_needed(self) -> tuple[int, int]:
         return pages_for(len(self.job.prompt) + self.picks), 0
 
-    def decode(self) -> Piece:
+    def decode(self) -> Scheduled:
         self.computed += 1
         self.picks += 1
-        return Piece(self, self.computed - 1, 1, from_seats=True)
+        return Scheduled(self, self.computed - 1, 1, from_seats=True)
 
     def accept(self, token: int, logprob: Logprob | None) -> Update:
         job = self.job

@@ -104,7 +104,7 @@ class BeamSelector:
         logprobs: Tensor,
         between: Callable[[], object],
     ) -> Candidates:
-        """Take the candidates that a job's screen finishes out of the contest."""
+        """Mark the candidates that end on a stop string, so that they are not chosen as live beams."""
         finished = np.zeros(ids.shape, bool)
         for contest in contests:
             if contest.search.beams.screen and not contest.search.ended:

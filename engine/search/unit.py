@@ -67,13 +67,13 @@ class Unit(ABC):
         """The job's next unit. It is made only once this one starts, so a job that waits takes no memory."""
         return None
 
-    def read(self, count: int) -> "Piece":
+    def prefill(self, count: int) -> "Scheduled":
         """Schedule the next `count` unread tokens."""
         self.decoding = count == self.unread
-        piece = Piece(self, self.computed, count, picks=self.decoding)
+        entry = Scheduled(self, self.computed, count, picks=self.decoding)
         self.computed += count
         self.picks += self.decoding
-        return piece
+        return entry
 
     def restart(self) -> None:  # noqa: B027 - most units keep all that they have
         """Drop what was lost with the pages, before the unit is admitted."""
@@ -83,12 +83,12 @@ class Unit(ABC):
         """How many pages and trail pages the next step needs."""
 
     @abstractmethod
-    def decode(self) -> "Piece":
+    def decode(self) -> "Scheduled":
         """Schedule a step on the newest pick, which only the device may know yet."""
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class Scheduled:
     """One unit's share of a step."""
 
     unit: Unit

@@ -68,7 +68,7 @@ class Reply:
             return event({**self._chunk(), "choices": [], "usage": self._usage()})
         return b""
 
-    def _opening(self, piece: Output) -> list[Json]:
+    def _opening(self, delta: Output) -> list[Json]:
         return []
 
     def _prompt_ids(self) -> Json:
@@ -130,8 +130,8 @@ class ChatReply(Reply):
 
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _opening(self, piece: Output) -> list[Json]:
-        role = {"index": piece.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+    def _opening(self, delta: Output) -> list[Json]:
+        role = {"index": delta.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
         return [self._chunk() | {"choices": [role]} | ({} if self._begun else self._prompt_ids())]
 
     def _prompt_ids(self) -> Json:

@@ -45,7 +45,7 @@ def application(llm: LLM, api_key: str | None = None) -> web.Application:
 class Routes:
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
-        self._parts = llm._parts  # hidden from the library's users, not from its server
+        self._parts = llm.parts
         self._started = int(time.time())
 
     async def completions(self, request: web.Request) -> web.StreamResponse:

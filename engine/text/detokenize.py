@@ -1,4 +1,4 @@
-"""Turns generated ids into text, a piece at a time, and finds stop strings in it."""
+"""Turns generated ids into text, as they come, and finds stop strings in it."""
 
 import codecs
 from bisect import bisect_left
@@ -12,7 +12,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
-    """The text of one choice. However its ids are split over calls, the pieces join to the same text."""
+    """The text of one choice. However its ids are split over calls, the deltas join to the same text."""
 
     def __init__(self, pieces: Mapping[int, bytes], params: Params) -> None:
         self._pieces = pieces

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pluggy
 
-from inferlab import hookspecs
 from inferlab.config.schema import NAME_KEY, suggestion
-from inferlab.errors import ConfigError
+from inferlab.contracts import hookspecs
+from inferlab.contracts.errors import ConfigError
 
 METHOD_OF_KIND = {"dataset": "requests", "client": "connect", "engine": "start", "metric": "measure"}
 KINDS = tuple(METHOD_OF_KIND)

@@ -21,14 +21,15 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
+from inferlab.config.hydra_internals import resolving_from
 from inferlab.config.options import SWEEP_KEYS, SweepOptions
 from inferlab.config.overrides import Setting, parse, setting_of
 from inferlab.config.points import check_keys
 from inferlab.config.schema import NAME_KEY, build, defaults_of, flatten, meanings_of_unset, suggestion
 from inferlab.config.secrets import is_secret
 from inferlab.config.sources import config_loader
-from inferlab.errors import ConfigError
-from inferlab.point import Point
+from inferlab.contracts.errors import ConfigError
+from inferlab.measure.point import Point
 
 MAX_POINTS = 10_000
 CASE_NAME = re.compile(r"[^'\\]+")
@@ -138,7 +139,7 @@ class Composer:
 
     def _sweep_options(self) -> SweepOptions:
         node = _apply(list(self._fixed.values()), self._config(()))
-        config = _resolve(node, [key for key in SWEEP_KEYS if key != "cases"])
+        config = self._resolve(node, [key for key in SWEEP_KEYS if key != "cases"])
         config["cases"] = _plain(node).get("cases") or {}  # their interpolations are each point's own
         check_keys(config, defaults_of(SweepOptions))
         options = build(SweepOptions, config, "")
@@ -159,7 +160,7 @@ class Composer:
         if "${" not in str([own, settings]):
             touched = {re.split(r"[.\[]", setting.key)[0] for setting in settings}
             node = _apply(settings, {key: value for key, value in config.items() if key in touched})
-            return own | _resolve(node, [str(key) for key in node if key not in SWEEP_KEYS])
+            return own | self._resolve(node, [str(key) for key in node if key not in SWEEP_KEYS])
         node = _apply(settings, config)
         # An interpolation gets what an unset key means, and the key itself stays unset.
         dataset = self.catalog.find("dataset", config["dataset"][NAME_KEY])
@@ -169,10 +170,24 @@ class Composer:
         unset = [(group, key) for group, key in meanings if (raw[group] if group else raw).get(key) is None]
         for group, key in unset:
             (node[group] if group else node)[key] = meanings[group, key]
-        resolved = _resolve(node, [str(key) for key in node if key not in SWEEP_KEYS])
+        resolved = self._resolve(node, [str(key) for key in node if key not in SWEEP_KEYS])
         for group, key in unset:
             (resolved[group] if group else resolved)[key] = None
         return resolved
+
+    def _resolve(self, node: DictConfig, keys: list[str]) -> dict[str, Any]:
+        """The values of `keys`, with their interpolations filled in."""
+        try:
+            with resolving_from(self.hydra):
+                values = {key: node[key] for key in keys if key in node}
+                return {
+                    key: OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+                    for key, value in values.items()
+                }
+        except OmegaConfBaseException as error:
+            raise ConfigError(
+                f"{error.full_key}: {str(error).splitlines()[0].split('interpolation: ')[-1]}"
+            ) from None
 
     def _add_percentiles(self, config: dict[str, Any]) -> None:
         """Those that the sweep's limits, columns and objective name."""
@@ -267,18 +282,6 @@ def _apply(settings: list[Setting], config: dict[str, Any]) -> DictConfig:
         except (OmegaConfBaseException, TypeError, ValueError):
             raise ConfigError(f"cannot change {setting.key}: there is no such key") from None
     return node
-
-
-def _resolve(node: DictConfig, keys: list[str]) -> dict[str, Any]:
-    """The values of `keys`, with their interpolations filled in."""
-    try:
-        values = {key: node[key] for key in keys if key in node}
-        return {
-            key: OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-            for key, value in values.items()
-        }
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
 
 
 def _plain(config: DictConfig) -> Any:

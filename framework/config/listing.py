@@ -30,10 +30,13 @@ def describe_plugins() -> str:
 def describe_points(arguments: Sequence[str]) -> str:
     """A YAML document for each point of the grid, with no secret in it."""
     composer = Composer(discover(), arguments)
-    configs = (composer.point(overrides).config for overrides in composer.grid())
-    understood = [config_of(build_point(config, composer.catalog), config) for config in configs]
+    shown = []
+    for overrides in composer.grid():
+        config = composer.point(overrides).config
+        point = build_point(config, composer.catalog)
+        shown.append(Secrets(point.secret_keys).hide(config_of(point, config)))
     notes = "".join(f"# note: {note}\n" for note in composer.take_notes())
-    return notes + yaml.safe_dump_all(map(Secrets().hide, understood), sort_keys=False, allow_unicode=True)
+    return notes + yaml.safe_dump_all(shown, sort_keys=False, allow_unicode=True)
 
 
 def _describe(offer: Offer) -> str:

@@ -1,10 +1,12 @@
 """The keys that steer a sweep and change no measurement."""
 
-import math
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Annotated, Any
 
-from inferlab.errors import ConfigError
+from pydantic import Field, PositiveInt
+
+from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.options import Positive
 
 DEFAULT_URI = "sqlite:///outputs/mlflow.db"
 
@@ -24,15 +26,14 @@ class CapacityOptions:
     """A search for the highest `load.rate` that stays within `limits`. No limits, no search."""
 
     limits: dict[str, float | None] = field(default_factory=dict)  # the most that a metric may be
-    min_rate: float = 0.25
-    max_rate: float = 256.0
-    tolerance: float = 0.1  # stop when a rate that fails is at most this share above one that passes
+    min_rate: Positive = 0.25
+    max_rate: Positive = 256.0
+    # Stop when a load that fails is at most this share above one that passes.
+    tolerance: Annotated[float, Field(ge=0.01)] = 0.1
 
     def __post_init__(self) -> None:
-        if not 0 < self.min_rate < self.max_rate < math.inf:
-            raise ConfigError("capacity.min_rate must be above 0 and below capacity.max_rate")
-        if not self.tolerance >= 0.01:
-            raise ConfigError(f"capacity.tolerance must be 0.01 or more, not {self.tolerance}")
+        if self.min_rate >= self.max_rate:
+            raise ConfigError("capacity.min_rate must be below capacity.max_rate")
 
     @property
     def set_limits(self) -> dict[str, float]:
@@ -44,7 +45,7 @@ class SweepOptions:
     """What holds for all points alike."""
 
     output_dir: str | None = None  # None: outputs/<experiment>/<time>
-    repeats: int = 1
+    repeats: PositiveInt = 1
     interleave: bool = False  # points of different engines take turns too, each on a newly started one
     strict: bool = False
     objective: str = "mean_e2el_ms"
@@ -53,10 +54,6 @@ class SweepOptions:
     columns: list[str] = field(default_factory=list)
     capacity: CapacityOptions = field(default_factory=CapacityOptions)
     tracking: TrackingOptions = field(default_factory=TrackingOptions)
-
-    def __post_init__(self) -> None:
-        if self.repeats < 1:
-            raise ConfigError(f"repeats must be 1 or more, not {self.repeats}")
 
 
 SWEEP_KEYS = tuple(option.name for option in fields(SweepOptions))

@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from inferlab.config.catalog import KINDS
-from inferlab.errors import ConfigError
+from inferlab.contracts.errors import ConfigError
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import NonNegativeInt
+
 from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import NAME_KEY, as_shown, build, defaults_of, flatten, plain, suggestion
 from inferlab.config.sources import POINT_KEYS
-from inferlab.errors import ConfigError
-from inferlab.options import LoadOptions, RequestOptions
-from inferlab.point import Point
-from inferlab.records import DEFAULT_MODEL
+from inferlab.contracts.engines import DEFAULT_MODEL
+from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.options import LoadOptions, RequestOptions
+from inferlab.measure.point import Point
 
 
 def build_point(config: Mapping[str, Any], catalog: Catalog) -> Point:
@@ -72,4 +74,4 @@ def check_keys(config: Mapping[str, Any], known: Mapping[str, Any]) -> None:
 class _Root:
     model: str | None = None
     tokenizer: str | None = None
-    seed: int = 0
+    seed: NonNegativeInt = 0

@@ -10,7 +10,7 @@ from omegaconf import MISSING
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
-from inferlab.errors import ConfigError
+from inferlab.contracts.errors import ConfigError, what_is_wanted
 
 NAME_KEY = "plugin"  # in a plugin's node, the key that says whose options these are
 LIKE_ENOUGH = 0.65
@@ -103,9 +103,7 @@ def _explain(errors: list[ErrorDetails], values: Any, prefix: str) -> str:
         return f"{key} needs a value"
     if first["type"] == "unexpected_keyword_argument":
         return f"unknown key {key}"
-    # A union gives an error for each of its types.
-    wanted = [e["msg"].removeprefix("Input should be ") for e in errors if prefix + _key_of(e, values) == key]
-    return f"{key} must be {' or '.join(dict.fromkeys(text.partition(', unable')[0] for text in wanted))}"
+    return what_is_wanted(key, [error for error in errors if prefix + _key_of(error, values) == key])
 
 
 def _key_of(error: ErrorDetails, values: Any) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -22,7 +23,8 @@ _URL_SECRET = re.compile(
 class Secrets:
     """The secret values that `hide` has met, so that `scrub` finds them in logs and errors too."""
 
-    def __init__(self) -> None:
+    def __init__(self, declared_keys: Collection[str] = ()) -> None:
+        self._declared = tuple(f".{key}." for key in declared_keys)
         self._values: set[str] = set()
         self._credentials: set[str] = set()  # all but the values of ordinary headers
 
@@ -32,7 +34,7 @@ class Secrets:
             return {name: self.hide(inner, f"{key}.{name}") for name, inner in value.items()}
         if value is None or isinstance(value, bool):
             return value
-        if is_secret(key):
+        if is_secret(key) or f"{key}.".startswith(self._declared):
             is_ordinary = _is_header(key) and not _CREDENTIAL_HEADER.search(key)
             return self._remember(
                 str(value), is_credential=not is_ordinary or bool(_OPAQUE.fullmatch(str(value)))

@@ -5,68 +5,44 @@ from pathlib import Path
 from typing import Any
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
-from hydra.core.utils import setup_globals
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from yaml import YAMLError
 
 from inferlab.config.catalog import KINDS, Catalog
+from inferlab.config.hydra_internals import LAUNCHER, FileConfigSource, new_loader
 from inferlab.config.options import SweepOptions
 from inferlab.config.schema import NAME_KEY, defaults_of
-from inferlab.errors import ConfigError
-from inferlab.point import Point
+from inferlab.contracts.errors import ConfigError
+from inferlab.measure.point import Point
 
-# Hydra starts a launcher only if its name begins like this, wherever the class lives.
-LAUNCHER_MODULE = "hydra_plugins.inferlab"
-LAUNCHER = f"{LAUNCHER_MODULE}.SweepLauncher"
 # The keys that hold other keys, by their last part.
-SECTIONS = {
-    *KINDS,
-    "defaults",
-    "request",
-    "load",
-    "extra_body",
-    "headers",
-    "flags",
-    "env",
-    "cases",
-    "columns",
-}
-SECTIONS |= {"capacity", "limits", "tracking", "tags", "hydra", "sweeper", "params"}
+SECTIONS = {*KINDS, "defaults", "request", "load", "extra_body", "headers", "flags", "env", "cases"}
+SECTIONS |= {"columns", "capacity", "limits", "tracking", "tags", "hydra", "sweeper", "params"}
 FREE_FORM = ("extra_body", "flags", "env", "cases", "params", "baseline")
 POINT_KEYS = ("model", "tokenizer", "seed", "request", "load")
 
 
 def config_loader(catalog: Catalog) -> ConfigLoader:
-    """A loader of its own, so that a program that uses Hydra itself can call inferlab."""
     version.setbase("1.3")
-    setup_globals()
     _store_defaults(catalog)
     Plugins.instance().register(ExperimentSource)
     homes = [Path.cwd(), *catalog.folders]
     experiments = [home / "experiments" for home in homes]
     experiments.insert(1, Path(str(files("inferlab.experiments"))))
-    search_path = create_config_search_path("pkg://inferlab.conf")
-    plugins = SearchPathQuery("schema")  # the defaults stored above, which Hydra wants last
-    for folder in filter(Path.is_dir, (home / "conf" for home in homes)):
-        search_path.prepend("presets", f"file://{folder}", plugins)
-    for folder in filter(Path.is_dir, experiments):
-        search_path.prepend("experiments", f"experiments://{folder}", plugins)
+    places = [f"file://{home / 'conf'}" for home in homes if (home / "conf").is_dir()]
+    places += [f"experiments://{folder}" for folder in experiments if folder.is_dir()]
 
     def experiment_file(name: str) -> str:
         paths = [folder / name for folder in experiments]
         return str(next(filter(Path.exists, paths), paths[0]))
 
     OmegaConf.register_new_resolver("experiment_file", experiment_file, replace=True)
-    return ConfigLoaderImpl(search_path)
+    return new_loader(places)
 
 
 def _store_defaults(catalog: Catalog) -> None:

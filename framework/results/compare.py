@@ -1,46 +1,20 @@
 """Says whether B is better or worse than A, by how much, and what else differs between them."""
 
-import math
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten, suggestion
-from inferlab.errors import ConfigError
+from inferlab.contracts.errors import ConfigError
 from inferlab.results.folder import INDEX, PointResults, SweepResults, read_any, show
-from inferlab.results.intervals import Ratio, difference, ratio
+from inferlab.results.gate import GATE_METRICS, gate
+from inferlab.results.pairs import Pair, pair_points
 from inferlab.results.table import ABSENT, Table, figure, ratio_text
 from inferlab.results.terminal import print_table, say
 
-GATE_METRICS = ("mean_e2el_ms", "mean_ttft_ms", "output_throughput")
 TAIL_METRICS = ("p99_e2el_ms", "p99_ttft_ms")
 NO_DIFFERENCE = "no detectable difference"
-_LOWER_IS_BETTER = re.compile(
-    r"_(ms|s|mb|gb)$|^duration$|^failed$|^retries$|^error_share$|joules|preemptions"
-)
-_HIGHER_IS_BETTER = re.compile(r"throughput|goodput|efficiency|_per_s$|hit_share|busy_share")
-
-
-@dataclass(frozen=True)
-class Pair:
-    a: PointResults
-    b: PointResults
-
-    @property
-    def label(self) -> str:
-        return self.a.label if self.a.label == self.b.label else f"A: {self.a.label}, B: {self.b.label}"
-
-    def shared(self, metrics: Sequence[str]) -> list[str]:
-        return [metric for metric in metrics if self.a.values(metric) and self.b.values(metric)]
-
-    def ratio(self, metric: str, comparisons: int) -> Ratio | None:
-        return ratio(self.b.values(metric), self.a.values(metric), comparisons)
-
-    def difference(self, metric: str, comparisons: int) -> tuple[float, float] | None:
-        return difference(self.b.values(metric), self.a.values(metric), comparisons)
 
 
 def compare(path_a: Path, path_b: Path, named: Sequence[str], fail_if_worse: float | None) -> int:
@@ -73,53 +47,18 @@ def compare(path_a: Path, path_b: Path, named: Sequence[str], fail_if_worse: flo
     # Naming one point's folder as B asks about that point alone.
     lacking = only_a if (path_b / INDEX).exists() else []
     gated = metrics if named else GATE_METRICS
-    return _gate(pairs, lacking, gated, fail_if_worse, all_directed="all" not in named)
-
-
-def pair_points(a: SweepResults, b: SweepResults) -> list[Pair]:
-    """By the keys that both sweep. A lone point is set against each point of the other side."""
-    keys = [key for key in a.swept_keys if key in b.swept_keys]
-    lone = 1 in (len(a.points), len(b.points))
-    pairs = [
-        Pair(one, other)
-        for one in a.points
-        for other in b.points
-        if len(a.points) == len(b.points) == 1
-        or ((keys or lone) and all(one.swept.get(key) == other.swept.get(key) for key in keys))
-    ]
-    if not pairs:
-        raise ConfigError(
-            f"no point of A (sweeping {', '.join(a.swept_keys) or 'nothing'}) matches one of B "
-            f"(sweeping {', '.join(b.swept_keys) or 'nothing'}). Name two points' folders instead."
-        )
-    return pairs
+    return gate(pairs, lacking, gated, fail_if_worse, all_directed="all" not in named)
 
 
 def judge(pair: Pair, metric: str, comparisons: int) -> str:
-    if (change := _relative_change(pair, metric, comparisons)) is None:
+    if (change := pair.change(metric, comparisons)) is None:
         return ABSENT
     low, high = change
     if low <= 0 <= high:
         return NO_DIFFERENCE
-    if not (direction := _direction(metric)):
+    if not (direction := pair.direction(metric)):
         return "higher" if low > 0 else "lower"
     return "better" if (low > 0) == (direction > 0) else "worse"
-
-
-def _relative_change(pair: Pair, metric: str, comparisons: int) -> tuple[float, float] | None:
-    """The interval of B less A, as a share of A. Any change from 0 is an infinite one."""
-    if change := pair.ratio(metric, comparisons):
-        return change.interval and (change.interval[0] - 1, change.interval[1] - 1)
-    if (interval := pair.difference(metric, comparisons)) is None:
-        return None
-    size = abs(pair.a.mean(metric) or 0)
-    low, high = (end / size if size else end and math.copysign(math.inf, end) for end in interval)
-    return low, high
-
-
-def _direction(metric: str) -> int:
-    """1 if more is better, -1 if less is, and 0 if the name does not say."""
-    return 1 if _HIGHER_IS_BETTER.search(metric) else -1 if _LOWER_IS_BETTER.search(metric) else 0
 
 
 def _choose_metrics(a: SweepResults, b: SweepResults, pairs: list[Pair], named: Sequence[str]) -> list[str]:
@@ -183,52 +122,3 @@ def _outputs(pair: Pair) -> str:
     if different:
         return f"Outputs: differ in {different} of the {len(both)} requests that both answered"
     return f"Outputs: identical in the {len(both)} requests that both answered"
-
-
-def _gate(
-    pairs: list[Pair],
-    lacking: list[PointResults],
-    metrics: Sequence[str],
-    percent: float,
-    *,
-    all_directed: bool,
-) -> int:
-    """1 if a whole interval lies past the limit, or if B lacks a result, or a valid one, that A has."""
-    if all_directed and (unclear := [metric for metric in metrics if not _direction(metric)]):
-        raise ConfigError(f"--fail-if-worse cannot tell from its name whether more {unclear[0]} is better")
-    checks = [(pair, metric) for pair in pairs for metric in pair.shared(metrics) if _direction(metric)]
-    faults = [
-        f"{pair.label}: B {pair.b.status}"
-        for pair in pairs
-        if pair.a.results
-        and (pair.b.failures or not pair.b.results or (pair.b.reasons and not pair.a.reasons))
-    ]
-    faults += [f"{point.label}: B lacks it" for point in lacking if point.results]
-    faults += [
-        f"{pair.label}: B lacks {metric}"
-        for pair in pairs
-        for metric in metrics
-        if _direction(metric) and pair.b.results and pair.a.values(metric) and not pair.b.values(metric)
-    ]
-    blind = not checks
-    for pair, metric in checks:
-        blind |= min(len(pair.a.values(metric)), len(pair.b.values(metric))) < 2
-        low, high = _relative_change(pair, metric, len(checks)) or (0, 0)
-        if high < -percent / 100 if _direction(metric) > 0 else low > percent / 100:
-            change = pair.ratio(metric, len(checks))
-            moved = (
-                ratio_text(change)
-                if change
-                else f"{figure(pair.b.mean(metric))} for {figure(pair.a.mean(metric))}"
-            )
-            faults.append(f"{pair.label}: {metric} is {moved}, worse by over {percent:g}%")
-        elif _direction(metric) > 0 and (pair.a.mean(metric) or 0) > 0 and not pair.b.mean(metric):
-            faults.append(f"{pair.label}: {metric} fell to 0")
-    for fault in faults:
-        say(f"failed: {fault}")
-    if faults:
-        return 1
-    if blind:
-        raise ConfigError("--fail-if-worse needs a shared metric, and at least 2 repeats on both sides")
-    say(f"Passed: nothing is surely worse by more than {percent:g}%.")
-    return 0

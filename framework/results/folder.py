@@ -12,8 +12,9 @@ import orjson
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from inferlab.config.options import TrackingOptions
-from inferlab.errors import ConfigError
-from inferlab.verdict.findings import WARNINGS, Finding, Verdict
+from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.findings import WARNINGS, Finding, Verdict
+from inferlab.contracts.protocols import Direction
 
 INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "sweep.json",
@@ -43,6 +44,7 @@ class Result:
     metrics: dict[str, FiniteFloat]
     verdict: Verdict
     headline: list[str] = field(default_factory=list)  # the metrics that tables show
+    better: dict[str, Direction] = field(default_factory=dict, repr=False)  # where a metric declared it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from inferlab.config.options import DEFAULT_URI
 from inferlab.config.secrets import HIDDEN, Secrets
-from inferlab.errors import ConfigError
+from inferlab.contracts.errors import ConfigError
 from inferlab.results import folder as files
 from inferlab.results.folder import Index, PointResults, SweepResults
 from inferlab.results.table import markdown, write_csv

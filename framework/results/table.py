@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from inferlab.contracts.findings import WARNINGS
 from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.intervals import Ratio, margin, ratio
-from inferlab.verdict.findings import WARNINGS
 
 SPEEDUP_METRIC = "mean_e2el_ms"
 ABSENT = "-"

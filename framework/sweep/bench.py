@@ -1,17 +1,17 @@
-"""Measures jobs in this process, keeping an engine running for as long as the next job can use it."""
+"""Measures points in this process, keeping an engine running for as long as the next can use it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from inferlab.errors import ConfigError, describe
-from inferlab.measurement import check, measure
-from inferlab.records import Handle
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.errors import ConfigError, describe
+from inferlab.measure.measurement import check, measure
 from inferlab.results.folder import LOG
 from inferlab.results.terminal import say
+from inferlab.sweep.assignment import Assignment
 from inferlab.sweep.engine_log import EngineLog
-from inferlab.sweep.job import Job
 from inferlab.sweep.progress import counted, progress_bar
 
 
@@ -29,24 +29,26 @@ class Bench:
         self._said: set[str] = set()
         self._sent: dict[object, set[tuple[int, int]]] = defaultdict(set)  # by the cache that may hold them
 
-    def run(self, jobs: Sequence[Job], on_stored: Callable[[Job, int], None]) -> None:
-        """Measure what is missing. The jobs of one engine take turns, so that drift hits all alike."""
+    def run(self, assignments: Sequence[Assignment], on_stored: Callable[[Assignment, int], None]) -> None:
+        """Measure what is missing. The points of one engine take turns, so that drift hits all alike."""
         engines: list[Any] = []
         turns = []
-        for job in jobs:
-            if _engine_of(job) not in engines:
-                engines.append(_engine_of(job))
-            group = 0 if self._interleave else engines.index(_engine_of(job))
-            turns += [(group, repeat, job) for repeat in job.missing_repeats]
+        for assignment in assignments:
+            if _engine_of(assignment) not in engines:
+                engines.append(_engine_of(assignment))
+            group = 0 if self._interleave else engines.index(_engine_of(assignment))
+            turns += [(group, repeat, assignment) for repeat in assignment.missing_repeats]
         turns.sort(key=lambda turn: turn[:2])
         self._start_failures = []
-        for number, (_, repeat, job) in enumerate(turns):
-            if handle := self._start(job, repeat):
+        for number, (_, repeat, assignment) in enumerate(turns):
+            if handle := self._start(assignment, repeat):
                 if not self.has_begun:
-                    self._check_all([each for each in jobs if _engine_of(each) == _engine_of(job)], handle)
-                self._measure(job, repeat, handle, left=len(turns) - number)
+                    self._check_all(
+                        [each for each in assignments if _engine_of(each) == _engine_of(assignment)], handle
+                    )
+                self._measure(assignment, repeat, handle, left=len(turns) - number)
             self.has_begun = True
-            on_stored(job, repeat)
+            on_stored(assignment, repeat)
 
     def close(self) -> None:
         try:
@@ -54,55 +56,57 @@ class Bench:
         finally:
             self._log.close()
 
-    def _start(self, job: Job, repeat: int) -> Handle | None:
-        """The job's engine. If that does not start, the failure is stored, and it is not tried again."""
-        launch = job.point.launch(self._log.path)
-        settings = job.point.engine, launch
+    def _start(self, assignment: Assignment, repeat: int) -> Handle | None:
+        """The point's engine. If that does not start, the failure is stored, and it is not tried again."""
+        launch = assignment.point.launch(self._log.path)
+        settings = assignment.point.engine, launch
         for failed, cause, log in self._start_failures:
             if failed == settings:
-                job.store_failure(repeat, cause, log)
+                assignment.store_failure(repeat, cause, log)
                 return None
         if self._interleave or self._running is None or self._running[0] != settings:
             self._stop_engine()
-            say(f"Starting the {job.config['engine']['plugin']} engine", stderr=True)
+            say(f"Starting the {assignment.config['engine']['plugin']} engine", stderr=True)
             try:
-                self._running = settings, self._engine.enter_context(job.point.engine.start(launch))
+                self._running = settings, self._engine.enter_context(assignment.point.engine.start(launch))
             except Exception as error:
-                self._start_failures.append((settings, self._cause(error, job, repeat), self._log.new_text()))
-                return self._start(job, repeat)
+                self._start_failures.append(
+                    (settings, self._cause(error, assignment, repeat), self._log.new_text())
+                )
+                return self._start(assignment, repeat)
         handle = self._running[1]
-        job.secrets.hide(handle.api_key, "api_key")
+        assignment.secrets.hide(handle.api_key, "api_key")
         if handle.model != launch.model:
-            self._say_once(job.secrets.scrub(f"The model is {handle.model}, as the server names it"))
+            self._say_once(assignment.secrets.scrub(f"The model is {handle.model}, as the server names it"))
         return handle
 
-    def _check_all(self, jobs: list[Job], handle: Handle) -> None:
+    def _check_all(self, assignments: list[Assignment], handle: Handle) -> None:
         """A prompt too long for the last point stops the run before the first. `measure` checks the first."""
-        for job in counted(jobs[1:], "Checking the points against the model"):
-            check(job.point, handle)
+        for assignment in counted(assignments[1:], "Checking the points against the model"):
+            check(assignment.point, handle)
 
-    def _measure(self, job: Job, repeat: int, handle: Handle, left: int) -> None:
+    def _measure(self, assignment: Assignment, repeat: int, handle: Handle, left: int) -> None:
         sent_before = self._sent[handle.url, handle.pid, handle.model]
         try:
-            with progress_bar(f"{job.results().label}  ({left} to go)") as advance:
+            with progress_bar(f"{assignment.results().label}  ({left} to go)") as advance:
                 measurement = measure(
-                    job.point, handle, advance, announce=self._say_once, sent_before=sent_before
+                    assignment.point, handle, advance, announce=self._say_once, sent_before=sent_before
                 )
         except Exception as error:
-            job.store_failure(repeat, self._cause(error, job, repeat), self._log.new_text())
+            assignment.store_failure(repeat, self._cause(error, assignment, repeat), self._log.new_text())
             self._stop_engine()
             return
-        job.store(repeat, measurement, handle, self._log.new_text())
+        assignment.store(repeat, measurement, handle, self._log.new_text())
         if any(record.error for record in measurement.records):
             self._stop_engine()  # it may be dead, or still busy with what timed out
 
-    def _cause(self, error: Exception, job: Job, repeat: int) -> str:
+    def _cause(self, error: Exception, assignment: Assignment, repeat: int) -> str:
         """What to store as the failure. A wrong config ends the run instead, if nothing has happened yet."""
         if isinstance(error, ConfigError):
             if not self.has_begun:
-                raise ConfigError(job.secrets.scrub(str(error))) from None
+                raise ConfigError(assignment.secrets.scrub(str(error))) from None
             self.late_config_error = True
-        return describe(error).replace(str(self._log.path), str(job.folder / str(repeat) / LOG))
+        return describe(error).replace(str(self._log.path), str(assignment.folder / str(repeat) / LOG))
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:
@@ -117,5 +121,5 @@ class Bench:
         self._log.new_text()
 
 
-def _engine_of(job: Job) -> Any:
-    return job.point.engine, job.point.model, job.point.in_process
+def _engine_of(assignment: Assignment) -> Any:
+    return assignment.point.engine, assignment.point.model, assignment.point.in_process

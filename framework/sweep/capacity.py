@@ -5,24 +5,24 @@ from collections.abc import Callable, Sequence
 
 from inferlab.config.options import CapacityOptions
 from inferlab.config.schema import suggestion
-from inferlab.errors import ConfigError
+from inferlab.contracts.errors import ConfigError
+from inferlab.measure.verdict.trends import queue_growth
 from inferlab.results.folder import PointResults, show
 from inferlab.results.table import figure
-from inferlab.verdict.trends import queue_growth
 
 RATE = "load.rate"
 LIKELY_GROWTH = 0.5
 
-Launch = Callable[[Sequence[Sequence[str]]], list[PointResults]]
+MeasureBatch = Callable[[Sequence[Sequence[str]]], list[PointResults]]
 
 
-def search_capacity(options: CapacityOptions, overrides: Sequence[str], launch: Launch) -> str:
+def search_capacity(options: CapacityOptions, overrides: Sequence[str], measure: MeasureBatch) -> str:
     """Halve the range of rates, on a logarithmic scale, and say what was found."""
     low, high = options.min_rate, options.max_rate
     best = objection = None
     while True:
         rate = float(f"{math.sqrt(low * high):.4g}")
-        (point,) = launch([[*overrides, f"{RATE}={rate}"]])
+        (point,) = measure([[*overrides, f"{RATE}={rate}"]])
         others = " ".join(f"{key}={show(value)}" for key, value in point.swept.items() if key != RATE)
         subject = f"Capacity with {others}" if others else "Capacity"
         if not point.results and not best and not objection:

@@ -11,8 +11,8 @@ from typing import Any
 
 import psutil
 
-from inferlab.machine import CoreUse, usable_cores
-from inferlab.records import Handle
+from inferlab.contracts.engines import Handle
+from inferlab.measure.machine import CoreUse, usable_cores
 
 PACKAGES = ("inferlab", "torch", "triton", "transformers", "tokenizers", "aiohttp")
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from inferlab.config.schema import flatten, meanings_of_unset
 from inferlab.config.secrets import names_a_credential
-from inferlab.point import Point
+from inferlab.contracts.declarations import InputFile, declared
+from inferlab.measure.point import Point
 
 # Keys that release 0.1.0 lacked, by the plugins that have gained them, with their defaults. At those they
 # stay out of a digest, so that its sweeps still resume.
@@ -24,7 +25,7 @@ API_KEY = re.compile(r"api[-_]?key$", re.IGNORECASE)
 
 
 def point_digest(point: Point, config: dict[str, Any], case: str | None) -> str:
-    settings = {key: value for key, value in _settings(config).items() if not _may_be_renewed(key)}
+    settings = {key: value for key, value in _settings(point, config).items() if not _may_be_renewed(key)}
     # An option that is set to what it means when unset still overrules each row's own.
     for name, meaning in meanings_of_unset(type(point.dataset)).items():
         if getattr(point.dataset, name) == meaning:
@@ -37,19 +38,26 @@ def dataset_digest(point: Point, config: dict[str, Any]) -> str:
     """A hash of the seed and the dataset's options, with a file's contents in place of its path."""
     dataset: Any = point.dataset
     digest = hashlib.sha256(f"{type(dataset).__name__} {point.seed}".encode())
-    left_out, meanings = flatten(config).keys() - _settings(config).keys(), meanings_of_unset(type(dataset))
+    left_out, meanings = (
+        flatten(config).keys() - _settings(point, config).keys(),
+        meanings_of_unset(type(dataset)),
+    )
     values = getattr(dataset, "__dict__", None) or {f.name: getattr(dataset, f.name) for f in fields(dataset)}
     for name, value in values.items():
-        if name.endswith("path") and value and (path := Path(value).expanduser()).is_file():
-            state = path.stat()
-            value = _file_digest(path.resolve(), state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+        is_declared = name in declared(type(dataset), InputFile)
+        if isinstance(value, str | Path) and (is_declared or name.endswith("path")):
+            if (path := Path(value).expanduser()).is_file():
+                value = _contents(path)
+            elif is_declared and path.is_dir():
+                value = [_contents(file) for file in sorted(path.rglob("*")) if file.is_file()]
         if f"dataset.{name}" not in left_out:
             digest.update(f"{name}={meanings.get(name) if value is None else value!r}".encode())
     return digest.hexdigest()
 
 
-def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    settings = flatten(config)
+def _settings(point: Point, config: dict[str, Any]) -> dict[str, Any]:
+    secret = tuple(f"{key}." for key in point.secret_keys)
+    settings = {key: value for key, value in flatten(config).items() if not f"{key}.".startswith(secret)}
     for plugins, defaults in LATER_KEYS.items():
         for key, default in defaults.items():
             has_gained_it = not plugins or settings[key.partition(".")[0] + ".plugin"] in plugins
@@ -63,7 +71,12 @@ def _may_be_renewed(key: str) -> bool:
     return names_a_credential(key) and (not key.startswith("request.") or bool(API_KEY.search(key)))
 
 
-@lru_cache(maxsize=16)  # a trace may have gigabytes, and a sweep a thousand points
+def _contents(path: Path) -> str:
+    state = path.stat()
+    return _file_digest(path.resolve(), state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+
+
+@lru_cache(maxsize=4096)  # a trace may have gigabytes, and a sweep a thousand points
 def _file_digest(path: Path, *state: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

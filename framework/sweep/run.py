@@ -14,27 +14,27 @@ from inferlab.config.catalog import discover
 from inferlab.config.compose import Composer
 from inferlab.config.schema import suggestion
 from inferlab.config.secrets import Secrets
-from inferlab.errors import ConfigError
+from inferlab.contracts.errors import ConfigError
 from inferlab.results import folder as files
 from inferlab.results.folder import Entry, Index, PointResults, SweepResults
 from inferlab.results.publish import Publisher
 from inferlab.results.table import figure
 from inferlab.results.terminal import print_sweep, say
 from inferlab.results.tracking import absolute
-from inferlab.sweep import launchers
+from inferlab.sweep import launchers, sweepers
+from inferlab.sweep.assignment import Assignment, make_assignment
 from inferlab.sweep.bench import Bench
 from inferlab.sweep.capacity import search_capacity
-from inferlab.sweep.job import Job, make_job
 from inferlab.sweep.progress import counted
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Ending:
     folder: Path
     exit_status: int
 
 
-def run_sweep(arguments: Sequence[str]) -> Outcome:
+def run_sweep(arguments: Sequence[str]) -> Ending:
     """Run what the overrides describe. Whatever ends it early, the finished points are published."""
     composer = Composer(discover(), arguments)
     with _own_folder(composer) as folder, _saying_how_to_resume(folder):
@@ -53,7 +53,7 @@ def run_sweep(arguments: Sequence[str]) -> Outcome:
             raise
         points = sweep.publish().points
     bad = {"failed", "not run", "invalid"} if composer.options.strict else {"failed", "not run"}
-    return Outcome(folder, 2 if sweep.bench.late_config_error else int(any(p.status in bad for p in points)))
+    return Ending(folder, 2 if sweep.bench.late_config_error else int(any(p.status in bad for p in points)))
 
 
 class Sweep:
@@ -63,48 +63,50 @@ class Sweep:
         self.bench = Bench(interleave=composer.options.interleave)
         self._composer = composer
         self._folder = folder
-        self._jobs: dict[str, Job] = {}
+        self._assignments: dict[str, Assignment] = {}
         self._findings: list[str] = []
         self._publisher = Publisher(composer.options.tracking.uri)
         self._index = _first_index(composer, folder)
 
     @property
     def has_results(self) -> bool:
-        return any(job.folder.exists() for job in self._jobs.values())
+        return any(assignment.folder.exists() for assignment in self._assignments.values())
 
     def run(self) -> None:
         composer = self._composer
         if composer.options.capacity.set_limits:
             for overrides in composer.grid():
-                self._findings.append(search_capacity(composer.options.capacity, overrides, self.launch))
-        elif launchers.has_own_sweeper(composer):
-            self._findings += launchers.run_sweeper(composer, self._folder, self.launch)
+                self._findings.append(search_capacity(composer.options.capacity, overrides, self.measure))
+        elif sweepers.uses_other_sweeper(composer):
+            self._findings += sweepers.run_sweeper(composer, self._folder, self.measure)
         else:
-            self.launch(composer.grid())
+            self.measure(composer.grid())
 
-    def launch(self, batch: Sequence[Sequence[str]]) -> list[PointResults]:
+    def measure(self, batch: Sequence[Sequence[str]]) -> list[PointResults]:
         """Check every point of the batch, then measure what the folder lacks of them."""
         composer = self._composer
-        jobs = [
-            make_job(composer.point(each), composer.catalog, composer.options, self._folder)
+        assignments = [
+            make_assignment(composer.point(each), composer.catalog, composer.options, self._folder)
             for each in counted(batch, "Checking the points")
         ]
-        jobs = [self._jobs.setdefault(job.digest, job) for job in jobs]
+        assignments = [
+            self._assignments.setdefault(assignment.digest, assignment) for assignment in assignments
+        ]
         for note in composer.take_notes():
             say(f"note: {note}", stderr=True)
-        distinct = list({job.digest: job for job in jobs}.values())
-        unfinished = [job for job in distinct if job.missing_repeats]
+        distinct = list({assignment.digest: assignment for assignment in assignments}.values())
+        unfinished = [assignment for assignment in distinct if assignment.missing_repeats]
         if done := len(distinct) - len(unfinished):
             say(f"Already measured: {done} of {len(distinct)} points", stderr=True)
-        for job in unfinished:
-            for damage in job.results().damaged:
+        for assignment in unfinished:
+            for damage in assignment.results().damaged:
                 say(f"warning: {damage}. It is measured again.", stderr=True)
-            job.forget_failures()
-        if not launchers.has_own_launcher(composer):
+            assignment.forget_failures()
+        if not launchers.uses_other_launcher(composer):
             self.bench.run(unfinished, self._on_stored)
         elif unfinished:
             launchers.run_elsewhere(composer, self._folder, unfinished)
-        return [job.results() for job in jobs]
+        return [assignment.results() for assignment in assignments]
 
     def publish(self) -> SweepResults:
         self._save_index()
@@ -114,17 +116,19 @@ class Sweep:
         self._publisher.finish(sweep)
         return sweep
 
-    def _on_stored(self, job: Job, repeat: int) -> None:
+    def _on_stored(self, assignment: Assignment, repeat: int) -> None:
         """Runs between two measurements, never during one."""
-        point = job.results()
-        turn = f" #{repeat + 1}" if job.repeats > 1 else ""
+        point = assignment.results()
+        turn = f" #{repeat + 1}" if assignment.repeats > 1 else ""
         say(f"  {point.label}{turn}: {_in_brief(point.results.get(repeat))}", stderr=True)
         self._save_index()
-        if len(point.results) + len(point.failures) >= job.repeats:
+        if len(point.results) + len(point.failures) >= assignment.repeats:
             self._publisher.log_point(self._folder, self._index, point)
 
     def _save_index(self) -> None:
-        entries = [Entry(job.folder.name, job.swept) for job in self._jobs.values()]
+        entries = [
+            Entry(assignment.folder.name, assignment.swept) for assignment in self._assignments.values()
+        ]
         run_id = self._publisher.run_id or self._index.mlflow_run_id
         index = replace(self._index, points=entries, findings=list(self._findings), mlflow_run_id=run_id)
         if index != self._index:

@@ -30,15 +30,15 @@ class Direct:
 
 async def _send(llm: "LLM", request: Request) -> Record:
     fields = _fields(request)
-    pieces: dict[int, list[Output]] = defaultdict(list)
+    deltas: dict[int, list[Output]] = defaultdict(list)
     times_s: dict[int, list[float]] = defaultdict(list)
     sent_s = time.perf_counter()
     try:
         async with aclosing(llm.stream(**fields)) as stream:
-            async for piece in stream:
-                pieces[piece.index].append(piece)
-                if request.options.streamed and piece.token_ids:
-                    times_s[piece.index].append(time.perf_counter())
+            async for delta in stream:
+                deltas[delta.index].append(delta)
+                if request.options.streamed and delta.token_ids:
+                    times_s[delta.index].append(time.perf_counter())
     except MemoryError:  # only this request has failed
         raise
     except EngineStopped as error:
@@ -47,19 +47,19 @@ async def _send(llm: "LLM", request: Request) -> Record:
 
     choices = [
         Choice(
-            text="".join(piece.text for piece in pieces[index]),
-            token_ids=[token_id for piece in pieces[index] for token_id in piece.token_ids],
+            text="".join(delta.text for delta in deltas[index]),
+            token_ids=[token_id for delta in deltas[index] for token_id in delta.token_ids],
             chunk_times_s=times_s[index],
-            finish_reason=pieces[index][-1].finish_reason,
+            finish_reason=deltas[index][-1].finish_reason,
         )
-        for index in sorted(pieces)
+        for index in sorted(deltas)
     ]
     return Record(
         sent_s,
         finished_s,
         choices,
-        prompt_tokens=len(piece.prompt_token_ids),
-        cached_tokens=pieces[0][0].cached_tokens,
+        prompt_tokens=len(delta.prompt_token_ids),
+        cached_tokens=deltas[0][0].cached_tokens,
         output_tokens=sum(len(choice.token_ids) for choice in choices),
     )
 

@@ -1,13 +1,12 @@
-"""Checks the counts and lengths that datasets take."""
+"""The ranges of datasets' options."""
 
-from inferlab import ConfigError
+from typing import Annotated
+
+from pydantic import Field, FiniteFloat
 
 MAX_COUNT = 10_000_000
 
-
-def check_counts(dataset: object, **least: int) -> None:
-    """Each named option is unset, or from its least value to MAX_COUNT."""
-    for name, low in least.items():
-        value = getattr(dataset, name)
-        if isinstance(value, int) and not low <= value <= MAX_COUNT:
-            raise ConfigError(f"dataset.{name} must be from {low} to {MAX_COUNT:,}, not {value}")
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT)]
+Length = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+Factor = Annotated[FiniteFloat, Field(ge=0)]
+Shrinking = Annotated[float, Field(gt=0, le=1)]

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from inferlab import Chat, ConfigError, DatasetContext, Request
+from inferlab import Chat, ConfigError, DatasetContext, InputFile, Request
 from inferlab.plugins.datasets.files import read_rows
-from inferlab.plugins.datasets.limits import check_counts
+from inferlab.plugins.datasets.limits import Count
 from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT, RowNotes
 from inferlab.plugins.datasets.questions import FIELDS, HINT, Question, read_question, template_fields
 from inferlab.plugins.datasets.rows import Row
@@ -19,11 +19,11 @@ USUAL_OUTPUT_LEN = 128
 class PromptsDataset:
     """A file with a prompt a line, or CSV, JSON, JSON Lines or Parquet with prompts or conversations."""
 
-    path: str | None = None
+    path: InputFile | None = None
     column: str | None = None
-    num_prompts: int | None = None  # None: every row
+    num_prompts: Count | None = None  # None: every row
     # Unset, a row's own length holds. `recorded`: that of the answer in the row.
-    output_len: int | Literal["recorded"] | None = field(
+    output_len: Count | Literal["recorded"] | None = field(
         default=None, metadata={"unset_means": USUAL_OUTPUT_LEN}
     )
     template: str | None = None  # such as "{instruction}\n\n{input}"
@@ -32,7 +32,6 @@ class PromptsDataset:
     def __post_init__(self) -> None:
         if not self.path:
             raise ConfigError("dataset=prompts needs a file: set dataset.path")
-        check_counts(self, num_prompts=1, output_len=1)
         if self.template is not None and self.column:
             raise ConfigError("dataset.template and dataset.column both say what the prompt is: set only one")
         if self.template is not None and not ((names := template_fields(self.template)) and all(names)):

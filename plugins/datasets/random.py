@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inferlab import ConfigError, DatasetContext, Request
-from inferlab.plugins.datasets.limits import check_counts
+from inferlab.plugins.datasets.limits import Count, Length
 from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
 
 
@@ -15,14 +15,13 @@ from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
 class RandomDataset:
     """Random tokens, in the lengths that `vllm bench serve` draws from the same seed."""
 
-    num_prompts: int = 32
-    input_len: int = 512
-    output_len: int = 32
+    num_prompts: Count = 32
+    input_len: Length = 512
+    output_len: Count = 32
     range_ratio: float | dict[str, float] = 0.0
-    prefix_len: int = 0  # tokens that every prompt starts with, on top of input_len
+    prefix_len: Length = 0  # tokens that every prompt starts with, on top of input_len
 
     def __post_init__(self) -> None:
-        check_counts(self, num_prompts=1, input_len=0, output_len=1, prefix_len=0)
         if self._ratios.keys() != {"input", "output"} or not all(0 <= r < 1 for r in self._ratios.values()):
             raise ConfigError(
                 "dataset.range_ratio must be a number from 0 to below 1, or {input: ..., output: ...} with "

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from inferlab import ConfigError, DatasetContext, Request
+from inferlab import ConfigError, DatasetContext, InputFile, Request
 from inferlab.plugins.datasets.cells import read_count, read_times
 from inferlab.plugins.datasets.files import read_rows
-from inferlab.plugins.datasets.limits import check_counts
+from inferlab.plugins.datasets.limits import Count, Factor, Shrinking
 from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
 from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT, RowNotes
 from inferlab.plugins.datasets.rows import Row, plain
@@ -35,28 +35,22 @@ class _Entry:
 class TimedTraceDataset:
     """A trace in JSON Lines, CSV or Parquet. Rows with the same hashes get the same tokens."""
 
-    path: str | None = None
-    num_prompts: int | None = None  # the file's first rows; None: all
+    path: InputFile | None = None
+    num_prompts: Count | None = None  # the file's first rows; None: all
     label_timestamp: str = "timestamp"
     label_input_length: str = "input_length"
     label_output_length: str = "output_length"
     label_hash_ids: str | None = "hash_ids"
-    chunk_hash_size: int = 512  # tokens that one hash stands for
-    sec_multiplier: float = MILLISECOND  # seconds per unit of a numeric timestamp
+    chunk_hash_size: Count = 512  # tokens that one hash stands for
+    sec_multiplier: Factor = MILLISECOND  # seconds per unit of a numeric timestamp
     overflow: Literal["error", "skip", "truncate"] = "error"
-    output_len: int | None = None  # replaces every row's
-    length_scale: float = 1.0
-    time_scale: float = 1.0  # 0.1 replays ten times as fast, dates too
+    output_len: Count | None = None  # replaces every row's
+    length_scale: Shrinking = 1.0
+    time_scale: Factor = 1.0  # 0.1 replays ten times as fast, dates too
 
     def __post_init__(self) -> None:
         if not self.path:
             raise ConfigError("a trace needs a file: set dataset.path")
-        check_counts(self, num_prompts=1, chunk_hash_size=1, output_len=1)
-        for name in ("sec_multiplier", "time_scale"):
-            if not 0 <= getattr(self, name) < math.inf:
-                raise ConfigError(f"dataset.{name} must be 0 or more, not {getattr(self, name)}")
-        if not 0 < self.length_scale <= 1:
-            raise ConfigError(f"dataset.length_scale must be above 0 and at most 1, not {self.length_scale}")
 
     def requests(self, context: DatasetContext) -> list[Request]:
         notes = RowNotes()

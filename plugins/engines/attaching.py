@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
+
+from pydantic import Field
 
 from inferlab import ConfigError, EngineError, Handle, Launch
 from inferlab.plugins.engines.routes import call, reset_cache
@@ -25,13 +27,9 @@ Card = dict[str, Any]
 class ForeignServer:
     """The options for what someone else's server may not say of itself."""
 
-    max_model_len: int | None = field(default=None, kw_only=True)  # None: as it lists
+    max_model_len: Annotated[int, Field(ge=2)] | None = field(default=None, kw_only=True)  # None: as it lists
     # Where it has no route to empty its cache: it takes a `cache_salt`, or it has no cache.
     cache: Literal["auto", "salt", "none"] = field(default="auto", kw_only=True)
-
-    def __post_init__(self) -> None:
-        if self.max_model_len is not None and self.max_model_len < 2:
-            raise ConfigError(f"engine.max_model_len must be 2 or more, not {self.max_model_len}")
 
     def _with_options(self, handle: Handle) -> Handle:
         cache = handle.cache if self.cache == "auto" else self.cache

@@ -7,7 +7,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, fields
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 import inferlab.engine
 from inferlab import ConfigError, Handle, Launch
@@ -26,12 +28,12 @@ class OwnServer:
     core: ClassVar[Literal["builtin", "transformers"]]
 
     host: str = "127.0.0.1"
-    port: int | None = None  # None: a free one, or 8000 for `inferlab serve`
+    port: Annotated[int, Field(ge=1, le=65535)] | None = (
+        None  # None: a free one, or 8000 for `inferlab serve`
+    )
     api_key_env: str | None = None  # the environment variable with the key that requests must carry
 
     def __post_init__(self) -> None:
-        if self.port is not None and not 1 <= self.port <= 65535:
-            raise ConfigError(f"engine.port must be from 1 to 65535, not {self.port}")
         self._options()
 
     def start(self, launch: Launch) -> AbstractContextManager[Handle]:

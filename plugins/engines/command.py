@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from pydantic import PositiveFloat
+
 from inferlab import ConfigError, Handle, Launch
 from inferlab.plugins.engines.attaching import ForeignServer
 from inferlab.plugins.engines.child import free_port, serve
@@ -21,10 +23,9 @@ class CommandEngine(ForeignServer):
     flags: dict[str, Value | None] = field(default_factory=dict)
     env: dict[str, Value] = field(default_factory=dict, repr=False)
     api_key_env: str | None = None
-    startup_timeout_s: float = 1800.0
+    startup_timeout_s: PositiveFloat = 1800.0
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if not self.argv or not any(
             "{port}" in text for text in (*self._arguments(), *map(str, self.env.values()))
         ):
@@ -32,8 +33,6 @@ class CommandEngine(ForeignServer):
                 "engine.argv must be a command that listens on {port}, "
                 """such as 'engine.argv=[my-server, --port, "{port}", "{model}"]'"""
             )
-        if not self.startup_timeout_s > 0:
-            raise ConfigError(f"engine.startup_timeout_s must be positive, not {self.startup_timeout_s}")
         read_api_key(self.api_key_env)
 
     @contextmanager

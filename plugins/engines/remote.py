@@ -17,7 +17,6 @@ class RemoteEngine(ForeignServer):
     api_key_env: str | None = None  # the environment variable that holds the key
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         _check_url(self.url)
         read_api_key(self.api_key_env)
 

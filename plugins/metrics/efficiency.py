@@ -1,8 +1,5 @@
 """How close an engine came to what this machine's hardware allows."""
 
-import json
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,19 +9,7 @@ from typing import ClassVar, Literal
 from urllib.parse import urlsplit
 
 from inferlab import Handle, Record, Run
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The hardware's peak rates, and the model's sizes."""
-
-    operations_per_s: float
-    bytes_per_s: float
-    layer_weights: float
-    head_weights: float
-    attention_width: float  # of all layers together
-    weight_bytes: float
-    token_bytes: float  # keys and values
+from inferlab.engine import Limits, SetupError, measure_limits
 
 
 @dataclass(frozen=True)
@@ -101,8 +86,7 @@ def _in_flight(records: Sequence[Record]) -> tuple[float, int]:
 @cache  # one yardstick for all of a sweep's points
 def _limits(model: str, device: str, dtype: str) -> Limits | str:
     """The limits, or why there are none."""
-    command = [sys.executable, "-P", "-m", "inferlab.engine.limits", model, device, dtype]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        return done.stderr.strip().rpartition("\n")[2] or f"measuring the peaks ended with {done.returncode}"
-    return Limits(**json.loads(done.stdout))
+    try:
+        return measure_limits(model, device, dtype)
+    except SetupError as error:
+        return str(error)

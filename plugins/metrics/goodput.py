@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from pydantic import PositiveFloat
+
 from inferlab import ConfigError, Record, Run
 from inferlab.plugins.metrics.latency import e2el_s, lacks_tpot, tpots_s, ttft_s, wait_s
 
@@ -14,17 +16,13 @@ class Goodput:
 
     headline: ClassVar[tuple[str, ...]] = ("request_goodput", "goodput_share")
 
-    ttft_ms: float | None = None
-    tpot_ms: float | None = None
-    e2el_ms: float | None = None
+    ttft_ms: PositiveFloat | None = None
+    tpot_ms: PositiveFloat | None = None
+    e2el_ms: PositiveFloat | None = None
 
     def __post_init__(self) -> None:
-        limits = {name: limit for name, limit in vars(self).items() if limit is not None}
-        if not limits:
+        if not (self.ttft_ms or self.tpot_ms or self.e2el_ms):
             raise ConfigError("metric=goodput needs a limit: set metric.goodput.ttft_ms, tpot_ms or e2el_ms")
-        for name, limit in limits.items():
-            if not limit > 0:
-                raise ConfigError(f"metric.goodput.{name} must be a positive number, not {limit}")
 
     def measure(self, run: Run) -> dict[str, float]:
         if self.tpot_ms and any(map(lacks_tpot, run.completed)):

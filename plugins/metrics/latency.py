@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
+from pydantic import Field
 
-from inferlab import ConfigError, Record, Run
+from inferlab import Record, Run
 
 
 @dataclass(frozen=True)
@@ -15,11 +16,7 @@ class Latency:
 
     headline: ClassVar[tuple[str, ...]] = ("mean_e2el_ms", "mean_ttft_ms", "mean_tpot_ms")
 
-    percentiles: list[float] = field(default_factory=lambda: [90, 99])
-
-    def __post_init__(self) -> None:
-        if not all(0 <= percent <= 100 for percent in self.percentiles):
-            raise ConfigError(f"metric.latency.percentiles must be from 0 to 100, not {self.percentiles}")
+    percentiles: list[Annotated[float, Field(ge=0, le=100)]] = field(default_factory=lambda: [90, 99])
 
     def measure(self, run: Run) -> dict[str, float]:
         records = run.completed

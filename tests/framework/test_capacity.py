@@ -5,9 +5,9 @@ import pytest
 
 from inferlab import ConfigError
 from inferlab.config.options import CapacityOptions
+from inferlab.contracts.findings import Finding, Verdict
 from inferlab.results.folder import PointResults, Result
 from inferlab.sweep.capacity import search_capacity
-from inferlab.verdict.findings import Finding, Verdict
 
 
 def search(service_rate, limits=None, errors_above=1e9):

@@ -12,7 +12,7 @@ from inferlab.config.options import SweepOptions
 from inferlab.config.points import build_point
 from inferlab.config.schema import defaults_of, flatten
 from inferlab.config.secrets import Secrets
-from inferlab.options import LoadOptions, RequestOptions
+from inferlab.contracts.options import LoadOptions, RequestOptions
 from support.sweeps import ROOT
 
 
@@ -160,7 +160,7 @@ def test_a_path_needs_no_quotes(path):
         ("engine=remot", None, "there is no engine 'remot'. Did you mean remote?"),
         ("+metric=goodpt", None, "Did you mean goodput?"),
         ("+experiment=beam_swep", None, "Did you mean beam_sweep?"),
-        ("request.beam_width=4,0", None, "request.beam_width must be from 1 to"),
+        ("request.beam_width=4,0", None, "request.beam_width must be greater than or equal to 1"),
         ("load.concurrency=many", None, "load.concurrency must be a valid integer or 'auto'"),
         ("dataset=prompts dataset.path=absent.txt", None, "absent.txt"),
         ("repeats=1,2", None, "cannot be swept"),
@@ -217,3 +217,32 @@ def test_the_reference_names_every_key():
             prefix = f"metric.{offer.name}" if offer.kind == "metric" else offer.kind
             keys |= {f"{prefix}.{name}" for name in defaults_of(offer.cls)}
     assert keys - reference == set()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "load.rate=nan",
+        "load.concurrency=0",
+        "seed=-1",
+        "repeats=0",
+        "request.top_p=0",
+        "dataset.range_ratio=1",
+        "dataset.range_ratio={input:0.1}",
+        "dataset.num_prompts=1000000000",
+        "engine.port=70000",
+        "metric.latency.percentiles=[101]",
+        "metric.goodput.ttft_ms=0",
+        "capacity.tolerance=0",
+    ],
+)
+def test_a_value_out_of_range_is_refused_by_its_key(overrides):
+    with pytest.raises(ConfigError, match=f"^{overrides.partition('=')[0]} must be "):
+        compose(overrides)
+
+
+def test_hydras_resolvers_work_or_are_refused_by_name():
+    _, (point,), _ = compose("dataset=prompts", "dataset.path=${hydra:runtime.cwd}/${now:%Y}.txt")
+    assert re.fullmatch(rf"{re.escape(str(Path.cwd()))}/\d{{4}}\.txt", point.dataset.path)
+    with pytest.raises(ConfigError, match=r"^model: \$\{hydra:runtime\.output_dir\} has no value"):
+        compose("model=${hydra:runtime.output_dir}")

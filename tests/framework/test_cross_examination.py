@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import pytest
 from aiohttp import web
 
-from inferlab.machine import usable_cores
+from inferlab.measure.machine import usable_cores
 from inferlab.plugins import CommandEngine, CompletionsClient, Goodput, RemoteEngine, Resources
 from support.measuring import Ids, Words, alarms, notes, reasons, run
 from support.scripted_server import DONE, ScriptedServer, delta, event, stream, text, usage

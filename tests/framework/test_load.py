@@ -8,11 +8,11 @@ import pytest
 from scipy import stats
 
 from inferlab import ConfigError, Handle, RequestOptions
-from inferlab.measurement import check, measure
-from inferlab.options import LoadOptions
+from inferlab.contracts.options import LoadOptions
+from inferlab.measure.measurement import check, measure
+from inferlab.measure.planning import build_workload
+from inferlab.measure.point import Point
 from inferlab.plugins import ChatClient, CompletionsClient, PromptsDataset, RandomDataset, RemoteEngine
-from inferlab.point import Point
-from inferlab.workload import build_workload
 from support.measuring import Ids, reasons, run
 from support.scripted_server import ScriptedServer
 
@@ -148,14 +148,11 @@ def test_a_concurrency_past_the_hard_file_limit_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: LoadOptions(rate=float("nan")), "load.rate"),
-        (lambda: LoadOptions(concurrency=0), "load.concurrency"),
         (lambda: LoadOptions(rate=1, self_timed=True), "only one"),
         (lambda: RequestOptions(beam_width=0), "request.beam_width"),
         (lambda: RequestOptions(beam_width=2, n=2), "request.n"),
         (lambda: RequestOptions(truncate_prompt_tokens=0), "request.truncate_prompt_tokens"),
         (lambda: check(point(Ids(), load=LoadOptions(self_timed=True))), "arrival times"),
-        (lambda: check(point(Ids(), seed=-1)), "seed"),
         (lambda: check(point(Ids(), request=RequestOptions(truncation_strategy="turns"))), "client=chat"),
         (lambda: check(point(RandomDataset(), tokenizer="./no such folder")), "cannot be loaded"),
     ],

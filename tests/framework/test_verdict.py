@@ -4,8 +4,8 @@ import pytest
 from aiohttp import web
 from transformers import AutoTokenizer
 
+from inferlab.contracts.findings import INVALID, WARNINGS
 from inferlab.plugins import ChatClient, CompletionsClient, Latency, PromptsDataset, RandomDataset
-from inferlab.verdict.findings import INVALID, WARNINGS
 from support.measuring import Ids, notes, reasons, run
 from support.models import SMOLLM
 from support.scripted_server import ScriptedServer, usage

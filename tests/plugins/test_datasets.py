@@ -75,14 +75,6 @@ def test_more_random_prompts_than_tokens_share_only_their_prefix(context):
 
 
 @pytest.mark.parametrize(
-    "options", [{"range_ratio": 1}, {"range_ratio": {"input": 0.1}}, {"num_prompts": 10**9}]
-)
-def test_random_refuses_options_out_of_range(options):
-    with pytest.raises(ConfigError, match=f"dataset.{next(iter(options))}"):
-        RandomDataset(**options)
-
-
-@pytest.mark.parametrize(
     ("name", "text"),
     [
         ("a.txt", "Hi, you\nwhat?"),

@@ -6,9 +6,9 @@ import pandas
 import pytest
 
 from inferlab import Chat, ConfigError, DatasetContext, Handle, Tokenizer
+from inferlab.measure.planning import build_workload
+from inferlab.measure.point import Point
 from inferlab.plugins import ChatClient, CompletionsClient, PromptsDataset, RemoteEngine, TimedTraceDataset
-from inferlab.point import Point
-from inferlab.workload import build_workload
 from support.measuring import run
 from support.models import SHARED_DATA
 from support.scripted_server import ScriptedServer

@@ -6,10 +6,10 @@ import subprocess
 import pytest
 from transformers import AutoTokenizer
 
-from inferlab.measurement import measure
-from inferlab.options import LoadOptions
+from inferlab.contracts.options import LoadOptions
+from inferlab.measure.measurement import measure
+from inferlab.measure.point import Point
 from inferlab.plugins import Builtin, CompletionsClient, Resources, Server, TimedTraceDataset
-from inferlab.point import Point
 from support.measuring import reasons
 from support.models import SHARED_DATA, SMOLLM, write_model
 from support.scripted_server import ScriptedServer

@@ -12,6 +12,7 @@ import pytest
 from aiohttp import web
 
 from inferlab import DEFAULT_MODEL, ConfigError, EngineError, Launch
+from inferlab.config.schema import build
 from inferlab.plugins import ChatClient, CommandEngine, CompletionsClient, PromptsDataset, RemoteEngine
 from inferlab.plugins.engines.child import free_port
 from support.measuring import notes, run
@@ -111,7 +112,7 @@ def test_a_key_given_in_place_of_its_variable_is_not_shown():
 
 def test_a_header_cannot_smuggle_another():
     with pytest.raises(ConfigError, match=r"client\.headers"):
-        ChatClient(headers={"X-Team": "a\r\nHost: b"})
+        build(ChatClient, {"headers": {"X-Team": "a\r\nHost: b"}}, "client.")
 
 
 def test_a_request_holds_only_what_was_asked(tmp_path):

@@ -8,13 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from inferlab.engine import startup
-from inferlab.engine.engine import Engine
+from inferlab.engine.engine import BuiltinCore
 from inferlab.engine.options import EngineOptions
 
 
 def small_engine(model, **options):
     defaults = {"device": "cpu", "dtype": "float32", "cache_gb": 0.01}
-    return Engine(model, EngineOptions(**{**defaults, **options}))
+    return BuiltinCore(model, EngineOptions(**{**defaults, **options}))
 
 
 def engine_on(backend, model, monkeypatch, device=None, trial=False, **options):

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from inferlab import Request, RequestOptions
-from inferlab.measurement import check, measure
-from inferlab.options import LoadOptions
+from inferlab.contracts.findings import WARNINGS
+from inferlab.contracts.options import LoadOptions
+from inferlab.measure.measurement import check, measure
+from inferlab.measure.point import Point
 from inferlab.plugins import CompletionsClient, Latency, RemoteEngine, Throughput
-from inferlab.point import Point
-from inferlab.verdict.findings import WARNINGS
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class ScriptedCore:
     def add(self, job):
         self.jobs[job.id] = job, 0
 
-    def abort(self, job_id, choice=None):
+    def end(self, job_id, choice=None):
         self.jobs.pop(job_id, None)
 
     def busy(self):

@@ -15,9 +15,10 @@ import yaml
 
 import inferlab
 import inferlab.engine
-from inferlab import cli, hookspecs
+from inferlab import cli
 from inferlab.config.options import SweepOptions
 from inferlab.config.schema import defaults_of, flatten
+from inferlab.contracts import hookspecs
 from inferlab.engine.params import ChatParams, CompletionParams
 from inferlab.engine.server.routes import application
 

@@ -242,10 +242,10 @@ def test_a_stream_joins_to_the_whole_and_closing_it_aborts(llm):
         await endless.aclose()
         return pieces
 
-    before = llm._parts.loop.stats.steps
+    before = llm.parts.loop.stats.steps
     assert "".join(piece.text for piece in asyncio.run(read())) == llm.generate(PROMPT, temperature=0)[0].text
-    until(lambda: llm._parts.loop.stats.running == 0)
-    assert llm._parts.loop.stats.steps - before < 1000
+    until(lambda: llm.parts.loop.stats.running == 0)
+    assert llm.parts.loop.stats.steps - before < 1000
 
 
 def test_in_python_a_misspelt_field_or_a_lone_surrogate_is_an_error(llm):
@@ -262,7 +262,7 @@ def test_closing_the_engine_ends_what_is_unfinished(tiny_model, core):
     with ThreadPoolExecutor(1) as pool:
         with LLM(tiny_model, OPTIONS, core=core) as llm:
             answer = pool.submit(llm.generate, PROMPT, n=100, max_tokens=1000, ignore_eos=True)
-            until(lambda: llm._parts.loop.stats.running)
+            until(lambda: llm.parts.loop.stats.running)
         assert isinstance(answer.exception(), EngineStopped)
     with pytest.raises(EngineStopped, match="shut down"):
         llm.generate(PROMPT)

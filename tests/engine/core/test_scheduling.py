@@ -59,7 +59,7 @@ def test_random_traffic_gets_the_answers_given_alone(model, roomy_engine, monkey
             engine.add(arriving.pop())
         if len(arriving) < len(jobs) and generator.random() < 0.02:
             aborted.add(victim := generator.choice(jobs[len(arriving) :]).id)
-            engine.abort(victim)
+            engine.end(victim)
         if generator.random() < 0.01:
             engine.reset_prefix_cache()
         answers.add(engine.step())
@@ -96,7 +96,7 @@ def test_large_requests_that_pause_leave_mid_step_or_run_out_of_memory_change_no
         running = list(engine._scheduler.running)
         if leaves := running and generator.random() < 0.005:
             lost.add(victim := generator.choice(running).job.id)
-            engine.abort(victim)
+            engine.end(victim)
         return leaves
 
     def fail_sometimes(*arguments):
@@ -232,7 +232,7 @@ def test_samples_that_wait_take_no_memory_and_those_that_run_do_not_copy_their_p
     assert engine.stats().waiting == 64
     assert held_bytes < 8 * 1000 * engine.stats().running  # what the copies alone would take
     for job_id in range(64):
-        engine.abort(job_id)
+        engine.end(job_id)
     assert not engine.busy() and held_pages(engine) == 0
 
 
@@ -279,7 +279,7 @@ def test_an_abort_ends_its_step_and_leaves_no_unwritten_page_behind(
     monkeypatch.setattr(Decoder, "forward", lambda *given: passes.append(len(given[1])) or forward(*given))
     engine.add(large)
     engine.add(small)
-    (update,) = engine.step(lambda: engine.abort(0) or True)
+    (update,) = engine.step(lambda: engine.end(0) or True)
     assert passes == ([300 + 8] if shares_the_prompt else [300 + 40, 40])
     assert update.token_ids == expected.ids(1)[0][:1]
     assert answer(engine, large).ids(0) == expected.ids(0)

@@ -90,7 +90,7 @@ def test_a_chat_with_no_max_tokens_gets_as_many_as_can_be_held(server, monkeypat
 def test_a_stream_that_is_not_read_pauses_and_later_loses_nothing(server, monkeypatch):
     monkeypatch.setattr(mailbox, "MAX_BACKLOG_BYTES", 10**5)
     body = ENDLESS | {"n": 8, "logprobs": 100, "stream": True, "stream_options": {"include_usage": True}}
-    scheduler = server.llm._parts.loop.core._scheduler
+    scheduler = server.llm.parts.loop.core._scheduler
     with closing(server.send(COMPLETIONS, body)) as connection:
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
 
@@ -150,6 +150,6 @@ def test_random_extremes_let_others_through_and_leave_nothing_behind(cramped, mo
             if rng.random() < 0.3:
                 connection.close()
     until(lambda: is_idle(server))
-    until(lambda: not server.llm._parts.loop.core._scheduler.paused)
+    until(lambda: not server.llm.parts.loop.core._scheduler.paused)
     until(lambda: gc.collect() >= 0 and not any(generation() for generation in admitted))
     assert not caplog.records

@@ -59,8 +59,6 @@ def test_a_childs_setup_error_is_one_config_error(tiny_model, tmp_path):
 def test_wrong_settings_are_config_errors(tiny_model, tmp_path):
     with pytest.raises(ConfigError, match=r"engine\.cache_gb must be a positive"):
         Builtin(cache_gb=-1)
-    with pytest.raises(ConfigError, match=r"engine\.port"):
-        Transformers(port=70_000)
     with pytest.raises(ConfigError, match="api_key_env"):
         Builtin(api_key_env="NO_SUCH_VARIABLE").serve(tiny_model)
     with (

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 import inferlab
 from inferlab.engine import RequestError
-from inferlab.preparing import Preparer
+from inferlab.measure.preparing import Preparer
 from support.models import write_model
 from support.scripted_core import scripted
 from support.serving import CHAT, COMPLETIONS, serving

@@ -9,12 +9,13 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from inferlab.contracts import Send
-from inferlab.errors import EngineError
-from inferlab.preparing import Expected, Prepared
-from inferlab.records import Chat, Record, Request
-from inferlab.slots import Slots
-from inferlab.workload import Workload
+from inferlab.contracts.errors import EngineError
+from inferlab.contracts.protocols import Send
+from inferlab.contracts.records import Record
+from inferlab.contracts.requests import Chat, Request
+from inferlab.load.slots import Slots
+from inferlab.measure.planning import Workload
+from inferlab.measure.preparing import Expected, Prepared
 
 BATCH_TOKENS = 250_000
 BATCHES_AHEAD = 4

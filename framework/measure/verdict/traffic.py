@@ -6,10 +6,10 @@ from typing import SupportsFloat
 
 import numpy as np
 
-from inferlab.records import Record
-from inferlab.verdict.evidence import Evidence
-from inferlab.verdict.findings import Finding
-from inferlab.verdict.trends import Step, clearest_step, queue_growth
+from inferlab.contracts.findings import Finding
+from inferlab.contracts.records import Record
+from inferlab.measure.verdict.evidence import Evidence
+from inferlab.measure.verdict.trends import Step, clearest_step, queue_growth
 
 NOTABLE_S = 0.020
 NOTABLE_SHARE = 0.05

@@ -5,11 +5,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from inferlab.contracts import Metric
-from inferlab.errors import ConfigError, describe
-from inferlab.machine import CoreUse, CoreWatch
-from inferlab.records import Handle, Run
-from inferlab.verdict.findings import Finding
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.errors import ConfigError, describe
+from inferlab.contracts.findings import Finding
+from inferlab.contracts.protocols import (
+    DirectedMetric,
+    Direction,
+    Metric,
+    MetricWithHeadline,
+    SamplingMetric,
+    WatchingMetric,
+)
+from inferlab.contracts.records import Run
+from inferlab.measure.machine import CoreUse, CoreWatch
 
 
 class Meters:
@@ -26,9 +34,11 @@ class Meters:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Those that sample the machine go last, so that what the others do first is not in their figures."""
-        order = sorted(self._metrics, key=lambda name: (getattr(self._metrics[name], "samples", False), name))
+        last = {
+            name for name, each in self._metrics.items() if isinstance(each, SamplingMetric) and each.samples
+        }
         with ExitStack() as stack:
-            for name in order:
+            for name in sorted(self._metrics, key=lambda name: (name in last, name)):
                 stack.enter_context(self._watch(name))
             cores = CoreWatch(self._handle) if self._handle.pid else None
             yield
@@ -44,12 +54,21 @@ class Meters:
                     numbers[name] = self._finite({key: float(value) for key, value in given.items()})
         return numbers
 
+    def headline(self, numbers: Mapping[str, Mapping[str, float]]) -> Iterator[str]:
+        for name, own in numbers.items():
+            metric = self._metrics[name]
+            yield from metric.headline if isinstance(metric, MetricWithHeadline) else list(own)[:1]
+
+    def directions(self) -> dict[str, Direction]:
+        directed = (metric for metric in self._metrics.values() if isinstance(metric, DirectedMetric))
+        return {name: direction for metric in directed for name, direction in metric.better.items()}
+
     @contextmanager
     def _watch(self, name: str) -> Iterator[None]:
         entered = ExitStack()
-        if watch := getattr(self._metrics[name], "watch", None):
+        if isinstance(metric := self._metrics[name], WatchingMetric):
             with self._noting_failure(name, unless=ConfigError):  # nothing is measured yet, so none is lost
-                self._watched[name] = entered.enter_context(watch(self._handle))
+                self._watched[name] = entered.enter_context(metric.watch(self._handle))
         try:
             yield
         finally:

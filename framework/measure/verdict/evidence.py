@@ -4,10 +4,11 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
-from inferlab.load import Outcome
-from inferlab.machine import CoreUse
-from inferlab.records import Handle, Record
-from inferlab.workload import Workload
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.records import Record
+from inferlab.load.generator import Outcome
+from inferlab.measure.machine import CoreUse
+from inferlab.measure.planning import Workload
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from inferlab.records import Handle
+from inferlab.contracts.engines import Handle
 
 SHORTEST_S = 0.3  # the system counts in hundredths of a second
 ENOUGH = 0.75  # of the cores that an engine would use

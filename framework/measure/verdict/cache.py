@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from inferlab.sharing import BLOCK_TOKENS, shared_blocks
-from inferlab.verdict.evidence import Evidence
-from inferlab.verdict.findings import Finding
+from inferlab.contracts.findings import Finding
+from inferlab.measure.sharing import BLOCK_TOKENS, shared_blocks
+from inferlab.measure.verdict.evidence import Evidence
 
 NOTABLE_SHARE = 0.05  # of prompts sent again; very short made-up ones recur by chance
 REMEDY = "Restart it for each measurement (interleave=true, if the run starts it), or use other prompts"

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from inferlab.options import RequestOptions
-from inferlab.records import Record
-from inferlab.verdict.counts import most_tokens
-from inferlab.verdict.evidence import Evidence
-from inferlab.verdict.findings import Finding
+from inferlab.contracts.findings import Finding
+from inferlab.contracts.options import RequestOptions
+from inferlab.contracts.records import Record
+from inferlab.measure.verdict.counts import most_tokens
+from inferlab.measure.verdict.evidence import Evidence
 
 EXTENSIONS = ("truncation_strategy", "detokenize", "detokenize_candidates")
 # Two tokenizers seldom differ by more than this, nor two templates by more tokens.

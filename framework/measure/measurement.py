@@ -7,21 +7,23 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
-from inferlab.errors import ConfigError
-from inferlab.load import Outcome
-from inferlab.machine import CoreUse
-from inferlab.metering import Meters
-from inferlab.options import LoadOptions, RequestOptions
-from inferlab.point import Point
-from inferlab.records import Handle, Record, Run
-from inferlab.tokenizer import TokenizerUnknown
-from inferlab.verdict.counts import check_counts
-from inferlab.verdict.evidence import Evidence
-from inferlab.verdict.findings import Finding, Verdict
-from inferlab.verdict.judge import judge
-from inferlab.verdict.streams import check_streams
-from inferlab.workers import check_open_files, run_load
-from inferlab.workload import build_workload
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.findings import Finding, Verdict
+from inferlab.contracts.options import LoadOptions, RequestOptions
+from inferlab.contracts.protocols import Direction
+from inferlab.contracts.records import Record, Run
+from inferlab.contracts.tokenizer import TokenizerUnknown
+from inferlab.load.generator import Outcome
+from inferlab.load.workers import check_open_files, run_load
+from inferlab.measure.machine import CoreUse
+from inferlab.measure.metering import Meters
+from inferlab.measure.planning import build_workload
+from inferlab.measure.point import Point
+from inferlab.measure.verdict.counts import check_counts
+from inferlab.measure.verdict.evidence import Evidence
+from inferlab.measure.verdict.judge import judge
+from inferlab.measure.verdict.streams import check_streams
 
 # What a table must show beside its usual figures, where there is a finding of that code.
 FIGURE_OF_CODE = {
@@ -37,6 +39,7 @@ class Measurement:
     records: list[Record]
     metrics_by_plugin: dict[str, dict[str, float]]  # empty if no request succeeded
     headline: list[str]
+    better: dict[str, Direction]
     verdict: Verdict
     failure: str | None  # why there are no figures to keep: no request succeeded, or the engine was lost
     cores: CoreUse | None
@@ -99,28 +102,27 @@ def measure(
         cached.update(prompt.fingerprint for prompt in outcome.prompts)
 
     failure = verdict.reasons[0].message if lost or not run.completed else None
-    headline = _headline(point, metrics, verdict)
-    return Measurement(records, metrics, headline, verdict, failure, meters.cores, asked.options, asked.load)
+    shown = [FIGURE_OF_CODE.get(finding.code) for finding in (*verdict.reasons, *verdict.notes)]
+    headline = list(dict.fromkeys([*meters.headline(metrics), *filter(None, shown)]))
+    return Measurement(
+        records,
+        metrics,
+        headline,
+        meters.directions(),
+        verdict,
+        failure,
+        meters.cores,
+        asked.options,
+        asked.load,
+    )
 
 
 def check(point: Point, handle: Handle | None = None) -> None:
     """Raise ConfigError for bad input. Without a handle, what needs the model is left for later."""
-    if point.seed < 0:
-        raise ConfigError(f"seed must be 0 or more, not {point.seed}")
     if point.in_process and point.load.workers > 1:
         raise ConfigError("load.workers must be 1 for a client that calls the engine in this process")
     with suppress(TokenizerUnknown):
         check_open_files(build_workload(point, handle))
-
-
-def _headline(point: Point, metrics: dict[str, dict[str, float]], verdict: Verdict) -> list[str]:
-    usual = [
-        name
-        for plugin, numbers in metrics.items()
-        for name in getattr(point.metrics[plugin], "headline", list(numbers)[:1])
-    ]
-    codes = [finding.code for finding in (*verdict.reasons, *verdict.notes)]
-    return list(dict.fromkeys([*usual, *(FIGURE_OF_CODE[code] for code in codes if code in FIGURE_OF_CODE)]))
 
 
 def _is_gone(handle: Handle) -> bool:

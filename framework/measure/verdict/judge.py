@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from inferlab.verdict import answers, cache, traffic
-from inferlab.verdict.evidence import Evidence
-from inferlab.verdict.findings import Finding, Verdict
+from inferlab.contracts.findings import Finding, Verdict
+from inferlab.measure.verdict import answers, cache, traffic
+from inferlab.measure.verdict.evidence import Evidence
 
 CHECKS = (
     answers.prompt_drift,

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
-from inferlab.records import Record
-from inferlab.verdict.findings import Finding
+from inferlab.contracts.findings import Finding
+from inferlab.contracts.records import Record
 
 AT_ONCE_S = 0.00025  # no model makes a stream's tokens faster than this
 FEW_TOKENS = 3  # one step of speculative decoding may make as many

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from inferlab.records import Choice, Handle, Record
-from inferlab.tokenizer import Tokenizer
-from inferlab.verdict.findings import Finding
-from inferlab.workload import Workload
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.findings import Finding
+from inferlab.contracts.records import Choice, Record
+from inferlab.contracts.tokenizer import Tokenizer
+from inferlab.measure.planning import Workload
 
 SPARE_TOKENS = 2  # of a choice: an end token, or a stop string, is counted and not sent
 FAR_OFF = 1.5  # a text seldom encodes to this many times more or fewer tokens than it was made of

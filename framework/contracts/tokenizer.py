@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from inferlab.errors import ConfigError
+from inferlab.contracts.errors import ConfigError
 
 FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.jinja", "config.json"]
 FILES += ["vocab.*", "merges.txt"]

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferlab.contracts import Client
-from inferlab.options import RequestOptions
-from inferlab.records import Chat, Request
-from inferlab.sharing import Blocks, hash_blocks
-from inferlab.tokenizer import Tokenizer
+from inferlab.contracts.options import RequestOptions
+from inferlab.contracts.protocols import Client, PreparingClient
+from inferlab.contracts.requests import Chat, Request
+from inferlab.contracts.tokenizer import Tokenizer
+from inferlab.measure.sharing import Blocks, hash_blocks
 
 LONGEST_TEMPLATE = 1024  # tokens; only spares short texts from being counted
 
@@ -93,8 +93,11 @@ class Preparer:
         return keep
 
     def _as_sent(self, request: Request) -> Request:
-        prepare = getattr(self.client, "prepare", None)
-        return prepare(request, self.tokenizer) if prepare else request
+        return (
+            self.client.prepare(request, self.tokenizer)
+            if isinstance(self.client, PreparingClient)
+            else request
+        )
 
     def _ids(self, request: Request) -> Sequence[int] | None:
         prompt, fields = request.prompt, request.options.extra_body

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from inferlab.errors import ConfigError
-from inferlab.options import LoadOptions, RequestOptions
-from inferlab.point import Point
-from inferlab.preparing import Preparer
-from inferlab.records import DEFAULT_MODEL, Chat, DatasetContext, Handle, Prompt, Request
-from inferlab.tokenizer import Tokenizer, TokenizerMissing
+from inferlab.contracts.engines import DEFAULT_MODEL, Handle
+from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.options import LoadOptions, RequestOptions
+from inferlab.contracts.requests import Chat, DatasetContext, Prompt, Request
+from inferlab.contracts.tokenizer import Tokenizer, TokenizerMissing
+from inferlab.measure.point import Point
+from inferlab.measure.preparing import Preparer
 
 DEFAULT_CONCURRENCY = 4
 

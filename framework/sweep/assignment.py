@@ -13,18 +13,19 @@ from inferlab.config.options import SweepOptions
 from inferlab.config.points import build_point, config_of
 from inferlab.config.schema import plain
 from inferlab.config.secrets import Secrets
-from inferlab.measurement import Measurement, check
-from inferlab.point import Point
-from inferlab.records import Handle
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.findings import Finding, Verdict
+from inferlab.measure.measurement import Measurement, check
+from inferlab.measure.point import Point
 from inferlab.results import folder as files
 from inferlab.results.table import short_names
 from inferlab.sweep.environment import describe_environment
 from inferlab.sweep.identity import dataset_digest, point_digest
-from inferlab.verdict.findings import Finding, Verdict
 
 
 @dataclass(frozen=True)
-class Job:
+class Assignment:
     """What is to be measured, how often, and where the results go."""
 
     composed: Composed
@@ -69,6 +70,7 @@ class Job:
             metrics=measurement.metrics,
             verdict=Verdict.of(Finding(f.code, secrets.scrub(f.message)) for f in findings),
             headline=measurement.headline,
+            better=measurement.better,
         )
         files.write(folder / files.RESULT, result)
 
@@ -89,16 +91,20 @@ class Job:
         return folder
 
 
-def make_job(composed: Composed, catalog: Catalog, options: SweepOptions, sweep_folder: Path) -> Job:
+def make_assignment(
+    composed: Composed, catalog: Catalog, options: SweepOptions, sweep_folder: Path
+) -> Assignment:
     """Build and check a point, as far as that can be done with no engine."""
     point = build_point(composed.config, catalog)
     check(point)
-    secrets = Secrets()
+    for key in set(point.secret_keys) & composed.swept.keys():
+        raise ConfigError(f"{key} is never shown, so it cannot be swept. Use cases, or quote its commas.")
+    secrets = Secrets(point.secret_keys)
     config = config_of(point, composed.config)
     swept = secrets.hide(composed.swept)
     folder = _point_folder(sweep_folder, swept, point_digest(point, config, swept.get("case")))
     config = secrets.hide(config | plain(replace(options, cases={}, output_dir=str(sweep_folder))))
-    return Job(composed, point, folder, options.repeats, swept, config, secrets)
+    return Assignment(composed, point, folder, options.repeats, swept, config, secrets)
 
 
 def _point_folder(sweep_folder: Path, swept: dict[str, Any], digest: str) -> Path:

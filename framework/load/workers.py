@@ -21,11 +21,11 @@ from typing import Any
 
 import uvloop
 
-from inferlab.errors import ConfigError, EngineError
-from inferlab.load import LoadGenerator, Outcome
-from inferlab.records import Handle
-from inferlab.slots import Slots
-from inferlab.workload import Workload
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.errors import ConfigError, EngineError
+from inferlab.load.generator import LoadGenerator, Outcome
+from inferlab.load.slots import Slots
+from inferlab.measure.planning import Workload
 
 REPORT_EVERY_S = 0.25
 SPARE_FILES = 64

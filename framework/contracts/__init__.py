@@ -1,0 +1,1 @@
+"""What a plugin sees: protocols, records, options, hooks and the tokenizer."""

@@ -1,0 +1,46 @@
+"""What an engine is told, and what it says of itself."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What an engine is told when it starts."""
+
+    model: str
+    log_path: Path  # where to append its output
+    in_process: bool = False  # whether the client needs `Handle.engine` rather than `Handle.url`
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # the client's, for a gateway
+    model_is_set: bool = True  # false if `model` is only the default, so that a server's own may replace it
+
+
+@dataclass(frozen=True)
+class Handle:
+    """A running engine."""
+
+    model: str  # the name that requests carry
+    context_len: int | None = None
+    extensions: frozenset[str] = frozenset()  # those of inferlab's own request fields that it obeys
+    # Empties the prefix cache, and says whether it could.
+    reset_cache: Callable[[], bool] | None = field(default=None, repr=False)
+    url: str | None = None  # without /v1
+    api_key: str | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # for its other routes, with the key
+    engine: Any = None  # the in-process object
+    pid: int | None = None  # if it runs on this machine
+    facts: Mapping[str, str] = field(default_factory=dict)  # such as server, device, dtype and threads
+    notes: Sequence[str] = ()
+    api_url: str | None = field(default=None, repr=False)  # where OpenAI's routes are, if not at `url`/v1
+    # What keeps earlier prompts from helping where `reset_cache` cannot: a `cache_salt`, or having no cache.
+    cache: Literal["salt", "none"] | None = None
+
+    def address(self, route: str) -> str:
+        """The URL of one of OpenAI's routes, such as /chat/completions."""
+        base = urlsplit(self.api_url or f"{self.url}/v1")
+        return base._replace(path=base.path + route).geturl()

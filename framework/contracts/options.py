@@ -1,0 +1,95 @@
+"""The `request.` and `load.` keys of the config."""
+
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+
+from inferlab.contracts.errors import ConfigError, what_is_wanted
+
+Width = Annotated[int, Field(ge=1, le=1024)]
+Positive = Annotated[FiniteFloat, Field(gt=0)]
+NonNegative = Annotated[FiniteFloat, Field(ge=0)]
+_adapter = cache(TypeAdapter)
+
+
+@dataclass(frozen=True)
+class RequestOptions:
+    """What every request asks of the engine. None leaves the choice to the engine."""
+
+    beam_width: Width = 1  # 1: no beam search
+    length_penalty: FiniteFloat | None = None
+    n: Width = 1
+    temperature: NonNegative | None = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    logprobs: NonNegativeInt | None = None
+    ignore_eos: bool | None = None  # None: as the dataset prefers
+    stream: bool = True  # a beam search is never streamed
+    truncate_prompt_tokens: PositiveInt | Literal[-1] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    truncation_strategy: Literal["tokens", "turns"] = "tokens"
+    detokenize: bool = True
+    detokenize_candidates: bool = False
+    extra_body: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for option in fields(self):  # programs make these too, with no config to check them
+            if isinstance(value := getattr(self, option.name), int | float) and value != option.default:
+                try:
+                    _adapter(option.type).validate_python(value)
+                except ValidationError as error:
+                    raise ConfigError(what_is_wanted(f"request.{option.name}", error.errors())) from None
+        if self.beam_width > 1 and self.n > 1:
+            raise ConfigError("request.n cannot be set with request.beam_width: each beam is one answer")
+
+    @property
+    def choices(self) -> int:
+        """How many answers one request should get."""
+        return max(self.beam_width, self.n)
+
+    @property
+    def streamed(self) -> bool:
+        return self.stream and self.beam_width == 1
+
+    def sent_fields(self) -> dict[str, Any]:
+        """The options as fields of a completions request, leaving out what is every server's default.
+
+        A None is from `extra_body`, and removes the field of that name.
+        """
+        beams = self.beam_width > 1
+        fields = {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "logprobs": self.logprobs,
+            "n": self.choices if self.choices > 1 else None,
+            "use_beam_search": beams or None,
+            "length_penalty": self.length_penalty if beams else None,
+            "ignore_eos": self.ignore_eos or None,
+            "truncate_prompt_tokens": self.truncate_prompt_tokens,
+            "truncation_side": self.truncation_side,
+            "truncation_strategy": "turns" if self.truncation_strategy == "turns" else None,
+            "detokenize": None if self.detokenize else False,
+            "detokenize_candidates": self.detokenize_candidates or None,
+        }
+        return {name: value for name, value in fields.items() if value is not None} | self.extra_body
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """When requests are sent."""
+
+    concurrency: PositiveInt | Literal["auto"] | None = "auto"  # auto: 4, or no cap when arrivals are timed
+    rate: Positive | None = None  # requests per second
+    burstiness: Positive = 1.0
+    self_timed: bool | None = None  # None: if the dataset has arrival times and no rate is set
+    warmups: NonNegativeInt = 1
+    duration_s: Positive | None = None
+    timeout_s: Positive = 1200.0  # for one request
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    retries: Annotated[int, Field(ge=0, le=100)] = 0  # of a request that the server is too busy for
+    max_error_share: Annotated[float, Field(ge=0, le=1)] = 0.0  # of requests that may fail in a valid point
+
+    def __post_init__(self) -> None:
+        if self.self_timed and self.rate is not None:
+            raise ConfigError("load.rate and load.self_timed both say when to send: set only one")

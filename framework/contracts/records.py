@@ -1,0 +1,95 @@
+"""What a client gives, and a metric sees."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.options import RequestOptions
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of a request's answers."""
+
+    text: str = ""
+    token_ids: Sequence[int] = ()  # if the engine gave them
+    chunk_times_s: Sequence[float] = ()  # when each chunk with a token came; none if not streamed
+    finish_reason: str | None = None
+    reasoning: str = ""  # what the model thought before `text`, if the engine showed it
+    reasoning_chunks: int = 0  # how many of the chunks came before the answer proper
+
+
+@dataclass(frozen=True)
+class Record:
+    """What became of one request.
+
+    A client gives times by `time.perf_counter()`. Metrics see them counted from the start of the load.
+    """
+
+    sent_s: float
+    finished_s: float
+    choices: Sequence[Choice] = ()
+    prompt_tokens: int | None = None  # these three as the engine counted them
+    cached_tokens: int | None = None
+    output_tokens: int | None = None  # of all choices
+    error: str | None = None
+    # The load generator fills in the rest.
+    index: int = 0
+    scheduled_s: float = 0.0  # when it was due; with no timed arrivals, when a slot came free for it
+    output_len: int = 0  # as asked for, per choice
+    expected_prompt_tokens: int | None = None
+    retries: int = 0
+    # And a client these two.
+    reasoning_tokens: int | None = None  # how many of `output_tokens`, shown or not
+    retry_after_s: float | None = None  # if it failed and may be tried again: the wait asked for, or 0
+
+    @property
+    def hidden_tokens(self) -> int:
+        """Reasoning that was counted and not shown, or shown only as a summary."""
+        shown = sum(len(choice.reasoning) + choice.reasoning_chunks for choice in self.choices)
+        return self.reasoning_tokens if self.reasoning_tokens and shown < self.reasoning_tokens else 0
+
+    @property
+    def first_token_s(self) -> float | None:
+        return min((choice.chunk_times_s[0] for choice in self.choices if choice.chunk_times_s), default=None)
+
+    def row(self) -> dict[str, Any]:
+        """The record as a line of requests.jsonl. An output is its text or, if it has none, its ids."""
+        return {
+            "index": self.index,
+            "scheduled_s": self.scheduled_s,
+            "sent_s": self.sent_s,
+            "first_token_s": self.first_token_s,
+            "finished_s": self.finished_s,
+            "expected_prompt_tokens": self.expected_prompt_tokens,
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
+            "output_tokens": self.output_tokens,
+            "reasoning_tokens": self.reasoning_tokens,
+            "outputs": [choice.text or list(choice.token_ids) or "" for choice in self.choices],
+            "reasoning": [choice.reasoning for choice in self.choices if choice.reasoning],
+            "retries": self.retries,
+            "error": self.error,
+        }
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished load, as a metric sees it."""
+
+    records: Sequence[Record]
+    options: RequestOptions
+    handle: Handle
+    note: Callable[[str], None]  # tells the user why a figure is missing
+    watched: Any = None  # what this metric's own `watch` yielded
+
+    @property
+    def completed(self) -> list[Record]:
+        """The records of the requests that succeeded."""
+        return [record for record in self.records if record.error is None]
+
+    @property
+    def duration_s(self) -> float:
+        """From the first send to the last answer."""
+        return max(r.finished_s for r in self.records) - min(r.sent_s for r in self.records)

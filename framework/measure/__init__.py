@@ -1,0 +1,1 @@
+"""One measurement: planning it, preparing its requests, and judging what came of it."""

@@ -1,0 +1,41 @@
+"""One resolved config, as plain objects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from inferlab.contracts.declarations import Secret, declared
+from inferlab.contracts.engines import DEFAULT_MODEL, Launch
+from inferlab.contracts.options import LoadOptions, RequestOptions
+from inferlab.contracts.protocols import Client, ClientWithHeaders, Dataset, Engine, InProcessClient, Metric
+
+
+@dataclass(frozen=True)
+class Point:
+    """Everything that one measurement depends on."""
+
+    dataset: Dataset
+    client: Client
+    engine: Engine
+    metrics: Mapping[str, Metric]
+    model: str | None = field(default=None, metadata={"unset_means": DEFAULT_MODEL})
+    tokenizer: str | None = None  # None: the model's
+    seed: int = 0
+    request: RequestOptions = field(default_factory=RequestOptions)
+    load: LoadOptions = field(default_factory=LoadOptions)
+
+    @property
+    def in_process(self) -> bool:
+        """Whether the client needs the engine in this process."""
+        return isinstance(self.client, InProcessClient) and self.client.in_process
+
+    @property
+    def secret_keys(self) -> list[str]:
+        """The options that its plugins declare as secrets."""
+        plugins: dict[str, object] = {"dataset": self.dataset, "client": self.client, "engine": self.engine}
+        plugins |= {f"metric.{name}": metric for name, metric in self.metrics.items()}
+        return [f"{group}.{name}" for group, each in plugins.items() for name in declared(type(each), Secret)]
+
+    def launch(self, log_path: Path) -> Launch:
+        headers = self.client.headers if isinstance(self.client, ClientWithHeaders) else {}
+        return Launch(self.model or DEFAULT_MODEL, log_path, self.in_process, headers, self.model is not None)
