@@ -3,11 +3,12 @@
 from inferlab.contracts.declarations import InputFile, Secret
 from inferlab.contracts.engines import DEFAULT_MODEL, Handle, Launch
 from inferlab.contracts.errors import ConfigError, EngineError
+from inferlab.contracts.findings import Finding
 from inferlab.contracts.hookspecs import hookimpl
 from inferlab.contracts.options import RequestOptions
 from inferlab.contracts.protocols import Client, Dataset, Engine, Metric, Send
 from inferlab.contracts.records import Choice, Record, Run
-from inferlab.contracts.requests import Chat, DatasetContext, Request
+from inferlab.contracts.requests import Chat, DatasetContext, Request, Session
 from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.notebook import load_results, run_experiment
 
@@ -21,6 +22,7 @@ __all__ = [
     "DatasetContext",
     "Engine",
     "EngineError",
+    "Finding",
     "Handle",
     "InputFile",
     "Launch",
@@ -31,6 +33,7 @@ __all__ = [
     "Run",
     "Secret",
     "Send",
+    "Session",
     "Tokenizer",
     "hookimpl",
     "load_results",

@@ -3,9 +3,11 @@
 from inferlab import hookimpl
 from inferlab.plugins.clients.direct import Direct
 from inferlab.plugins.clients.openai import ChatClient, CompletionsClient
+from inferlab.plugins.clients.pooling import EmbeddingsClient, RerankClient
 from inferlab.plugins.datasets.prompts import PromptsDataset
 from inferlab.plugins.datasets.random import RandomDataset
 from inferlab.plugins.datasets.timed_trace import TimedTraceDataset
+from inferlab.plugins.datasets.weka import WekaDataset
 from inferlab.plugins.engines.builtin import Builtin, Transformers
 from inferlab.plugins.engines.command import CommandEngine
 from inferlab.plugins.engines.remote import RemoteEngine
@@ -14,6 +16,7 @@ from inferlab.plugins.metrics.goodput import Goodput
 from inferlab.plugins.metrics.latency import Latency
 from inferlab.plugins.metrics.resources import Resources
 from inferlab.plugins.metrics.server import Server
+from inferlab.plugins.metrics.sessions import Sessions
 from inferlab.plugins.metrics.throughput import Throughput
 
 
@@ -23,6 +26,7 @@ def inferlab_datasets() -> dict[str, type]:
         "random": RandomDataset,
         "prompts": PromptsDataset,
         "timed_trace": TimedTraceDataset,
+        "weka": WekaDataset,
     }
 
 
@@ -32,6 +36,8 @@ def inferlab_clients() -> dict[str, type]:
         "completions": CompletionsClient,
         "chat": ChatClient,
         "direct": Direct,
+        "embeddings": EmbeddingsClient,
+        "rerank": RerankClient,
     }
 
 
@@ -51,6 +57,7 @@ def inferlab_metrics() -> dict[str, type]:
         "latency": Latency,
         "throughput": Throughput,
         "goodput": Goodput,
+        "sessions": Sessions,
         "resources": Resources,
         "server": Server,
         "efficiency": Efficiency,

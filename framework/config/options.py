@@ -1,7 +1,7 @@
 """The keys that steer a sweep and change no measurement."""
 
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -23,17 +23,22 @@ class TrackingOptions:
 
 @dataclass(frozen=True)
 class CapacityOptions:
-    """A search for the highest `load.rate` that stays within `limits`. No limits, no search."""
+    """A search for the highest `load.rate` or `load.concurrency` within `limits`. No limits, no search."""
 
     limits: dict[str, float | None] = field(default_factory=dict)  # the most that a metric may be
     min_rate: Positive = 0.25
     max_rate: Positive = 256.0
     # Stop when a load that fails is at most this share above one that passes.
     tolerance: Annotated[float, Field(ge=0.01)] = 0.1
+    over: Literal["rate", "concurrency"] = "rate"
+    min_concurrency: PositiveInt = 1
+    max_concurrency: PositiveInt = 1024
 
     def __post_init__(self) -> None:
         if self.min_rate >= self.max_rate:
             raise ConfigError("capacity.min_rate must be below capacity.max_rate")
+        if self.min_concurrency > self.max_concurrency:
+            raise ConfigError("capacity.min_concurrency must not be above capacity.max_concurrency")
 
     @property
     def set_limits(self) -> dict[str, float]:

@@ -15,6 +15,8 @@ from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.measure.point import Point
 
+SESSIONS = "metric", "sessions", "inferlab"
+
 
 def build_point(config: Mapping[str, Any], catalog: Catalog) -> Point:
     """The point, or a ConfigError on its first wrong key."""
@@ -41,6 +43,9 @@ def build_point(config: Mapping[str, Any], catalog: Catalog) -> Point:
         },
         request=build(RequestOptions, config["request"], "request."),
         load=build(LoadOptions, config["load"], "load."),
+        sessions_metric=next(
+            (o.cls() for o in catalog.offers if (o.kind, o.name, o.package) == SESSIONS), None
+        ),
         **vars(root),
     )
 

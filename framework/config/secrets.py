@@ -16,7 +16,8 @@ _CREDENTIAL_HEADER = re.compile(r"auth|key|token|secret|passw|cookie|credential|
 _OPAQUE = re.compile(r"(bearer|basic|token) .+|(?=.*\d)\S{16,}", re.IGNORECASE)
 _SECRET_FLAG = re.compile(r"--?[\w-]*(?:api[-_]?key|hf[-_]token|secret|password)(?:=(.+))?", re.IGNORECASE)
 _URL_SECRET = re.compile(
-    r"://(?:[^/@\s:]*:)?([^/\s]+)@|[?&][\w-]*(?:key|token|password|sig|code)=([^&\s]+)", re.I
+    r"://(?:[^/@\s:]*:)?([^/\s]+)@|[?&][\w-]*(?:key|token|passw|secret|auth|sig|code|credential|jwt)\w*=([^&\s]+)",
+    re.I,
 )
 
 

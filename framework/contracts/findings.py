@@ -7,8 +7,8 @@ from dataclasses import dataclass
 INVALID = ("errors", "prompt_drift", "short_output", "ignored_setting", "client_lag", "cache_contamination")
 # The figures that remain are true, but would mislead someone who saw them alone.
 WARNINGS = (
-    *("some_errors", "usage_mismatch", "buffered", "queue_grew", "slot_wait", "unsteady"),
-    *("load_not_reached", "busy_machine", "metric_failed"),
+    *("some_errors", "usage_mismatch", "buffered", "no_token", "queue_grew", "slot_wait", "unsteady"),
+    *("load_not_reached", "outgrown", "busy_machine", "metric_failed"),
 )
 
 

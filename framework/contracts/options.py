@@ -77,10 +77,10 @@ class RequestOptions:
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """When requests are sent."""
+    """When sessions begin, and their turns are sent."""
 
     concurrency: PositiveInt | Literal["auto"] | None = "auto"  # auto: 4, or no cap when arrivals are timed
-    rate: Positive | None = None  # requests per second
+    rate: Positive | None = None  # sessions per second; a plain request is one
     burstiness: Positive = 1.0
     self_timed: bool | None = None  # None: if the dataset has arrival times and no rate is set
     warmups: NonNegativeInt = 1
@@ -89,7 +89,10 @@ class LoadOptions:
     workers: Annotated[int, Field(ge=1, le=256)] = 1
     retries: Annotated[int, Field(ge=0, le=100)] = 0  # of a request that the server is too busy for
     max_error_share: Annotated[float, Field(ge=0, le=1)] = 0.0  # of requests that may fail in a valid point
+    think_time_s: NonNegative | tuple[NonNegative, NonNegative] | None = None  # None: the dataset's delays
 
     def __post_init__(self) -> None:
+        if isinstance(self.think_time_s, tuple) and self.think_time_s[0] > self.think_time_s[1]:
+            raise ConfigError("load.think_time_s must be a number, or [low,high] with the lower first")
         if self.self_timed and self.rate is not None:
             raise ConfigError("load.rate and load.self_timed both say when to send: set only one")

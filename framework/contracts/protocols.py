@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from inferlab.contracts.engines import Handle, Launch
+from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record, Run
-from inferlab.contracts.requests import DatasetContext, Request
+from inferlab.contracts.requests import DatasetContext, Request, Session
 from inferlab.contracts.tokenizer import Tokenizer
 
 # In place of a record, `send` may return a function that makes it, which is called when the client has time.
@@ -17,7 +18,7 @@ Direction = Literal["higher", "lower"]
 class Dataset(Protocol):
     """What to send."""
 
-    def requests(self, context: DatasetContext) -> Iterable[Request]:
+    def requests(self, context: DatasetContext) -> Iterable[Request | Session]:
         """The same requests for the same context. Raise ConfigError for bad input.
 
         It is also called before the engine starts, and then only runs up to its first use of the
@@ -72,6 +73,23 @@ class ClientWithHeaders(Protocol):
 class PreparingClient(Protocol):
     def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
         """Turn a prompt into the form that is sent, off the clock."""
+
+
+@runtime_checkable
+class ClientOfAnotherKind(Protocol):
+    """Its requests generate no text, so it brings its own checks and row.
+
+    Its `prepare` sets `meant_tokens`, if it can count them.
+    """
+
+    def combine(self, requests: Sequence[Request]) -> Iterable[Request]:
+        """The requests to send, each with the dataset's that it stands for as its `parts`."""
+
+    def check(self, run: Run) -> Iterable[Finding]:
+        """Whether the server did what was asked."""
+
+    def row(self, record: Record) -> Mapping[str, Any]:
+        """What to add to the record's line of requests.jsonl."""
 
 
 @runtime_checkable

@@ -1,11 +1,12 @@
 """What a client gives, and a metric sees."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.options import RequestOptions
+from inferlab.contracts.requests import Request
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,12 @@ class Choice:
     finish_reason: str | None = None
     reasoning: str = ""  # what the model thought before `text`, if the engine showed it
     reasoning_chunks: int = 0  # how many of the chunks came before the answer proper
+
+    @property
+    def answer(self) -> str:
+        """The text, without the reasoning that some servers leave at its start."""
+        thinks = "</think>" in self.text or self.text.lstrip().startswith("<think>")
+        return self.text.partition("</think>")[2].lstrip() if thinks else self.text
 
 
 @dataclass(frozen=True)
@@ -34,13 +41,16 @@ class Record:
     cached_tokens: int | None = None
     output_tokens: int | None = None  # of all choices
     error: str | None = None
-    # The load generator fills in the rest.
+    # The framework fills in these,
     index: int = 0
     scheduled_s: float = 0.0  # when it was due; with no timed arrivals, when a slot came free for it
     output_len: int = 0  # as asked for, per choice
     expected_prompt_tokens: int | None = None
     retries: int = 0
-    # And a client these two.
+    request: Request = field(default=Request("", 0), repr=False)  # as the dataset gave it
+    ideal_cached_tokens: int | None = None  # what a cache without bounds would have held; known for sessions
+    # and a client these.
+    items: int | None = None  # vectors or scores, where nothing is generated
     reasoning_tokens: int | None = None  # how many of `output_tokens`, shown or not
     retry_after_s: float | None = None  # if it failed and may be tried again: the wait asked for, or 0
 
@@ -51,6 +61,12 @@ class Record:
         return self.reasoning_tokens if self.reasoning_tokens and shown < self.reasoning_tokens else 0
 
     @property
+    def answer_tokens(self) -> int:
+        """About how many tokens one choice has after its reasoning."""
+        thoughts = self.reasoning_tokens or sum(choice.reasoning_chunks for choice in self.choices)
+        return max(0, (self.output_tokens or 0) - thoughts) // max(1, len(self.choices))
+
+    @property
     def first_token_s(self) -> float | None:
         return min((choice.chunk_times_s[0] for choice in self.choices if choice.chunk_times_s), default=None)
 
@@ -58,6 +74,9 @@ class Record:
         """The record as a line of requests.jsonl. An output is its text or, if it has none, its ids."""
         return {
             "index": self.index,
+            "id": self.request.id,
+            "session": self.request.session,
+            "turn": self.request.turn,
             "scheduled_s": self.scheduled_s,
             "sent_s": self.sent_s,
             "first_token_s": self.first_token_s,
@@ -83,6 +102,7 @@ class Run:
     handle: Handle
     note: Callable[[str], None]  # tells the user why a figure is missing
     watched: Any = None  # what this metric's own `watch` yielded
+    unsent: Sequence[Request] = ()  # the turns that were left of sessions that ended early
 
     @property
     def completed(self) -> list[Record]:

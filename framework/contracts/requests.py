@@ -1,29 +1,82 @@
 """What a dataset gives, and what it may know."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from inferlab.contracts.options import RequestOptions
 from inferlab.contracts.tokenizer import Tokenizer
 
+# An image's URL, or a function that makes it, which a client calls off the clock.
+Image = str | Callable[[], str]
+
 
 @dataclass(frozen=True)
 class Chat:
-    """A prompt that is a conversation: messages with a `role` and a `content`."""
+    """A prompt that is a conversation."""
 
-    messages: list[dict[str, Any]]  # as OpenAI's API takes them, so one may hold `tool_calls`
+    # As OpenAI's API takes them, so one may hold `tool_calls`, or parts. An image part's url is an `Image`.
+    messages: list[dict[str, Any]]
     tools: Sequence[dict[str, Any]] = ()
+
+    @property
+    def has_images(self) -> bool:
+        parts = (part for m in self.messages if isinstance(m.get("content"), list) for part in m["content"])
+        return any("image_url" in part for part in parts)
 
     def as_text(self) -> str:
         """For where no template is at hand: all that it holds, joined by blank lines."""
         parts = [self.tools, *(m.get(key) for m in self.messages for key in ("content", "tool_calls"))]
-        return "\n\n".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part)
+        return "\n\n".join(
+            part if isinstance(part, str) else json.dumps(part, default=str) for part in parts if part
+        )
 
 
 # Ids may be any sequence, so a large dataset can yield one that makes its ids only when they are read.
 Prompt = str | Chat | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt to send."""
+
+    prompt: Prompt
+    output_len: int
+    arrival_s: float | None = None
+    prefers_ignore_eos: bool = False  # the default of `request.ignore_eos`
+    options: RequestOptions = field(default_factory=RequestOptions)  # set by the framework
+    meant_tokens: int | None = None  # set by a client that turns ids into text: the length that was meant
+    _: KW_ONLY
+    id: str | int | None = None  # None: its session's place in the dataset
+    reference: str | None = None  # the answer that was recorded, or that is right
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as its file has it
+    images: Sequence[Image] = ()  # to go with a prompt that is no conversation
+    # For a later turn of a session:
+    continues: bool = False  # `prompt` is only what follows the turn before, and the server's answer to it
+    delay_s: float | None = None  # from the end of that answer
+    # Set by the framework, each from 0:
+    session: int = 0
+    turn: int = 0
+    parts: Sequence["Request"] = ()  # set by a client that sends several as one
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.images) or (isinstance(self.prompt, Chat) and self.prompt.has_images)
+
+
+@dataclass(frozen=True)
+class Session:
+    """Turns, each of which waits for the answer to the one before.
+
+    A session among them is a subagent. It begins at its place, and runs beside the turns that follow.
+    """
+
+    turns: Sequence["Request | Session"]
+
+    def requests(self) -> Iterator[Request]:
+        for turn in self.turns:
+            yield from turn.requests() if isinstance(turn, Session) else [turn]
 
 
 @dataclass(frozen=True)
@@ -37,16 +90,4 @@ class DatasetContext:
     note: Callable[[str], None] = lambda message: None  # tells the user of rows that were left out or cut
     announce: Callable[[str], None] = lambda message: None  # prints a line before the load, and stores none
     # By how many tokens a request, as it will be sent, is too long for the model; None if that is not known.
-    excess: Callable[["Request"], int | None] = lambda request: None
-
-
-@dataclass(frozen=True)
-class Request:
-    """One prompt to send. A dataset sets the first four fields at most."""
-
-    prompt: Prompt
-    output_len: int
-    arrival_s: float | None = None
-    prefers_ignore_eos: bool = False  # the default of `request.ignore_eos`
-    options: RequestOptions = field(default_factory=RequestOptions)
-    meant_tokens: int | None = None  # set by a client that turns ids into text: the length that was meant
+    excess: Callable[[Request], int | None] = lambda request: None

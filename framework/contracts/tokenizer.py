@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,13 @@ class Tokenizer:
 
     def __init__(self, name: str | None) -> None:
         self.name = name
+        self._last_segments: dict[str, list[int]] = {}
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True, pair: str | None = None) -> list[int]:
+        """With a `pair`, the two texts as a cross-encoder reads them."""
+        texts = [text if pair is None else (text, pair)]
         # Only the batch call lets go of the GIL, which the event loop needs meanwhile.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        ids: list[int] = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)[0].ids
         return ids
 
     def encode_chat(self, messages: Sequence[dict[str, Any]], **template_options: Any) -> list[int]:
@@ -52,7 +56,7 @@ class Tokenizer:
             )
         except TemplateError as error:
             raise ConfigError(f"the chat template of '{self.name}' refuses a prompt: {error}") from error
-        return self.encode(rendered[0][0], add_special_tokens=False)
+        return self._encode_rendered(rendered[0][0])
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""
@@ -91,6 +95,30 @@ class Tokenizer:
         return folder is not None and any(
             (folder / name).is_file() for name in ("tokenizer.json", "vocab.json")
         )
+
+    def _encode_rendered(self, text: str) -> list[int]:
+        """A session's turn repeats the last, so only the segments that the last chat lacked are encoded."""
+        starts = [0, *(match.start() for match in self._segment_openers.finditer(text)), len(text)]
+        segments = [text[start:end] for start, end in pairwise(starts)]
+        known = self._last_segments
+        new = list(set(segments) - known.keys())
+        encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)
+        known = known | {segment: encoding.ids for segment, encoding in zip(new, encodings, strict=True)}
+        self._last_segments = {segment: known[segment] for segment in segments}
+        return list(chain.from_iterable(map(known.__getitem__, segments)))
+
+    @cached_property
+    def _segment_openers(self) -> re.Pattern[str]:
+        """The template's special tokens. What comes before one changes neither it nor what follows."""
+        used = f"{self._chat_template} {list(self._named_tokens.values())}"
+        openers = [
+            re.escape(token.content)
+            for token in self._backend.get_added_tokens_decoder().values()
+            if token.special
+            and token.content in used
+            and not (token.lstrip or token.normalized or token.single_word)
+        ]
+        return re.compile("|".join(openers) or r"\A")
 
     @cached_property
     def _folder(self) -> Path:
@@ -158,7 +186,7 @@ class Tokenizer:
     def _missing(self, cause: str) -> ConfigError:
         return TokenizerMissing(
             f"the tokenizer '{self.name}' cannot be loaded: {cause}. Set tokenizer= to the model's hub name "
-            "or folder. With client=chat any tokenizer will do, and dataset=prompts needs none."
+            "or folder. dataset=prompts needs none, nor does client=chat on a remote server."
         )
 
 

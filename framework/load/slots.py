@@ -1,4 +1,4 @@
-"""Caps the requests in flight, also where several workers send them."""
+"""Caps the sessions under way, also where several workers send them."""
 
 import asyncio
 from contextlib import suppress
@@ -10,7 +10,7 @@ LOOK_EVERY_S = 0.002  # at the slots that other workers have freed
 class Slots:
     """One worker's slots, and those that all workers draw on.
 
-    A worker keeps the slots that it starts with for as long as it has requests to send. Handing each one
+    A worker keeps the slots that it starts with for as long as it has sessions to begin. Handing each one
     on would let the quickest worker gather them all.
     """
 

@@ -1,7 +1,8 @@
 """Runs a load in one thread or in several processes, which all start at the same moment.
 
-A worker reports over a pipe: `None` once it is ready, then counts of finished requests, and last its
-outcome or an exception. It stops when the pipe closes, so it never outlives the run.
+A worker reports over a pipe: `None` once it is ready, counts of finished requests, `None` again after the
+last, and then its outcome; or at any time an exception. It stops when the pipe closes, so it never
+outlives the run.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.synchronize import Semaphore
@@ -23,9 +24,10 @@ import uvloop
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, EngineError
-from inferlab.load.generator import LoadGenerator, Outcome
+from inferlab.load.generator import LoadGenerator
+from inferlab.load.plan import Outcome, Plan
+from inferlab.load.scripts import Scripts
 from inferlab.load.slots import Slots
-from inferlab.measure.planning import Workload
 
 REPORT_EVERY_S = 0.25
 SPARE_FILES = 64
@@ -35,20 +37,20 @@ SPAWN = multiprocessing.get_context("spawn")
 
 
 def run_load(
-    workload: Workload,
+    plan: Plan,
     handle: Handle,
     around: AbstractContextManager[object],
     progress: Callable[[int], None],
 ) -> Outcome:
-    """Send the workload. `around` is entered once every worker is ready, and left after the last answer."""
-    shares = _split(workload)
+    """Send the plan. `around` is entered once every worker is ready, and left after the last answer."""
+    shares = _split(plan)
     with ExitStack() as stack:
         stack.enter_context(_undisturbed())
         if len(shares) == 1:
-            pipes = [stack.enter_context(_thread(workload, handle))]
+            pipes = [stack.enter_context(_thread(plan, handle))]
         else:
             # Timed arrivals fall on any worker, so all slots are shared from the start.
-            shared = SPAWN.Semaphore(min(workload.cap or 0, len(workload.requests)) if workload.due_s else 0)
+            shared = SPAWN.Semaphore(min(plan.cap or 0, len(plan.sessions)) if plan.due_s else 0)
             pipes = [stack.enter_context(_process(share, handle, shared)) for share in shares]
         for pipe in pipes:
             _receive(pipe)
@@ -56,12 +58,15 @@ def run_load(
             start = time.perf_counter()  # this clock is the same in every process
             for pipe in pipes:
                 pipe.send(start)
-            return _merge(_collect(pipes, progress))
+            _follow(pipes, progress)
+        for pipe in pipes:  # only now, as summing up would take cores from those still at work
+            pipe.send(None)
+        return _merge([_receive(pipe) for pipe in pipes])
 
 
-def check_open_files(workload: Workload) -> None:
+def check_open_files(plan: Plan) -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    needed = _connections(_split(workload)[0]) + SPARE_FILES
+    needed = _connections(_split(plan)[0]) + SPARE_FILES
     if limit != resource.RLIM_INFINITY and needed > limit:
         raise ConfigError(
             f"load.concurrency needs {needed} open files in one process, and the limit is {limit}. "
@@ -69,44 +74,43 @@ def check_open_files(workload: Workload) -> None:
         )
 
 
-def _split(workload: Workload) -> list[Workload]:
-    """Deal the requests, and the slots, to the workers in turn."""
-    cap, due_s = workload.cap, workload.due_s
-    count = min(workload.load.workers, len(workload.requests), cap or sys.maxsize)
+def _split(plan: Plan) -> list[Plan]:
+    """Deal the sessions, and the slots, to the workers in turn."""
+    cap, due_s = plan.cap, plan.due_s
+    count = min(plan.options.workers, len(plan.sessions), cap or sys.maxsize)
     return [
         replace(
-            workload,
-            requests=workload.requests[worker::count],
+            plan,
+            sessions=plan.sessions[worker::count],
             due_s=due_s and due_s[worker::count],
-            load=replace(workload.load, concurrency=cap and len(range(worker, cap, count))),
+            cap=cap and len(range(worker, cap, count)),
         )
         for worker in range(count)
     ]
 
 
-def _connections(share: Workload) -> int:
-    return min(len(share.requests), share.cap or (UNCAPPED_CONNECTIONS if share.due_s else sys.maxsize))
+def _connections(share: Plan) -> int:
+    return min(len(share.sessions), share.cap or (UNCAPPED_CONNECTIONS if share.due_s else sys.maxsize))
 
 
-def _collect(pipes: list[Connection], progress: Callable[[int], None]) -> list[Outcome]:
-    done = dict.fromkeys(pipes, 0)
-    outcomes: dict[Connection, Outcome] = {}
-    while running := [pipe for pipe in pipes if pipe not in outcomes]:
+def _follow(pipes: list[Connection], progress: Callable[[int], None]) -> None:
+    done, running = dict.fromkeys(pipes, 0), list(pipes)
+    while running:
         ready = wait(running)
-        for pipe in (pipe for pipe in running if pipe in ready):
-            message = _receive(pipe)
-            if isinstance(message, Outcome):
-                outcomes[pipe], message = message, len(message.records)
-            done[pipe] = message
+        for pipe in [pipe for pipe in running if pipe in ready]:
+            if (count := _receive(pipe)) is None:
+                running.remove(pipe)
+            else:
+                done[pipe] = count
         progress(sum(done.values()))
-    return [outcomes[pipe] for pipe in pipes]
 
 
 def _merge(outcomes: list[Outcome]) -> Outcome:
     whole = Outcome(engine_lost=any(outcome.engine_lost for outcome in outcomes))
-    for worker, outcome in enumerate(outcomes):
-        whole.records += [replace(r, index=r.index * len(outcomes) + worker) for r in outcome.records]
-        whole.prompts += outcome.prompts
+    for outcome in outcomes:
+        whole.records += outcome.records
+        whole.summaries |= outcome.summaries
+        whole.declined += outcome.declined
         whole.late_s += outcome.late_s
         whole.loop_lag_s += outcome.loop_lag_s
     whole.records.sort(key=lambda record: record.index)
@@ -124,10 +128,10 @@ def _receive(pipe: Connection) -> Any:
 
 
 @contextmanager
-def _thread(workload: Workload, handle: Handle) -> Iterator[Connection]:
+def _thread(plan: Plan, handle: Handle) -> Iterator[Connection]:
     """Not the caller's, which may have an event loop of its own, as a notebook does."""
     ours, theirs = multiprocessing.Pipe()
-    worker = threading.Thread(target=_work, args=(workload, handle, theirs), daemon=True)
+    worker = threading.Thread(target=_work, args=(plan, handle, theirs), daemon=True)
     worker.start()
     try:
         yield ours
@@ -137,7 +141,7 @@ def _thread(workload: Workload, handle: Handle) -> Iterator[Connection]:
 
 
 @contextmanager
-def _process(share: Workload, handle: Handle, shared: Semaphore) -> Iterator[Connection]:
+def _process(share: Plan, handle: Handle, shared: Semaphore) -> Iterator[Connection]:
     ours, theirs = multiprocessing.Pipe()
     arguments = (share, replace(handle, reset_cache=None), theirs, shared)
     worker = SPAWN.Process(target=_work_apart, args=arguments, daemon=True)
@@ -150,16 +154,18 @@ def _process(share: Workload, handle: Handle, shared: Semaphore) -> Iterator[Con
         worker.join(timeout=5)
 
 
-def _work_apart(share: Workload, handle: Handle, pipe: Connection, shared: Semaphore) -> None:
+def _work_apart(share: Plan, handle: Handle, pipe: Connection, shared: Semaphore) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then closes the pipe
     with _undisturbed():
         _work(share, handle, pipe, shared)
 
 
-def _work(share: Workload, handle: Handle, pipe: Connection, shared: Semaphore | None = None) -> None:
+def _work(share: Plan, handle: Handle, pipe: Connection, shared: Semaphore | None = None) -> None:
     with pipe, suppress(ConnectionError, EOFError, asyncio.CancelledError):  # the run has stopped listening
         try:
-            result: Outcome | Exception = uvloop.run(_generate(share, handle, pipe, shared))
+            generator = uvloop.run(_generate(share, handle, pipe, shared))
+            pipe.recv()
+            result: Outcome | Exception = generator.outcome()
         except ExceptionGroup as group:
             result = group.exceptions[0]
         except Exception as error:
@@ -167,27 +173,25 @@ def _work(share: Workload, handle: Handle, pipe: Connection, shared: Semaphore |
         pipe.send(result)
 
 
-async def _generate(share: Workload, handle: Handle, pipe: Connection, shared: Semaphore | None) -> Outcome:
+async def _generate(share: Plan, handle: Handle, pipe: Connection, shared: Semaphore | None) -> LoadGenerator:
     if share.cap is None:
-        slots = Slots(len(share.requests))
+        slots = Slots(len(share.sessions))
     else:
         slots = Slots(0 if shared and share.due_s else share.cap, shared)
-    generator = LoadGenerator(share, slots)
-    try:
-        await generator.get_ready()
-        async with share.preparer.client.connect(handle, _connections(share)) as send:
+    with closing(Scripts(share.sessions)) as scripts:
+        await scripts.get_ready()
+        async with share.client.connect(handle, _connections(share)) as send:
             pipe.send(None)
-            start = await asyncio.to_thread(pipe.recv)
-            load = asyncio.create_task(generator.run(send, start))
+            generator = LoadGenerator(share, slots, send, start=await asyncio.to_thread(pipe.recv))
+            load = asyncio.create_task(generator.run(scripts.in_order()))
             while not (await asyncio.wait([load], timeout=REPORT_EVERY_S))[0]:
                 if pipe.poll():  # only its closing can make it readable
                     load.cancel()
                 else:
                     pipe.send(generator.answered)
             await load
-    finally:
-        generator.close()
-    return generator.outcome
+            pipe.send(None)
+    return generator
 
 
 @contextmanager

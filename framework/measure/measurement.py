@@ -13,12 +13,14 @@ from inferlab.contracts.findings import Finding, Verdict
 from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.contracts.protocols import Direction
 from inferlab.contracts.records import Record, Run
+from inferlab.contracts.requests import Request
 from inferlab.contracts.tokenizer import TokenizerUnknown
-from inferlab.load.generator import Outcome
+from inferlab.load.plan import Outcome
 from inferlab.load.workers import check_open_files, run_load
+from inferlab.measure.ideal_cache import with_ideal_cache
 from inferlab.measure.machine import CoreUse
 from inferlab.measure.metering import Meters
-from inferlab.measure.planning import build_workload
+from inferlab.measure.planning import Workload, build_workload
 from inferlab.measure.point import Point
 from inferlab.measure.verdict.counts import check_counts
 from inferlab.measure.verdict.evidence import Evidence
@@ -31,6 +33,7 @@ FIGURE_OF_CODE = {
     "some_errors": "error_share",
     "retried": "retries",
     "slot_wait": "mean_wait_ms",
+    "outgrown": "turns_not_sent",
 }
 
 
@@ -72,9 +75,10 @@ def measure(
     salt = 0 if is_empty else 1 + secrets.randbits(64)
     # A salt of the user's own stays the same from one measurement to the next.
     salts = not is_empty and handle.cache == "salt" and "cache_salt" not in point.request.extra_body
-    asked = build_workload(point, handle, salt, lambda note: found(Finding("dataset", note)), announce)
-    workload = asked.salted(salt) if salts else asked
-    check_open_files(workload)
+    workload = build_workload(point, handle, salt, lambda note: found(Finding("dataset", note)), announce)
+    workload = workload.salted(salt) if salts else workload
+    plan = workload.plan()
+    check_open_files(plan)
 
     def report(done: int) -> None:
         if progress:
@@ -83,37 +87,35 @@ def measure(
     report(0)
     warmups = Outcome()
     if workload.load.warmups:
-        warmups = run_load(workload.warmups(salt), handle, nullcontext(), lambda done: None)
-    meters = Meters(point.metrics, handle, found)
-    outcome = run_load(workload, handle, meters.watching(), report)
+        warmups = run_load(workload.warmups(salt).plan(), handle, nullcontext(), lambda done: None)
+    meters = Meters(point.metrics_for(sessions=workload.has_turns), handle, found)
+    outcome = run_load(plan, handle, meters.watching(), report)
 
-    records = check_counts(outcome.records, asked, handle, found)
-    if asked.options.streamed:
-        records = check_streams(records, found)
-    run = Run(records, asked.options, handle, lambda note: found(Finding("unverified", note)))
+    outcome.records = _examined(outcome, workload, handle, found)
+    if "sessions" in meters or any(record.cached_tokens for record in outcome.records):
+        outcome.records = with_ideal_cache(outcome, warmups)
+    run = Run(
+        outcome.records,
+        workload.options,
+        handle,
+        lambda note: found(Finding("unverified", note)),
+        unsent=_unsent(outcome, workload),
+    )
     metrics = meters.measure(run) if run.completed else {}
 
-    lost = outcome.engine_lost or (len(run.completed) < len(records) and _is_gone(handle))
+    outcome.engine_lost |= len(run.completed) < len(run.records) and _is_gone(handle)
     names = [name for numbers in metrics.values() for name in numbers]
-    outcome = replace(outcome, records=records, engine_lost=lost)
     cached = None if is_empty or salts else sent_before
-    verdict = judge(Evidence(asked, handle, outcome, warmups, names, meters.cores, cached), findings)
+    verdict = judge(Evidence(workload, run, outcome, names, meters.cores, cached), findings)
     if cached is not None:
-        cached.update(prompt.fingerprint for prompt in outcome.prompts)
+        cached.update(prompt.fingerprint for prompt in outcome.summaries.values())
 
-    failure = verdict.reasons[0].message if lost or not run.completed else None
+    failure = verdict.reasons[0].message if outcome.engine_lost or not run.completed else None
     shown = [FIGURE_OF_CODE.get(finding.code) for finding in (*verdict.reasons, *verdict.notes)]
     headline = list(dict.fromkeys([*meters.headline(metrics), *filter(None, shown)]))
+    resolved = workload.options, workload.load
     return Measurement(
-        records,
-        metrics,
-        headline,
-        meters.directions(),
-        verdict,
-        failure,
-        meters.cores,
-        asked.options,
-        asked.load,
+        outcome.records, metrics, headline, meters.directions(), verdict, failure, meters.cores, *resolved
     )
 
 
@@ -122,7 +124,33 @@ def check(point: Point, handle: Handle | None = None) -> None:
     if point.in_process and point.load.workers > 1:
         raise ConfigError("load.workers must be 1 for a client that calls the engine in this process")
     with suppress(TokenizerUnknown):
-        check_open_files(build_workload(point, handle))
+        check_open_files(build_workload(point, handle).plan())
+
+
+def _examined(
+    outcome: Outcome, workload: Workload, handle: Handle, found: Callable[[Finding], None]
+) -> list[Record]:
+    """The records, each with its request, and without the counts and times that cannot be true."""
+    records = []
+    for record in outcome.records:
+        request, expected = workload.requests[record.index], outcome.summaries[record.index]
+        records.append(
+            replace(
+                record, request=request, output_len=request.output_len, expected_prompt_tokens=expected.tokens
+            )
+        )
+    if workload.preparer.generates:
+        records = check_counts(records, workload, handle, found)
+    return check_streams(records, found) if workload.options.streamed else records
+
+
+def _unsent(outcome: Outcome, workload: Workload) -> list[Request]:
+    begun = {record.request.session for record in outcome.records}
+    return [
+        r
+        for index, r in enumerate(workload.requests)
+        if r.session in begun and index not in outcome.summaries
+    ]
 
 
 def _is_gone(handle: Handle) -> bool:

@@ -31,6 +31,9 @@ class Meters:
         self._watched: dict[str, object] = {}
         self._failed: set[str] = set()
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._metrics
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Those that sample the machine go last, so that what the others do first is not in their figures."""

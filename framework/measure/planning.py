@@ -1,33 +1,46 @@
-"""Turns a point into the requests to send and their times, and refuses what could not be measured."""
+"""Turns a point into the sessions to send and their times, and refuses what could not be measured."""
 
+import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-
-import numpy as np
 
 from inferlab.contracts.engines import DEFAULT_MODEL, Handle
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import LoadOptions, RequestOptions
-from inferlab.contracts.requests import Chat, DatasetContext, Prompt, Request
+from inferlab.contracts.protocols import ClientOfAnotherKind
+from inferlab.contracts.requests import Chat, DatasetContext, Request, Session
 from inferlab.contracts.tokenizer import Tokenizer, TokenizerMissing
+from inferlab.load.arrivals import random_arrivals_s
+from inferlab.load.plan import Plan
 from inferlab.measure.point import Point
 from inferlab.measure.preparing import Preparer
+from inferlab.measure.turns import ScriptedSession
+from inferlab.measure.warmups import shuffled
 
 DEFAULT_CONCURRENCY = 4
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The requests in sending order, with every `auto` of the options decided."""
+    """The sessions in the order in which they begin, with every `auto` of the options decided."""
 
-    requests: list[Request]
-    due_s: list[float] | None  # None: each is sent when a slot comes free
+    sessions: list[Session]
+    due_s: list[float] | None  # None: each begins when a slot comes free
     load: LoadOptions
     preparer: Preparer
     cap_is_set: bool = False  # by the user, rather than by default
+
+    @cached_property
+    def requests(self) -> list[Request]:
+        """By the index of their records."""
+        return [request for session in self.sessions for request in session.requests()]
+
+    @property
+    def has_turns(self) -> bool:
+        return len(self.requests) > len(self.sessions)
 
     @property
     def options(self) -> RequestOptions:
@@ -37,18 +50,27 @@ class Workload:
     def cap(self) -> int | None:
         return self.load.concurrency if isinstance(self.load.concurrency, int) else None
 
+    def plan(self) -> Plan:
+        origin_s = self.requests[0].arrival_s if self.load.self_timed else None
+        firsts = (index for index, request in enumerate(self.requests) if request.turn == 0)
+        sessions = [
+            ScriptedSession(session, first, origin_s, self.preparer)
+            for session, first in zip(self.sessions, firsts, strict=True)
+        ]
+        return Plan(self.preparer.client, sessions, self.due_s, self.cap, self.load)
+
     def salted(self, salt: int) -> "Workload":
         """With a `cache_salt`, under which a server finds nothing that it cached under another."""
-        options = replace(self.options, extra_body={"cache_salt": f"{salt:x}", **self.options.extra_body})
-        return replace(self, requests=[replace(request, options=options) for request in self.requests])
+        return replace(self, preparer=replace(self.preparer, extra_body={"cache_salt": f"{salt:x}"}))
 
     def warmups(self, salt: int) -> "Workload":
-        """Requests of the same sizes, shuffled so that they put nothing of the measured ones in a cache."""
         shuffler = random.Random(salt)
-        models = (self.requests[index % len(self.requests)] for index in range(self.load.warmups))
-        requests = [replace(request, prompt=_shuffled(request.prompt, shuffler)) for request in models]
-        load = replace(self.load, concurrency=self.cap or DEFAULT_CONCURRENCY, duration_s=None, workers=1)
-        return Workload(requests, None, load, self.preparer)
+        models = itertools.islice(itertools.cycle(map(_first, self.sessions)), self.load.warmups)
+        sessions = [Session([shuffled(request, shuffler)]) for request in models]
+        load = LoadOptions(
+            self.cap or DEFAULT_CONCURRENCY, timeout_s=self.load.timeout_s, retries=self.load.retries
+        )
+        return Workload(sessions, None, load, self.preparer)
 
 
 def build_workload(
@@ -64,25 +86,19 @@ def build_workload(
     try:
         return _build(point, handle, context)
     except TokenizerMissing:
-        if point.tokenizer or handle is None or _tells_its_model(handle):
+        if point.tokenizer or handle is None or handle.pid is not None:
             raise
         # Nobody has a hosted model's tokenizer. Any other makes text of about the right length, but no ids.
         workload = _build(point, handle, replace(context, tokenizer=_tokenizer(DEFAULT_MODEL, Path.cwd())))
-        if not isinstance(workload.preparer.prepare(workload.requests[0]).request.prompt, str | Chat):
+        if not isinstance(workload.preparer.as_sent(workload.requests[0]).prompt, str | Chat):
             raise
         return workload
 
 
 def _build(point: Point, handle: Handle | None, context: DatasetContext) -> Workload:
-    tokenizer = context.tokenizer
-    preparer = Preparer(
-        point.client,
-        tokenizer,
-        counts_text=point.tokenizer is not None or (handle is not None and tokenizer.on_disk),
-        is_servers_own=handle is not None and (tokenizer.name == handle.model or _tells_its_model(handle)),
-        context_len=handle.context_len if handle else None,
-    )
-    options = point.request
+    preparer, options = _preparer(point, handle, context.tokenizer), point.request
+    if point.tokenizer and not preparer.generates:
+        context.tokenizer.encode("")  # fetches it, as such a client counts only with one that is at hand
     template_tokens = preparer.template_tokens(options)
 
     def excess(request: Request) -> int | None:
@@ -90,20 +106,41 @@ def _build(point: Point, handle: Handle | None, context: DatasetContext) -> Work
 
     if preparer.context_len is not None and options.truncate_prompt_tokens is None:
         context = replace(context, context_len=preparer.context_len - template_tokens)
-    requests = list(point.dataset.requests(replace(context, excess=excess)))
-    if not requests:
+    sessions = _as_sessions(point.dataset.requests(replace(context, excess=excess)))
+    if not sessions:
         raise ConfigError("the dataset holds no request to send")
+    if handle and handle.extensions and any(r.has_images for each in sessions for r in each.requests()):
+        raise ConfigError("inferlab's own engine takes no images. Use engine=remote, or another that does.")
+    _check_lengths([_first(session) for session in sessions], excess, preparer, options)
+    if isinstance(point.client, ClientOfAnotherKind):
+        sessions, options = _combined(sessions, point.client), replace(options, stream=False)
     if options.ignore_eos is None:
-        options = replace(options, ignore_eos=requests[0].prefers_ignore_eos)
-    requests = [replace(request, options=options) for request in requests]
+        options = replace(options, ignore_eos=preparer.generates and _first(sessions[0]).prefers_ignore_eos)
 
-    load = _decide(point.load, requests)
+    load = _decide(point.load, sessions)
     if load.self_timed:
-        requests.sort(key=lambda request: request.arrival_s or 0.0)
-    preparer.prepare(requests[0])  # a client that cannot send these says so now
-    _check_lengths(requests, preparer, template_tokens)
+        sessions.sort(key=lambda session: _first(session).arrival_s or 0.0)
+    think_times_s = _think_times_s(load, point.seed)
+    sessions = [
+        _numbered(each, number, itertools.count(), options, think_times_s)
+        for number, each in enumerate(sessions)
+    ]
+    preparer.expect(preparer.as_sent(_first(sessions[0])))  # a client that cannot send these says so now
     return Workload(
-        requests, _due_times(requests, load, point.seed), load, preparer, point.load.concurrency != "auto"
+        sessions, _due_s(sessions, load, point.seed), load, preparer, point.load.concurrency != "auto"
+    )
+
+
+def _preparer(point: Point, handle: Handle | None, tokenizer: Tokenizer) -> Preparer:
+    # One that the user names is taken at its word for open weights, and where no template comes into it.
+    has_open_weights = handle is not None and (handle.pid is not None or bool(handle.facts))
+    is_trusted = bool(point.tokenizer) and (has_open_weights or isinstance(point.client, ClientOfAnotherKind))
+    return Preparer(
+        point.client,
+        tokenizer,
+        counts_text=point.tokenizer is not None or (handle is not None and tokenizer.on_disk),
+        is_servers_own=handle is not None and (is_trusted or tokenizer.name == handle.model),
+        context_len=handle.context_len if handle else None,
     )
 
 
@@ -112,13 +149,23 @@ def _tokenizer(name: str | None, working_dir: Path) -> Tokenizer:
     return Tokenizer(name)
 
 
-def _tells_its_model(handle: Handle) -> bool:
-    """Whether the engine runs open weights, for which `tokenizer` is then taken to be the right one."""
-    return handle.pid is not None or bool(handle.facts)
+def _as_sessions(given: Iterable[Request | Session]) -> list[Session]:
+    sessions = (each if isinstance(each, Session) else Session([each]) for each in given)
+    return [session for session in sessions if any(session.requests())]
 
 
-def _decide(load: LoadOptions, requests: list[Request]) -> LoadOptions:
-    has_times = all(request.arrival_s is not None for request in requests)
+def _first(session: Session) -> Request:
+    return next(session.requests())
+
+
+def _combined(sessions: list[Session], client: ClientOfAnotherKind) -> list[Session]:
+    if any(len(session.turns) > 1 for session in sessions):
+        raise ConfigError("sessions of several turns need a client that generates text, such as client=chat")
+    return _as_sessions(client.combine([_first(session) for session in sessions]))
+
+
+def _decide(load: LoadOptions, sessions: list[Session]) -> LoadOptions:
+    has_times = all(_first(session).arrival_s is not None for session in sessions)
     if load.self_timed and not has_times:
         raise ConfigError("load.self_timed needs a dataset with arrival times, such as timed_trace")
     self_timed = has_times and load.rate is None if load.self_timed is None else load.self_timed
@@ -128,52 +175,58 @@ def _decide(load: LoadOptions, requests: list[Request]) -> LoadOptions:
     return replace(load, self_timed=self_timed, concurrency=concurrency)
 
 
-def _due_times(requests: list[Request], load: LoadOptions, seed: int) -> list[float] | None:
+def _due_s(sessions: list[Session], load: LoadOptions, seed: int) -> list[float] | None:
     if load.self_timed:
-        first = requests[0].arrival_s or 0.0
-        return [(request.arrival_s or 0.0) - first for request in requests]
-    if load.rate is None:
-        return None
-    mean_gap_s = 1 / load.rate
-    gaps = np.random.default_rng(seed).gamma(load.burstiness, mean_gap_s / load.burstiness, len(requests) - 1)
-    return [0.0, *gaps.cumsum().tolist()]
+        times_s = [_first(session).arrival_s or 0.0 for session in sessions]
+        return [time_s - times_s[0] for time_s in times_s]
+    return None if load.rate is None else random_arrivals_s(len(sessions), load.rate, load.burstiness, seed)
 
 
-def _check_lengths(requests: list[Request], preparer: Preparer, template_tokens: int) -> None:
+def _think_times_s(load: LoadOptions, seed: int) -> Iterator[float]:
+    """None of them if the dataset's own delays hold."""
+    asked, draw = load.think_time_s, random.Random(seed)
+    while asked is not None:
+        yield draw.uniform(*asked) if isinstance(asked, Sequence) else asked
+
+
+def _numbered(
+    session: Session,
+    number: int,
+    turns: Iterator[int],
+    options: RequestOptions,
+    think_times_s: Iterator[float],
+) -> Session:
+    """With what the framework sets in each request."""
+    steps: list[Request | Session] = []
+    for step in session.turns:
+        if isinstance(step, Session):
+            steps.append(_numbered(step, number, turns, options, think_times_s))
+            continue
+        turn, id_ = next(turns), number if step.id is None else step.id
+        delay_s = next(think_times_s, step.delay_s) if turn else 0.0
+        steps.append(replace(step, options=options, id=id_, session=number, turn=turn, delay_s=delay_s))
+    return Session(steps)
+
+
+def _check_lengths(
+    requests: list[Request],
+    excess: Callable[[Request], int | None],
+    preparer: Preparer,
+    options: RequestOptions,
+) -> None:
+    """Of first turns. A later one that is too long only ends its session."""
     limit = preparer.context_len
     if limit is None:
         return
-    if (keep := requests[0].options.truncate_prompt_tokens or 0) > limit:
+    if (keep := options.truncate_prompt_tokens or 0) > limit:
         raise ConfigError(
             f"request.truncate_prompt_tokens is {keep}, past the model's context of {limit} tokens"
         )
-    excesses = (preparer.excess(request, template_tokens) for request in requests)
-    if too_long := [(index, excess) for index, excess in enumerate(excesses) if excess]:
-        index, excess = too_long[0]
-        output_len = requests[index].output_len
+    if too_long := [(index, tokens) for index, tokens in enumerate(map(excess, requests)) if tokens]:
+        index, tokens = too_long[0]
+        output_len = requests[index].output_len * preparer.generates
         raise ConfigError(
             f"{len(too_long)} of {len(requests)} requests do not fit the model's context of {limit} tokens. "
-            f"The first is request {index}, with a prompt of {limit + excess - output_len} and an output of "
+            f"The first is request {index}, with a prompt of {limit + tokens - output_len} and an output of "
             f"{output_len}. Shorten them, or set request.truncate_prompt_tokens."
         )
-
-
-def _shuffled(prompt: Prompt, shuffler: random.Random) -> Prompt:
-    def shuffle_words(text: str) -> str:
-        words = text.split(" ")
-        shuffler.shuffle(words)
-        return f"{shuffler.randrange(1000)} {' '.join(words)}"[: len(text)]
-
-    if isinstance(prompt, str):
-        return shuffle_words(prompt)
-    if isinstance(prompt, Chat):
-        messages = [
-            message | {"content": shuffle_words(text)}
-            if isinstance(text := message.get("content"), str)
-            else message
-            for message in prompt.messages
-        ]
-        return replace(prompt, messages=messages)
-    first, *rest = prompt  # the first may be the start token
-    shuffler.shuffle(rest)
-    return [first, *rest]

@@ -23,6 +23,7 @@ class Point:
     seed: int = 0
     request: RequestOptions = field(default_factory=RequestOptions)
     load: LoadOptions = field(default_factory=LoadOptions)
+    sessions_metric: Metric | None = None  # added where the dataset turns out to have sessions
 
     @property
     def in_process(self) -> bool:
@@ -35,6 +36,11 @@ class Point:
         plugins: dict[str, object] = {"dataset": self.dataset, "client": self.client, "engine": self.engine}
         plugins |= {f"metric.{name}": metric for name, metric in self.metrics.items()}
         return [f"{group}.{name}" for group, each in plugins.items() for name in declared(type(each), Secret)]
+
+    def metrics_for(self, *, sessions: bool) -> Mapping[str, Metric]:
+        if sessions and self.sessions_metric and "sessions" not in self.metrics:
+            return {**self.metrics, "sessions": self.sessions_metric}
+        return self.metrics
 
     def launch(self, log_path: Path) -> Launch:
         headers = self.client.headers if isinstance(self.client, ClientWithHeaders) else {}

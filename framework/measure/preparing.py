@@ -1,13 +1,15 @@
 """Puts a request into the client's form, and works out what the engine should see of it."""
 
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from inferlab.contracts.options import RequestOptions
-from inferlab.contracts.protocols import Client, PreparingClient
+from inferlab.contracts.protocols import Client, ClientOfAnotherKind, PreparingClient
 from inferlab.contracts.requests import Chat, Request
 from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.measure.sharing import Blocks, hash_blocks
@@ -23,12 +25,9 @@ class Expected:
     tokens: int | None = None
     blocks: Blocks | None = None
     is_estimate: bool = False  # counted by a tokenizer that may not be the server's
-
-
-@dataclass(frozen=True)
-class Prepared:
-    request: Request  # as it is sent
-    expected: Expected
+    checksum: int | None = None  # of its ids
+    follows: int | None = None  # the index of the turn whose prompt and answer it holds
+    is_rewritten: bool = False  # whether its ids do not begin with those of that turn
 
 
 @dataclass(frozen=True)
@@ -40,29 +39,45 @@ class Preparer:
     counts_text: bool  # whether the tokenizer may be loaded just to count
     is_servers_own: bool  # whether the tokenizer is known to be the server's
     context_len: int | None
+    extra_body: Mapping[str, Any] = field(default_factory=dict)  # for every request, unless it has its own
 
-    def prepare(self, request: Request) -> Prepared:
-        request = self._as_sent(request)
-        is_text = isinstance(request.prompt, str | Chat)
-        ids = self._ids(request)
-        data = ascii(request.prompt).encode() if is_text else np.asarray(ids, np.int64).tobytes()
+    @cached_property
+    def generates(self) -> bool:
+        return not isinstance(self.client, ClientOfAnotherKind)
+
+    def as_sent(self, request: Request) -> Request:
+        request = with_fields(request, self.extra_body)
+        return self._preparing.prepare(request, self.tokenizer) if self._preparing else request
+
+    def expect(self, sent: Request, before: Expected | None = None, *, count: bool = True) -> Expected:
+        """`before` is of the turn that this one continues."""
+        is_text = isinstance(sent.prompt, str | Chat)
+        ids = np.asarray(() if is_text else sent.prompt, np.int64)
+        data = ascii(sent.prompt).encode() if is_text else ids.tobytes()
         fingerprint = len(data), zlib.crc32(data)
-        if ids is None:
-            return Prepared(request, Expected(fingerprint))
-        meant = request.meant_tokens or len(ids)
+        if not self.generates:
+            return Expected(fingerprint, sent.meant_tokens if self.is_servers_own else None)
+        if is_text:
+            if not count or (encoded := self._ids(sent)) is None:
+                return Expected(fingerprint)
+            ids = np.asarray(encoded, np.int64)
+        meant = sent.meant_tokens or len(ids)
         is_estimate = is_text and not self.is_servers_own and meant == len(ids)
-        keep, options = self._kept_tokens(request), request.options
+        keep, options = self._kept_tokens(sent), sent.options
         if keep is not None and max(meant, len(ids)) > keep:
             if options.truncation_strategy == "turns" or options.truncate_prompt_tokens == -1:
-                return Prepared(request, Expected(fingerprint))  # where the cut falls is the server's choice
+                return Expected(fingerprint)  # where the cut falls is the server's choice
             meant, ids = min(meant, keep), ids[:keep] if options.truncation_side == "right" else ids[-keep:]
-        return Prepared(request, Expected(fingerprint, meant, hash_blocks(ids), is_estimate))
+        is_rewritten = before is not None and before.checksum not in (None, zlib.crc32(ids[: before.tokens]))
+        return Expected(
+            fingerprint, meant, hash_blocks(ids), is_estimate, zlib.crc32(ids), None, is_rewritten
+        )
 
     def excess(self, request: Request, template_tokens: int) -> int | None:
         """By how many tokens a prompt and its output are too long for the context, if that is known."""
-        if self.context_len is None:
+        if self.context_len is None or request.has_images:
             return None
-        room = self.context_len - request.output_len
+        room = self.context_len - request.output_len * self.generates
         if not isinstance(request.prompt, str | Chat):
             length: int | None = len(request.prompt) + template_tokens
         elif len(ascii(request.prompt)) + LONGEST_TEMPLATE <= room:  # a token is at least a byte
@@ -75,35 +90,32 @@ class Preparer:
 
     def template_tokens(self, options: RequestOptions) -> int:
         """How many tokens the client adds to a prompt of ids, if they can be counted."""
-        if not self.counts_text or self.context_len is None:
+        if not (self.counts_text and self.generates) or self.context_len is None:
             return 0
         probe = self.tokenizer.encode("a")
         return (self._length(Request(probe, 1, options=options)) or len(probe)) - len(probe)
 
+    @cached_property
+    def _preparing(self) -> PreparingClient | None:
+        return self.client if isinstance(self.client, PreparingClient) else None
+
     def _length(self, request: Request) -> int | None:
         """A prompt's length before any truncation, if it can be counted."""
-        request = self._as_sent(request)
-        ids = self._ids(request)
-        return None if ids is None else request.meant_tokens or len(ids)
+        sent = self.as_sent(request)
+        ids = self._ids(sent) if self.generates else None
+        return sent.meant_tokens or (None if ids is None else len(ids))
 
     def _kept_tokens(self, request: Request) -> int | None:
         keep = request.options.truncate_prompt_tokens
         if keep == -1:
-            return self.context_len and max(1, self.context_len - request.output_len)
+            return self.context_len and max(1, self.context_len - request.output_len * self.generates)
         return keep
-
-    def _as_sent(self, request: Request) -> Request:
-        return (
-            self.client.prepare(request, self.tokenizer)
-            if isinstance(self.client, PreparingClient)
-            else request
-        )
 
     def _ids(self, request: Request) -> Sequence[int] | None:
         prompt, fields = request.prompt, request.options.extra_body
         if not isinstance(prompt, str | Chat):
             return prompt
-        if not self.counts_text and request.meant_tokens is None:
+        if request.has_images or (not self.counts_text and request.meant_tokens is None):
             return None
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt, add_special_tokens=fields.get("add_special_tokens", True))
@@ -113,3 +125,11 @@ class Preparer:
         return self.tokenizer.encode_chat(
             prompt.messages, **{"tools": tools, **(fields.get("chat_template_kwargs") or {})}
         )
+
+
+def with_fields(request: Request, fields: Mapping[str, Any]) -> Request:
+    """With more fields in its body, unless the user has set or removed them."""
+    if not fields:
+        return request
+    options = replace(request.options, extra_body={**fields, **request.options.extra_body})
+    return replace(request, options=options)

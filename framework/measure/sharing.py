@@ -10,9 +10,9 @@ BLOCK_TOKENS = 16
 Blocks = NDArray[np.uint32]
 
 
-def hash_blocks(ids: Sequence[int]) -> Blocks:
+def hash_blocks(ids: NDArray[np.int64]) -> Blocks:
     """A hash of the prompt up to the end of each whole block. A collision only makes the check laxer."""
-    terms = np.asarray(ids).astype(np.uint64) + (np.arange(len(ids), dtype=np.uint64) << np.uint64(32))
+    terms = ids.astype(np.uint64) + (np.arange(len(ids), dtype=np.uint64) << np.uint64(32))
     terms[:1] = 0  # a server that truncates may or may not put its start token here
     terms *= np.uint64(0x9E3779B97F4A7C15)
     terms ^= terms >> np.uint64(29)
@@ -20,11 +20,10 @@ def hash_blocks(ids: Sequence[int]) -> Blocks:
     return np.asarray(terms.cumsum()[BLOCK_TOKENS - 1 :: BLOCK_TOKENS] >> np.uint64(32), dtype=np.uint32)
 
 
-def shared_blocks(prompts: Sequence[Blocks], warmups: Sequence[Blocks]) -> int:
-    """How many of the prompts' blocks a cache that began empty and forgot nothing would have held."""
-    new_blocks = _distinct([*prompts, *warmups]) - _distinct(warmups)
-    return sum(map(len, prompts)) - new_blocks
-
-
-def _distinct(prompts: Sequence[Blocks]) -> int:
-    return len(np.unique(np.concatenate(prompts))) if prompts else 0
+def reusable_blocks(prompts: Sequence[Blocks]) -> list[int]:
+    """For each prompt, in the order sent: how many of its blocks a cache without bounds would have held."""
+    blocks = np.concatenate([np.empty(0, np.uint32), *prompts])
+    is_seen = np.ones(len(blocks), bool)
+    is_seen[np.unique(blocks, return_index=True)[1]] = False
+    ends = np.cumsum([len(prompt) for prompt in prompts])
+    return [int(each.sum()) for each in np.split(is_seen, ends[:-1])][: len(prompts)]

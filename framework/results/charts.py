@@ -78,6 +78,11 @@ def draw_sections(sweep: SweepResults) -> list[Section]:
                 _distributions([layout.name(point) for point in shown], times),
             ),
             Section(
+                "Latency by turn",
+                f"The mean over all sessions and repeats, with turns counted from 0.{some}",
+                _by_turn([layout.name(point) for point in shown], times),
+            ),
+            Section(
                 "Throughput against latency",
                 f"A mark for each point{f', joined along {layout.x}' if layout.x else ''}. "
                 "Up and to the left is better.",
@@ -173,6 +178,25 @@ def _distributions(names: list[str], times: list[list[np.ndarray]]) -> list[Char
     return charts
 
 
+def _by_turn(names: list[str], times: list[list[np.ndarray]]) -> list[Chart]:
+    charts = []
+    for title, column in (("Time to first token, by turn", 2), ("End-to-end latency, by turn", 3)):
+        axes = _new_axes()
+        for name, repeats, colour in zip(names, times, COLOURS, strict=False):
+            rows = np.concatenate(repeats)
+            rows = rows[(rows[:, 4] == 0) & ~np.isnan(rows[:, column])]
+            if rows[:, 5].any():
+                turns = _spread(np.unique(rows[:, 5]).tolist(), MAX_MARKS)
+                latencies_ms = 1000 * (rows[:, column] - rows[:, 1])
+                means_ms = [latencies_ms[rows[:, 5] == turn].mean() for turn in turns]
+                axes.plot(turns, means_ms, marker="o", ms=4, lw=1.5, color=colour, label=name)
+        if axes.lines:
+            axes.set(xlabel="turn", ylabel="ms", ylim=(0, None))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            charts.append(Chart(title, _svg(axes)))
+    return charts
+
+
 def _trade_off(layout: _Layout) -> list[Chart]:
     charts = []
     for latency in ("mean_e2el_ms", "p99_ttft_ms"):
@@ -203,7 +227,7 @@ def _trade_off(layout: _Layout) -> list[Chart]:
 def _timeline(name: str, times: np.ndarray) -> Chart:
     axes = _new_axes(height=2.2)
     places = np.array(_spread(range(len(times)), MAX_MARKS))
-    scheduled, sent, first_token, finished, failed = times[places].T
+    scheduled, sent, first_token, finished, failed, _ = times[places].T
     first_token = np.where(np.isnan(first_token), sent, first_token)
     for start, end, chosen, colour in (
         (scheduled, sent, sent > scheduled, "#cbd5e1"),
@@ -224,12 +248,16 @@ def _timeline(name: str, times: np.ndarray) -> Chart:
 
 
 def _request_times(point: PointResults) -> list[np.ndarray]:
-    """For each repeat [requests, 5]: scheduled, sent, first token or NaN, finished, and whether it failed."""
+    """For each repeat [requests, 6]: scheduled, sent, first token or NaN, finished, failed, and the turn."""
     keys = ("scheduled_s", "sent_s", "first_token_s", "finished_s")
     return [
         np.array(
-            [[*(row[key] for key in keys), row["error"] is not None] for row in point.requests(n)], float
-        ).reshape(-1, 5)
+            [
+                [*(row[key] for key in keys), row["error"] is not None, row.get("turn", 0)]
+                for row in point.requests(n)
+            ],
+            float,
+        ).reshape(-1, 6)
         for n in point.results
     ]
 

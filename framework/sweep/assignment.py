@@ -11,11 +11,12 @@ from inferlab.config.catalog import Catalog
 from inferlab.config.compose import Composed
 from inferlab.config.options import SweepOptions
 from inferlab.config.points import build_point, config_of
-from inferlab.config.schema import plain
+from inferlab.config.schema import meanings_of_unset, plain
 from inferlab.config.secrets import Secrets
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding, Verdict
+from inferlab.contracts.protocols import ClientOfAnotherKind
 from inferlab.measure.measurement import Measurement, check
 from inferlab.measure.point import Point
 from inferlab.results import folder as files
@@ -52,16 +53,21 @@ class Assignment:
     def store(self, repeat: int, measurement: Measurement, handle: Handle, log: str) -> None:
         """Write a measurement's files, last the one that marks it as finished."""
         folder = self._folder_with_log(repeat, log)
-        secrets = self.secrets
+        secrets, client = self.secrets, self.point.client
         with (folder / files.REQUESTS).open("wb") as lines:
             for record in measurement.records:
                 row = replace(record, error=record.error and secrets.scrub(record.error)).row()
+                row |= client.row(record) if isinstance(client, ClientOfAnotherKind) else {}
                 row |= {key: secrets.scrub_credentials(row[key]) for key in ("outputs", "reasoning")}
                 lines.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY))
         if measurement.failure:
             self.store_failure(repeat, measurement.failure, log)
             return
         resolved = {"model": handle.model, "request": measurement.request, "load": measurement.load}
+        if "output_len" in meanings_of_unset(type(self.point.dataset)):
+            shown = self.config["dataset"]["output_len"]
+            if isinstance(shown, int) and any(r.output_len not in (0, shown) for r in measurement.records):
+                resolved["dataset"] = self.config["dataset"] | {"output_len": None}  # the rows had their own
         findings = (*measurement.verdict.reasons, *measurement.verdict.notes)
         environment = describe_environment(handle, dataset_digest(self.point, self.config), measurement.cores)
         result = files.Result(

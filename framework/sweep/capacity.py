@@ -1,4 +1,4 @@
-"""Finds the highest request rate that stays within latency limits."""
+"""Finds the highest rate, or the most users, that stay within latency limits."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,40 +10,57 @@ from inferlab.measure.verdict.trends import queue_growth
 from inferlab.results.folder import PointResults, show
 from inferlab.results.table import figure
 
-RATE = "load.rate"
 LIKELY_GROWTH = 0.5
 
 MeasureBatch = Callable[[Sequence[Sequence[str]]], list[PointResults]]
 
 
 def search_capacity(options: CapacityOptions, overrides: Sequence[str], measure: MeasureBatch) -> str:
-    """Halve the range of rates, on a logarithmic scale, and say what was found."""
-    low, high = options.min_rate, options.max_rate
+    """Halve the range of loads, on a logarithmic scale, and say what was found."""
+    over, key = options.over, f"load.{options.over}"
+    # Users are whole, so their range's own ends can be tried too.
+    low, high = (
+        (options.min_rate, options.max_rate)
+        if over == "rate"
+        else (options.min_concurrency - 0.5, options.max_concurrency + 0.5)
+    )
     best = objection = None
-    while True:
-        rate = float(f"{math.sqrt(low * high):.4g}")
-        (point,) = measure([[*overrides, f"{RATE}={rate}"]])
-        others = " ".join(f"{key}={show(value)}" for key, value in point.swept.items() if key != RATE)
+    while best is objection is None or not _is_narrow(low, high, options):
+        middle = math.sqrt(low * high)
+        load = float(f"{middle:.4g}") if over == "rate" else max(math.floor(low) + 1, math.floor(middle))
+        (point,) = measure([[*overrides, f"{key}={load}"]])
+        others = " ".join(f"{name}={show(value)}" for name, value in point.swept.items() if name != key)
         subject = f"Capacity with {others}" if others else "Capacity"
         if not point.results and not best and not objection:
             return f"{subject}: unknown, as the first point failed."
-        if reason := _objection(point, options.set_limits):
-            high, objection = rate, reason
+        if reason := _objection(point, options):
+            high, objection = load, reason
         else:
-            low, best = rate, point
-        if high / low <= 1 + options.tolerance:
-            break
+            low, best = load, point
+    has_sessions = (best or point).mean("sessions_completed") is not None
+    unit = "users" if over == "concurrency" else "sessions/s" if has_sessions else "requests/s"
     if best is None:
-        return f"{subject}: below {high:g} requests/s, where {objection}. Lower capacity.min_rate."
+        return f"{subject}: below {high:g} {unit}, where {objection}." + f" Lower capacity.min_{over}." * (
+            high != 1
+        )
     served = best.mean("request_throughput")
-    found = f"{low:g} requests/s" + (f" ({figure(served)} served)" if served else "")
+    found = f"{low:g} {unit}" + (
+        f" ({figure(served)} {'requests/s ' * (unit != 'requests/s')}served)" if served else ""
+    )
     if objection is None:
-        return f"{subject}: at least {found}. Raise capacity.max_rate."
+        return f"{subject}: at least {found}. Raise capacity.max_{over}."
     return f"{subject}: {found}. At {high:g}, {objection}."
 
 
-def _objection(point: PointResults, limits: dict[str, float]) -> str | None:
-    """Why this rate is too high, if it is."""
+def _is_narrow(low: float, high: float, options: CapacityOptions) -> bool:
+    return high / low <= 1 + options.tolerance or (
+        options.over == "concurrency" and math.floor(low) + 1 >= high
+    )
+
+
+def _objection(point: PointResults, options: CapacityOptions) -> str | None:
+    """Why this load is too high, if it is."""
+    limits = options.set_limits
     if point.failures:
         return "the point failed"
     values = {metric: point.mean(metric) for metric in limits}
@@ -57,6 +74,9 @@ def _objection(point: PointResults, limits: dict[str, float]) -> str | None:
             hint = suggestion(metric, point.metric_names)
             causes = "".join(f" {warning.code}: {warning.message}." for warning in point.warnings)
             raise ConfigError(f"capacity.limits.{metric}: the points have no such metric.{causes or hint}")
+    if options.over == "concurrency":
+        unreached = (note.message for note in point.notes if note.code == "load_not_reached")
+        return next((message for message in unreached if "load.concurrency" in message), None)
     if any(warning.code == "slot_wait" for warning in point.warnings):
         return "requests waited for a slot (load.concurrency), which the limits do not see"
     return next(filter(None, (_growth(point, repeat) for repeat in point.results)), None)

@@ -16,8 +16,16 @@ from inferlab.measure.point import Point
 # Keys that release 0.1.0 lacked, by the plugins that have gained them, with their defaults. At those they
 # stay out of a digest, so that its sweeps still resume.
 LATER_KEYS: dict[tuple[str, ...], dict[str, Any]] = {
-    (): {"load.retries": 0, "load.max_error_share": 0},
-    ("prompts",): {"dataset.template": None, "dataset.overflow": "error"},
+    (): {"load.retries": 0, "load.max_error_share": 0, "load.think_time_s": None},
+    ("prompts",): {
+        "dataset.template": None,
+        "dataset.overflow": "error",
+        "dataset.sessions": False,
+        "dataset.history": "live",
+        "dataset.system": None,
+    },
+    ("random",): {"dataset.turns": 1, "dataset.images": 0, "dataset.image_size": 512},
+    ("timed_trace",): {"dataset.label_session_id": "session_id", "dataset.history": "auto"},
     ("completions", "chat"): {"client.max_tokens_field": "max_tokens"},
     ("remote", "command"): {"engine.max_model_len": None, "engine.cache": "auto"},
 }

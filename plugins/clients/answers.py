@@ -1,15 +1,15 @@
 """Reads an OpenAI-style answer, streamed or whole, into a record."""
 
 import json
+from bisect import bisect_right
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import orjson
 
 from inferlab import Record
-from inferlab.plugins.clients.arrivals import TimedBody
 from inferlab.plugins.clients.choices import GrowingChoice
 from inferlab.plugins.clients.events import parse_events
 
@@ -18,10 +18,21 @@ class BadAnswer(Exception):
     """The server's answer is an error, or is not whole."""
 
 
-def read_answer(content_type: str, body: TimedBody, sent_s: float, output_len: int) -> Record:
+@dataclass(frozen=True)
+class TimedBody:
+    content_type: str
+    data: bytes
+    sizes: list[int]  # how much had come after each read
+    times_s: list[float]
+
+    def arrival_s(self, position: int) -> float:
+        return self.times_s[bisect_right(self.sizes, position)]
+
+
+def read_answer(body: TimedBody, sent_s: float, output_len: int) -> Record:
     if not body.data:
         raise BadAnswer("the answer is empty")
-    if content_type == "text/event-stream" or body.data.startswith(b"data:"):
+    if body.content_type == "text/event-stream" or body.data.startswith(b"data:"):
         return _read_stream(body, sent_s, output_len)
     return _read_whole(body, sent_s)
 
@@ -45,7 +56,7 @@ def _read_stream(body: TimedBody, sent_s: float, output_len: int) -> Record:
             finished_s = body.arrival_s(position)
             break
         if data and kind in (b"", b"message"):
-            chunk = _parse(data)
+            chunk = parse_object(data)
             usage = chunk.get("usage") or usage
             for choice in chunk.get("choices") or ():
                 growing[choice.get("index") or 0].add(choice, body.arrival_s(position))
@@ -63,7 +74,7 @@ def _read_stream(body: TimedBody, sent_s: float, output_len: int) -> Record:
 
 
 def _read_whole(body: TimedBody, sent_s: float) -> Record:
-    answer = _parse(body.data)
+    answer = parse_object(body.data)
     finished_s = body.arrival_s(len(body.data) - 1)
     choices = []
     for given in answer.get("choices") or ():
@@ -73,7 +84,7 @@ def _read_whole(body: TimedBody, sent_s: float) -> Record:
     return replace(record, choices=[choice.whole() for choice in choices])
 
 
-def _parse(data: bytes) -> dict[str, Any]:
+def parse_object(data: bytes) -> dict[str, Any]:
     parsed = None
     try:
         parsed = orjson.loads(data)

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from bisect import bisect_right
 from dataclasses import dataclass
 
 import aiohttp
+
+from inferlab.plugins.clients.answers import TimedBody
 
 
 class EndlessAnswer(Exception):
@@ -20,16 +21,6 @@ class Bound:
     size: int
 
 
-@dataclass(frozen=True)
-class TimedBody:
-    data: bytes
-    sizes: list[int]  # how much had come after each read
-    times_s: list[float]
-
-    def arrival_s(self, position: int) -> float:
-        return self.times_s[bisect_right(self.sizes, position)]
-
-
 async def read_timed(response: aiohttp.ClientResponse, bound: Bound) -> TimedBody:
     """The session's read buffer must hold the whole body, as nothing takes from it until the end."""
     content = response.content
@@ -40,7 +31,7 @@ async def read_timed(response: aiohttp.ClientResponse, bound: Bound) -> TimedBod
         content.on_eof(tap.remove)  # before the connection serves another request
         await content.wait_eof()
     data = await content.read()
-    return TimedBody(data, [*sizes, len(data)], [*times_s, time.perf_counter()])
+    return TimedBody(response.content_type, data, [*sizes, len(data)], [*times_s, time.perf_counter()])
 
 
 class _Tap(asyncio.Protocol):

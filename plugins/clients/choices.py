@@ -5,8 +5,6 @@ from typing import Any
 
 from inferlab import Choice
 
-THINK, END_THINK = "<think>", "</think>"  # where a server leaves the reasoning in the text
-
 
 @dataclass(slots=True)
 class GrowingChoice:
@@ -62,8 +60,8 @@ class GrowingChoice:
             kept = [place for place in range(len(texts)) if place not in others]
             texts, times_s = [texts[place] for place in kept], [times_s[place] for place in kept]
         text, reasoning = "".join(texts), "".join(self.thoughts)
-        thinks = bool(reasoning) or text.lstrip().startswith(THINK)
-        before = _chunks_before_answer(texts, text) if thinks else 0
+        answer = Choice(text).answer
+        before = _chunks_before(texts, len(text) - len(answer.lstrip())) if reasoning or answer != text else 0
         return Choice(text, self.token_ids, times_s, self.finish_reason, reasoning, before)
 
     def _no_tokens(self, tokens: int | None) -> set[int]:
@@ -99,10 +97,9 @@ def _text_of(content: Any) -> str:
     return _text_of(content.get("text")) if isinstance(content, dict) else content or ""
 
 
-def _chunks_before_answer(texts: list[str], text: str) -> int:
-    """Where the reasoning is in a field of its own, its chunks have no text."""
-    answer = text.partition(END_THINK)[2] if text.lstrip().startswith(THINK) else text
-    start, seen = len(text) - len(answer.lstrip()), 0
+def _chunks_before(texts: list[str], start: int) -> int:
+    """Before that character of their text. Where reasoning is in a field of its own, its chunks have none."""
+    seen = 0
     for place, piece in enumerate(texts):
         if (seen := seen + len(piece)) > start:
             return place

@@ -66,6 +66,7 @@ async def _send(llm: "LLM", request: Request) -> Record:
 
 def _fields(request: Request) -> dict[str, Any]:
     prompt, fields = request.prompt, {"max_tokens": request.output_len} | request.options.sent_fields()
+    fields = {name: value for name, value in fields.items() if value is not None}
     if not isinstance(prompt, Chat):
         return {"prompt": prompt if isinstance(prompt, str) else list(prompt)} | fields
     if request.options.logprobs is not None:

@@ -1,7 +1,6 @@
 """The clients of OpenAI's two routes."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -9,7 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from inferlab import Chat, ConfigError, Handle, Request, Send, Tokenizer
+from inferlab.plugins.clients.answers import read_answer
 from inferlab.plugins.clients.fitting import fit_text
+from inferlab.plugins.clients.route import Headers, Route, connect
 
 LimitField = Literal["max_tokens", "max_completion_tokens"]
 
@@ -19,14 +20,13 @@ class CompletionsClient:
     """Posts to /v1/completions."""
 
     prompt_as: Literal["ids", "text", "decoded"] = "ids"
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    headers: Headers = field(default_factory=dict, repr=False)
     max_tokens_field: LimitField = "max_tokens"
-
-    def __post_init__(self) -> None:
-        _check_headers(self.headers)
 
     def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
         prompt = request.prompt
+        if request.has_images:
+            raise ConfigError("images need client=chat")
         if request.options.truncation_strategy == "turns":
             raise ConfigError("request.truncation_strategy=turns needs client=chat")
         if isinstance(prompt, Chat):
@@ -43,7 +43,7 @@ class CompletionsClient:
             prompt = request.prompt if isinstance(request.prompt, str) else np.asarray(request.prompt)
             return _body(request, handle, {"prompt": prompt, self.max_tokens_field: request.output_len})
 
-        return _connect(handle, "/completions", body_of, self.headers, connections)
+        return connect(handle, Route("/completions", body_of, read_answer), self.headers, connections)
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,14 @@ class ChatClient:
     """Posts to /v1/chat/completions. A prompt that is no conversation becomes a user's message."""
 
     prompt_as: Literal["text", "decoded"] = "text"
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    headers: Headers = field(default_factory=dict, repr=False)
     max_tokens_field: LimitField = "max_tokens"
 
-    def __post_init__(self) -> None:
-        _check_headers(self.headers)
-
     def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
+        request = self._as_chat(request, tokenizer)
+        return _with_image_urls(request) if request.has_images else request
+
+    def _as_chat(self, request: Request, tokenizer: Tokenizer) -> Request:
         prompt = request.prompt
         if isinstance(prompt, Chat):
             return request
@@ -93,7 +94,7 @@ class ChatClient:
                 own["return_token_ids"] = None  # it refuses them in a streamed chat
             return _body(request, handle, own)
 
-        return _connect(handle, "/chat/completions", body_of, self.headers, connections)
+        return connect(handle, Route("/chat/completions", body_of, read_answer), self.headers, connections)
 
 
 def _body(request: Request, handle: Handle, own: dict[str, Any]) -> dict[str, Any]:
@@ -108,16 +109,26 @@ def _body(request: Request, handle: Handle, own: dict[str, Any]) -> dict[str, An
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _connect(
-    handle: Handle,
-    route: str,
-    body_of: Callable[[Request], dict[str, Any]],
-    headers: dict[str, str],
-    connections: int,
-) -> AbstractAsyncContextManager[Send]:
-    from inferlab.plugins.clients.transport import connect  # aiohttp is slow to import
+def _with_image_urls(request: Request) -> Request:
+    def made(part: dict[str, Any]) -> dict[str, Any]:
+        image = part.get("image_url", {})
+        return part | {"image_url": image | {"url": image["url"]()}} if callable(image.get("url")) else part
 
-    return connect(handle, route, body_of, headers, connections)
+    assert isinstance(request.prompt, Chat)
+    *messages, last = request.prompt.messages
+    if request.images:
+        images = [{"type": "image_url", "image_url": {"url": image}} for image in request.images]
+        text = last["content"]
+        last = last | {
+            "content": [*images, *([{"type": "text", "text": text}] if isinstance(text, str) else text)]
+        }
+    messages = [
+        message | {"content": list(map(made, parts))}
+        if isinstance(parts := message.get("content"), list)
+        else message
+        for message in (*messages, last)
+    ]
+    return replace(request, prompt=replace(request.prompt, messages=messages), images=(), meant_tokens=None)
 
 
 def _said(text: str) -> Chat:
@@ -128,11 +139,3 @@ def _added_tokens(ids: Sequence[int], tokenizer: Tokenizer) -> int:
     """How many of `ids` are the tokenizer's own start and end tokens, which the template replaces."""
     before, after = tokenizer.added_ids
     return len(before) * (ids[: len(before)] == before) + len(after) * (ids[len(ids) - len(after) :] == after)
-
-
-def _check_headers(headers: dict[str, str]) -> None:
-    for name, value in headers.items():
-        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not re.fullmatch(r"[ -~]*", value):
-            raise ConfigError(
-                f"client.headers: {name!r} must be a plain name with one line of ASCII as its value"
-            )

@@ -24,7 +24,7 @@ SETTING_WITHOUT = {
     "truncation_side": "request.truncation_side=null",
     "truncation_strategy": "request.truncation_strategy=tokens",
     "detokenize": "request.detokenize=true",
-    "return_token_ids": "request.detokenize=true",
+    "return_token_ids": "request.detokenize=true request.extra_body.return_token_ids=null",
     "detokenize_candidates": "request.detokenize_candidates=false",
 }
 LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
@@ -37,8 +37,10 @@ NO_STRING = re.compile(r"string|array|sequence|unmarshal|deserializ|untagged|tok
 def advice(status: int, message: str, url: str, sent: Mapping[str, Any]) -> str:
     """What to add to the server's message, for a request with the body `sent`."""
     if status in (404, 405):
-        other = "completions" if "messages" in sent else "chat"
-        return f" (at {url}: check engine.url and model, or try client={other})"
+        other = ", or try client=completions" * ("messages" in sent) + ", or try client=chat" * (
+            "prompt" in sent
+        )
+        return f" (at {url}: check engine.url and model{other})"
     if status == 429:
         return " (lower the load, or set load.retries)"
     if status not in (400, 422, 500):
@@ -64,7 +66,7 @@ def retry_after_s(status: int, headers: Mapping[str, str]) -> float | None:
 
 
 def _setting_for(name: str, message: str) -> str | None:
-    if name in ("model", "prompt", "messages"):
+    if name in ("model", "prompt", "messages", "input", "query", "documents"):
         return None
     if name in LIMIT_FIELDS:
         (other,) = set(LIMIT_FIELDS) - {name}

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ import aiohttp
 import orjson
 
 from inferlab import ConfigError, EngineError, Handle, Record, Request, Send
-from inferlab.plugins.clients.answers import BadAnswer, describe_error, read_answer
-from inferlab.plugins.clients.arrivals import Bound, EndlessAnswer, TimedBody, read_timed
+from inferlab.plugins.clients.answers import BadAnswer, TimedBody, describe_error
+from inferlab.plugins.clients.arrivals import Bound, EndlessAnswer, read_timed
 from inferlab.plugins.clients.refusals import advice, retry_after_s
+from inferlab.plugins.clients.route import Route
 
+SESSION_HEADER = "X-Session-ID"  # for routers
 CAUSE_CHARS = 500
 OPENING_TIMEOUT_S = 10
 KEEP_ALIVE_S = 600
@@ -29,8 +32,7 @@ SERVER_GONE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
 @asynccontextmanager
 async def connect(
     handle: Handle,
-    route: str,
-    body_of: Callable[[Request], dict[str, Any]],
+    route: Route,
     headers: Mapping[str, str],
     connections: int,
 ) -> AsyncIterator[Send]:
@@ -44,6 +46,8 @@ async def connect(
     secrets = [
         secret for secret in (handle.api_key, *headers.values()) if secret and len(secret) >= SHORTEST_SECRET
     ]
+    is_overruled = SESSION_HEADER.lower() in map(str.lower, headers)
+    load_id = None if is_overruled else uuid.uuid4().hex[:8]
     async with (
         _session(all_headers, keepalive_timeout=KEEP_ALIVE_S) as pooled,
         _session(all_headers, force_close=True) as fresh,
@@ -51,26 +55,40 @@ async def connect(
         with suppress(TimeoutError):
             async with asyncio.timeout(OPENING_TIMEOUT_S):
                 await asyncio.gather(*(_open(pooled, handle.address("/models")) for _ in range(connections)))
-        yield _Poster(handle.address(route), body_of, pooled, fresh, secrets).send
+        yield _Poster(handle.address(route.path), route, pooled, fresh, secrets, load_id).send
+
+
+@dataclass(slots=True)
+class _Post:
+    body: bytes
+    sent_s: float
+    is_on_open_connection: bool = False
+
+    async def writing(self) -> AsyncIterator[bytes]:
+        """Lets the body go once it is written. Thousands of long prompts in flight would hold gigabytes."""
+        if self.is_on_open_connection:  # so any time since was the client's own, and no handshake
+            self.sent_s = time.perf_counter()
+        body, self.body = self.body, b""
+        yield body
 
 
 @dataclass(frozen=True)
 class _Poster:
     url: str
-    body_of: Callable[[Request], dict[str, Any]]
+    route: Route
     pooled: aiohttp.ClientSession
     fresh: aiohttp.ClientSession
     secrets: list[str]
+    load_id: str | None  # keeps the sessions of different loads apart
 
     async def send(self, request: Request) -> Record | Callable[[], Record]:
-        options = self._post_options(request)
-        sent_s = time.perf_counter()
+        post = _Post(self._body(request), time.perf_counter())
         try:
-            async with await self._post(request, options) as response:
+            async with await self._post(request, post) as response:
                 answer = await read_timed(response, _bound(request))
             if response.status != 200:
-                return self._refusal(request, response, answer, sent_s)
-            return partial(self._read, response.content_type, answer, sent_s, request.output_len)
+                return self._refusal(request, response, answer, post.sent_s)
+            return partial(self._read, answer, post.sent_s, request.output_len)
         except EndlessAnswer as error:
             cause = f"the answer did not end: {error} came for {request.output_len} tokens"
         except aiohttp.ClientConnectorError as error:
@@ -81,11 +99,11 @@ class _Poster:
             cause = f"the answer is not HTTP: {error.message}"
         except aiohttp.ClientError as error:
             cause = f"the connection broke: {error}"
-        return Record(sent_s, time.perf_counter(), error=self._shown(cause))
+        return Record(post.sent_s, time.perf_counter(), error=self._shown(cause))
 
-    def _read(self, content_type: str, answer: TimedBody, sent_s: float, output_len: int) -> Record:
+    def _read(self, answer: TimedBody, sent_s: float, output_len: int) -> Record:
         try:
-            return read_answer(content_type, answer, sent_s, output_len)
+            return self.route.read(answer, sent_s, output_len)
         except BadAnswer as error:
             return Record(sent_s, answer.times_s[-1], error=self._shown(str(error)))
 
@@ -93,7 +111,9 @@ class _Poster:
         self, request: Request, response: aiohttp.ClientResponse, answer: TimedBody, sent_s: float
     ) -> Record:
         status, message = response.status, self._shown(describe_error(answer.data))
-        cause = f"HTTP {status}: {message}{advice(status, message, self._shown_url, self.body_of(request))}"
+        cause = (
+            f"HTTP {status}: {message}{advice(status, message, self._shown_url, self.route.body_of(request))}"
+        )
         wait_s = retry_after_s(status, response.headers)
         return Record(sent_s, answer.times_s[-1], error=cause, retry_after_s=wait_s)
 
@@ -106,40 +126,37 @@ class _Poster:
     def _shown_url(self) -> str:
         return self.url.partition("?")[0]
 
-    async def _post(self, request: Request, options: dict[str, Any]) -> aiohttp.ClientResponse:
-        connection = {"reused": False}
+    async def _post(self, request: Request, post: _Post) -> aiohttp.ClientResponse:
+        headers = {"Content-Length": str(len(post.body))}
+        if self.load_id:
+            headers[SESSION_HEADER] = f"{self.load_id}-{request.session}"
+        options: dict[str, Any] = {"headers": headers, "allow_redirects": False}
         try:
-            return await self.pooled.post(self.url, trace_request_ctx=connection, **options)
+            return await self.pooled.post(self.url, data=post.writing(), trace_request_ctx=post, **options)
         except aiohttp.ClientConnectionError:
-            if not connection["reused"]:
+            if not post.is_on_open_connection:
                 raise
         # A server may close an idle connection just as it is reused. Nothing else is retried.
-        return await self.fresh.post(self.url, **self._post_options(request))
+        return await self.fresh.post(self.url, data=self._body(request), **options)
 
-    def _post_options(self, request: Request) -> dict[str, Any]:
-        body = orjson.dumps(self.body_of(request), option=orjson.OPT_SERIALIZE_NUMPY)
-        return {"data": _once(body), "headers": {"Content-Length": str(len(body))}, "allow_redirects": False}
+    def _body(self, request: Request) -> bytes:
+        return orjson.dumps(self.route.body_of(request), option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _bound(request: Request) -> Bound:
     """Generous, as a server may send heartbeats, the prompt, or an event for each letter."""
     options = request.options
-    tokens = request.output_len * options.choices
+    tokens = request.output_len * options.choices + 64 * len(request.parts)  # a vector is about as long
     if options.extra_body.keys() & {"n", "echo", "prompt_logprobs", "logprobs", "top_logprobs"}:
         return Bound(LONGEST_ANSWER_BYTES, LONGEST_ANSWER_BYTES)
     size = 2**23 + tokens * (4096 + 256 * (options.logprobs or 0))
     return Bound(reads=4096 + 16 * tokens, size=min(size, LONGEST_ANSWER_BYTES))
 
 
-async def _once(body: bytes) -> AsyncIterator[bytes]:
-    """Lets a body go once it is written. Thousands of long prompts in flight would hold gigabytes."""
-    yield body
-
-
 def _session(headers: Mapping[str, str], **connector_options: Any) -> aiohttp.ClientSession:
     async def mark_reused(session: object, context: SimpleNamespace, details: object) -> None:
         if context.trace_request_ctx:
-            context.trace_request_ctx["reused"] = True
+            context.trace_request_ctx.is_on_open_connection = True
 
     trace = aiohttp.TraceConfig()
     trace.on_connection_reuseconn.append(mark_reused)

@@ -27,6 +27,24 @@ def read_count(row: Row, name: str, least: int = 1) -> int:
     return int(number)
 
 
+def read_duration(row: Row, name: str) -> float | None:
+    """In the file's own unit. None if the row has none."""
+    if (value := row.get(name)) is None:
+        return None
+    if (number := _number(row, name, value)) is None or number < 0:
+        raise row.error(name, f"it must be a number of 0 or more, not {shown(value)}")
+    return number
+
+
+def read_id(row: Row, name: str) -> str | int | None:
+    value = row.get(name)
+    if isinstance(value, list | dict | bool):
+        raise row.error(name, f"it must be a text or a number, not {shown(value)}")
+    # A table's column of whole numbers becomes one of floats where it has gaps.
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    return value if value is None or (isinstance(value, int) and abs(value) < 2**63) else str(value).strip()
+
+
 def read_times(rows: Sequence[Row], name: str) -> tuple[list[float], bool]:
     """Each row's time as a number, and whether the column held dates. Those become seconds."""
     numbers = [_number(row, name, row.get(name)) for row in rows]

@@ -65,7 +65,7 @@ def _json_rows(path: str, file: TextIO, bare: str | None) -> Iterator[Row]:
             value = {bare: value}
         if not isinstance(value, dict):
             raise ConfigError(f"{path}, line {line}: a row must be a JSON object, not {str(value)[:40]}")
-        yield Row(path, line, by_plain_name(value))
+        yield Row(path, line, by_plain_name(value), given=value)
 
 
 def _json_values(path: str, file: TextIO) -> Iterator[tuple[int, Any]]:
@@ -111,7 +111,8 @@ def _json_values(path: str, file: TextIO) -> Iterator[tuple[int, Any]]:
 
 def _table_rows(path: str, lines: TextIO, names: Collection[str], hint: str) -> Iterator[Row]:
     csv.field_size_limit(LONGEST_CELL)
-    header_line, separator, header = _find_header(path, lines, names, hint)
+    header_line, separator, titles = _find_header(path, lines, names, hint)
+    header = list(map(plain, titles))
     for name in names:
         if header.count(plain(name)) > 1:
             raise ConfigError(f"{path}, line {header_line}: two columns are named '{name}'. Rename one.")
@@ -125,7 +126,10 @@ def _table_rows(path: str, lines: TextIO, names: Collection[str], hint: str) -> 
                 len(cells) > 1 and plain(cells[0]) == header[0] and [*map(plain, cells)] == header
             )
             if any(cell.strip() for cell in cells) and not repeats_header:
-                yield Row(path, line, dict(itertools.zip_longest(header, cells[: len(header)])), separator)
+                fields, given = (
+                    dict(itertools.zip_longest(keys, cells[: len(keys)])) for keys in (header, titles)
+                )
+                yield Row(path, line, fields, separator, given=given)
             line = header_line + reader.line_num + 1
     except csv.Error as error:
         raise ConfigError(f"{path}, line {line}: this is not a CSV row: {error}") from error
@@ -139,9 +143,9 @@ def _find_header(
     for number, line in enumerate(itertools.islice(lines, HEADER_WITHIN_LINES), 1):
         for separator in SEPARATORS:
             header = [
-                plain(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             ]
-            if wanted.intersection(header):
+            if wanted.intersection(map(plain, header)):
                 # With one column nothing separates, and a comma is part of the value.
                 return number, separator if len(header) > 1 else "\0", header
     raise ConfigError(f"{path} has no header with a column named {' or '.join(names)}. {hint}")
@@ -154,6 +158,6 @@ def _parquet_rows(path: str, source: Path) -> Iterator[Row]:
         with parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file:
             batches = file.iter_batches(batch_size=256, use_threads=False)
             for number, fields in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield Row(path, number, by_plain_name(fields), unit="row")
+                yield Row(path, number, by_plain_name(fields), unit="row", given=fields)
     except (ArrowException, ValueError) as error:
         raise ConfigError(f"{path} cannot be read as Parquet: {error}") from error

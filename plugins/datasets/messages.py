@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from inferlab.plugins.datasets.cells import shown
+from inferlab.plugins.datasets.images import read_image
 from inferlab.plugins.datasets.rows import Row, by_plain_name, plain
 
 Message = dict[str, Any]
@@ -38,11 +39,41 @@ def read_tools(row: Row) -> list[dict[str, Any]]:
     ]
 
 
+def read_content(row: Row, name: str, value: Any) -> str | list[dict[str, Any]]:
+    """A text, or parts if one of them is an image."""
+    if not isinstance(value, list) or not any(map(_image_in, value)):
+        return read_text(row, name, value)
+    return [
+        read_image(row, name, image)
+        if (image := _image_in(part))
+        else {"type": "text", "text": read_text(row, name, [part])}
+        for part in value
+    ]
+
+
+def with_own_images(row: Row, messages: list[Message]) -> list[Message]:
+    """The images in a row's `image` or `images` go to its first question, in place of any <image>."""
+    name = "images" if row.get("images") else "image"
+    if not (given := row.get(name)):
+        return messages
+    if isinstance(given, str) and given.lstrip().startswith("["):
+        given = from_json(row, name, given)
+    images = [read_image(row, name, each) for each in (given if isinstance(given, list) else [given])]
+    first = next((message for message in messages if message["role"] == "user"), None)
+    if first is None:
+        return messages
+    parts = first["content"]
+    if not isinstance(parts, list):
+        parts = [{"type": "text", "text": (parts or "").replace("<image>", "").strip()}]
+    return [m | {"content": [*images, *parts]} if m is first else m for m in messages]
+
+
 def read_text(row: Row, name: str, value: Any) -> str:
     if isinstance(value, list) and all(
-        isinstance(part, dict) and part.get("text") is not None for part in value
-    ):
-        return "\n".join(read_text(row, name, part["text"]) for part in value)
+        isinstance(part, dict) and (part.get("text") is not None or part.get("type") == "image")
+        for part in value
+    ):  # an image part with no image only marks the place of the row's own
+        return "\n".join(read_text(row, name, part["text"]) for part in value if part.get("text") is not None)
     if not isinstance(value, str):
         raise row.error(name, f"it must be text, not {shown(value)}")
     try:
@@ -60,6 +91,12 @@ def from_json(row: Row, name: str, value: Any) -> Any:
         raise row.error(name, f"it is not JSON: {error}") from error
 
 
+def _image_in(part: Any) -> Any:
+    if not isinstance(part, dict) or "image" not in str(part.get("type", "image")):
+        return None
+    return part.get("image_url") or part.get("image") or part.get("url") or part.get("path")
+
+
 def _message(row: Row, name: str, fields: dict[str, Any], place: int) -> Message:
     role, content = fields.get("role") or fields.get("from"), fields.get("content", fields.get("value"))
     calls = fields.get("toolcalls") or fields.get("functioncall")
@@ -71,7 +108,7 @@ def _message(row: Row, name: str, fields: dict[str, Any], place: int) -> Message
         content, calls = None, content
     message: Message = {"role": ROLES[plain(role)], "content": None}
     if content is not None:
-        message["content"] = read_text(row, name, content)
+        message["content"] = read_content(row, name, content)
     if isinstance(fields.get("name"), str):
         message["name"] = fields["name"]
     if calls:

@@ -1,18 +1,30 @@
 """Real prompts, from a file."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from inferlab import Chat, ConfigError, DatasetContext, InputFile, Request
+from inferlab import Chat, ConfigError, DatasetContext, InputFile, Request, Session
+from inferlab.plugins.datasets.cells import read_duration, read_id
 from inferlab.plugins.datasets.files import read_rows
 from inferlab.plugins.datasets.limits import Count
 from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT, RowNotes
-from inferlab.plugins.datasets.questions import FIELDS, HINT, Question, read_question, template_fields
-from inferlab.plugins.datasets.rows import Row
+from inferlab.plugins.datasets.questions import (
+    FIELDS,
+    HINT,
+    Conversation,
+    Exchange,
+    Reading,
+    own_output_len,
+    read_conversation,
+)
+from inferlab.plugins.datasets.rows import Row, by_plain_name
+from inferlab.plugins.datasets.templates import template_fields
 
 USUAL_OUTPUT_LEN = 128
+ID_FIELDS = ("id", "question_id", "custom_id", "session_id", "conversation_id", "uid")
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,9 @@ class PromptsDataset:
     )
     template: str | None = None  # such as "{instruction}\n\n{input}"
     overflow: Literal["error", "skip", "truncate"] = "error"
+    sessions: bool = False  # a request for each turn of a row, and not for one alone
+    history: Literal["live", "recorded"] = "live"  # whose answers a session's later turns hold
+    system: str | None = None  # for rows that have none
 
     def __post_init__(self) -> None:
         if not self.path:
@@ -39,7 +54,7 @@ class PromptsDataset:
                 "dataset.template must name fields in braces, such as {question}. {{ is a brace."
             )
 
-    def requests(self, context: DatasetContext) -> list[Request]:
+    def requests(self, context: DatasetContext) -> list[Request | Session]:
         notes = RowNotes()
         requests = list(itertools.islice(self._requests(context, notes), self.num_prompts))
         if not requests:
@@ -51,25 +66,81 @@ class PromptsDataset:
             )
         return requests
 
-    def _requests(self, context: DatasetContext, notes: RowNotes) -> Iterator[Request]:
+    def _requests(self, context: DatasetContext, notes: RowNotes) -> Iterator[Request | Session]:
+        rows = enumerate(self._rows())
+        for group in _by_session_id(rows) if self.sessions else ([each] for each in rows):
+            place, first_row = group[0]
+            turns = [
+                Request(
+                    prompt,
+                    self._output_len(exchange, row, context, notes),
+                    id=_id_of(first_row, place),
+                    reference=exchange.reference,
+                    row=row.given,
+                    continues=continues,
+                    delay_s=_delay_s(exchange.own or row) if self.sessions else None,
+                )
+                for row, exchange, prompt, continues in self._turns([row for _, row in group], notes)
+            ]
+            if turns and (first := self._fit(turns[0], first_row, context, notes)):
+                if len(turns) > 1 and context.excess(turns[-1]):
+                    notes.add(first_row, "the session ends early, at a turn too long for the model's context")
+                yield Session([first, *turns[1:]]) if len(turns) > 1 else first
+
+    def _rows(self) -> Iterator[Row]:
         names = template_fields(self.template) if self.template else [self.column] if self.column else FIELDS
         bare = None if self.column or (self.template and names != ["prompt"] * len(names)) else "prompt"
         for row in read_rows(str(self.path), names, HINT, bare=bare):
-            if question := read_question(row, self.column, self.template, notes):
-                request = Request(question.prompt, self._output_len(question, row, context, notes))
-                if fitting := self._fit(request, row, context, notes):
-                    yield fitting
+            body = row.get("body")  # as in a line of one of OpenAI's batch files
+            yield replace(row, fields=row.fields | by_plain_name(body)) if isinstance(body, dict) else row
 
-    def _output_len(self, question: Question, row: Row, context: DatasetContext, notes: RowNotes) -> int:
+    def _turns(self, rows: list[Row], notes: RowNotes) -> Iterator[tuple[Row, Exchange, str | Chat, bool]]:
+        """Each with its prompt, and whether that only continues the last."""
+        reading = Reading(self.column, self.template, self.system, self.sessions)
+        read = [(row, each) for row in rows if (each := read_conversation(row, reading, notes))]
+        if not read:
+            return
+        if len(read) > 1 and all(each.is_plain for _, each in read):  # a question in each row
+            (row, conversation), *others = read
+            later = [
+                replace(e, said=e.said[-1:], own=e.own or own) for own, each in others for e in each.exchanges
+            ]
+            read = [(row, replace(conversation, exchanges=[*conversation.exchanges, *later]))]
+        for row, conversation in read:
+            exchanges = conversation.exchanges
+            if not self.sessions or len(read) > 1:  # such a row of a session holds the whole history
+                if conversation.is_plain and len(exchanges) > 1:
+                    notes.add(row, "only the first turn was sent. For all, set dataset.sessions=true")
+                place = 0 if conversation.is_plain else len(exchanges) - 1
+                yield row, exchanges[place], conversation.recorded_prompt(place), False
+                continue
+            is_live = self._is_live(conversation, row, notes)
+            whole = replace(conversation, is_plain=conversation.is_plain and len(exchanges) == 1)
+            for place, exchange in enumerate(exchanges):
+                continues = is_live and place > 0
+                yield (
+                    row,
+                    exchange,
+                    Chat(exchange.said) if continues else whole.recorded_prompt(place),
+                    continues,
+                )
+
+    def _is_live(self, conversation: Conversation, row: Row, notes: RowNotes) -> bool:
+        if self.history == "recorded" and not all(each.answer for each in conversation.exchanges[:-1]):
+            notes.add(row, "no answers are recorded, so the server's own went into the history")
+            return True
+        return self.history == "live" and not conversation.has_tool_results  # those answer its own calls
+
+    def _output_len(self, exchange: Exchange, row: Row, context: DatasetContext, notes: RowNotes) -> int:
         if isinstance(self.output_len, int):
             return self.output_len
         if self.output_len == "recorded":
-            if question.answer:
-                return max(1, len(context.tokenizer.encode(question.answer, add_special_tokens=False)))
+            if exchange.reference:
+                return max(1, len(context.tokenizer.encode(exchange.reference, add_special_tokens=False)))
             notes.add(
                 row, f"no recorded answer, so the row's own length was asked for, or {USUAL_OUTPUT_LEN}"
             )
-        return question.output_len() or USUAL_OUTPUT_LEN
+        return own_output_len(exchange, row) or USUAL_OUTPUT_LEN
 
     def _fit(self, request: Request, row: Row, context: DatasetContext, notes: RowNotes) -> Request | None:
         excess = context.excess(request)
@@ -88,6 +159,27 @@ class PromptsDataset:
             "tokens too long for the model's context. Set dataset.overflow to skip or truncate, or lower "
             "dataset.output_len."
         )
+
+
+def _by_session_id(rows: Iterator[tuple[int, Row]]) -> Iterator[list[tuple[int, Row]]]:
+    """A session's rows may stand anywhere, so from the first that has an id on, all are read ahead."""
+    groups: dict[object, list[tuple[int, Row]]] = defaultdict(list)
+    for place, row in rows:
+        if (session_id := read_id(row, "session_id")) is None and not groups:
+            yield [(place, row)]
+        else:
+            groups[place if session_id is None else str(session_id)].append((place, row))
+    yield from groups.values()
+
+
+def _id_of(row: Row, place: int) -> str | int:
+    names = (name for name in ID_FIELDS if type(row.get(name)) in (str, int))
+    return next((id_ for name in names if (id_ := read_id(row, name)) is not None), place)
+
+
+def _delay_s(row: Row) -> float | None:
+    delay_ms = read_duration(row, "delay")
+    return None if delay_ms is None else delay_ms / 1000
 
 
 def _cut(request: Request, context: DatasetContext) -> Request | None:

@@ -1,122 +1,146 @@
-"""Finds in a row what to ask, and all else in it that bears on the request."""
+"""Finds in a row what is asked, turn by turn, and all else in it that bears on the requests."""
 
-import re
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from inferlab import Chat
+from inferlab import Chat, ConfigError
 from inferlab.plugins.datasets.cells import read_count
-from inferlab.plugins.datasets.messages import Message, from_json, read_messages, read_text, read_tools
+from inferlab.plugins.datasets.messages import (
+    Message,
+    from_json,
+    read_messages,
+    read_text,
+    read_tools,
+    with_own_images,
+)
 from inferlab.plugins.datasets.notes import RowNotes
 from inferlab.plugins.datasets.rows import Row, by_plain_name, plain
+from inferlab.plugins.datasets.templates import fill_template, template_fields
 
 CONVERSATION_FIELDS = ("messages", "turns", "conversations", "conversation")
-FIELDS = ("prompt", "text", *CONVERSATION_FIELDS, "instruction")
+FIELDS = ("prompt", "text", *CONVERSATION_FIELDS, "instruction", "query")
 INSTRUCTION_PARTS = ("instruction", "input", "context")  # Alpaca's and Dolly's
 SYSTEM_FIELDS = ("system", "system_prompt")
 LENGTH_FIELDS = (
     *("output_length", "output_len", "output_tokens", "output_tokens_count"),
-    *("max_completion_tokens", "max_tokens"),
+    *("max_completion_tokens", "max_tokens", "max_new_tokens", "max_output_tokens"),
 )
 ANSWER_FIELDS = ("output", "response", "completion", "answer")
 # These would change the load, and are not sent.
 UNSENT_FIELDS = (
     *("temperature", "top_p", "top_k", "n", "stop", "seed", "logprobs", "logit_bias", "min_tokens"),
     *("frequency_penalty", "presence_penalty", "reasoning_effort", "response_format", "tool_choice"),
-    *("parallel_tool_calls", "ignore_eos", "extra_body", "image", "images", "audio", "audios", "video"),
-    *("videos", "timestamp", "delay", "session_id", "prefix", "input", "context"),
+    *("parallel_tool_calls", "ignore_eos", "extra_body", "audio", "audios", "video"),
+    *("videos", "timestamp", "prefix", "repetition_penalty", "min_p", "instruction", "input", "context"),
 )
-PLACEHOLDER = re.compile(r"\{\{|\}\}|\\n|\{([^{}]*)\}")
-ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n"}  # a shell leaves \n as two characters
+SESSION_FIELDS = ("delay", "session_id")  # only sessions use them
 HINT = "Name the one with the prompts in dataset.column, or make them with dataset.template."
 
 
 @dataclass(frozen=True)
-class Question:
-    """What a row asks."""
+class Exchange:
+    """One place where the assistant speaks, or is asked to."""
 
-    messages: list[Message]  # up to where the last answer begins
-    is_plain: bool = False  # whether it is a text, rather than a conversation
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    lengths: Row | None = None  # the row or turn that may say how long the answer is
-    answer: str | None = None  # as it was recorded
+    said: list[Message]  # since it last spoke
+    answer: list[Message] = field(default_factory=list)  # as it was recorded
+    own: Row | None = None  # the turn's own fields, such as its length and delay
 
     @property
-    def prompt(self) -> str | Chat:
-        if self.is_plain and len(self.messages) == 1 and not self.tools:
-            return str(self.messages[0]["content"])
-        return Chat(self.messages, self.tools or ())
-
-    def output_len(self) -> int | None:
-        """Read only if it is needed, so that a file with a wrong one can still be used."""
-        row = self.lengths
-        names = [name for name in LENGTH_FIELDS if row and row.get(name) is not None]
-        return read_count(row, names[0]) if row and names else None
+    def reference(self) -> str | None:
+        return Chat(self.answer).as_text() or None
 
 
-def read_question(row: Row, column: str | None, template: str | None, notes: RowNotes) -> Question | None:
-    """None for a conversation that holds no question."""
-    if isinstance(body := row.get("body"), dict):  # a line of one of OpenAI's batch files
-        row = replace(row, fields=row.fields | by_plain_name(body))
-    if template:
-        used, question = template_fields(template), _asked(_fill(template, row))
+@dataclass(frozen=True)
+class Conversation:
+    exchanges: list[Exchange]
+    is_plain: bool = False  # whether its questions are texts, rather than messages
+    tools: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def has_tool_results(self) -> bool:
+        return any(message["role"] == "tool" for exchange in self.exchanges for message in exchange.said)
+
+    def recorded_prompt(self, place: int) -> str | Chat:
+        """All up to where that exchange's answer begins."""
+        earlier = (message for each in self.exchanges[:place] for message in (*each.said, *each.answer))
+        first, *others = messages = [*earlier, *self.exchanges[place].said]
+        is_text = self.is_plain and not others and not self.tools and isinstance(first["content"], str)
+        return str(first["content"]) if is_text else Chat(messages, self.tools or ())
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a row."""
+
+    column: str | None
+    template: str | None
+    system: str | None  # for a row that has none
+    sessions: bool
+
+
+def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversation | None:
+    """None for one that holds no question."""
+    if reading.template:
+        used, conversation = template_fields(reading.template), _asked(fill_template(reading.template, row))
     else:
-        used, question = _from_fields(row, column, notes)
-    if not any(message["role"] == "user" for message in question.messages):
+        used, conversation = _from_fields(row, reading.column)
+    if not conversation.exchanges:
         notes.add(row, "left out, as the conversation has no question")
         return None
     taken = set(map(plain, used))
-    if unsent := [
-        name for name in UNSENT_FIELDS if plain(name) not in taken and row.get(name) not in (None, [])
-    ]:
-        notes.add(row, f"not sent: {', '.join(unsent)}. See dataset.template, and the request and load keys")
+    names = UNSENT_FIELDS if reading.sessions else (*UNSENT_FIELDS, *SESSION_FIELDS)
+    if unsent := [name for name in names if plain(name) not in taken and row.get(name) not in (None, [])]:
+        notes.add(
+            row,
+            f"not sent: {', '.join(unsent)}. See dataset.template, dataset.sessions, and the request and "
+            "load keys",
+        )
 
-    def first(names: tuple[str, ...]) -> str | None:
+    def first_of(names: tuple[str, ...]) -> str | None:
         return next((name for name in names if plain(name) not in taken and row.get(name) is not None), None)
 
-    messages = question.messages
-    if question.is_plain and first(("history",)):
-        messages = [*_history(row), *messages]
-    if name := first(SYSTEM_FIELDS):
-        if messages[0]["role"] in ("system", "developer"):
-            notes.add(row, f"not sent: {name}, as the conversation has a system message of its own")
-        else:
-            messages = [{"role": "system", "content": read_text(row, name, row.get(name))}, *messages]
-    answer = row.get(first(ANSWER_FIELDS) or "")
+    first, *later = conversation.exchanges
+    said = with_own_images(row, first.said)
+    if conversation.is_plain and first_of(("history",)):
+        said = [*_if_readable(_history, "history", row, notes), *said]
+    name = first_of(SYSTEM_FIELDS)
+    if said[0]["role"] not in ("system", "developer"):
+        system = read_text(row, name, row.get(name)) if name else reading.system
+        said = [{"role": "system", "content": system}, *said] if system else said
+    elif name:
+        notes.add(row, f"not sent: {name}, as the conversation has a system message of its own")
+    exchanges = [replace(first, said=said), *later]
+    answer = row.get(first_of(ANSWER_FIELDS) or "")
+    if isinstance(answer, str) and not exchanges[-1].answer:
+        exchanges[-1] = replace(exchanges[-1], answer=[{"role": "assistant", "content": answer}])
     return replace(
-        question,
-        messages=messages,
-        tools=[] if "tools" in taken else read_tools(row),
-        lengths=replace(row, fields=row.fields | (question.lengths.fields if question.lengths else {})),
-        answer=question.answer or (answer if isinstance(answer, str) else None),
+        conversation,
+        exchanges=exchanges,
+        tools=[] if "tools" in taken else _if_readable(read_tools, "tools", row, notes),
     )
 
 
-def template_fields(template: str) -> list[str]:
-    return [match[1] for match in PLACEHOLDER.finditer(template) if match[1] is not None]
+def own_output_len(exchange: Exchange, row: Row) -> int | None:
+    """Read only if it is needed, so that a file with a wrong one can still be used."""
+    sources = (source for source in (exchange.own, row) if source)
+    named = ((source, name) for source in sources for name in LENGTH_FIELDS if source.get(name) is not None)
+    return next((read_count(source, name) for source, name in named), None)
 
 
-def _fill(template: str, row: Row) -> str:
-    def value_of(match: re.Match[str]) -> str:
-        if (name := match[1]) is None:
-            return ESCAPES[match[0]]
-        if not row.has(name):
-            raise row.error(name, f"dataset.template names it, and the row has only {', '.join(row.fields)}")
-        value = row.get(name)
-        if value is None and plain(name) not in row.fields:
-            raise row.error(name, "dataset.template names it, and the row has nothing there")
-        return str(value) if isinstance(value, int | float) else read_text(row, name, value or "")
-
-    if not (text := PLACEHOLDER.sub(value_of, template)).strip():
-        raise row.error(" and ".join(template_fields(template)), "it is empty")
-    return text
-
-
-def _from_fields(row: Row, column: str | None, notes: RowNotes) -> tuple[list[str], Question]:
-    """The names of the fields that were read, and the question in them."""
+def _from_fields(row: Row, column: str | None) -> tuple[list[str], Conversation]:
+    """The names of the fields that were read, and the conversation in them."""
     names = [column] if column else list(FIELDS)
-    if not column and row.get("instruction") is not None:
-        names.remove("text")  # Alpaca's holds the answer too
+    instruction, output = row.get("instruction"), row.get("output")
+    if not column and isinstance(instruction, str) and isinstance(output, str):
+        # Alpaca's rows also have all of it as one text, answer included.
+        wholes = [
+            n
+            for n in ("prompt", "text")
+            if instruction in (text := str(row.get(n))) and output in text.partition(instruction)[2]
+        ]
+        names = [name for name in names if name not in wholes]
     name = next((name for name in names if row.get(name) is not None), None)
     if name is None:
         if blank := [name for name in names if plain(name) in row.fields]:
@@ -131,29 +155,42 @@ def _from_fields(row: Row, column: str | None, notes: RowNotes) -> tuple[list[st
         value = from_json(row, name, value)
     if not isinstance(value, list):
         return [name], _asked(read_text(row, name, value))
-    if all(isinstance(each, dict) and by_plain_name(each).keys() & {"role", "from"} for each in value):
-        return [name], _up_to_last_answer(read_messages(row, name, value))
-    if len(value) > 1:
-        notes.add(row, "only the first turn was sent")
-    return [name], _first_turn(row, name, value[0])
+    turns = [by_plain_name(each) if isinstance(each, dict) else {} for each in value]
+    has_roles = all(turn.keys() & {"role", "from"} for turn in turns)
+    if has_roles and not (plain(name) == "turns" and {turn.get("role") for turn in turns} == {"user"}):
+        return [name], Conversation(_exchanges(read_messages(row, name, value)))
+    return [name], Conversation([_turn(row, name, turn) for turn in value], is_plain=True)
 
 
-def _first_turn(row: Row, name: str, turn: Any) -> Question:
+def _turn(row: Row, name: str, turn: Any) -> Exchange:
     """A text, as in MT-Bench, or an object with one, as Arena-Hard and aiperf write it."""
-    if not isinstance(turn, dict):
-        return _asked(read_text(row, name, turn))
-    inner = replace(row, fields=by_plain_name(turn))
-    if (text := inner.get("content") or inner.get("text") or inner.get("prompt")) is None:
+    own = replace(row, fields=by_plain_name(turn) if isinstance(turn, dict) else {"text": turn})
+    if (text := own.get("content") or own.get("text") or own.get("prompt")) is None:
         raise row.error(name, "a turn needs `content` or `text`, and a message also `role`")
-    return replace(_asked(read_text(row, name, text)), lengths=inner)
+    return Exchange(with_own_images(own, [{"role": "user", "content": read_text(row, name, text)}]), own=own)
 
 
-def _up_to_last_answer(messages: list[Message]) -> Question:
-    """One that ends on a question or a tool's result still awaits its answer, and is sent whole."""
-    answer = None
-    while messages and messages[-1]["role"] == "assistant":
-        answer = Chat([messages.pop()]).as_text()
-    return Question(messages, answer=answer)
+def _exchanges(messages: list[Message]) -> list[Exchange]:
+    """What the assistant says before any question is only context. One that ends unanswered is asked too."""
+    exchanges: list[Exchange] = []
+    said: list[Message] = []
+    for is_answer, run in itertools.groupby(messages, lambda message: message["role"] == "assistant"):
+        if is_answer and (exchanges or any(message["role"] == "user" for message in said)):
+            exchanges.append(Exchange(said, list(run)))
+            said = []
+        else:
+            said += run
+    is_asked = said and (exchanges or any(message["role"] == "user" for message in said))
+    return [*exchanges, Exchange(said)] if is_asked else exchanges
+
+
+def _if_readable(read: Callable[[Row], list[Message]], name: str, row: Row, notes: RowNotes) -> list[Message]:
+    """A field of such a name may well be about something else."""
+    try:
+        return read(row)
+    except ConfigError:
+        notes.add(row, f"not sent: {name}, as it is in no form that OpenAI's API or a known file has")
+        return []
 
 
 def _history(row: Row) -> list[Message]:
@@ -167,5 +204,5 @@ def _history(row: Row) -> list[Message]:
     return [{"role": role, "content": read_text(row, "history", text)} for role, text in said]
 
 
-def _asked(text: str) -> Question:
-    return Question([{"role": "user", "content": text}], is_plain=True)
+def _asked(text: str) -> Conversation:
+    return Conversation([Exchange([{"role": "user", "content": text}])], is_plain=True)

@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
-from inferlab import ConfigError, DatasetContext, Request
-from inferlab.plugins.datasets.limits import Count, Length
+from inferlab import ConfigError, DatasetContext, Request, Session
+from inferlab.plugins.datasets.images import MadeUpImage
+from inferlab.plugins.datasets.limits import MAX_COUNT, Count, Length
 from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
+
+Pixels = Annotated[int, Field(ge=8, le=8192)]
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,9 @@ class RandomDataset:
     output_len: Count = 32
     range_ratio: float | dict[str, float] = 0.0
     prefix_len: Length = 0  # tokens that every prompt starts with, on top of input_len
+    turns: Count = 1  # each adds input_len tokens to the history; num_prompts then counts sessions
+    images: Annotated[int, Field(ge=0, le=256)] = 0  # in each request
+    image_size: Pixels | tuple[Pixels, Pixels] = 512  # a square's side, or a width and a height
 
     def __post_init__(self) -> None:
         if self._ratios.keys() != {"input", "output"} or not all(0 <= r < 1 for r in self._ratios.values()):
@@ -27,10 +35,12 @@ class RandomDataset:
                 "dataset.range_ratio must be a number from 0 to below 1, or {input: ..., output: ...} with "
                 f"two such numbers, not {self.range_ratio}"
             )
+        if self.num_prompts * self.turns > MAX_COUNT:
+            raise ConfigError(f"dataset.num_prompts times dataset.turns must be at most {MAX_COUNT:,}")
         if self.input_len + self.prefix_len == 0:
             raise ConfigError("dataset.input_len must be at least 1 where there is no dataset.prefix_len")
 
-    def requests(self, context: DatasetContext) -> Iterator[Request]:
+    def requests(self, context: DatasetContext) -> Iterator[Request | Session]:
         before, after = context.tokenizer.added_ids
         input_low, input_high = self._range(max(0, self.input_len - len(before) - len(after)), "input")
         output_low, output_high = (max(1, end) for end in self._range(self.output_len, "output"))
@@ -49,7 +59,19 @@ class RandomDataset:
         for index, length in enumerate(input_lens):
             # Offsets repeat, so the index is part of the key: no two prompts may be the same.
             prompt = MadeUpIds(source, [index << 32 | offsets[index]], length, length, start, after)
-            yield Request(prompt, output_lens[index], prefers_ignore_eos=True)
+            turns = [self._request(prompt, output_lens[index], f"{context.seed} {index} 0")]
+            for turn in range(1, self.turns):
+                added = max(1, int(generator.integers(*self._range(self.input_len, "input"), endpoint=True)))
+                name = f"{context.seed} {index} {turn}"
+                output_len = int(generator.integers(output_low, output_high, endpoint=True))
+                request = self._request(MadeUpIds(source, [key_of(name)], added, added), output_len, name)
+                turns.append(replace(request, continues=True))
+            yield Session(turns) if len(turns) > 1 else turns[0]
+
+    def _request(self, prompt: MadeUpIds, output_len: int, name: str) -> Request:
+        size = self.image_size if isinstance(self.image_size, tuple) else (self.image_size, self.image_size)
+        images = tuple(MadeUpImage(key_of(f"{name} {number}"), *size) for number in range(self.images))
+        return Request(prompt, output_len, prefers_ignore_eos=True, images=images)
 
     @property
     def _ratios(self) -> dict[str, float]:

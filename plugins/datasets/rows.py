@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +17,7 @@ class Row:
     fields: dict[str, Any]  # by `plain` name
     separator: str | None = None  # of a CSV file
     unit: str = "line"  # what `line` counts
+    given: dict[str, Any] = field(default_factory=dict)  # the fields by the file's own names
 
     @property
     def place(self) -> str:
@@ -37,8 +38,8 @@ class Row:
         """Whether the field is there, if only blank."""
         return plain(name) in self.fields or plain(name).partition(".")[0] in self.fields
 
-    def error(self, field: str, reason: str) -> ConfigError:
-        return ConfigError(f"{self.path}, {self.place}, field '{field}': {reason}")
+    def error(self, name: str, reason: str) -> ConfigError:
+        return ConfigError(f"{self.path}, {self.place}, field '{name}': {reason}")
 
 
 @lru_cache(maxsize=1024)  # every row asks for the same few

@@ -2,33 +2,23 @@
 
 import itertools
 import math
-import re
-from array import array
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
-from inferlab import ConfigError, DatasetContext, InputFile, Request
-from inferlab.plugins.datasets.cells import read_count, read_times
+from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
+from inferlab.plugins.datasets.cells import read_count, read_duration, read_id, read_times
 from inferlab.plugins.datasets.files import read_rows
 from inferlab.plugins.datasets.limits import Count, Factor, Shrinking
-from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
-from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT, RowNotes
-from inferlab.plugins.datasets.rows import Row, plain
+from inferlab.plugins.datasets.made_up import TokenSource, key_of
+from inferlab.plugins.datasets.notes import RowNotes
+from inferlab.plugins.datasets.rows import Row
+from inferlab.plugins.datasets.traces import FAILED, Entry, Overflow, fit, read_hashes, scaled, without
 
 HINT = "Set dataset.label_timestamp, label_input_length and label_output_length to the trace's own names."
 MILLISECOND = 0.001
 UNITS = {1e-9: "nanoseconds", 1e-6: "microseconds", MILLISECOND: "milliseconds", 1: "seconds", 60: "minutes"}
-
-
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    """A row, checked and scaled."""
-
-    time: Row  # holds the timestamp alone, since a date is read beside all the others
-    input_len: int
-    output_len: int
-    hashes: "array[int]"
 
 
 @dataclass(frozen=True)
@@ -43,16 +33,19 @@ class TimedTraceDataset:
     label_hash_ids: str | None = "hash_ids"
     chunk_hash_size: Count = 512  # tokens that one hash stands for
     sec_multiplier: Factor = MILLISECOND  # seconds per unit of a numeric timestamp
-    overflow: Literal["error", "skip", "truncate"] = "error"
+    overflow: Overflow = "error"
     output_len: Count | None = None  # replaces every row's
     length_scale: Shrinking = 1.0
     time_scale: Factor = 1.0  # 0.1 replays ten times as fast, dates too
+    label_session_id: str | None = "session_id"  # rows that share it are a session's turns
+    # A later turn's length is that of what it adds (`live`), or of its whole prompt (`recorded`).
+    history: Literal["auto", "live", "recorded"] = "auto"
 
     def __post_init__(self) -> None:
         if not self.path:
             raise ConfigError("a trace needs a file: set dataset.path")
 
-    def requests(self, context: DatasetContext) -> list[Request]:
+    def requests(self, context: DatasetContext) -> list[Request | Session]:
         notes = RowNotes()
         entries = list(itertools.islice(self._entries(notes), self.num_prompts))
         if not entries:
@@ -60,37 +53,76 @@ class TimedTraceDataset:
         notes.tell(context)
         if len(entries) < (self.num_prompts or 0):
             context.note(f"{self.path} holds only {len(entries)} of the {self.num_prompts} rows asked for")
-        entries = self._fit(entries, context)
-        times_s = self._times_s(entries, context)
+        entries = list(filter(None, fit(entries, self.overflow, context, self.label_input_length)))
+        sessions: dict[object, list[tuple[Entry, float | None]]] = defaultdict(list)
+        for place, (entry, time_s) in enumerate(zip(entries, self._times_s(entries, context), strict=True)):
+            sessions[place if self._session_id(entry.row) is None else str(entry.id)].append((entry, time_s))
+        untimed = [turns[0][0] for turns in sessions.values() if turns[0][1] is None]
+        if 0 < len(untimed) < len(sessions):
+            raise untimed[0].row.error(
+                self.label_timestamp, "a session's first row needs it, as others have one"
+            )
         source = TokenSource.of(context)
-        return [
-            Request(self._prompt(entry, index, source), entry.output_len, time_s, prefers_ignore_eos=True)
-            for index, (entry, time_s) in enumerate(zip(entries, times_s, strict=True))
-        ]
+        return [self._session(turns, source) for turns in sessions.values()]
 
-    def _entries(self, notes: RowNotes) -> Iterator[_Entry]:
-        for row in read_rows(str(self.path), [self.label_input_length], HINT):
-            for label in (self.label_timestamp, self.label_input_length):
+    def _entries(self, notes: RowNotes) -> Iterator[Entry]:
+        for place, row in enumerate(read_rows(str(self.path), [self.label_input_length], HINT)):
+            session_id = self._session_id(row)
+            for label in (self.label_timestamp, self.label_input_length)[session_id is not None :]:
                 if not row.has(label):
                     raise row.error(label, f"the row has only {', '.join(row.fields)}. {HINT}")
             input_len = read_count(row, self.label_input_length, least=0)
-            output_len = self.output_len or read_count(row, self.label_output_length, least=0)
+            is_needed = not self.output_len or str(row.get(self.label_output_length)).strip() == "0"
+            output_len = read_count(row, self.label_output_length, least=0) if is_needed else 1
             if not (input_len and output_len):
-                notes.add(row, "left out, as a request with 0 tokens is one that failed")
+                notes.add(row, FAILED)
                 continue
-            time = replace(row, fields={plain(self.label_timestamp): row.get(self.label_timestamp)})
-            output_len = self.output_len or self._scaled(output_len)
-            yield _Entry(time, self._scaled(input_len), output_len, self._hashes(row, input_len))
+            delay_ms = None if session_id is None else read_duration(row, "delay")
+            yield Entry(
+                without(row, self.label_hash_ids),
+                scaled(input_len, self.length_scale),
+                self.output_len or scaled(output_len, self.length_scale),
+                self._hashes(row, input_len) or [key_of(f"row {place}")],
+                place if session_id is None else session_id,
+                None if delay_ms is None else delay_ms * MILLISECOND * self.time_scale,
+            )
 
-    def _times_s(self, entries: list[_Entry], context: DatasetContext) -> list[float]:
+    def _session_id(self, row: Row) -> str | int | None:
+        return read_id(row, self.label_session_id) if self.label_session_id else None
+
+    def _session(self, turns: list[tuple[Entry, float | None]], source: TokenSource) -> Request | Session:
+        are_timed = all(time_s is not None for _, time_s in turns)
+        if are_timed:
+            turns = sorted(turns, key=lambda turn: turn[1] or 0)
+        entries = [entry for entry, _ in turns]
+        # aiperf's later rows hold only what is new. But a server's log has each request whole.
+        repeat_history = any(one.keys[0] == other.keys[0] for one, other in itertools.pairwise(entries))
+        is_log = repeat_history or (are_timed and all(entry.delay_s is None for entry in entries))
+        is_live = not is_log if self.history == "auto" else self.history == "live"
+        chunk_len = self.chunk_hash_size * self.length_scale
+        requests = [
+            replace(entry, continues=is_live and place > 0).request(source, chunk_len, time_s)
+            for place, (entry, time_s) in enumerate(turns)
+        ]
+        return Session(requests) if len(requests) > 1 else requests[0]
+
+    def _times_s(self, entries: list[Entry], context: DatasetContext) -> list[float | None]:
         """From the earliest row. A wrong unit gives a load that looks right, so the span is always shown."""
-        times, are_dates = read_times([entry.time for entry in entries], self.label_timestamp)
+        label = self.label_timestamp
+        rows = {
+            n: e.row
+            for n, e in enumerate(entries)
+            if e.row.get(label) is not None or self._session_id(e.row) is None
+        }
+        if not rows:
+            return [None] * len(entries)
+        times, are_dates = read_times(list(rows.values()), label)
         earliest, unit_s = min(times), 1 if are_dates else self.sec_multiplier
         span = max(times) - earliest
         unit = "dates" if are_dates else UNITS.get(unit_s, f"units of {unit_s:g} s")
-        scaled = f", or {span * unit_s * self.time_scale:,.6g} s as scaled" if self.time_scale != 1 else ""
+        as_scaled = f", or {span * unit_s * self.time_scale:,.6g} s as scaled" if self.time_scale != 1 else ""
         context.announce(
-            f"The trace's {len(times):,} rows span {span * unit_s:,.6g} s{scaled}. Its times are read as "
+            f"The trace's {len(times):,} rows span {span * unit_s:,.6g} s{as_scaled}. Its times are read as "
             f"{unit}."
         )
         if unit_s == MILLISECOND and any(time % 1 for time in times):
@@ -98,67 +130,17 @@ class TimedTraceDataset:
                 f"times with a fraction were read as milliseconds, so the trace spans {span * unit_s:,.6g} "
                 "s. If they are seconds, set dataset.sec_multiplier=1"
             )
-        return [(time - earliest) * unit_s * self.time_scale for time in times]
+        times_s = {
+            n: (time - earliest) * unit_s * self.time_scale for n, time in zip(rows, times, strict=True)
+        }
+        return list(map(times_s.get, range(len(entries))))
 
-    def _hashes(self, row: Row, input_len: int) -> "array[int]":
-        label = self.label_hash_ids
-        hashes = row.get(label) if label else None
-        if isinstance(hashes, str):  # a list in a CSV cell
-            hashes = re.findall(r"[^\s,;|\[\]\"']+", hashes)
-        if label is None or hashes is None or hashes == []:
-            return array("Q")
-        if not isinstance(hashes, list) or not all(map(_is_hash, hashes)):
-            raise row.error(label, f"it must be a list of whole numbers, not {str(hashes)[:60]}")
-        if len(hashes) != (needed := math.ceil(input_len / self.chunk_hash_size)):
+    def _hashes(self, row: Row, input_len: int) -> Sequence[int]:
+        hashes, needed = read_hashes(row, self.label_hash_ids), math.ceil(input_len / self.chunk_hash_size)
+        if hashes and len(hashes) != needed:
             raise row.error(
-                label,
+                str(self.label_hash_ids),
                 f"it has {len(hashes)} hashes, but {input_len} tokens need {needed} at "
                 f"dataset.chunk_hash_size={self.chunk_hash_size}. Set that to the trace's block size.",
             )
-        return array("Q", map(_key, hashes))
-
-    def _fit(self, entries: list[_Entry], context: DatasetContext) -> list[_Entry]:
-        if context.context_len is None and self.overflow != "error":
-            context.note(UNKNOWN_CONTEXT)
-        limit = context.context_len or math.inf
-        long = [entry for entry in entries if entry.input_len + entry.output_len > limit]
-        if not long:
-            return entries
-        problem = f"{len(long)} of {len(entries)} rows do not fit the model's context of {limit} tokens"
-        if self.overflow == "error" or (self.overflow == "skip" and len(long) == len(entries)):
-            raise long[0].time.error(
-                self.label_input_length,
-                f"{problem}, this one first. Set dataset.overflow to skip or truncate, or lower "
-                "dataset.length_scale.",
-            )
-        if self.overflow == "skip":
-            context.note(f"{problem}, and were left out")
-            return [entry for entry in entries if entry.input_len + entry.output_len <= limit]
-        context.note(f"{problem}, and were cut")
-        return [_cut(entry, int(limit)) for entry in entries]
-
-    def _prompt(self, entry: _Entry, index: int, source: TokenSource) -> MadeUpIds:
-        keys = entry.hashes or [key_of(f"row {index}")]
-        return MadeUpIds(source, keys, self.chunk_hash_size * self.length_scale, entry.input_len)
-
-    def _scaled(self, length: int) -> int:
-        return max(1, round(length * self.length_scale))
-
-
-def _cut(entry: _Entry, limit: int) -> _Entry:
-    """Keep the prompt's start, where its shared part is. An output gives way only past half the context."""
-    input_len = min(entry.input_len, max(limit - entry.output_len, limit // 2))
-    return replace(entry, input_len=input_len, output_len=min(entry.output_len, limit - input_len))
-
-
-def _is_hash(value: Any) -> bool:
-    """A float past 2**53 has lost digits, so two hashes might have become one."""
-    return type(value) in (int, str) or (type(value) is float and value.is_integer() and abs(value) < 2**53)
-
-
-def _key(hash_id: Any) -> int:
-    try:
-        number = int(hash_id)
-    except ValueError:
-        return key_of(hash_id)
-    return number % 2**64 if abs(number) < 2**64 else key_of(str(number))
+        return hashes

@@ -10,7 +10,7 @@ from inferlab import Run
 class Throughput:
     """Requests and tokens, in all and per second."""
 
-    headline: ClassVar[tuple[str, ...]] = ("output_throughput", "request_throughput")
+    headline: ClassVar[tuple[str, ...]] = ("output_throughput", "item_throughput", "request_throughput")
 
     def measure(self, run: Run) -> dict[str, float]:
         completed, duration_s = run.completed, run.duration_s
@@ -31,6 +31,9 @@ class Throughput:
         numbers |= {f"total_{side}_tokens": total for side, total in totals.items() if total is not None}
         if totals["output"] is not None:
             numbers["output_throughput"] = totals["output"] / duration_s
+        if (items := _total([record.items for record in completed])) is not None:
+            numbers |= {"total_items": items, "item_throughput": items / duration_s}
+            del totals["output"]  # nothing is generated
         if (both := _total(list(totals.values()))) is not None:
             numbers["total_token_throughput"] = both / duration_s
         return numbers

@@ -11,8 +11,8 @@ from aiohttp import web
 
 from inferlab import ConfigError
 from inferlab.cli import run as run_command
-from inferlab.plugins import ChatClient, CompletionsClient, RemoteEngine, Server
-from support.measuring import Ids, Words, alarms, run
+from inferlab.plugins import ChatClient, CompletionsClient, RandomDataset, RemoteEngine, Server
+from support.measuring import Ids, Words, alarms, reasons, run
 from support.scripted_server import DONE, ScriptedServer, delta, stream, text
 from support.sweeps import RUN, read_results
 
@@ -72,6 +72,11 @@ def test_the_openai_preset_measures_random_prompts_with_any_tokenizer(monkeypatc
     assert server.bodies[0].keys() == OPENAI_FIELDS
     assert {reason["code"] for reason in result["verdict"]["reasons"]} <= {"client_lag"}
     assert "lengths of the prompts are the server's own count" in all_notes(result)
+
+
+def test_a_vllm_under_an_alias_needs_no_tokenizer_for_a_chat():
+    with ScriptedServer(model="an alias", card={"owned_by": "vllm"}) as server:
+        assert reasons(run(server, RandomDataset(2, 40, 2), ChatClient())) == set()
 
 
 def test_the_ollama_preset_sends_chats_without_ignore_eos():

@@ -193,3 +193,16 @@ def test_empty_sections_and_odd_names_of_cases_are_accepted(remote, capsys):
     Path("experiments/odd.yaml").write_text("cases:\n  it's: {seed: 1}")
     assert run(["+experiment=odd", *remote]) == 2
     assert "may hold no quote" in capsys.readouterr().err
+
+
+def test_a_secret_in_the_urls_query_is_not_stored(small, server):
+    url = f"{server.url}/v1?api-version=1&client_secret=hush-1&auth=hush-2&signature=hush-3"
+    assert run([*small, "engine=remote", f"engine.url={url}"]) == 0
+    assert files_holding("hush", "out") == []
+
+
+def test_the_stored_config_says_when_rows_had_their_own_lengths(small, server):
+    Path("rows.jsonl").write_text('{"prompt": "a", "max_tokens": 3}')
+    rows = ["dataset.path=rows.jsonl", "dataset.output_len=null"]
+    assert run([*small, *rows, "engine=remote", f"engine.url={server.url}"]) == 0
+    assert read_results("out")[0]["config"]["dataset"]["output_len"] is None

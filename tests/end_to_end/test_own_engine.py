@@ -1,11 +1,15 @@
 """The client against inferlab's own server, where they must agree on every token."""
 
+import pytest
+
 from inferlab import Request
+from inferlab.cli import run as run_command
 from inferlab.engine import LLM, EngineOptions
 from inferlab.plugins import ChatClient, RandomDataset
 from support.measuring import reasons, run
 from support.models import SMOLLM, write_llama2_tokenizer, write_model
 from support.serving import serving
+from support.sweeps import read_results
 
 ON_CPU = EngineOptions(device="cpu", dtype="float32", cache_gb=0.1)
 
@@ -27,3 +31,22 @@ def test_a_llama_2_tokenizer_gives_the_client_the_servers_count(tmp_path):
         measured = run(server, RandomDataset(4, 40, 2), ChatClient())
     assert reasons(measured) == set()
     assert all(record.prompt_tokens == record.expected_prompt_tokens for record in measured.records)
+
+
+@pytest.mark.parametrize("client", ["completions", "direct", "chat"])
+def test_sessions_have_exact_lengths_and_reach_the_ideal_cache(tiny_model, client):
+    sessions = ["dataset.turns=4", "dataset.input_len=160", "dataset.output_len=16", "dataset.num_prompts=3"]
+    engine = [f"model={tiny_model}", f"client={client}", "engine.device=cpu"]
+    caches = ["engine.prefix_caching=false,true"] * (client == "direct")
+    assert run_command([*sessions, *engine, *caches, "output_dir=out", "tracking.uri=null"]) == 0
+    for result in read_results("out"):
+        metrics, verdict = result["metrics"], result["verdict"]
+        is_cached = result["config"]["engine"]["prefix_caching"]
+        assert {reason["code"] for reason in verdict["reasons"]} <= {"client_lag"}
+        if client != "chat":  # random weights answer with tokens that their text does not encode to again
+            assert metrics["total_input_tokens"] == 3 * (160 + 336 + 512 + 688)
+            assert metrics["ideal_cache_hit_share"] == pytest.approx(
+                (160 + 336 + 512) / (160 + 336 + 512 + 688)
+            )
+            assert metrics["cache_hit_share"] == metrics["ideal_cache_hit_share"] * is_cached
+        assert ("cache_miss" in [note["code"] for note in verdict["notes"]]) == (not is_cached)

@@ -204,3 +204,28 @@ def test_the_capacity_search_calls_no_growing_queue_a_pass(small, capsys):
     found = re.search(r"Capacity: (\S+) requests/s \((\S+) served.*queue grew", capsys.readouterr().out)
     assert 8 < float(found[2]) <= 10
     assert float(found[1]) < 13  # the arrivals drawn for 100 requests are a seventh slower than their rate
+
+
+@pytest.mark.parametrize(
+    ("sessions", "answer"), [(400, "6 users .* At 7, p90_ttft_ms"), (5, "5 users .* never reached")]
+)
+def test_the_capacity_search_finds_how_many_users_fit(small, sessions, answer, capsys):
+    Path("chats.json").write_text(json.dumps([{"turns": [f"{n} one", "two"]} for n in range(sessions)]))
+    chats = ["client=chat", "dataset.path=chats.json", "dataset.sessions=true", "load.duration_s=3"]
+    search = ["capacity.over=concurrency", "capacity.max_concurrency=50", "capacity.limits.p90_ttft_ms=650"]
+    with ScriptedServer(lambda: 0.1 * server.in_flight, virtual_time=True) as server:
+        assert run([*small, "engine=remote", f"engine.url={server.url}", *chats, *search]) == 0
+    assert re.search(f"Capacity: {answer}", capsys.readouterr().out)
+
+
+def test_sessions_repeat_and_resume(remote, server):
+    Path("chats.json").write_text(json.dumps([{"id": "a", "turns": ["one", "two"]}]))
+    chats = [
+        *remote,
+        "client=chat",
+        "dataset.path=chats.json",
+        "dataset.sessions=true",
+        "load.think_time_s=[0,0.01]",
+    ]
+    assert [run([*chats, f"repeats={repeats}"]) for repeats in (1, 2)] == [0, 0]
+    assert (len(server.bodies), inferlab.load_results("out")["sessions_completed"].tolist()) == (4, [1])

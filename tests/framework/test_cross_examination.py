@@ -8,9 +8,11 @@ import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 from aiohttp import web
 
+from inferlab import Request
 from inferlab.measure.machine import usable_cores
 from inferlab.plugins import CommandEngine, CompletionsClient, Goodput, RemoteEngine, Resources
 from support.measuring import Ids, Words, alarms, notes, reasons, run
@@ -81,6 +83,7 @@ def test_hidden_reasoning_is_counted_and_is_no_part_of_tpot():
         [delta(reasoning_content="hm")] * 3,
         [delta(reasoning="hm", content="")] * 3,
         [delta(content="<think>"), delta(content="hm"), delta(content="</think>\n")],
+        [delta(content="hm"), delta(content="hm"), delta(content="</think>")],
     ],
 )
 def test_ttfo_is_the_time_to_the_answer_proper(thinking):
@@ -260,3 +263,72 @@ def test_a_server_may_count_a_prompt_as_cached_for_its_own_further_choices():
 
     with ScriptedServer(script=as_sglang, card={"owned_by": "sglang"}) as server:
         assert reasons(run(server, Ids(input_len=64), request={"n": 2, "stream": False})) == set()
+
+
+def answering_by_number(pieces_of, dataset):
+    """`pieces_of(number)` is that request's stream, with pauses in it."""
+
+    async def script(request, body):
+        return await stream(request, *pieces_of(body["prompt"][0]))
+
+    with ScriptedServer(script=script, virtual_time=True) as server:
+        return run(server, dataset)
+
+
+def test_an_answer_of_one_word_and_an_end_token_is_not_buffered():
+    def pieces_of(number):
+        tokens = 20 if number % 4 == 0 else 1
+        return [0.1, *[text(" a")] * tokens, text("", "stop"), counted(tokens + 1)]
+
+    measured = answering_by_number(pieces_of, Ids(12, output_len=32))
+    assert (latencies(measured)[:2], alarms(measured)) == ([100, 5], {})
+
+
+def test_answers_that_were_all_hidden_reasoning_do_not_drop_out_unseen():
+    def pieces_of(number):
+        thought = [2.0, delta("length", role="assistant"), counted(32, reasoning_tokens=32)]
+        return thought if number % 4 else [0.2, delta("stop", content="a"), counted(1)]
+
+    measured = answering_by_number(pieces_of, Ids(12, output_len=32))
+    assert "9 of 12 answers streamed no token" in alarms(measured)["no_token"]
+
+
+def test_a_stand_in_tokenizer_does_not_overrule_the_servers_count(tiny_model):
+    async def in_chinese(request, body):
+        choices = [{"text": "猫" * 52, "finish_reason": "length"}]
+        return web.json_response({"choices": choices, "usage": usage(8, 32)})
+
+    with ScriptedServer(script=in_chinese) as server:
+        measured = run(server, Ids(output_len=32), request={"stream": False}, tokenizer=tiny_model)
+    assert (measured.metrics["total_output_tokens"], reasons(measured)) == (32, set())
+
+
+def test_a_servers_own_cap_is_not_rounded_up_to_the_length_asked_for(tiny_model):
+    options = {"request": {"ignore_eos": True}, "tokenizer": tiny_model}
+    measured = streaming(*[text(" a")] * 24, text(" a", "length"), DONE, output_len=32, **options)
+    assert (measured.metrics["total_output_tokens"], reasons(measured)) == (25, {"short_output"})
+
+
+@dataclass(frozen=True)
+class Lengths:
+    lengths: list
+
+    def requests(self, context):
+        return [Request([number] * length, 1) for number, length in enumerate(self.lengths)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_slowdown_is_seen_among_prompts_of_any_length_and_longer_prompts_are_none(seed):
+    lengths = (np.random.default_rng(seed).lognormal(4, 0.9, 80) + 1).astype(int).tolist()
+
+    def pieces_of(number):
+        return [
+            0.1 if number < 40 else 0.4,
+            text(" a", "length"),
+            event({"usage": usage(lengths[number], 1)}),
+            DONE,
+        ]
+
+    assert alarms(answering_by_number(pieces_of, Lengths(lengths))).keys() == {"unsteady"}
+    lengths[40:] = [4 * length for length in lengths[:40]]
+    assert alarms(answering_by_number(pieces_of, Lengths(lengths))) == {}

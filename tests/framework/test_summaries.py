@@ -1,4 +1,5 @@
 import csv
+import json
 from html.parser import HTMLParser
 
 import pytest
@@ -83,3 +84,11 @@ def test_the_report_is_one_file_with_the_table_first_and_few_charts_however_many
     assert page.tags.index("table") < page.tags.index("svg")
     assert page.tags.count("svg") == 2 + 2 + 1 + 10  # metrics, distributions, the trade-off, timelines
     assert all(link.startswith("#") for link in page.links)
+
+
+def test_the_report_draws_latency_by_turn_where_there_are_turns(tmp_path):
+    write_sweep(tmp_path, [({}, {"mean_e2el_ms": [1.0]})])
+    path = tmp_path / "p0/0/requests.jsonl"
+    path.write_text("\n".join(json.dumps(json.loads(path.read_text()) | {"turn": turn}) for turn in range(3)))
+    assert main(["report", str(tmp_path)]) == 0
+    assert "Time to first token, by turn" in Page(tmp_path / "report.html").text

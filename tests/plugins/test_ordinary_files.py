@@ -60,6 +60,10 @@ def test_a_recorded_answer_can_give_the_length(jsonl, context):
     [
         ({"instruction": "Add.", "input": "1, 2", "output": "3", "text": "Add. 1, 2 3"}, {}, "Add.\n\n1, 2"),
         ({"q": "Why?", "n": 2}, {"template": "{{{n}}} {Q}\\n"}, "{2} Why?\n"),
+        ({"instruction": "Shorten this.", "text": "A long text.", "output": "A text."}, {}, "A long text."),
+        ({"instruction": "Add.", "output": "3", "prompt": "## Add.\n3"}, {}, "Add."),
+        ({"prompt": "Hi", "tools": ["search"], "history": "none"}, {}, "Hi"),
+        ({"q": "Which?", "choices": ["a", 4]}, {"template": "{q} {choices}"}, "Which? a\n4"),
         ({"q": "{n}", "n": 2}, {"template": "{q}"}, "{n}"),
         ({"item": {"asks": ["one", "two"]}}, {"column": "item.asks.1"}, "two"),
         ({"turns": [{"content": "Hi"}]}, {}, "Hi"),
@@ -100,6 +104,7 @@ def test_parquet_reads_as_json_does(jsonl, context, tmp_path):
         PromptsDataset(path).requests(context) for path in (jsonl(*rows), str(tmp_path / "rows.parquet"))
     )
     assert one == other
+    assert other[0].row == rows[0]
 
 
 @pytest.mark.parametrize("client", [ChatClient(), CompletionsClient()])
@@ -108,7 +113,9 @@ def test_a_prompt_past_the_context_is_left_out_or_cut(jsonl, tiny_model, told, c
     dataset = PromptsDataset(jsonl({"prompt": "a"}, {"prompt": " b" * 500}), output_len=10, overflow=overflow)
     point = Point(dataset, client, RemoteEngine("http://127.0.0.1:1"), {})
     workload = build_workload(point, Handle(tiny_model, context_len=100), note=told.append)
-    tokens = [workload.preparer.prepare(request).expected.tokens for request in workload.requests]
+    tokens = [
+        workload.preparer.expect(workload.preparer.as_sent(request)).tokens for request in workload.requests
+    ]
     assert tokens[1:] == [90] * (lengths - 1)
     assert told[0].startswith("1 row, from line 2 on")
 
@@ -138,6 +145,11 @@ def test_burstgpts_failed_requests_are_left_out(tmp_path, context, told):
     ]
 
 
+def test_they_stay_out_when_the_output_length_is_replaced(jsonl, context):
+    rows = [{"timestamp": 0, "input_length": 5, "output_length": length} for length in (3, 0)]
+    assert len(TimedTraceDataset(jsonl(*rows), output_len=1).requests(context)) == 1
+
+
 def test_times_with_a_fraction_are_doubted_as_milliseconds(jsonl, context, told):
     rows = [{"timestamp": time, "input_length": 5, "output_length": 1} for time in (0, 1.5)]
     TimedTraceDataset(jsonl(*rows)).requests(context)
@@ -163,6 +175,11 @@ def test_the_samples_of_other_tools_files_read_as_they_are_meant(context, told):
     assert [request.output_len for request in read("batch.jsonl")] == [9, 5]
     assert told == []
     assert [request.output_len for request in read("turns.jsonl")] == [128, 6, 128]
+    sessions = PromptsDataset(str(ORDINARY / "turns.jsonl"), sessions=True).requests(context)
+    assert [[(r.output_len, r.delay_s) for r in each.turns] for each in sessions[1:]] == [
+        [(6, None), (4, 0.5)],
+        [(128, None)] * 2,
+    ]
 
     assert [r.arrival_s for r in trace_preset("burstgpt", ORDINARY / "burst.csv").requests(context)] == [0, 3]
     assert told[-2].startswith("2 rows")

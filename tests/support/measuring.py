@@ -7,7 +7,7 @@ from inferlab.contracts.findings import WARNINGS
 from inferlab.contracts.options import LoadOptions
 from inferlab.measure.measurement import check, measure
 from inferlab.measure.point import Point
-from inferlab.plugins import CompletionsClient, Latency, RemoteEngine, Throughput
+from inferlab.plugins import CompletionsClient, Latency, RemoteEngine, Sessions, Throughput
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ def run(
         engine or RemoteEngine(server.url),
         {"latency": Latency(), "throughput": Throughput(), **(metrics or {})},
         model=model,
+        sessions_metric=Sessions(),
         tokenizer=tokenizer,
         request=RequestOptions(**request or {}),
         load=LoadOptions(**{"warmups": 0, "timeout_s": 300, **load}),

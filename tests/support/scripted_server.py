@@ -64,6 +64,7 @@ class ScriptedServer:
         caching=False,
         can_reset=True,
         metrics=None,
+        token_of=lambda body: TOKEN,
         port=0,
         base="/v1",
         other_models=(),
@@ -76,7 +77,7 @@ class ScriptedServer:
         self.tokenizer, self.api_key, self.metrics, self.port = tokenizer, api_key, metrics, port
         self.caching, self.can_reset, self.cache = caching, can_reset, set()
         self.base, self.other_models, self.elsewhere = base, other_models, elsewhere
-        self.tls, self.virtual_time = tls, virtual_time
+        self.tls, self.virtual_time, self.token_of = tls, virtual_time, token_of
         self.bodies, self.headers = [], []
         self.in_flight = self.most_in_flight = 0
 
@@ -109,6 +110,7 @@ class ScriptedServer:
         app.router.add_get(f"{self.base}/models", self._models)
         app.router.add_post(f"{self.base}/completions", self._complete)
         app.router.add_post(f"{self.base}/chat/completions", self._complete)
+        app.router.add_post(f"{self.base}/{{route:embeddings|rerank}}", self._complete)
         if self.can_reset:
             app.router.add_post("/reset_prefix_cache", self._reset)
         if self.metrics:
@@ -170,7 +172,7 @@ class ScriptedServer:
             await asyncio.sleep(first + step * self.itl_s - time.perf_counter())
             finish_reason = "length" if step == tokens - 1 else None
             await response.write(
-                b"".join(event({"choices": [choice(i, TOKEN, finish_reason)]}) for i in choices)
+                b"".join(event({"choices": [choice(i, self.token_of(body), finish_reason)]}) for i in choices)
             )
         await response.write(event({"choices": [], "usage": counts}) + DONE)
         return response
@@ -180,7 +182,7 @@ class ScriptedServer:
             return self.tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True)[
                 "input_ids"
             ]
-        prompt = body.get("prompt") or " ".join(message["content"] or "" for message in body["messages"])
+        prompt = body.get("prompt") or " ".join(str(message["content"] or "") for message in body["messages"])
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt) if self.tokenizer else prompt.split()
         return prompt

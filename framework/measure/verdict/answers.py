@@ -60,7 +60,8 @@ def prompt_drift(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             "unverified",
             f"the lengths of {len(counted) - len(known)} prompts are the server's own count: "
-            "no tokenizer was at hand (set tokenizer=), or the server chose where to cut them",
+            "no tokenizer was at hand (set tokenizer=), the server chose where to cut them, or they hold "
+            "images or continue a text",
         )
 
 
@@ -81,7 +82,7 @@ def short_output(evidence: Evidence) -> Iterator[Finding]:
 def ignored_setting(evidence: Evidence) -> Iterator[Finding]:
     options, completed = evidence.workload.options, evidence.completed
     fields = options.sent_fields()
-    foreign_beams = options.beam_width > 1 and not evidence.handle.extensions
+    foreign_beams = options.beam_width > 1 and not evidence.run.handle.extensions
     asked = f"beam_width={options.beam_width}" if options.beam_width > 1 else f"n={options.n}"
     signs: dict[str, Callable[[Record], bool]] = {
         f"had fewer choices than request.{asked}": lambda r: len(r.choices) < options.choices,
@@ -93,10 +94,21 @@ def ignored_setting(evidence: Evidence) -> Iterator[Finding]:
         if count := sum(map(shows, completed)):
             yield Finding("ignored_setting", f"{count} of {len(completed)} answers {sign}")
     for name in EXTENSIONS:
-        if fields.get(name) is not None and name not in evidence.handle.extensions:
+        if fields.get(name) is not None and name not in evidence.run.handle.extensions:
             yield Finding("ignored_setting", f"request.{name} is set, and this server does not list it")
     if foreign_beams:
         yield Finding("unverified", "the server does not say whether its choices came from a beam search")
+
+
+def outgrown(evidence: Evidence) -> Iterator[Finding]:
+    if declined := sorted(evidence.load.declined):
+        first = evidence.workload.requests[declined[0]]
+        yield Finding(
+            "outgrown",
+            f"{len(declined)} sessions ended at a turn too long for the context of "
+            f"{evidence.run.handle.context_len} tokens, the first at turn {first.turn} of id {first.id}. "
+            "To go on, set request.truncate_prompt_tokens=-1",
+        )
 
 
 def _lengths(records: list[Record]) -> str:

@@ -35,7 +35,8 @@ def check_counts(
     # Special tokens have no text. A stream still shows them, but a whole answer may hold any number.
     may_hide = bool(options.ignore_eos) and not options.streamed
     examined = completed if options.detokenize and not handle.extensions else []
-    wrong = [r for r in examined if not _lacks_output_count(r) and _cannot_be_true(r, tokenizer)]
+    witness = tokenizer if preparer.is_servers_own else None  # another may make thrice the tokens of a text
+    wrong = [r for r in examined if not _lacks_output_count(r) and _cannot_be_true(r, witness)]
     if wrong:
         first = wrong[0]
         chunks = sum(len(choice.chunk_times_s) for choice in first.choices)
@@ -96,9 +97,10 @@ def _count_anew(record: Record, tokenizer: Tokenizer | None) -> int | None:
         chunks, is_full = len(choice.chunk_times_s), choice.finish_reason == "length"
         if not (tokenizer or choice.token_ids or (is_full and chunks == record.output_len)):
             return None
-        tokens = max(_encoded(choice, tokenizer), chunks)
+        encoded = _encoded(choice, tokenizer)
+        tokens = max(encoded, chunks)
         # Encoding a text again gives only about as many tokens. A full answer's are known.
-        is_near = record.output_len / FAR_OFF < tokens < record.output_len * FAR_OFF
+        is_near = encoded != chunks and record.output_len / FAR_OFF < tokens < record.output_len * FAR_OFF
         total += record.output_len if is_full and is_near and not choice.token_ids else tokens
     return total
 

@@ -3,13 +3,18 @@
 from collections.abc import Iterable
 
 from inferlab.contracts.findings import Finding, Verdict
+from inferlab.contracts.protocols import ClientOfAnotherKind
 from inferlab.measure.verdict import answers, cache, traffic
 from inferlab.measure.verdict.evidence import Evidence
 
-CHECKS = (
+OF_GENERATION = (
     answers.prompt_drift,
     answers.short_output,
     answers.ignored_setting,
+    answers.outgrown,
+    cache.cache_miss,
+)
+OF_ANY_KIND = (
     traffic.client_lag,
     cache.contamination,
     traffic.not_reached,
@@ -21,5 +26,11 @@ CHECKS = (
 
 
 def judge(evidence: Evidence, found_so_far: Iterable[Finding]) -> Verdict:
-    checks = (answers.errors, *CHECKS) if evidence.completed else (answers.errors,)
-    return Verdict.of([*(finding for check in checks for finding in check(evidence)), *found_so_far])
+    findings = list(answers.errors(evidence))
+    if evidence.completed:
+        if isinstance(client := evidence.workload.preparer.client, ClientOfAnotherKind):
+            findings += client.check(evidence.run)
+        else:
+            findings += (finding for check in OF_GENERATION for finding in check(evidence))
+        findings += (finding for check in OF_ANY_KIND for finding in check(evidence))
+    return Verdict.of([*findings, *found_so_far])

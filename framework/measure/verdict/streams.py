@@ -16,8 +16,15 @@ CLUMPED = 1.5  # chunks for each read; the client's own short delays stay below 
 def check_streams(records: list[Record], found: Callable[[Finding], None]) -> list[Record]:
     """The records of a streamed load, without the times that tell only when a buffer was emptied."""
     completed = [record for record in records if record.error is None]
-    if completed and all(record.first_token_s is None for record in completed):
-        found(Finding("unverified", "no chunk with a token was streamed, so there is no ttft, itl or tpot"))
+    if silent := [record for record in completed if record.first_token_s is None]:
+        is_all = len(silent) == len(completed)
+        found(
+            Finding(
+                "no_token" if not is_all and len(silent) > NOTABLE_SHARE * len(completed) else "unverified",
+                f"{len(silent)} of {len(completed)} answers streamed no token, so they have no ttft, itl or "
+                "tpot. If hidden reasoning took all of their tokens, raise dataset.output_len",
+            )
+        )
     several = [r for r in completed if r.first_token_s is not None and _shown_tokens(r) > len(r.choices)]
     at_once = {record.index: record for record in several if _came_at_once(record)}
     if len(at_once) <= NOTABLE_SHARE * len(several):
@@ -26,7 +33,7 @@ def check_streams(records: list[Record], found: Callable[[Finding], None]) -> li
         return records
 
     long = [record for record in at_once.values() if _shown_tokens(record) > FEW_TOKENS * len(record.choices)]
-    whose = "all answers'" if 2 * len(at_once) > len(several) else "their"
+    whose = "all answers'" if long and 2 * len(at_once) > len(several) else "their"
     found(
         Finding(
             "buffered",
@@ -56,8 +63,7 @@ def _clumps(records: list[Record]) -> Finding | None:
     streams = [c.chunk_times_s for record in records for c in record.choices if c.chunk_times_s]
     tokens, chunks = sum(map(_shown_tokens, records)), sum(map(len, streams))
     reads = sum(1 + sum(b - a > AT_ONCE_S for a, b in pairwise(times_s)) for times_s in streams)
-    ends = sum(choice.finish_reason != "length" for record in records for choice in record.choices)
-    if -NOTABLE_SHARE * chunks <= tokens - chunks <= NOTABLE_SHARE * chunks + ends:
+    if abs(tokens - chunks) <= NOTABLE_SHARE * chunks:
         if chunks <= CLUMPED * reads:
             return None
         seen = f"{chunks} chunks came in {reads} bursts"
@@ -71,7 +77,10 @@ def _clumps(records: list[Record]) -> Finding | None:
 
 
 def _shown_tokens(record: Record) -> int:
+    chunks = sum(len(choice.chunk_times_s) for choice in record.choices)
     if record.output_tokens is None:
-        return sum(len(choice.chunk_times_s) for choice in record.choices)
+        return chunks
     summary_chunks = sum(choice.reasoning_chunks for choice in record.choices) if record.hidden_tokens else 0
-    return record.output_tokens - record.hidden_tokens + summary_chunks
+    tokens = record.output_tokens - record.hidden_tokens + summary_chunks
+    ends = sum(choice.finish_reason != "length" for choice in record.choices)  # counted, and perhaps not sent
+    return max(tokens - ends, min(tokens, chunks))

@@ -17,7 +17,6 @@ TAIL_SAMPLES = 100  # requests; with fewer, the 99th percentile is one mishap
 CLEAR_QUEUE_GROWTH = 1.2
 # A step counts if it is at least so large and so sure: a short run can show only a large one.
 CLEAR_STEPS = ((3.0, 2.3), (2.0, 3.0), (1.4, 4.0))
-ALIKE = 1.15  # two parts of a load whose lengths differ by more may well take other times
 
 
 def client_lag(evidence: Evidence) -> Iterator[Finding]:
@@ -43,25 +42,29 @@ def client_lag(evidence: Evidence) -> Iterator[Finding]:
 
 
 def not_reached(evidence: Evidence) -> Iterator[Finding]:
-    workload, records = evidence.workload, evidence.load.records
-    if workload.due_s is None and workload.cap_is_set and len(records) < (workload.cap or 0):
+    workload, records, begun = evidence.workload, evidence.load.records, len(evidence.first_turns)
+    unit = "sessions" if workload.has_turns else "requests"
+    if workload.due_s is None and workload.cap_is_set and begun < (workload.cap or 0):
         yield Finding(
             "load_not_reached",
-            f"load.concurrency is {workload.cap}, but with {len(records)} requests it was never reached. "
+            f"load.concurrency is {workload.cap}, but with {begun} {unit} it was never reached. "
             "Raise dataset.num_prompts to several times the concurrency",
         )
-    duration_s, ran_out = workload.load.duration_s, len(records) == len(workload.requests)
+    duration_s, ran_out = (
+        workload.load.duration_s,
+        begun == len(workload.sessions) and not evidence.run.unsent,
+    )
     ended_s = max(record.finished_s if workload.due_s is None else record.sent_s for record in records)
     if duration_s and ran_out and ended_s < (1 - 2 * NOTABLE_SHARE) * duration_s:
         yield Finding(
             "load_not_reached",
-            f"load.duration_s is {duration_s:g}, but it was never reached: the {len(records)} requests ran "
+            f"load.duration_s is {duration_s:g}, but it was never reached: the {begun} {unit} ran "
             f"out after {ended_s:.3g} s. Raise dataset.num_prompts",
         )
 
 
 def slot_wait(evidence: Evidence) -> Iterator[Finding]:
-    workload, records = evidence.workload, evidence.load.records
+    workload, records = evidence.workload, evidence.first_turns
     if workload.due_s is None or workload.cap is None:
         return
     wait_s = np.mean([record.sent_s - record.scheduled_s for record in records])
@@ -93,7 +96,7 @@ def change_over_time(evidence: Evidence) -> Iterator[Finding]:
     for name, (seconds, lengths) in _series(records).items():
         step = clearest_step(seconds, shortest) if np.isfinite(seconds).all() else None
         least_s = NOTABLE_S / 10 if name == "tpot" else NOTABLE_S
-        if step and _is_clear(step, least_s, timed=bool(workload.due_s)) and _alike(lengths, step.place):
+        if step and _is_clear(step, _explained(step, lengths), least_s, timed=bool(workload.due_s)):
             yield Finding(
                 "unsteady",
                 f"the median {name} was {_ms(step.before)} in the load's first part and {_ms(step.after)} in "
@@ -136,22 +139,24 @@ def _series(records: list[Record]) -> dict[str, tuple[np.ndarray, list[np.ndarra
     )
     computed = prompt - np.nan_to_num(cached)
     return {
-        "e2el": (finished - sent, [computed, output]),
-        "ttft": (first - sent, [computed]),
-        "tpot": ((finished - first) / np.maximum(output - 1, 1), [computed]),
+        "e2el": (finished - sent, [computed, prompt, output]),
+        "ttft": (first - sent, [computed, prompt]),
+        "tpot": ((finished - first) / np.maximum(output - 1, 1), [computed, prompt]),
     }
 
 
-def _is_clear(step: Step, least_s: float, *, timed: bool) -> bool:
+def _is_clear(step: Step, explained: float, least_s: float, *, timed: bool) -> bool:
     """Random arrivals make spells of higher latency by themselves."""
     steps = [(2.5, 4.0)] if timed else CLEAR_STEPS
-    is_sure = any(step.factor >= factor and step.sigmas >= sigmas for factor, sigmas in steps)
+    is_sure = any(step.factor / explained >= factor and step.sigmas >= sigmas for factor, sigmas in steps)
     return is_sure and abs(step.after - step.before) > least_s
 
 
-def _alike(lengths: list[np.ndarray], place: int) -> bool:
-    medians = [(np.median(each[:place]), np.median(each[place:])) for each in lengths]
-    return not any(max(pair) > ALIKE * min(pair) for pair in medians)
+def _explained(step: Step, lengths: list[np.ndarray]) -> float:
+    """How much of a step longer requests could cause: attention grows as the square of their length."""
+    parts = [(each[: step.place].mean(), each[step.place :].mean()) for each in lengths]
+    ratios = [(after + 1) / (before + 1) for before, after in parts if not np.isnan(before + after)]
+    return max((1.0, *(ratio if step.after > step.before else 1 / ratio for ratio in ratios))) ** 2
 
 
 def _most_in_flight(records: list[Record]) -> int:

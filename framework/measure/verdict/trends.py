@@ -47,8 +47,11 @@ class Step:
 
 
 def queue_growth(rows: Sequence[Mapping[str, Any]]) -> QueueGrowth | None:
-    """From the lines of requests.jsonl. None if they are too few to tell, or were all due at once."""
-    rows = sorted((row for row in rows if row["error"] is None), key=lambda row: row["scheduled_s"])
+    """From the lines of requests.jsonl. None if first turns are too few to tell, or were all due at once."""
+    rows = sorted(
+        (row for row in rows if row["error"] is None and not row.get("turn")),
+        key=lambda row: row["scheduled_s"],
+    )
     due, first, finished, tokens = (
         np.array([row.get(key) for row in rows], float)
         for key in ("scheduled_s", "first_token_s", "finished_s", "output_tokens")

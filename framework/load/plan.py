@@ -1,0 +1,55 @@
+"""What the load generator is given, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from inferlab.contracts.options import LoadOptions
+from inferlab.contracts.protocols import Client
+from inferlab.contracts.records import Record
+from inferlab.contracts.requests import Request
+
+
+class Turn(Protocol):
+    index: int  # of its record
+    think_s: float  # from the end of the last answer
+    not_before_s: float  # from the start of the load
+
+    async def request_after(self, last: Record | None) -> Request | None:
+        """What to send, given the session's last answer. None ends the session."""
+
+    def summary(self) -> Any:
+        """What to keep of a turn that was sent. It is asked for after the load, in the session's order."""
+
+
+Script = list["Turn | Script"]  # one within another runs beside it, from its place on
+
+
+class PlannedSession(Protocol):
+    @property
+    def size(self) -> int:
+        """How much work and memory its script takes, in any unit."""
+
+    def script(self) -> Script:
+        """Called ahead of time, on another thread."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    client: Client
+    sessions: Sequence[PlannedSession]  # in the order in which they begin
+    due_s: Sequence[float] | None  # None: each begins when a slot comes free
+    cap: int | None  # on the sessions under way
+    options: LoadOptions
+
+
+@dataclass
+class Outcome:
+    """What a load leaves."""
+
+    records: list[Record] = field(default_factory=list)
+    summaries: dict[int, Any] = field(default_factory=dict)  # by a record's index
+    declined: list[int] = field(default_factory=list)  # the turns that ended their session unsent
+    late_s: list[float] = field(default_factory=list)  # from when each request could go to when it went
+    loop_lag_s: list[float] = field(default_factory=list)
+    engine_lost: bool = False

@@ -1,0 +1,158 @@
+"""A session's turns, ready for the load. One that continues another is built from the answer that came.
+
+Building only joins what is there. The whole prompt is counted after the load, or if it may not fit.
+"""
+
+import asyncio
+from array import array
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.records import Choice, Record
+from inferlab.contracts.requests import Chat, Prompt, Request, Session
+from inferlab.load.plan import Script
+from inferlab.measure.preparing import Expected, Preparer, with_fields
+
+BETWEEN_MESSAGES = 64  # tokens that a template adds for a turn, at most
+IMAGE_SIZE = 20_000  # an image takes about as much memory and work as this many tokens
+
+
+@dataclass(frozen=True)
+class ScriptedSession:
+    """A session in a workload."""
+
+    session: Session
+    first_index: int  # of its records
+    origin_s: float | None  # the arrival time at which the load starts, if it keeps the dataset's times
+    preparer: Preparer
+
+    @property
+    def size(self) -> int:
+        """Roughly, in tokens."""
+        return sum(_size(part) for request in self.session.requests() for part in request.parts or [request])
+
+    def script(self) -> Script:
+        return self._script(self.session)
+
+    def _script(self, session: Session) -> Script:
+        script: Script = []
+        last = None
+        for step in session.turns:
+            if isinstance(step, Session):
+                script.append(self._script(step))
+                continue
+            turn = Turn(self.first_index + step.turn, self.preparer, self.preparer.as_sent(step))
+            turn.think_s = step.delay_s or 0.0
+            if step.delay_s is None and step.arrival_s is not None and self.origin_s is not None:
+                turn.not_before_s = step.arrival_s - self.origin_s
+            if last and step.continues:
+                turn.follow(last)
+            else:
+                turn.expected = self.preparer.expect(turn.request)
+            script.append(last := turn)
+        return script
+
+
+@dataclass
+class Turn:
+    index: int
+    preparer: Preparer
+    request: Request  # as it is sent; if it continues another, only what is new
+    think_s: float = 0.0
+    not_before_s: float = 0.0
+    expected: Expected | None = None
+    _previous: "Turn | None" = None
+    _history: list[Prompt] = field(default_factory=list)  # prompts and answers, shared by a run of turns
+    _history_len: int = 1  # how many of them this one sends
+
+    def follow(self, previous: "Turn") -> None:
+        form = _form(self.request.prompt)
+        if form is not _form(previous.request.prompt):
+            raise ConfigError("a session's turns must be all text, all conversations or all ids")
+        if form is array:  # encoding the answer's text again would break the prefix
+            previous.request = with_fields(previous.request, {"return_token_ids": True})
+            for turn in (previous, self):  # made-up ids are made anew each time that they are read
+                turn.request = replace(turn.request, prompt=_packed(turn.request.prompt))
+        previous._history = previous._history or [previous.request.prompt]
+        self._previous, self._history, self._history_len = (
+            previous,
+            previous._history,
+            previous._history_len + 2,
+        )
+
+    async def request_after(self, last: Record | None) -> Request | None:
+        if self._previous is None or last is None:
+            # Thousands of long prompts would hold gigabytes until the load's end.
+            request, self.request = self.request, replace(self.request, prompt="", parts=())
+            return request if last is None or self._fits(self.expected and self.expected.tokens) else None
+        answer = self._as_prompt(last.choices[0] if last.choices else Choice())
+        self._history += [answer, self.request.prompt]
+        request = self._whole()
+        return request if await self._has_room(request, last) else None
+
+    def summary(self) -> Expected:
+        if self._previous is not None:
+            # A text that grows can be counted only by encoding all of it again.
+            request = self._whole()
+            counted = self.preparer.expect(
+                request, self._previous.expected, count=_form(request.prompt) is not str
+            )
+            self.expected = replace(counted, follows=self._previous.index)
+        assert self.expected is not None
+        return self.expected
+
+    def _as_prompt(self, choice: Choice) -> Prompt:
+        form, tokenizer = _form(self.request.prompt), self.preparer.tokenizer
+        if form is array:
+            return _packed(choice.token_ids or tokenizer.encode(choice.text, add_special_tokens=False))
+        if not self.request.options.detokenize and not choice.text:
+            choice = Choice(tokenizer.decode(choice.token_ids))
+        return (
+            Chat([{"role": "assistant", "content": choice.answer}])
+            if form is Chat
+            else f"{choice.answer}\n\n"
+        )
+
+    def _whole(self) -> Request:
+        first, *_ = parts = self._history[: self._history_len]
+        prompt: Prompt
+        if isinstance(first, Chat):
+            prompt = replace(
+                first, messages=[m for part in parts if isinstance(part, Chat) for m in part.messages]
+            )
+        elif isinstance(first, str):
+            prompt = "".join(map(str, parts))
+        else:
+            prompt = _packed(np.concatenate([np.asarray(part) for part in parts]))
+        return replace(self.request, prompt=prompt, meant_tokens=None)
+
+    async def _has_room(self, whole: Request, last: Record) -> bool:
+        if isinstance(whole.prompt, array):
+            return self._fits(len(whole.prompt))
+        most_added = len(ascii(self._history[-2:])) + BETWEEN_MESSAGES  # a token is at least a byte
+        if self._fits(last.prompt_tokens + most_added if last.prompt_tokens else len(ascii(whole.prompt))):
+            return True
+        counted = await asyncio.to_thread(self.preparer.expect, whole)
+        return self._fits(counted.tokens or (last.prompt_tokens or 0) + last.answer_tokens)
+
+    def _fits(self, prompt_tokens: int | None) -> bool:
+        limit = self.preparer.context_len
+        if limit is None or prompt_tokens is None or self.request.options.truncate_prompt_tokens is not None:
+            return True
+        return prompt_tokens + self.request.output_len <= limit
+
+
+def _form(prompt: Prompt) -> type:
+    return Chat if isinstance(prompt, Chat) else str if isinstance(prompt, str) else array
+
+
+def _packed(ids: object) -> "array[int]":
+    return array("i", np.asarray(ids, np.int32).tobytes())
+
+
+def _size(request: Request) -> int:
+    prompt = request.prompt
+    tokens = len(str(prompt)) // 4 if isinstance(prompt, str | Chat) else len(prompt)
+    return tokens + IMAGE_SIZE * (len(request.images) or request.has_images)

@@ -1,0 +1,211 @@
+"""The clients of embeddings and reranking: requests that generate no text, and hold several inputs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from inferlab import Chat, ConfigError, Finding, Handle, Record, Request, Run, Send, Tokenizer
+from inferlab.plugins.clients.answers import BadAnswer, TimedBody, parse_object
+from inferlab.plugins.clients.fitting import fit_text
+from inferlab.plugins.clients.openai import CompletionsClient
+from inferlab.plugins.clients.route import Headers, Route, connect
+
+USUAL_LIMITS = (128, 256, 384, 512, 2048, 8192)  # at which encoders cut an input
+MOST_CHARS_A_TOKEN = 6  # in ordinary text
+QUERY_WORDS = 16
+
+
+@dataclass(frozen=True)
+class _PoolingClient:
+    path: ClassVar[str]
+    item: ClassVar[str]  # what comes back for each input
+
+    batch_size: Annotated[int, Field(ge=1, le=65_536)] = 1
+    headers: Headers = field(default_factory=dict, repr=False)
+
+    def combine(self, requests: Sequence[Request]) -> Iterator[Request]:
+        for start in range(0, len(requests), self.batch_size):
+            parts = requests[start : start + self.batch_size]
+            yield replace(parts[0], output_len=0, parts=parts)
+
+    def connect(self, handle: Handle, connections: int) -> AbstractAsyncContextManager[Send]:
+        if handle.extensions or handle.url is None:
+            raise ConfigError(
+                f"client={self.path[1:]} measures other servers, as inferlab's own engine only generates "
+                "text. Use engine=vllm or engine=remote."
+            )
+
+        def body_of(request: Request) -> dict[str, Any]:
+            options = request.options
+            cutting = {name: getattr(options, name) for name in ("truncate_prompt_tokens", "truncation_side")}
+            fields = {"model": handle.model, **self._inputs(request), **cutting, **options.extra_body}
+            return {name: value for name, value in fields.items() if value is not None}
+
+        return connect(handle, Route(self.path, body_of, self._read), self.headers, connections)
+
+    def check(self, run: Run) -> Iterator[Finding]:
+        records = run.completed
+        if wrong := [record for record in records if record.items != len(record.request.parts)]:
+            yield Finding(
+                "ignored_setting",
+                f"{len(wrong)} of {len(records)} answers did not have a {self.item} for each input: the "
+                f"first has {wrong[0].items} for {len(wrong[0].request.parts)}",
+            )
+        if cut := [record for record in records if _was_cut(record)]:
+            yield Finding(
+                "prompt_drift",
+                f"the server cut inputs in {len(cut)} of {len(records)} requests: it counted "
+                f"{cut[0].prompt_tokens} tokens for {cut[0].expected_prompt_tokens or 'far more text'}. "
+                "Shorten them, or set request.truncate_prompt_tokens",
+            )
+        elif unchecked := sum(
+            r.prompt_tokens is None or r.prompt_tokens != r.expected_prompt_tokens for r in records
+        ):
+            yield Finding(
+                "unverified",
+                f"in {unchecked} of {len(records)} requests, inputs may have been cut unseen: the server "
+                "gave no count, or counts in its own way. Set tokenizer= to the model's",
+            )
+
+    def row(self, record: Record) -> dict[str, Any]:
+        return {"inputs": len(record.request.parts), "items": record.items}
+
+    def _inputs(self, request: Request) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _read(self, body: TimedBody, sent_s: float, output_len: int) -> Record:
+        answer = parse_object(body.data)
+        results = answer.get("results") or answer.get("data")
+        if not isinstance(results, list) or not all(isinstance(result, dict) for result in results):
+            raise BadAnswer(f"the answer has no list of {self.item}s")
+        usage = answer.get("usage") or {}
+        return Record(
+            sent_s,
+            body.arrival_s(len(body.data) - 1),
+            prompt_tokens=int(usage.get("prompt_tokens") or usage.get("total_tokens") or 0) or None,
+            items=sum(
+                bool(result.get("embedding"))
+                or result.get("relevance_score", result.get("score")) is not None
+                for result in results
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class EmbeddingsClient(_PoolingClient):
+    """Posts to /v1/embeddings, with `batch_size` prompts in a request."""
+
+    path, item = "/embeddings", "vector"
+
+    prompt_as: Literal["text", "ids"] = "text"
+
+    def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
+        parts = [CompletionsClient(self.prompt_as).prepare(part, tokenizer) for part in _parts(request)]
+        prompts = [part.prompt for part in parts]
+        counts = [_count(tokenizer, _text(p)) if isinstance(p, str | Chat) else len(p) for p in prompts]
+        return replace(request, prompt=prompts[0], parts=parts, meant_tokens=_total(counts, request))
+
+    def _inputs(self, request: Request) -> dict[str, Any]:
+        prompts: list[Any] = [part.prompt for part in request.parts]
+        return {"input": [prompt if isinstance(prompt, str) else list(prompt) for prompt in prompts]}
+
+
+@dataclass(frozen=True)
+class RerankClient(_PoolingClient):
+    """Posts to /v1/rerank, with a query and `batch_size` prompts as its documents."""
+
+    path, item = "/rerank", "score"
+
+    def combine(self, requests: Sequence[Request]) -> Iterator[Request]:
+        """A row that has its own documents is a request by itself, with its prompt as the query."""
+        if not any(map(_own_documents, requests)):
+            yield from super().combine(requests)
+            return
+        for request in requests:
+            if not (documents := _own_documents(request)):
+                raise ConfigError(
+                    f"the row with id {request.id} has no list of texts in `documents`, as others do"
+                )
+            parts = [replace(request, prompt=document) for document in documents]
+            yield replace(request, output_len=0, parts=parts)
+
+    def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
+        """A prompt of ids stands for a pair: the query takes half of it."""
+        parts = _parts(request)
+        if isinstance(first := request.prompt, str | Chat):
+            query = _text(first) if _own_documents(request) else _query_for(request)
+            documents = [_text(part.prompt) for part in parts]
+        else:
+            prompts = [list(part.prompt) for part in parts if not isinstance(part.prompt, str | Chat)]
+            half = max(1, min(map(len, prompts)) // 2)
+            query = fit_text(
+                tokenizer.decode(first[:half]), half, lambda text: len(tokenizer.encode(text)), tokenizer
+            )
+
+            def pair_len(document: str) -> int:
+                return len(tokenizer.encode(query, pair=document))
+
+            documents = [
+                fit_text(tokenizer.decode(ids[half:]), len(ids), pair_len, tokenizer) for ids in prompts
+            ]
+        counts = [_count(tokenizer, query, document) for document in documents]
+        parts = [replace(request, prompt=document) for document in documents]
+        return replace(request, prompt=query, parts=parts, meant_tokens=_total(counts, request))
+
+    def _inputs(self, request: Request) -> dict[str, Any]:
+        return {"query": request.prompt, "documents": [part.prompt for part in request.parts]}
+
+
+def _parts(request: Request) -> Sequence[Request]:
+    if request.options.choices > 1 or request.has_images:
+        raise ConfigError("request.n, request.beam_width and images need a client that generates text")
+    return request.parts or [request]
+
+
+def _text(prompt: object) -> str:
+    return prompt.as_text() if isinstance(prompt, Chat) else str(prompt)
+
+
+def _field(request: Request, *names: str) -> Any:
+    return next((value for name, value in request.row.items() if name.strip().lower() in names), None)
+
+
+def _own_documents(request: Request) -> list[str]:
+    documents = _field(request, "documents", "passages")
+    return documents if isinstance(documents, list) and all(isinstance(d, str) for d in documents) else []
+
+
+def _query_for(request: Request) -> str:
+    return str(_field(request, "query") or " ".join(_text(request.prompt).split()[:QUERY_WORDS]))
+
+
+def _count(tokenizer: Tokenizer, text: str, pair: str | None = None) -> int | None:
+    """Text from a file is no reason to download a tokenizer."""
+    return len(tokenizer.encode(text, pair=pair)) if tokenizer.on_disk else None
+
+
+def _total(counts: list[int | None], request: Request) -> int | None:
+    keep = request.options.truncate_prompt_tokens
+    if None in counts or keep == -1:
+        return None
+    return sum(min(count, keep or count) for count in filter(None, counts))
+
+
+def _was_cut(record: Record) -> bool:
+    tokens, parts = record.prompt_tokens, record.request.parts
+    if tokens is None or record.request.options.truncate_prompt_tokens == -1:
+        return False
+    if record.expected_prompt_tokens is not None:
+        return tokens < record.expected_prompt_tokens
+    lengths = [
+        len(_text(p.prompt)) / MOST_CHARS_A_TOKEN if isinstance(p.prompt, str | Chat) else len(p.prompt)
+        for p in parts
+    ]
+    return (
+        tokens / len(parts) in USUAL_LIMITS
+        and sum(lengths) > tokens
+        and not record.request.options.truncate_prompt_tokens
+    )

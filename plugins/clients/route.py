@@ -1,0 +1,39 @@
+"""What an HTTP client says of its route. aiohttp is slow to import, so it waits until something is sent."""
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from inferlab import ConfigError, Handle, Record, Request, Send
+from inferlab.plugins.clients.answers import TimedBody
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    body_of: Callable[[Request], dict[str, Any]]
+    read: Callable[[TimedBody, float, int], Record]  # given when it was sent, and the output length asked for
+
+
+def connect(
+    handle: Handle, route: Route, headers: dict[str, str], connections: int
+) -> AbstractAsyncContextManager[Send]:
+    from inferlab.plugins.clients import transport
+
+    return transport.connect(handle, route, headers, connections)
+
+
+def _checked(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not re.fullmatch(r"[ -~]*", value):
+            raise ConfigError(
+                f"client.headers: {name!r} must be a plain name with one line of ASCII as its value"
+            )
+    return headers
+
+
+Headers = Annotated[dict[str, str], AfterValidator(_checked)]

@@ -1,0 +1,103 @@
+"""What all traces share: a request as its lengths and hashes, scaled and fitted to the model."""
+
+import math
+import re
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from inferlab import DatasetContext, Request
+from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
+from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT
+from inferlab.plugins.datasets.rows import Row, by_plain_name, plain
+
+Overflow = Literal["error", "skip", "truncate"]
+FAILED = "left out, as a request with 0 tokens is one that failed"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A request, checked and scaled."""
+
+    row: Row  # without its hashes, which take too much memory as a list
+    input_len: int
+    output_len: int
+    keys: Sequence[int]  # one for each chunk of its tokens
+    id: str | int
+    delay_s: float | None = None
+    continues: bool = False
+
+    def request(self, source: TokenSource, chunk_len: float, arrival_s: float | None = None) -> Request:
+        prompt = MadeUpIds(source, self.keys, chunk_len, self.input_len)
+        return Request(
+            prompt,
+            self.output_len,
+            arrival_s,
+            prefers_ignore_eos=True,
+            id=self.id,
+            row=self.row.given,
+            delay_s=self.delay_s,
+            continues=self.continues,
+        )
+
+
+def scaled(length: int, scale: float) -> int:
+    return max(1, round(length * scale))
+
+
+def without(row: Row, name: str | None) -> Row:
+    given = {key: value for key, value in row.given.items() if plain(key) != plain(name or "")}
+    return replace(row, fields=by_plain_name(given), given=given)
+
+
+def read_hashes(row: Row, name: str | None) -> "array[int]":
+    hashes = row.get(name) if name else None
+    if isinstance(hashes, str):  # a list in a CSV cell
+        hashes = re.findall(r"[^\s,;|\[\]\"']+", hashes)
+    if name is None or hashes is None:
+        return array("Q")
+    if not isinstance(hashes, list) or not all(map(_is_hash, hashes)):
+        raise row.error(name, f"it must be a list of whole numbers, not {str(hashes)[:60]}")
+    return array("Q", map(_key, hashes))
+
+
+def fit(entries: list[Entry], overflow: Overflow, context: DatasetContext, name: str) -> list[Entry | None]:
+    """None in place of each that is left out. `name` is the field with the input's length."""
+    if context.context_len is None and overflow != "error":
+        context.note(UNKNOWN_CONTEXT)
+    limit = context.context_len or math.inf
+    long = [entry for entry in entries if entry.input_len + entry.output_len > limit]
+    if not long:
+        return list(entries)
+    problem = f"{len(long)} of {len(entries)} rows do not fit the model's context of {limit} tokens"
+    if overflow == "error" or (overflow == "skip" and len(long) == len(entries)):
+        raise long[0].row.error(
+            name,
+            f"{problem}, this one first. Set dataset.overflow to skip or truncate, or lower "
+            "dataset.length_scale.",
+        )
+    if overflow == "skip":
+        context.note(f"{problem}, and were left out")
+        return [entry if entry.input_len + entry.output_len <= limit else None for entry in entries]
+    context.note(f"{problem}, and were cut")
+    return [_cut(entry, int(limit)) for entry in entries]
+
+
+def _cut(entry: Entry, limit: int) -> Entry:
+    """Keep the prompt's start, where its shared part is. An output gives way only past half the context."""
+    input_len = min(entry.input_len, max(limit - entry.output_len, limit // 2))
+    return replace(entry, input_len=input_len, output_len=min(entry.output_len, limit - input_len))
+
+
+def _is_hash(value: Any) -> bool:
+    """A float past 2**53 has lost digits, so two hashes might have become one."""
+    return type(value) in (int, str) or (type(value) is float and value.is_integer() and abs(value) < 2**53)
+
+
+def _key(hash_id: Any) -> int:
+    try:
+        number = int(hash_id)
+    except ValueError:
+        return key_of(hash_id)
+    return number % 2**64 if abs(number) < 2**64 else key_of(str(number))

@@ -1,0 +1,142 @@
+"""Recorded sessions of coding agents, as lengths, times and hashes of blocks."""
+
+import itertools
+import math
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
+from inferlab.plugins.datasets.cells import read_count, read_duration, read_id
+from inferlab.plugins.datasets.files import read_rows
+from inferlab.plugins.datasets.limits import Count, Factor, Shrinking
+from inferlab.plugins.datasets.made_up import TokenSource, key_of
+from inferlab.plugins.datasets.notes import RowNotes
+from inferlab.plugins.datasets.rows import Row, by_plain_name
+from inferlab.plugins.datasets.traces import FAILED, Entry, Overflow, fit, read_hashes, scaled, without
+
+SUFFIXES = (".json", ".jsonl", ".gz", ".parquet")
+USUAL_BLOCK_SIZE = 64
+
+Agent = list["Entry | Agent"]  # one within another is a subagent
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """One session, while it is read."""
+
+    row: Row
+    id: str | int
+    block_size: int
+    namespace: int  # keeps its hashes apart from those of other sessions
+    places: Iterator[int]
+
+
+@dataclass(frozen=True)
+class WekaDataset:
+    """Weka's traces of coding agents: a JSON file for each session, or a folder of them."""
+
+    path: InputFile | None = None
+    num_prompts: Count | None = None  # sessions; None: all
+    overflow: Overflow = "error"
+    output_len: Count | None = None  # replaces every request's
+    length_scale: Shrinking = 1.0
+    time_scale: Factor = 1.0
+
+    def __post_init__(self) -> None:
+        if not self.path:
+            raise ConfigError("dataset=weka needs a file or a folder: set dataset.path")
+
+    def requests(self, context: DatasetContext) -> list[Session]:
+        notes = RowNotes()
+        traces = itertools.islice(self._traces(), self.num_prompts)
+        agents = [(trace.block_size, self._agent(trace.row, trace, 0.0, notes)) for trace in traces]
+        entries = [entry for _, agent in agents for entry in _entries(agent)]
+        if not entries:
+            raise ConfigError(f"{self.path} holds no session with a request")
+        notes.tell(context)
+        fitted, source = iter(fit(entries, self.overflow, context, "in")), TokenSource.of(context)
+
+        def session(agent: Agent, chunk_len: float) -> Session:
+            turns: list[Request | Session] = []
+            for step in agent:
+                if isinstance(step, list):
+                    turns.append(session(step, chunk_len))
+                elif entry := next(fitted):
+                    turns.append(entry.request(source, chunk_len))
+            return Session(turns)
+
+        return [session(agent, block_size * self.length_scale) for block_size, agent in agents]
+
+    def _traces(self) -> Iterator[_Trace]:
+        path = Path(str(self.path)).expanduser()
+        files = sorted(f for f in path.iterdir() if f.suffix.lower() in SUFFIXES) if path.is_dir() else [path]
+        hint = "A Weka trace is a JSON object with a list of `requests`."
+        for place, row in enumerate(
+            row for file in files for row in read_rows(str(file), ["requests"], hint)
+        ):
+            block_size = USUAL_BLOCK_SIZE if row.get("block_size") is None else read_count(row, "block_size")
+            namespace = 0 if row.get("hash_id_scope") == "global" else key_of(f"session {place}")
+            id_ = read_id(row, "id")
+            yield _Trace(row, place if id_ is None else id_, block_size, namespace, itertools.count(1))
+
+    def _agent(self, parent: Row, trace: _Trace, start_s: float, notes: RowNotes) -> Agent:
+        """`start_s` is from its parent's last answer to its own start."""
+        given = parent.get("requests")
+        if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
+            raise parent.error("requests", "it must be a list of objects, as in Weka's traces")
+        agent: Agent = []
+        ended_s = None
+        for fields in given:
+            row = Row(
+                parent.path,
+                next(trace.places),
+                by_plain_name(fields),
+                None,
+                f"{trace.row.place}, request",
+                fields,
+            )
+            time_s = read_duration(row, "t") or 0.0
+            gap_s = start_s + time_s if ended_s is None else max(0.0, time_s - ended_s)
+            if row.get("type") == "subagent":
+                agent.append(self._agent(row, trace, gap_s, notes))
+                continue
+            think_s = read_duration(row, "think_time")
+            if entry := self._entry(row, trace, gap_s if think_s is None or ended_s is None else think_s):
+                agent.append(entry)
+            else:
+                notes.add(row, FAILED)
+            ended_s = time_s + (read_duration(row, "api_time") or 0.0)
+        return agent
+
+    def _entry(self, row: Row, trace: _Trace, delay_s: float) -> Entry | None:
+        input_len, output_len = (
+            read_count(row, "in", least=0),
+            self.output_len or read_count(row, "out", least=0),
+        )
+        if not (input_len and output_len):
+            return None
+        hashes = read_hashes(row, "hash_ids")
+        if len(hashes) > math.ceil(input_len / trace.block_size):
+            raise row.error(
+                "hash_ids", f"{len(hashes)} blocks of {trace.block_size} are more than its {input_len} tokens"
+            )
+        keys = array("Q", (each ^ trace.namespace for each in hashes))
+        keys.append(
+            key_of(f"{trace.namespace} {trace.id} {row.place}")
+        )  # the last block, if partial, has no hash
+        output_len = self.output_len or scaled(output_len, self.length_scale)
+        return Entry(
+            without(row, "hash_ids"),
+            scaled(input_len, self.length_scale),
+            output_len,
+            keys,
+            trace.id,
+            delay_s * self.time_scale,
+        )
+
+
+def _entries(agent: Agent) -> Iterator[Entry]:
+    for step in agent:
+        yield from _entries(step) if isinstance(step, list) else [step]

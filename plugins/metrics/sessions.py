@@ -1,0 +1,61 @@
+"""How sessions fared, and whether the prefix cache did what it could have."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+from typing import ClassVar
+
+from inferlab import Record, Run
+from inferlab.plugins.metrics.latency import ttft_s
+
+
+@dataclass(frozen=True)
+class Sessions:
+    """Sessions' lengths, first tokens by turn, and the cache's hits beside the ideal. Chosen by itself."""
+
+    headline: ClassVar[tuple[str, ...]] = (
+        *("first_turn_mean_ttft_ms", "later_turns_mean_ttft_ms"),
+        *("cache_hit_share", "ideal_cache_hit_share"),
+    )
+    better: ClassVar[dict[str, str]] = {"sessions_completed": "higher", "turns_not_sent": "lower"}
+
+    def measure(self, run: Run) -> dict[str, float]:
+        sessions: dict[int, list[Record]] = defaultdict(list)
+        for record in run.records:
+            sessions[record.request.session].append(record)
+        cut_short = {request.session for request in run.unsent}
+        lengths_s = [
+            max(record.finished_s for record in records) - min(record.sent_s for record in records)
+            for number, records in sessions.items()
+            if number not in cut_short and all(record.error is None for record in records)
+        ]
+        ttfts_ms = [(r.request.turn, 1000 * ttft) for r in run.completed if (ttft := ttft_s(r)) is not None]
+        samples = {
+            "mean_session_s": lengths_s,
+            "first_turn_mean_ttft_ms": [ms for turn, ms in ttfts_ms if not turn],
+            "later_turns_mean_ttft_ms": [ms for turn, ms in ttfts_ms if turn],
+        }
+        counts = {"sessions_completed": len(lengths_s), "turns_not_sent": len(run.unsent)}
+        return (
+            counts | {name: fmean(values) for name, values in samples.items() if values} | _cache_shares(run)
+        )
+
+
+def _cache_shares(run: Run) -> dict[str, float]:
+    records, shares = run.completed, {}
+    if not all(record.prompt_tokens for record in records):
+        return {}
+    prompt_tokens = sum(record.prompt_tokens or 0 for record in records)
+    # Some servers give no count where it is 0.
+    if any(record.cached_tokens is not None for record in records):
+        shares["cache_hit_share"] = sum(record.cached_tokens or 0 for record in records) / prompt_tokens
+    else:
+        run.note(
+            "the server does not say how many tokens it reused, so there is no cache_hit_share. Try "
+            "+metric=server"
+        )
+    if all(record.ideal_cached_tokens is not None for record in records):
+        shares["ideal_cache_hit_share"] = sum(r.ideal_cached_tokens or 0 for r in records) / prompt_tokens
+    else:
+        run.note("the tokens of some prompts are not known, so there is no ideal_cache_hit_share")
+    return shares

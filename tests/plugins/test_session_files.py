@@ -1,0 +1,182 @@
+"""Conversations and agents' traces, read as sessions."""
+
+import json
+
+import pytest
+
+from inferlab import ConfigError, DatasetContext, Session, Tokenizer
+from inferlab.plugins import PromptsDataset, TimedTraceDataset, WekaDataset
+from support.measuring import reasons, run
+from support.models import SHARED_DATA
+from support.scripted_server import ScriptedServer
+
+CALL = {"id": "t1", "type": "function", "function": {"name": "tide", "arguments": "{}"}}
+
+
+@pytest.fixture
+def told():
+    return []
+
+
+@pytest.fixture
+def context(tiny_model, told):
+    return DatasetContext(0, Tokenizer(tiny_model), note=told.append)
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def write(*rows):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return str(tmp_path / "rows.jsonl")
+
+    return write
+
+
+def chat(*contents):
+    """Each role by its content's first letter."""
+    roles = {"s": "system", "q": "user", "a": "assistant", "t": "tool"}
+    return [{"role": roles[content[0]], "content": content} for content in contents]
+
+
+def turns(session):
+    """What each turn says, and whether that continues the last."""
+    return [(" ".join(str(m["content"]) for m in r.prompt.messages), r.continues) for r in session.requests()]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        ({"turns": ["q1", "q2"]}, {}, [("q1", False), ("q2", True)]),
+        ({"turns": ["q1", "q2"]}, {"system": "s"}, [("s q1", False), ("q2", True)]),
+        ({"messages": chat("s1", "q1", "a1", "q2", "a2")}, {"system": "s"}, [("s1 q1", False), ("q2", True)]),
+        ({"messages": chat("q1", "a1", "q2")}, {"history": "recorded"}, [("q1", False), ("q1 a1 q2", False)]),
+        ({"messages": chat("a0", "q1", "q2", "a1", "a2", "q3")}, {}, [("a0 q1 q2", False), ("q3", True)]),
+        (
+            {"messages": [*chat("q1"), {"role": "assistant", "tool_calls": [CALL]}, *chat("t1", "a1", "q2")]},
+            {},
+            [("q1", False), ("q1 None t1", False), ("q1 None t1 a1 q2", False)],
+        ),
+    ],
+)
+def test_a_row_has_a_turn_wherever_the_assistant_speaks_or_is_asked_to(
+    jsonl, context, row, options, expected
+):
+    (session,) = PromptsDataset(jsonl(row), sessions=True, **options).requests(context)
+    assert turns(session) == expected
+
+
+def test_turns_keep_their_own_answers_and_lengths(jsonl, context):
+    path = jsonl({"id": "x", "messages": chat("q1", "a b c", "q2", "a")})
+    (session,) = PromptsDataset(path, sessions=True, output_len="recorded").requests(context)
+    assert [(r.id, r.reference, r.output_len) for r in session.turns] == [("x", "a b c", 3), ("x", "a", 1)]
+
+
+def test_without_recorded_answers_the_history_is_live_with_a_note(jsonl, context, told):
+    (session,) = PromptsDataset(jsonl({"turns": ["q1", "q2"]}), sessions=True, history="recorded").requests(
+        context
+    )
+    assert (turns(session)[1], "no answers are recorded" in told[0]) == (("q2", True), True)
+
+
+def test_rows_with_one_session_id_are_one_session(jsonl, context):
+    rows = [
+        {"session_id": "a", "text": "q1"},
+        {"session_id": "b", "messages": chat("q3")},
+        {"session_id": "a", "text": "q2", "delay": 250, "output_length": 5},
+        {"session_id": "b", "messages": chat("q3", "a3", "q4"), "delay": 100},
+    ]
+    one, other = PromptsDataset(jsonl(*rows), sessions=True, system="s").requests(context)
+    assert (turns(one), turns(other)) == (
+        [("s q1", False), ("q2", True)],
+        [("s q3", False), ("s q3 a3 q4", False)],
+    )
+    assert [(r.delay_s, r.output_len) for r in (one.turns[1], other.turns[1])] == [(0.25, 5), (0.1, 128)]
+
+
+def test_a_conversation_with_no_question_is_left_out_with_its_line(jsonl, context, told):
+    rows = [{"messages": chat("q", "a")}, {"messages": chat("s", "a")}, {"messages": []}]
+    assert len(PromptsDataset(jsonl(*rows), sessions=True).requests(context)) == 1
+    assert told == ["2 rows, from line 2 on: left out, as the conversation has no question"]
+
+
+def lengths(**fields):
+    return {"input_length": 20, "output_length": 2, **fields}
+
+
+@pytest.mark.parametrize(
+    ("dataset", "row", "message"),
+    [
+        (PromptsDataset, {"turns": [{"text": "q"}, {"text": "q", "delay": -5}]}, "field 'delay': .*not -5"),
+        (PromptsDataset, {"text": "q", "session_id": [1]}, "field 'session_id': .*not \\[1\\]"),
+        (TimedTraceDataset, lengths(session_id="a", delay=-5), "field 'delay': .*not -5"),
+        (TimedTraceDataset, lengths(session_id=[1]), "field 'session_id'"),
+        (WekaDataset, {"requests": [{"in": 5, "out": 1, "think_time": -1}]}, "request 1, field 'think_time'"),
+        (WekaDataset, {"requests": [{"in": 5, "out": 1, "hash_ids": [1, 2]}]}, "request 1, field 'hash_ids'"),
+        (WekaDataset, {"id": "a"}, "field 'requests'"),
+    ],
+)
+def test_bad_sessions_are_refused_with_their_place(jsonl, context, dataset, row, message):
+    with pytest.raises(ConfigError, match=f"rows.jsonl, line 1, {message}"):
+        dataset(jsonl(row), **{"sessions": True} if dataset is PromptsDataset else {}).requests(context)
+
+
+def test_aiperfs_later_rows_add_to_the_history_after_their_delay(jsonl, tiny_model):
+    rows = [
+        lengths(session_id="a", timestamp=0),
+        lengths(session_id="b", timestamp=500),
+        lengths(session_id="a", delay=2000),
+    ]
+    with ScriptedServer(0.09, 0.01, virtual_time=True) as server:
+        measured = run(server, TimedTraceDataset(jsonl(*rows)), tokenizer=tiny_model)
+    found = [(r.request.id, r.prompt_tokens, pytest.approx(r.sent_s, abs=1e-6)) for r in measured.records]
+    assert found == [("a", 20, 0), ("a", 42, 2.1), ("b", 20, 0.5)]
+
+
+def test_a_logs_rows_keep_their_lengths_and_times_but_wait_for_their_session(jsonl, tiny_model):
+    rows = [lengths(session_id=1, timestamp=time) for time in (0, 50, 1000)]
+    with ScriptedServer(0.09, 0.01, virtual_time=True) as server:
+        measured = run(server, TimedTraceDataset(jsonl(*rows)), tokenizer=tiny_model)
+    assert [record.prompt_tokens for record in measured.records] == [20] * 3
+    assert [record.sent_s for record in measured.records] == pytest.approx([0, 0.1, 1], abs=1e-6)
+
+
+def test_rows_whose_hashes_repeat_the_last_are_whole(jsonl, context):
+    rows = [lengths(session_id=1, hash_ids=[4]), lengths(session_id=1, hash_ids=[4], delay=1)]
+    (session,) = TimedTraceDataset(jsonl(*rows)).requests(context)
+    assert [request.continues for request in session.turns] == [False, False]
+
+
+def agent_request(t, tokens, hashes, **fields):
+    return {"t": t, "type": "n", "in": tokens, "out": 4, "hash_ids": hashes, "api_time": 2, **fields}
+
+
+def test_a_weka_trace_has_its_own_hashes_and_subagents_timed_from_their_start(jsonl, context):
+    subagent = {
+        "t": 7,
+        "type": "subagent",
+        "requests": [agent_request(1, 16, [9]), agent_request(9, 16, [9])],
+    }
+    requests = [agent_request(0, 20, [1]), subagent, agent_request(30, 40, [1, 2], think_time=20)]
+    path = jsonl(*[{"block_size": 16, "hash_id_scope": "local", "requests": requests}] * 2)
+    one, other = WekaDataset(path, time_scale=0.5).requests(context)
+    assert [type(turn) is Session for turn in one.turns] == [False, True, False]
+    assert [(len(r.prompt), r.delay_s) for r in one.requests()] == [(20, 0), (16, 3), (16, 3), (40, 10)]
+    first, last, others = one.turns[0].prompt, one.turns[2].prompt, other.turns[0].prompt
+    assert (first[:16] == last[:16], first[16:20] == last[16:20], first[:16] == others[:16]) == (
+        True,
+        False,
+        False,
+    )
+
+
+@pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the public traces are not here")
+def test_the_public_sessions_give_their_published_totals(context, tiny_model):
+    with ScriptedServer() as server:
+        dataset = WekaDataset(str(SHARED_DATA / "weka"), time_scale=0, output_len=1)
+        measured = run(server, dataset, tokenizer=tiny_model)
+    totals = [measured.metrics[name] for name in ("completed", "total_input_tokens", "sessions_completed")]
+    assert (totals, reasons(measured)) == ([60, 2_618_513, 5], set())
+    sessions = WekaDataset(str(SHARED_DATA / "weka")).requests(context)
+    assert sum(request.output_len for session in sessions for request in session.requests()) == 23_846
+    sessions = PromptsDataset(str(SHARED_DATA / "mt_bench_questions.jsonl"), sessions=True).requests(context)
+    assert [len(session.turns) for session in sessions] == [2] * 80
