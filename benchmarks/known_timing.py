@@ -1,4 +1,4 @@
-"""A completions server with known timing that costs next to nothing, to measure clients against.
+"""A completions and chat server with known timing that costs next to nothing, to measure clients against.
 
     python benchmarks/known_timing.py PORT FIRST_TOKEN_MS GAP_MS
 
@@ -29,7 +29,13 @@ def event(**fields: object) -> bytes:
     return chunk(b"data: %s\n\n" % json.dumps(payload).encode())
 
 
-TOKEN = event(choices=[{"index": 0, "text": " a", "finish_reason": None}])
+def tokens_event(is_chat: bool, count: int, finish_reason: str | None) -> bytes:
+    content = {"delta": {"content": " a" * count}} if is_chat else {"text": " a" * count}
+    kind = "chat.completion.chunk" if is_chat else "text_completion"
+    return event(object=kind, choices=[{"index": 0, **content, "finish_reason": finish_reason}])
+
+
+TOKEN_OF = {is_chat: tokens_event(is_chat, 1, None) for is_chat in (False, True)}
 END = chunk(b"data: [DONE]\n\n") + chunk(b"")
 
 
@@ -50,25 +56,30 @@ class Connection(asyncio.Protocol):
         if len(self.buffer) < head_end + 4 + (int(length[1]) if length else 0):
             return
         request, self.buffer = self.buffer, bytearray()
-        if request.startswith(b"POST /v1/completions"):
-            self.begin(bytes(request[head_end:]))
+        if request.startswith((b"POST /v1/completions", b"POST /v1/chat")):
+            self.begin(bytes(request[head_end:]), is_chat=request.startswith(b"POST /v1/chat"))
         else:
             status = (
                 b"200 OK" if request.startswith((b"GET /v1/models", b"GET /health")) else b"404 Not Found"
             )
             self.transport.write(b"HTTP/1.1 %s\r\nContent-Length: 2\r\n\r\n{}" % status)
 
-    def begin(self, body: bytes) -> None:
+    def begin(self, body: bytes, is_chat: bool) -> None:
         self.due = time.perf_counter() + self.first_token_s
         usage = {}
         if ids := IDS.search(body):  # counted without being parsed
             end = body.index(b"]", ids.end())
             usage["prompt_tokens"] = body.count(b",", ids.end(), end) + 1
             body = body[: ids.end()] + body[end:]
-        usage["completion_tokens"] = tokens = json.loads(body)["max_tokens"]
+        fields = json.loads(body)
+        usage["completion_tokens"] = tokens = fields.get("max_tokens") or fields["max_completion_tokens"]
         self.left = tokens if self.gap_s else 1
-        last = {"index": 0, "text": " a" * (1 if self.gap_s else tokens), "finish_reason": "length"}
-        self.ending = event(choices=[last]) + event(choices=[], usage=usage) + END
+        self.token = TOKEN_OF[is_chat]
+        self.ending = (
+            tokens_event(is_chat, 1 if self.gap_s else tokens, "length")
+            + event(choices=[], usage=usage)
+            + END
+        )
         self.transport.write(STREAM_HEAD)
         self.call_later(self.due - time.perf_counter(), self.send_token)
 
@@ -76,7 +87,7 @@ class Connection(asyncio.Protocol):
         if self.transport.is_closing():
             return
         self.left -= 1
-        self.transport.write(TOKEN if self.left else self.ending)
+        self.transport.write(self.token if self.left else self.ending)
         if self.left:
             self.due += self.gap_s
             self.call_later(self.due - time.perf_counter(), self.send_token)

@@ -9,7 +9,7 @@ Secret = Annotated[str, "secret"]  # it is stored nowhere, and a new one is no r
 
 
 @cache
-def declared(cls: type, kind: Any) -> list[str]:
+def declared(cls: Any, kind: Any) -> list[str]:
     """The options whose type holds `kind`, as `InputFile | None` does."""
 
     def holds(annotation: Any) -> bool:

@@ -1,5 +1,6 @@
 """The `request.` and `load.` keys of the config."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Annotated, Any, Literal
@@ -11,7 +12,7 @@ from inferlab.contracts.errors import ConfigError, what_is_wanted
 Width = Annotated[int, Field(ge=1, le=1024)]
 Positive = Annotated[FiniteFloat, Field(gt=0)]
 NonNegative = Annotated[FiniteFloat, Field(ge=0)]
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from inferlab.contracts.declarations import Secret, declared
 from inferlab.contracts.engines import DEFAULT_MODEL, Launch
@@ -33,9 +34,11 @@ class Point:
     @property
     def secret_keys(self) -> list[str]:
         """The options that its plugins declare as secrets."""
-        plugins: dict[str, object] = {"dataset": self.dataset, "client": self.client, "engine": self.engine}
+        plugins: dict[str, Any] = {"dataset": self.dataset, "client": self.client, "engine": self.engine}
         plugins |= {f"metric.{name}": metric for name, metric in self.metrics.items()}
-        return [f"{group}.{name}" for group, each in plugins.items() for name in declared(type(each), Secret)]
+        return [
+            f"{group}.{name}" for group, each in plugins.items() for name in declared(each.__class__, Secret)
+        ]
 
     def metrics_for(self, *, sessions: bool) -> Mapping[str, Metric]:
         if sessions and self.sessions_metric and "sessions" not in self.metrics:

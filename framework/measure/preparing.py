@@ -68,9 +68,12 @@ class Preparer:
             if options.truncation_strategy == "turns" or options.truncate_prompt_tokens == -1:
                 return Expected(fingerprint)  # where the cut falls is the server's choice
             meant, ids = min(meant, keep), ids[:keep] if options.truncation_side == "right" else ids[-keep:]
-        is_rewritten = before is not None and before.checksum not in (None, zlib.crc32(ids[: before.tokens]))
+        is_rewritten = before is not None and before.checksum not in (
+            None,
+            zlib.crc32(ids[: before.tokens].data),
+        )
         return Expected(
-            fingerprint, meant, hash_blocks(ids), is_estimate, zlib.crc32(ids), None, is_rewritten
+            fingerprint, meant, hash_blocks(ids), is_estimate, zlib.crc32(ids.data), None, is_rewritten
         )
 
     def excess(self, request: Request, template_tokens: int) -> int | None:

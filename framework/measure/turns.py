@@ -86,7 +86,7 @@ class Turn:
         if self._previous is None or last is None:
             # Thousands of long prompts would hold gigabytes until the load's end.
             request, self.request = self.request, replace(self.request, prompt="", parts=())
-            return request if last is None or self._fits(self.expected and self.expected.tokens) else None
+            return request if last is None or self._fits(self.summary().tokens) else None
         answer = self._as_prompt(last.choices[0] if last.choices else Choice())
         self._history += [answer, self.request.prompt]
         request = self._whole()

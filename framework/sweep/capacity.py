@@ -25,7 +25,7 @@ def search_capacity(options: CapacityOptions, overrides: Sequence[str], measure:
         else (options.min_concurrency - 0.5, options.max_concurrency + 0.5)
     )
     best = objection = None
-    while best is objection is None or not _is_narrow(low, high, options):
+    while not (best or objection) or not _is_narrow(low, high, options):
         middle = math.sqrt(low * high)
         load = float(f"{middle:.4g}") if over == "rate" else max(math.floor(low) + 1, math.floor(middle))
         (point,) = measure([[*overrides, f"{key}={load}"]])

@@ -52,7 +52,7 @@ def dataset_digest(point: Point, config: dict[str, Any]) -> str:
     )
     values = getattr(dataset, "__dict__", None) or {f.name: getattr(dataset, f.name) for f in fields(dataset)}
     for name, value in values.items():
-        is_declared = name in declared(type(dataset), InputFile)
+        is_declared = name in declared(dataset.__class__, InputFile)
         if isinstance(value, str | Path) and (is_declared or name.endswith("path")):
             if (path := Path(value).expanduser()).is_file():
                 value = _contents(path)
@@ -69,7 +69,7 @@ def _settings(point: Point, config: dict[str, Any]) -> dict[str, Any]:
     for plugins, defaults in LATER_KEYS.items():
         for key, default in defaults.items():
             has_gained_it = not plugins or settings[key.partition(".")[0] + ".plugin"] in plugins
-            if has_gained_it and settings[key] == default:
+            if has_gained_it and key in settings and settings[key] == default:
                 del settings[key]
     return settings
 
