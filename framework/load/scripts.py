@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from inferlab.load.plan import PlannedSession, Script
 
 BATCH_SIZE = 250_000
-BATCHES_AHEAD = 4
+BATCHES_AHEAD = 32  # writing text during the load takes the GIL from it, so only a very long load should
 
 
 class Scripts:

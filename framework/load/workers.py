@@ -182,9 +182,11 @@ async def _generate(share: Plan, handle: Handle, pipe: Connection, shared: Semap
         await scripts.get_ready()
         async with share.client.connect(handle, _connections(share)) as send:
             pipe.send(None)
+            gc.freeze()
             generator = LoadGenerator(share, slots, send, start=await asyncio.to_thread(pipe.recv))
             load = asyncio.create_task(generator.run(scripts.in_order()))
             while not (await asyncio.wait([load], timeout=REPORT_EVERY_S))[0]:
+                gc.freeze()  # or a collection would go through every record so far, and stall the loop
                 if pipe.poll():  # only its closing can make it readable
                     load.cancel()
                 else:

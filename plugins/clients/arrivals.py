@@ -1,12 +1,15 @@
 """Reads a response's body, and notes when each part of it arrived."""
 
 import asyncio
+import re
 import time
 from dataclasses import dataclass
 
 import aiohttp
 
 from inferlab.plugins.clients.answers import TimedBody
+
+CHUNK_HEAD = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n")
 
 
 class EndlessAnswer(Exception):
@@ -22,34 +25,40 @@ class Bound:
 
 
 async def read_timed(response: aiohttp.ClientResponse, bound: Bound) -> TimedBody:
-    """The session's read buffer must hold the whole body, as nothing takes from it until the end."""
-    content = response.content
-    sizes, times_s = [content.total_bytes], [time.perf_counter()]
+    content, came_s = response.content, time.perf_counter()
+    body = bytearray(content.read_nowait())
+    sizes, times_s = [len(body)], [came_s]
     transport = response.connection.transport if response.connection else None
-    if transport is not None and not content.is_eof() and content.exception() is None:
-        tap = _Tap(transport, content, sizes, times_s, bound)
+    if transport is not None and not content.is_eof():
+        tap = _Tap(transport, content, body, sizes, times_s, bound)
         content.on_eof(tap.remove)  # before the connection serves another request
         await content.wait_eof()
-    data = await content.read()
-    return TimedBody(response.content_type, data, [*sizes, len(data)], [*times_s, time.perf_counter()])
+    body += await content.read()
+    return TimedBody(response.content_type, bytes(body), [*sizes, len(body)], [*times_s, time.perf_counter()])
 
 
 class _Tap(asyncio.Protocol):
-    """Stands between the socket and aiohttp. Waking a task for every token would double the cost of each."""
+    """Stands between the socket and aiohttp. Waking a task for every token would double the cost of each.
+
+    Whole chunks of a chunked body do not even go through aiohttp, which saves another tenth. It still gets
+    the first, the last, and any that is split over reads.
+    """
 
     def __init__(
         self,
         transport: asyncio.Transport,
         content: aiohttp.StreamReader,
+        body: bytearray,
         sizes: list[int],
         times_s: list[float],
         bound: Bound,
     ) -> None:
         protocol = transport.get_protocol()
         assert isinstance(protocol, asyncio.Protocol)
-        self._transport, self._protocol = transport, protocol
-        self._content, self._sizes, self._times_s = content, sizes, times_s
+        self._transport, self._protocol, self._content = transport, protocol, content
+        self._body, self._sizes, self._times_s = body, sizes, times_s
         self._most_reads, self._most_size = bound.reads, bound.size
+        self._is_between_chunks = False
         transport.set_protocol(self)
 
     def remove(self) -> None:
@@ -58,11 +67,23 @@ class _Tap(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._times_s.append(time.perf_counter())
-        self._protocol.data_received(data)
-        self._sizes.append(size := self._content.total_bytes)
+        payload, rest = _whole_chunks(data)
+        if not self._is_between_chunks:
+            parsed = self._through_aiohttp(data)
+            self._is_between_chunks = not rest and parsed == payload  # it read them as whole chunks too
+            payload = parsed
+        elif rest:
+            self._is_between_chunks = False
+            payload += self._through_aiohttp(rest)
+        self._body += payload
+        self._sizes.append(size := len(self._body))
         if (size > self._most_size or len(self._sizes) > self._most_reads) and not self._content.is_eof():
             self._content.set_exception(EndlessAnswer(f"{size:,} bytes in {len(self._sizes):,} reads"))
             self._transport.abort()
+
+    def _through_aiohttp(self, data: bytes) -> bytes:
+        self._protocol.data_received(data)
+        return b"" if self._content.exception() else self._content.read_nowait()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._protocol.connection_lost(error)
@@ -71,3 +92,14 @@ class _Tap(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._protocol.resume_writing()
+
+
+def _whole_chunks(data: bytes) -> tuple[bytes, bytes]:
+    """What the chunks at the start of `data` hold, and the rest: from one that is cut short or the last."""
+    payload, start = b"", 0
+    while head := CHUNK_HEAD.match(data, start):
+        end = head.end() + int(head[1], 16)
+        if data[end : end + 2] != b"\r\n":
+            break
+        payload, start = payload + data[head.end() : end], end + 2
+    return payload, data[start:]

@@ -5,11 +5,14 @@ Times are checked only from below, or against pauses far longer than any delay o
 
 import asyncio
 import json
+import random
+import re
 import resource
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import pytest
@@ -283,3 +286,30 @@ def test_a_server_that_never_answers_times_out_and_ends_the_load():
         measured = run(server, Ids(1000), concurrency=1, timeout_s=0.1)
     assert "load.timeout_s=0.1" in measured.failure
     assert len(measured.records) < 10
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_chunked_body_is_the_same_wherever_its_reads_are_cut(seed):
+    draw = random.Random(seed)
+    # Some lines of the stream look like chunks themselves, and some chunks have an extension.
+    lines = [line for n in range(12) for line in (text(f" {n}"), b"1\r\nx\r\n", b"\n")]
+    chunks = [
+        b"%x%s\r\n%s\r\n" % (len(line), b";a" * (draw.random() < 0.1), line) for line in (*lines, ending(12))
+    ]
+    wire = b"".join(chunks) + b"0\r\n\r\n"
+    likely = [
+        *accumulate(map(len, chunks)),
+        *(place for m in re.finditer(b"1\r\nx\r\n", wire) for place in m.span()),
+    ]
+    cuts = sorted({0, len(wire), *draw.sample(likely, 40), *draw.sample(range(len(wire)), 6)})
+
+    async def script(request, body):
+        await stream(request)
+        for start, end in pairwise(cuts):
+            await asyncio.sleep(0.01)
+            request.transport.write(wire[start:end])
+        await asyncio.sleep(3600)
+
+    with ScriptedServer(script=script, virtual_time=True) as server:
+        measured = run(server, Ids(output_len=12))
+    assert output(measured)[0] == "".join(f" {n}" for n in range(12))

@@ -39,7 +39,7 @@ def check_streams(records: list[Record], found: Callable[[Finding], None]) -> li
             "buffered",
             f"{len(at_once)} of {len(several)} streams came in one piece, so {whose} "
             f"{'ttft, itl and tpot' if long else 'itl and tpot'} are left out. If a proxy stands before the "
-            "server, turn off its buffering",
+            "server, turn off its buffering. A client that lags reads streams like this too",
         )
     )
 
