@@ -12,7 +12,7 @@ from inferlab.load.plan import Outcome, Plan, Script, Turn
 from inferlab.load.sender import Answer, Sender
 from inferlab.load.slots import Slots
 
-STARTS_PER_TURN = 8  # in a burst, answers are read between this many
+STARTS_PER_TURN = 16  # in a burst, answers are read between this many
 PULSE_S = 0.01
 
 
@@ -50,7 +50,9 @@ class LoadGenerator:
             if due_s >= self._end_s:
                 return
             await self._wait_until(due_s)
-            if await self._slots.take() or not times_s:
+            if (freed := await self._slots.take()) is not None:
+                unblocked_s = freed - self._start
+            elif not times_s:
                 unblocked_s = self._now_s()
             if unblocked_s >= self._end_s:
                 self._slots.give_back()

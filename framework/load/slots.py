@@ -1,6 +1,8 @@
 """Caps the sessions under way, also where several workers send them."""
 
 import asyncio
+import time
+from collections import deque
 from contextlib import suppress
 from multiprocessing.synchronize import Semaphore
 
@@ -15,36 +17,33 @@ class Slots:
     """
 
     def __init__(self, own: int, shared: Semaphore | None = None) -> None:
-        self._free, self._shared = own, shared
+        self._free: deque[float | None] = deque([None] * own)  # since when, if it has been in use
+        self._shared = shared
         self._keeps = own > 0
         self._freed = asyncio.Event()
 
-    async def take(self) -> bool:
-        """Wait for a slot, and say whether there was none at once."""
+    async def take(self) -> float | None:
+        """Wait for a slot, and say when it came free. None if it may have been free all along."""
         waited = False
-        while not self._take_now():
+        while not self._free:
+            if self._shared is not None and self._shared.acquire(block=False):
+                return time.perf_counter() if waited else None
             waited = True
             self._freed.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(LOOK_EVERY_S if self._shared else None):
                     await self._freed.wait()
-        return waited
+        return self._free.popleft()
 
     def give_back(self) -> None:
         if self._shared and not self._keeps:
             self._shared.release()
         else:
-            self._free += 1
+            self._free.append(time.perf_counter())
         self._freed.set()
 
     def leave_to_others(self) -> None:
         """This worker will take no more."""
-        free, self._free, self._keeps = self._free, 0, False
-        for _ in range(free):
+        free, self._free, self._keeps = self._free, deque(), False
+        for _ in free:
             self.give_back()
-
-    def _take_now(self) -> bool:
-        if self._free:
-            self._free -= 1
-            return True
-        return self._shared is not None and self._shared.acquire(block=False)

@@ -177,7 +177,7 @@ async def _generate(share: Plan, handle: Handle, pipe: Connection, shared: Semap
     if share.cap is None:
         slots = Slots(len(share.sessions))
     else:
-        slots = Slots(0 if shared and share.due_s else share.cap, shared)
+        slots = Slots(0 if shared and share.due_s else min(share.cap, len(share.sessions)), shared)
     with closing(Scripts(share.sessions)) as scripts:
         await scripts.get_ready()
         async with share.client.connect(handle, _connections(share)) as send:

@@ -2,12 +2,14 @@ import asyncio
 import multiprocessing
 import resource
 import threading
+import time
+from contextlib import asynccontextmanager
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from inferlab import ConfigError, Handle, RequestOptions
+from inferlab import ConfigError, Handle, Record, RequestOptions
 from inferlab.contracts.options import LoadOptions
 from inferlab.measure.measurement import check, measure
 from inferlab.measure.planning import build_workload
@@ -61,6 +63,25 @@ def test_concurrency_is_capped_and_every_request_is_sent_once(workers):
     assert sorted(body["prompt"][0] for body in server.bodies) == list(range(11))
     assert [record.index for record in measured.records] == list(range(11))
     assert not multiprocessing.active_children()
+
+
+class StallsAfterEachAnswer:
+    @asynccontextmanager
+    async def connect(self, handle, connections):
+        async def send(request):
+            await asyncio.sleep(0)
+            asyncio.get_running_loop().call_soon(time.sleep, 0.2)
+            now = time.perf_counter()
+            return Record(now, now, prompt_tokens=8, output_tokens=3)
+
+        yield send
+
+
+def test_a_slot_that_the_client_left_empty_is_its_lag():
+    with ScriptedServer() as server:
+        measured = run(server, Ids(3), StallsAfterEachAnswer(), concurrency=1)
+    assert all(record.sent_s - record.scheduled_s >= 0.2 for record in measured.records[1:])
+    assert any("requests were sent" in reason.message for reason in measured.verdict.reasons)
 
 
 def test_workers_share_one_schedule(tiny_model):
