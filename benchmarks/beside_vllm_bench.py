@@ -37,7 +37,7 @@ def main(folder: Path) -> None:
         for _ in range(ROUNDS):
             report("inferlab", measure(point, handle).metrics)
             assert handle.reset_cache and handle.reset_cache()
-            report("vllm bench serve", vllm_bench(str(handle.url), DATASET, CONCURRENCY, folder))
+            report("vllm bench serve", vllm_bench("vllm", str(handle.url), DATASET, CONCURRENCY, folder))
 
 
 def report(client: str, metrics: dict[str, float]) -> None:
