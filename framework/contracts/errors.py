@@ -24,4 +24,4 @@ def describe(error: Exception) -> str:
 def what_is_wanted(key: str, errors: Iterable[Mapping[str, Any]]) -> str:
     """From pydantic's errors on one value: a union gives one for each of its types."""
     wanted = (error["msg"].removeprefix("Input should be ").partition(", unable")[0] for error in errors)
-    return f"{key} must be {' or '.join(dict.fromkeys(wanted))}"
+    return f"{key} must be {' or '.join(dict.fromkeys(wanted))}".replace("a valid tuple", "a list")

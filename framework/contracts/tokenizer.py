@@ -54,7 +54,7 @@ class Tokenizer:
                 chat_template=self._chat_template,
                 **{"add_generation_prompt": True, **self._named_tokens, **template_options},
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:  # the second, if it adds a list of parts to a text
             raise ConfigError(f"the chat template of '{self.name}' refuses a prompt: {error}") from error
         return self._encode_rendered(rendered[0][0])
 

@@ -31,6 +31,8 @@ def kept_history(expected: Expected, records: Mapping[int, Record]) -> int:
     if expected.follows is None or expected.is_rewritten:
         return 0
     before = records[expected.follows]
+    if expected.tokens is None and before.request.options.truncate_prompt_tokens:
+        return 0  # a cut may have moved all of it
     has_reasoned = before.reasoning_tokens or any(c.reasoning or c.answer != c.text for c in before.choices)
     # Reasoning is not sent back, so what followed it has moved. An answer's last token was never read.
     tokens = (before.prompt_tokens or 0) + (0 if has_reasoned else max(0, before.answer_tokens - 1))

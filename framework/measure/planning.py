@@ -43,6 +43,11 @@ class Workload:
         return len(self.requests) > len(self.sessions)
 
     @property
+    def unit(self) -> str:
+        """What the load's rate and concurrency count."""
+        return "sessions" if self.has_turns else "requests"
+
+    @property
     def options(self) -> RequestOptions:
         return self.requests[0].options
 
@@ -118,6 +123,8 @@ def _build(point: Point, handle: Handle | None, context: DatasetContext) -> Work
         options = replace(options, ignore_eos=preparer.generates and _first(sessions[0]).prefers_ignore_eos)
 
     load = _decide(point.load, sessions)
+    if load.think_time_s and all(len(session.turns) == 1 for session in sessions):
+        context.note("load.think_time_s had no effect, as no session has a second turn")
     if load.self_timed:
         sessions.sort(key=lambda session: _first(session).arrival_s or 0.0)
     think_times_s = _think_times_s(load, point.seed)

@@ -50,7 +50,7 @@ class ScriptedSession:
             if last and step.continues:
                 turn.follow(last)
             else:
-                turn.expected = self.preparer.expect(turn.request)
+                turn.count()
             script.append(last := turn)
         return script
 
@@ -82,11 +82,21 @@ class Turn:
             previous._history_len + 2,
         )
 
+    def count(self) -> None:
+        """Of a prompt that is whole already. A first turn that cannot be counted is bad input."""
+        try:
+            self.expected = (
+                self._expect(self.request) if self.request.turn else self.preparer.expect(self.request)
+            )
+        except ConfigError as error:
+            raise ConfigError(f"the row with id {self.request.id}: {error}") from error
+
     async def request_after(self, last: Record | None) -> Request | None:
         if self._previous is None or last is None:
             # Thousands of long prompts would hold gigabytes until the load's end.
             request, self.request = self.request, replace(self.request, prompt="", parts=())
-            return request if last is None or self._fits(self.summary().tokens) else None
+            tokens = self.expected.tokens if self.expected else None
+            return request if last is None or self._fits(tokens) else None
         answer = self._as_prompt(last.choices[0] if last.choices else Choice())
         self._history += [answer, self.request.prompt]
         request = self._whole()
@@ -94,14 +104,19 @@ class Turn:
 
     def summary(self) -> Expected:
         if self._previous is not None:
-            # A text that grows can be counted only by encoding all of it again.
             request = self._whole()
-            counted = self.preparer.expect(
-                request, self._previous.expected, count=_form(request.prompt) is not str
-            )
+            # A text that grows can be counted only by encoding all of it again.
+            counted = self._expect(request, self._previous.expected, count=_form(request.prompt) is not str)
             self.expected = replace(counted, follows=self._previous.index)
         assert self.expected is not None
         return self.expected
+
+    def _expect(self, request: Request, before: Expected | None = None, *, count: bool = True) -> Expected:
+        """If the template refuses a later turn, the server decides, and fails that session alone."""
+        try:
+            return self.preparer.expect(request, before, count=count)
+        except ConfigError:
+            return self.preparer.expect(request, count=False)
 
     def _as_prompt(self, choice: Choice) -> Prompt:
         form, tokenizer = _form(self.request.prompt), self.preparer.tokenizer
@@ -134,7 +149,7 @@ class Turn:
         most_added = len(ascii(self._history[-2:])) + BETWEEN_MESSAGES  # a token is at least a byte
         if self._fits(last.prompt_tokens + most_added if last.prompt_tokens else len(ascii(whole.prompt))):
             return True
-        counted = await asyncio.to_thread(self.preparer.expect, whole)
+        counted = await asyncio.to_thread(self._expect, whole)
         return self._fits(counted.tokens or (last.prompt_tokens or 0) + last.answer_tokens)
 
     def _fits(self, prompt_tokens: int | None) -> bool:

@@ -25,6 +25,7 @@ def search_capacity(options: CapacityOptions, overrides: Sequence[str], measure:
         else (options.min_concurrency - 0.5, options.max_concurrency + 0.5)
     )
     best = objection = None
+    is_untested = False  # whether the lowest load that did not pass only failed to be reached
     while not (best or objection) or not _is_narrow(low, high, options):
         middle = math.sqrt(low * high)
         load = float(f"{middle:.4g}") if over == "rate" else max(math.floor(low) + 1, math.floor(middle))
@@ -33,12 +34,14 @@ def search_capacity(options: CapacityOptions, overrides: Sequence[str], measure:
         subject = f"Capacity with {others}" if others else "Capacity"
         if not point.results and not best and not objection:
             return f"{subject}: unknown, as the first point failed."
-        if reason := _objection(point, options):
-            high, objection = load, reason
+        fault = _objection(point, options)
+        if reason := fault or _unreached(point, options):
+            high, objection, is_untested = load, reason, not fault
         else:
             low, best = load, point
-    has_sessions = (best or point).mean("sessions_completed") is not None
-    unit = "users" if over == "concurrency" else "sessions/s" if has_sessions else "requests/s"
+    unit = "users" if over == "concurrency" else _rate_unit(best or point)
+    if best is None and is_untested:
+        return f"{subject}: unknown. At {high:g} {unit}, {objection}."
     if best is None:
         return f"{subject}: below {high:g} {unit}, where {objection}." + f" Lower capacity.min_{over}." * (
             high != 1
@@ -49,7 +52,7 @@ def search_capacity(options: CapacityOptions, overrides: Sequence[str], measure:
     )
     if objection is None:
         return f"{subject}: at least {found}. Raise capacity.max_{over}."
-    return f"{subject}: {found}. At {high:g}, {objection}."
+    return f"{subject}: {'at least ' * is_untested}{found}. At {high:g}, {objection}."
 
 
 def _is_narrow(low: float, high: float, options: CapacityOptions) -> bool:
@@ -75,18 +78,28 @@ def _objection(point: PointResults, options: CapacityOptions) -> str | None:
             causes = "".join(f" {warning.code}: {warning.message}." for warning in point.warnings)
             raise ConfigError(f"capacity.limits.{metric}: the points have no such metric.{causes or hint}")
     if options.over == "concurrency":
-        unreached = (note.message for note in point.notes if note.code == "load_not_reached")
-        return next((message for message in unreached if "load.concurrency" in message), None)
+        return None
     if any(warning.code == "slot_wait" for warning in point.warnings):
         return "requests waited for a slot (load.concurrency), which the limits do not see"
     return next(filter(None, (_growth(point, repeat) for repeat in point.results)), None)
+
+
+def _unreached(point: PointResults, options: CapacityOptions) -> str | None:
+    """Users who were never there at once prove nothing. Plain requests offer their rate from the first."""
+    if options.over == "rate" and _rate_unit(point) == "requests/s":
+        return None
+    return next((warning.message for warning in point.warnings if warning.code == "load_not_reached"), None)
+
+
+def _rate_unit(point: PointResults) -> str:
+    return "requests/s" if point.mean("sessions_completed") is None else "sessions/s"
 
 
 def _growth(point: PointResults, repeat: int) -> str | None:
     """A rate within the limits only because the load ended in time is too high. Here a doubt is enough."""
     growth = queue_growth(point.requests(repeat))
     if growth and growth.size > LIKELY_GROWTH:
-        rates = f"{growth.offered_per_s:.3g} requests/s offered, {growth.served_per_s:.3g} served"
+        rates = f"{growth.offered_per_s:.3g} {_rate_unit(point)} offered, {growth.served_per_s:.3g} served"
         return f"the queue grew ({rates})"
     if growth and growth.backlog > 3 * LIKELY_GROWTH:
         return "the backlog was still growing when the load ended (a longer one may settle)"

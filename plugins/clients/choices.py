@@ -51,7 +51,7 @@ class GrowingChoice:
         return self.finish_reason is None and len(self.blanks) == len(self.texts)
 
     def whole(self) -> Choice:
-        return Choice("".join(self.texts), self.token_ids, (), self.finish_reason, "".join(self.thoughts))
+        return Choice(_joined(self.texts), self.token_ids, (), self.finish_reason, _joined(self.thoughts))
 
     def streamed(self, tokens: int | None) -> Choice:
         """`tokens` is how many the stream should have shown, if that is known."""
@@ -59,7 +59,7 @@ class GrowingChoice:
         if others := self._no_tokens(tokens):
             kept = [place for place in range(len(texts)) if place not in others]
             texts, times_s = [texts[place] for place in kept], [times_s[place] for place in kept]
-        text, reasoning = "".join(texts), "".join(self.thoughts)
+        text, reasoning = _joined(texts), _joined(self.thoughts)
         answer = Choice(text).answer
         before = _chunks_before(texts, len(text) - len(answer.lstrip())) if reasoning or answer != text else 0
         return Choice(text, self.token_ids, times_s, self.finish_reason, reasoning, before)
@@ -74,6 +74,11 @@ class GrowingChoice:
         if too_many < 0:  # chunks are not tokens one for one, so only the likeliest openings are left out
             too_many = int(self.opens_on_blank)
         return {*others[:too_many], *ending}
+
+
+def _joined(texts: list[str]) -> str:
+    """A server that counts in UTF-16 may send a character's two halves apart."""
+    return "".join(texts).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def _read_message(message: dict[str, Any]) -> tuple[str | None, str | None]:

@@ -1,7 +1,8 @@
 """The clients of embeddings and reranking: requests that generate no text, and hold several inputs."""
 
+import json
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -16,6 +17,7 @@ from inferlab.plugins.clients.route import Headers, Route, connect
 USUAL_LIMITS = (128, 256, 384, 512, 2048, 8192)  # at which encoders cut an input
 MOST_CHARS_A_TOKEN = 6  # in ordinary text
 QUERY_WORDS = 16
+DOCUMENT_FIELDS = ("documents", "passages", "document", "passage")
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class _PoolingClient:
             yield Finding(
                 "unverified",
                 f"in {unchecked} of {len(records)} requests, inputs may have been cut unseen: the server "
-                "gave no count, or counts in its own way. Set tokenizer= to the model's",
+                "gave no count, chose where to cut, or counts in its own way. Is tokenizer= the model's?",
             )
 
     def row(self, record: Record) -> dict[str, Any]:
@@ -136,7 +138,7 @@ class RerankClient(_PoolingClient):
         """A prompt of ids stands for a pair: the query takes half of it."""
         parts = _parts(request)
         if isinstance(first := request.prompt, str | Chat):
-            query = _text(first) if _own_documents(request) else _query_for(request)
+            query = _query_for(request)
             documents = [_text(part.prompt) for part in parts]
         else:
             prompts = [list(part.prompt) for part in parts if not isinstance(part.prompt, str | Chat)]
@@ -170,16 +172,37 @@ def _text(prompt: object) -> str:
 
 
 def _field(request: Request, *names: str) -> Any:
-    return next((value for name, value in request.row.items() if name.strip().lower() in names), None)
+    body = request.row.get("body")  # as in a line of a batch file
+    fields = {**request.row, **body} if isinstance(body, dict) else request.row
+    return next((value for name, value in fields.items() if name.strip().lower() in names and value), None)
 
 
 def _own_documents(request: Request) -> list[str]:
-    documents = _field(request, "documents", "passages")
-    return documents if isinstance(documents, list) and all(isinstance(d, str) for d in documents) else []
+    given = _field(request, *DOCUMENT_FIELDS) or []
+    if isinstance(given, str) and given.startswith("["):  # a list in a table's cell
+        with suppress(ValueError):
+            given = json.loads(given)
+    documents = [
+        each.get("text") if isinstance(each, dict) else each
+        for each in (given if isinstance(given, list) else [given])
+    ]
+    if not all(isinstance(document, str) for document in documents):
+        raise ConfigError(
+            f"the row with id {request.id}: each document must be a text, or have one in `text`"
+        )
+    return list(map(str, documents))
 
 
 def _query_for(request: Request) -> str:
-    return str(_field(request, "query") or " ".join(_text(request.prompt).split()[:QUERY_WORDS]))
+    query, text = _field(request, "query"), _text(request.prompt)
+    if _own_documents(request):
+        return str(query or text)
+    if query == text:
+        raise ConfigError(
+            f"the row with id {request.id} has a query and nothing to rank. Put its documents in a field "
+            "`documents`, or name the field with one in dataset.column"
+        )
+    return str(query or " ".join(text.split()[:QUERY_WORDS]))
 
 
 def _count(tokenizer: Tokenizer, text: str, pair: str | None = None) -> int | None:

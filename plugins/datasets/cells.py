@@ -42,7 +42,9 @@ def read_id(row: Row, name: str) -> str | int | None:
         raise row.error(name, f"it must be a text or a number, not {shown(value)}")
     # A table's column of whole numbers becomes one of floats where it has gaps.
     value = int(value) if isinstance(value, float) and value.is_integer() else value
-    return value if value is None or (isinstance(value, int) and abs(value) < 2**63) else str(value).strip()
+    if value is None or (isinstance(value, int) and abs(value) < 2**63):
+        return value
+    return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
 
 
 def read_times(rows: Sequence[Row], name: str) -> tuple[list[float], bool]:

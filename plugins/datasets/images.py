@@ -13,9 +13,9 @@ import numpy as np
 from inferlab.plugins.datasets.cells import shown
 from inferlab.plugins.datasets.rows import Row
 
-DETAIL = (
-    8  # pixels between a made-up image's random ones; noise in each would make it far larger than a photo
-)
+# Pixels between a made-up image's random ones. Noise in each would make it far larger than a photo.
+DETAIL = 8
+LONGEST_SHOWN_PATH = 300  # what is longer is the image itself, in base64
 
 
 def read_image(row: Row, name: str, given: Any) -> dict[str, Any]:
@@ -38,11 +38,12 @@ def read_image(row: Row, name: str, given: Any) -> dict[str, Any]:
     try:
         with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as image:
             media_type = image.get_format_mimetype() or "image/png"
+            image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
+            image.load()
     except (OSError, ValueError, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or "it is no image of a known format and size"
-        raise row.error(
-            name, f"cannot read {source if isinstance(source, Path) else 'the image'}: {cause}"
-        ) from error
+        cause = getattr(error, "strerror", None) or "it is no whole image of a known format and size"
+        what = str(source)[:LONGEST_SHOWN_PATH] if isinstance(source, Path) else "the image"
+        raise row.error(name, f"cannot read {what}: {cause}") from error
     return {"type": "image_url", "image_url": {"url": StoredImage(source, media_type), **options}}
 
 

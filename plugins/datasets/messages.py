@@ -12,6 +12,8 @@ Message = dict[str, Any]
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")  # ShareGPT's
 ROLES |= {"functioncall": "assistant", "observation": "tool"}  # LLaMA-Factory's
+ROLES |= {"function": "tool"}  # OpenAI's older name
+IMAGE_MARK = "<image>"
 
 
 def read_messages(row: Row, name: str, given: list[dict[str, Any]]) -> list[Message]:
@@ -51,21 +53,29 @@ def read_content(row: Row, name: str, value: Any) -> str | list[dict[str, Any]]:
     ]
 
 
-def with_own_images(row: Row, messages: list[Message]) -> list[Message]:
-    """The images in a row's `image` or `images` go to its first question, in place of any <image>."""
+def place_own_images(row: Row, messages: list[Message]) -> None:
+    """Put a row's `image` or `images` before the questions that mark them, and the rest before the first."""
     name = "images" if row.get("images") else "image"
-    if not (given := row.get(name)):
-        return messages
+    questions = [message for message in messages if message["role"] == "user"]
+    if not (given := row.get(name)) or not questions:
+        return
     if isinstance(given, str) and given.lstrip().startswith("["):
         given = from_json(row, name, given)
     images = [read_image(row, name, each) for each in (given if isinstance(given, list) else [given])]
-    first = next((message for message in messages if message["role"] == "user"), None)
-    if first is None:
-        return messages
-    parts = first["content"]
-    if not isinstance(parts, list):
-        parts = [{"type": "text", "text": (parts or "").replace("<image>", "").strip()}]
-    return [m | {"content": [*images, *parts]} if m is first else m for m in messages]
+    counts = list(map(image_marks, questions))
+    if sum(counts) > len(images):
+        raise row.error(
+            name, f"it has {len(images)}, and the conversation marks {sum(counts)} places for one"
+        )
+    counts[0] += len(images) - sum(counts)
+    for question, count in zip(questions, counts, strict=True):
+        if count:
+            own, images = images[:count], images[count:]
+            question["content"] = [*own, *_unmarked(question["content"])]
+
+
+def image_marks(message: Message) -> int:
+    return str(message["content"]).count(IMAGE_MARK)
 
 
 def read_text(row: Row, name: str, value: Any) -> str:
@@ -73,7 +83,8 @@ def read_text(row: Row, name: str, value: Any) -> str:
         isinstance(part, dict) and (part.get("text") is not None or part.get("type") == "image")
         for part in value
     ):  # an image part with no image only marks the place of the row's own
-        return "\n".join(read_text(row, name, part["text"]) for part in value if part.get("text") is not None)
+        texts = (IMAGE_MARK if part.get("text") is None else part["text"] for part in value)
+        return "\n".join(read_text(row, name, text) for text in texts)
     if not isinstance(value, str):
         raise row.error(name, f"it must be text, not {shown(value)}")
     try:
@@ -94,7 +105,14 @@ def from_json(row: Row, name: str, value: Any) -> Any:
 def _image_in(part: Any) -> Any:
     if not isinstance(part, dict) or "image" not in str(part.get("type", "image")):
         return None
+    if isinstance(source := part.get("source"), dict):  # Anthropic's
+        return source.get("url") or f"data:{source.get('media_type')};base64,{source.get('data')}"
     return part.get("image_url") or part.get("image") or part.get("url") or part.get("path")
+
+
+def _unmarked(content: str | list[dict[str, Any]] | None) -> list[dict[str, Any]]:
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content or ""}]
+    return [p | {"text": p["text"].replace(IMAGE_MARK, "").strip()} if "text" in p else p for p in parts]
 
 
 def _message(row: Row, name: str, fields: dict[str, Any], place: int) -> Message:

@@ -4,27 +4,26 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from inferlab import Chat, ConfigError, DatasetContext, InputFile, Request, Session
-from inferlab.plugins.datasets.cells import read_duration, read_id
+from inferlab.plugins.datasets.cells import read_count, read_duration, read_id
+from inferlab.plugins.datasets.conversations import Conversation, Exchange, joined
 from inferlab.plugins.datasets.files import read_rows
 from inferlab.plugins.datasets.limits import Count
 from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT, RowNotes
-from inferlab.plugins.datasets.questions import (
-    FIELDS,
-    HINT,
-    Conversation,
-    Exchange,
-    Reading,
-    own_output_len,
-    read_conversation,
-)
+from inferlab.plugins.datasets.questions import FIELDS, HINT, LENGTH_FIELDS, Reading, read_conversation
 from inferlab.plugins.datasets.rows import Row, by_plain_name
 from inferlab.plugins.datasets.templates import template_fields
 
 USUAL_OUTPUT_LEN = 128
 ID_FIELDS = ("id", "question_id", "custom_id", "session_id", "conversation_id", "uid")
+
+
+class Turn(NamedTuple):
+    exchange: Exchange
+    prompt: str | Chat
+    continues: bool = False  # whether the prompt is only what follows the server's last answer
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,10 @@ class PromptsDataset:
         if not requests:
             raise ConfigError(f"{self.path} holds no prompt{' that fits' * (self.overflow == 'skip')}")
         notes.tell(context)
+        if self.sessions and not any(isinstance(each, Session) for each in requests):
+            context.note(
+                "no row has a second turn, or shares a `session_id` or `conversation_id` with another"
+            )
         if len(requests) < (self.num_prompts or 0):
             context.note(
                 f"{self.path} holds only {len(requests)} of the {self.num_prompts} prompts asked for"
@@ -67,23 +70,25 @@ class PromptsDataset:
         return requests
 
     def _requests(self, context: DatasetContext, notes: RowNotes) -> Iterator[Request | Session]:
+        reading = Reading(self.column, self.template, self.system, self.sessions)
         rows = enumerate(self._rows())
         for group in _by_session_id(rows) if self.sessions else ([each] for each in rows):
             place, first_row = group[0]
+            conversations = [each for _, row in group if (each := read_conversation(row, reading, notes))]
             turns = [
                 Request(
                     prompt,
-                    self._output_len(exchange, row, context, notes),
+                    self._output_len(exchange, context, notes),
                     id=_id_of(first_row, place),
                     reference=exchange.reference,
-                    row=row.given,
+                    row=exchange.row.given,
                     continues=continues,
-                    delay_s=_delay_s(exchange.own or row) if self.sessions else None,
+                    delay_s=_delay_s(exchange) if self.sessions else None,
                 )
-                for row, exchange, prompt, continues in self._turns([row for _, row in group], notes)
+                for exchange, prompt, continues in self._turns(conversations, notes)
             ]
             if turns and (first := self._fit(turns[0], first_row, context, notes)):
-                if len(turns) > 1 and context.excess(turns[-1]):
+                if len(turns) > 1 and _excess(turns[-1], first_row, context):
                     notes.add(first_row, "the session ends early, at a turn too long for the model's context")
                 yield Session([first, *turns[1:]]) if len(turns) > 1 else first
 
@@ -94,56 +99,45 @@ class PromptsDataset:
             body = row.get("body")  # as in a line of one of OpenAI's batch files
             yield replace(row, fields=row.fields | by_plain_name(body)) if isinstance(body, dict) else row
 
-    def _turns(self, rows: list[Row], notes: RowNotes) -> Iterator[tuple[Row, Exchange, str | Chat, bool]]:
-        """Each with its prompt, and whether that only continues the last."""
-        reading = Reading(self.column, self.template, self.system, self.sessions)
-        read = [(row, each) for row in rows if (each := read_conversation(row, reading, notes))]
-        if not read:
-            return
-        if len(read) > 1 and all(each.is_plain for _, each in read):  # a question in each row
-            (row, conversation), *others = read
-            later = [
-                replace(e, said=e.said[-1:], own=e.own or own) for own, each in others for e in each.exchanges
-            ]
-            read = [(row, replace(conversation, exchanges=[*conversation.exchanges, *later]))]
-        for row, conversation in read:
-            exchanges = conversation.exchanges
-            if not self.sessions or len(read) > 1:  # such a row of a session holds the whole history
-                if conversation.is_plain and len(exchanges) > 1:
-                    notes.add(row, "only the first turn was sent. For all, set dataset.sessions=true")
-                place = 0 if conversation.is_plain else len(exchanges) - 1
-                yield row, exchanges[place], conversation.recorded_prompt(place), False
-                continue
-            is_live = self._is_live(conversation, row, notes)
-            whole = replace(conversation, is_plain=conversation.is_plain and len(exchanges) == 1)
-            for place, exchange in enumerate(exchanges):
-                continues = is_live and place > 0
-                yield (
-                    row,
-                    exchange,
-                    Chat(exchange.said) if continues else whole.recorded_prompt(place),
-                    continues,
-                )
+    def _turns(self, conversations: list[Conversation], notes: RowNotes) -> Iterator[Turn]:
+        """Of the rows of one session."""
+        if not self.sessions or any(each.holds_history for each in conversations[1:]):
+            yield from (_one_turn(conversation, notes) for conversation in conversations)
+        elif conversations:
+            yield from self._every_turn(joined(conversations), notes)
 
-    def _is_live(self, conversation: Conversation, row: Row, notes: RowNotes) -> bool:
-        if self.history == "recorded" and not all(each.answer for each in conversation.exchanges[:-1]):
-            notes.add(row, "no answers are recorded, so the server's own went into the history")
+    def _every_turn(self, conversation: Conversation, notes: RowNotes) -> Iterator[Turn]:
+        exchanges, is_live = conversation.exchanges, self._is_live(conversation, notes)
+        conversation = replace(conversation, is_plain=conversation.is_plain and len(exchanges) == 1)
+        for place, exchange in enumerate(exchanges):
+            if is_live and place > 0:
+                yield Turn(exchange, Chat(exchange.said), continues=True)
+            else:
+                yield Turn(exchange, conversation.recorded_prompt(place))
+
+    def _is_live(self, conversation: Conversation, notes: RowNotes) -> bool:
+        unanswered = [each for each in conversation.exchanges[:-1] if not each.answer]
+        if self.history == "recorded" and unanswered:
+            notes.add(unanswered[0].row, "no answers are recorded, so the server's own went into the history")
             return True
         return self.history == "live" and not conversation.has_tool_results  # those answer its own calls
 
-    def _output_len(self, exchange: Exchange, row: Row, context: DatasetContext, notes: RowNotes) -> int:
+    def _output_len(self, exchange: Exchange, context: DatasetContext, notes: RowNotes) -> int:
         if isinstance(self.output_len, int):
             return self.output_len
         if self.output_len == "recorded":
             if exchange.reference:
                 return max(1, len(context.tokenizer.encode(exchange.reference, add_special_tokens=False)))
             notes.add(
-                row, f"no recorded answer, so the row's own length was asked for, or {USUAL_OUTPUT_LEN}"
+                exchange.row,
+                f"no recorded answer, so the row's own length was asked for, or {USUAL_OUTPUT_LEN}",
             )
-        return own_output_len(exchange, row) or USUAL_OUTPUT_LEN
+        # Read only now, so that a file with a wrong one can still be used.
+        source = exchange.source_of(*LENGTH_FIELDS)
+        return read_count(*source) if source else USUAL_OUTPUT_LEN
 
     def _fit(self, request: Request, row: Row, context: DatasetContext, notes: RowNotes) -> Request | None:
-        excess = context.excess(request)
+        excess = _excess(request, row, context)
         if excess is None and self.overflow != "error":
             context.note(UNKNOWN_CONTEXT)
         if not excess:
@@ -165,7 +159,8 @@ def _by_session_id(rows: Iterator[tuple[int, Row]]) -> Iterator[list[tuple[int, 
     """A session's rows may stand anywhere, so from the first that has an id on, all are read ahead."""
     groups: dict[object, list[tuple[int, Row]]] = defaultdict(list)
     for place, row in rows:
-        if (session_id := read_id(row, "session_id")) is None and not groups:
+        name = "conversation_id" if row.get("session_id") is None else "session_id"
+        if (session_id := read_id(row, name)) is None and not groups:
             yield [(place, row)]
         else:
             groups[place if session_id is None else str(session_id)].append((place, row))
@@ -177,9 +172,26 @@ def _id_of(row: Row, place: int) -> str | int:
     return next((id_ for name in names if (id_ := read_id(row, name)) is not None), place)
 
 
-def _delay_s(row: Row) -> float | None:
-    delay_ms = read_duration(row, "delay")
+def _one_turn(conversation: Conversation, notes: RowNotes) -> Turn:
+    """The first of several texts, or else the last question with all before it."""
+    exchanges = conversation.exchanges
+    if conversation.is_plain and len(exchanges) > 1:
+        notes.add(exchanges[0].row, "only the first turn was sent. For all, set dataset.sessions=true")
+    place = 0 if conversation.is_plain else len(exchanges) - 1
+    return Turn(exchanges[place], conversation.recorded_prompt(place))
+
+
+def _delay_s(exchange: Exchange) -> float | None:
+    source = exchange.source_of("delay")
+    delay_ms = read_duration(*source) if source else None
     return None if delay_ms is None else delay_ms / 1000
+
+
+def _excess(request: Request, row: Row, context: DatasetContext) -> int | None:
+    try:
+        return context.excess(request)
+    except ConfigError as error:
+        raise ConfigError(f"{row.path}, {row.place}: {error}") from error
 
 
 def _cut(request: Request, context: DatasetContext) -> Request | None:

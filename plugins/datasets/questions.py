@@ -1,19 +1,25 @@
 """Finds in a row what is asked, turn by turn, and all else in it that bears on the requests."""
 
-import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from inferlab import Chat, ConfigError
-from inferlab.plugins.datasets.cells import read_count
+from inferlab import ConfigError
+from inferlab.plugins.datasets.conversations import (
+    SYSTEM_ROLES,
+    Conversation,
+    Exchange,
+    by_role,
+    exchanges_in,
+)
 from inferlab.plugins.datasets.messages import (
     Message,
     from_json,
+    image_marks,
+    place_own_images,
     read_messages,
     read_text,
     read_tools,
-    with_own_images,
 )
 from inferlab.plugins.datasets.notes import RowNotes
 from inferlab.plugins.datasets.rows import Row, by_plain_name, plain
@@ -34,40 +40,10 @@ UNSENT_FIELDS = (
     *("frequency_penalty", "presence_penalty", "reasoning_effort", "response_format", "tool_choice"),
     *("parallel_tool_calls", "ignore_eos", "extra_body", "audio", "audios", "video"),
     *("videos", "timestamp", "prefix", "repetition_penalty", "min_p", "instruction", "input", "context"),
+    *("image_path", "image_url"),
 )
 SESSION_FIELDS = ("delay", "session_id")  # only sessions use them
 HINT = "Name the one with the prompts in dataset.column, or make them with dataset.template."
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """One place where the assistant speaks, or is asked to."""
-
-    said: list[Message]  # since it last spoke
-    answer: list[Message] = field(default_factory=list)  # as it was recorded
-    own: Row | None = None  # the turn's own fields, such as its length and delay
-
-    @property
-    def reference(self) -> str | None:
-        return Chat(self.answer).as_text() or None
-
-
-@dataclass(frozen=True)
-class Conversation:
-    exchanges: list[Exchange]
-    is_plain: bool = False  # whether its questions are texts, rather than messages
-    tools: list[dict[str, Any]] = field(default_factory=list)
-
-    @property
-    def has_tool_results(self) -> bool:
-        return any(message["role"] == "tool" for exchange in self.exchanges for message in exchange.said)
-
-    def recorded_prompt(self, place: int) -> str | Chat:
-        """All up to where that exchange's answer begins."""
-        earlier = (message for each in self.exchanges[:place] for message in (*each.said, *each.answer))
-        first, *others = messages = [*earlier, *self.exchanges[place].said]
-        is_text = self.is_plain and not others and not self.tools and isinstance(first["content"], str)
-        return str(first["content"]) if is_text else Chat(messages, self.tools or ())
 
 
 @dataclass(frozen=True)
@@ -83,7 +59,10 @@ class Reading:
 def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversation | None:
     """None for one that holds no question."""
     if reading.template:
-        used, conversation = template_fields(reading.template), _asked(fill_template(reading.template, row))
+        used, conversation = (
+            template_fields(reading.template),
+            _asked(row, fill_template(reading.template, row)),
+        )
     else:
         used, conversation = _from_fields(row, reading.column)
     if not conversation.exchanges:
@@ -91,7 +70,9 @@ def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversati
         return None
     taken = set(map(plain, used))
     names = UNSENT_FIELDS if reading.sessions else (*UNSENT_FIELDS, *SESSION_FIELDS)
-    if unsent := [name for name in names if plain(name) not in taken and row.get(name) not in (None, [])]:
+    sources = [row, *(exchange.own for exchange in conversation.exchanges if exchange.own)]
+    given = (name for name in names if any(source.get(name) not in (None, []) for source in sources))
+    if unsent := [name for name in given if plain(name) not in taken]:
         notes.add(
             row,
             f"not sent: {', '.join(unsent)}. See dataset.template, dataset.sessions, and the request and "
@@ -101,12 +82,16 @@ def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversati
     def first_of(names: tuple[str, ...]) -> str | None:
         return next((name for name in names if plain(name) not in taken and row.get(name) is not None), None)
 
+    messages = [message for exchange in conversation.exchanges for message in exchange.said]
+    place_own_images(row, messages)
+    if any(map(image_marks, messages)):
+        notes.add(row, "an image's place is marked, and there is none in a field `image` or `images`")
     first, *later = conversation.exchanges
-    said = with_own_images(row, first.said)
+    said = first.said
     if conversation.is_plain and first_of(("history",)):
         said = [*_if_readable(_history, "history", row, notes), *said]
     name = first_of(SYSTEM_FIELDS)
-    if said[0]["role"] not in ("system", "developer"):
+    if said[0]["role"] not in SYSTEM_ROLES:
         system = read_text(row, name, row.get(name)) if name else reading.system
         said = [{"role": "system", "content": system}, *said] if system else said
     elif name:
@@ -120,13 +105,6 @@ def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversati
         exchanges=exchanges,
         tools=[] if "tools" in taken else _if_readable(read_tools, "tools", row, notes),
     )
-
-
-def own_output_len(exchange: Exchange, row: Row) -> int | None:
-    """Read only if it is needed, so that a file with a wrong one can still be used."""
-    sources = (source for source in (exchange.own, row) if source)
-    named = ((source, name) for source in sources for name in LENGTH_FIELDS if source.get(name) is not None)
-    return next((read_count(source, name) for source, name in named), None)
 
 
 def _from_fields(row: Row, column: str | None) -> tuple[list[str], Conversation]:
@@ -148,18 +126,19 @@ def _from_fields(row: Row, column: str | None) -> tuple[list[str], Conversation]
         raise row.error(" or ".join(names), f"the row has only {', '.join(row.fields)}. {HINT}")
     if name == "instruction" and not column:
         parts = [part for part in INSTRUCTION_PARTS if row.get(part) is not None]
-        return parts, _asked("\n\n".join(read_text(row, part, row.get(part)) for part in parts))
+        return parts, _asked(row, "\n\n".join(read_text(row, part, row.get(part)) for part in parts))
 
     value = row.get(name)
     if isinstance(value, str) and plain(name) in CONVERSATION_FIELDS and value.lstrip().startswith("["):
         value = from_json(row, name, value)
     if not isinstance(value, list):
-        return [name], _asked(read_text(row, name, value))
+        return [name], _asked(row, read_text(row, name, value))
     turns = [by_plain_name(each) if isinstance(each, dict) else {} for each in value]
     has_roles = all(turn.keys() & {"role", "from"} for turn in turns)
-    if has_roles and not (plain(name) == "turns" and {turn.get("role") for turn in turns} == {"user"}):
-        return [name], Conversation(_exchanges(read_messages(row, name, value)))
-    return [name], Conversation([_turn(row, name, turn) for turn in value], is_plain=True)
+    are_questions = plain(name) == "turns" and all(turn.get("role") in ("user", "system") for turn in turns)
+    if has_roles and not are_questions:
+        return [name], Conversation(exchanges_in(row, read_messages(row, name, value), turns))
+    return [name], Conversation(by_role([_turn(row, name, turn) for turn in value]), is_plain=True)
 
 
 def _turn(row: Row, name: str, turn: Any) -> Exchange:
@@ -167,21 +146,9 @@ def _turn(row: Row, name: str, turn: Any) -> Exchange:
     own = replace(row, fields=by_plain_name(turn) if isinstance(turn, dict) else {"text": turn})
     if (text := own.get("content") or own.get("text") or own.get("prompt")) is None:
         raise row.error(name, "a turn needs `content` or `text`, and a message also `role`")
-    return Exchange(with_own_images(own, [{"role": "user", "content": read_text(row, name, text)}]), own=own)
-
-
-def _exchanges(messages: list[Message]) -> list[Exchange]:
-    """What the assistant says before any question is only context. One that ends unanswered is asked too."""
-    exchanges: list[Exchange] = []
-    said: list[Message] = []
-    for is_answer, run in itertools.groupby(messages, lambda message: message["role"] == "assistant"):
-        if is_answer and (exchanges or any(message["role"] == "user" for message in said)):
-            exchanges.append(Exchange(said, list(run)))
-            said = []
-        else:
-            said += run
-    is_asked = said and (exchanges or any(message["role"] == "user" for message in said))
-    return [*exchanges, Exchange(said)] if is_asked else exchanges
+    said = [{"role": "user", "content": read_text(row, name, text)}]
+    place_own_images(own, said)
+    return Exchange(row, said, own=own)
 
 
 def _if_readable(read: Callable[[Row], list[Message]], name: str, row: Row, notes: RowNotes) -> list[Message]:
@@ -204,5 +171,5 @@ def _history(row: Row) -> list[Message]:
     return [{"role": role, "content": read_text(row, "history", text)} for role, text in said]
 
 
-def _asked(text: str) -> Conversation:
-    return Conversation([Exchange([{"role": "user", "content": text}])], is_plain=True)
+def _asked(row: Row, text: str) -> Conversation:
+    return Conversation([Exchange(row, [{"role": "user", "content": text}])], is_plain=True)

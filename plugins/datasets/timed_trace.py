@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -19,6 +19,9 @@ from inferlab.plugins.datasets.traces import FAILED, Entry, Overflow, fit, read_
 HINT = "Set dataset.label_timestamp, label_input_length and label_output_length to the trace's own names."
 MILLISECOND = 0.001
 UNITS = {1e-9: "nanoseconds", 1e-6: "microseconds", MILLISECOND: "milliseconds", 1: "seconds", 60: "minutes"}
+USUAL_SESSION_LABEL = "session_id"
+
+Turns = list[tuple[Entry, float | None]]  # each with its time, if it has one
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class TimedTraceDataset:
     output_len: Count | None = None  # replaces every row's
     length_scale: Shrinking = 1.0
     time_scale: Factor = 1.0  # 0.1 replays ten times as fast, dates too
-    label_session_id: str | None = "session_id"  # rows that share it are a session's turns
+    label_session_id: str | None = USUAL_SESSION_LABEL  # rows that share it are a session's turns
     # A later turn's length is that of what it adds (`live`), or of its whole prompt (`recorded`).
     history: Literal["auto", "live", "recorded"] = "auto"
 
@@ -47,28 +50,25 @@ class TimedTraceDataset:
 
     def requests(self, context: DatasetContext) -> list[Request | Session]:
         notes = RowNotes()
-        entries = list(itertools.islice(self._entries(notes), self.num_prompts))
+        entries = list(itertools.islice(self._kept(self._entries(notes), notes), self.num_prompts))
         if not entries:
             raise ConfigError(f"{self.path} holds no row with tokens")
-        notes.tell(context)
         if len(entries) < (self.num_prompts or 0):
             context.note(f"{self.path} holds only {len(entries)} of the {self.num_prompts} rows asked for")
-        entries = list(filter(None, fit(entries, self.overflow, context, self.label_input_length)))
-        sessions: dict[object, list[tuple[Entry, float | None]]] = defaultdict(list)
-        for place, (entry, time_s) in enumerate(zip(entries, self._times_s(entries, context), strict=True)):
-            sessions[place if self._session_id(entry.row) is None else str(entry.id)].append((entry, time_s))
-        untimed = [turns[0][0] for turns in sessions.values() if turns[0][1] is None]
-        if 0 < len(untimed) < len(sessions):
-            raise untimed[0].row.error(
-                self.label_timestamp, "a session's first row needs it, as others have one"
-            )
-        source = TokenSource.of(context)
-        return [self._session(turns, source) for turns in sessions.values()]
+        fitted = fit(entries, self.overflow, context, self.label_input_length)
+        entries = list(self._kept(zip((entry.row for entry in entries), fitted, strict=True), notes))
+        notes.tell(context)
+        if not entries:
+            raise ConfigError(f"{self.path} holds no session whose first row fits the model's context")
+        sessions = self._sessions(entries, context)
+        is_live, source = self._is_live(sessions, context), TokenSource.of(context)
+        return [self._session(turns, is_live, source) for turns in sessions]
 
-    def _entries(self, notes: RowNotes) -> Iterator[Entry]:
+    def _entries(self, notes: RowNotes) -> Iterator[tuple[Row, Entry | None]]:
         for place, row in enumerate(read_rows(str(self.path), [self.label_input_length], HINT)):
             session_id = self._session_id(row)
-            for label in (self.label_timestamp, self.label_input_length)[session_id is not None :]:
+            times = [self.label_timestamp] if session_id is None else []  # a turn may have a delay instead
+            for label in (*times, self.label_input_length):
                 if not row.has(label):
                     raise row.error(label, f"the row has only {', '.join(row.fields)}. {HINT}")
             input_len = read_count(row, self.label_input_length, least=0)
@@ -76,9 +76,10 @@ class TimedTraceDataset:
             output_len = read_count(row, self.label_output_length, least=0) if is_needed else 1
             if not (input_len and output_len):
                 notes.add(row, FAILED)
+                yield row, None
                 continue
             delay_ms = None if session_id is None else read_duration(row, "delay")
-            yield Entry(
+            entry = Entry(
                 without(row, self.label_hash_ids),
                 scaled(input_len, self.length_scale),
                 self.output_len or scaled(output_len, self.length_scale),
@@ -86,19 +87,53 @@ class TimedTraceDataset:
                 place if session_id is None else session_id,
                 None if delay_ms is None else delay_ms * MILLISECOND * self.time_scale,
             )
+            yield row, entry
+
+    def _kept(self, rows: Iterable[tuple[Row, Entry | None]], notes: RowNotes) -> Iterator[Entry]:
+        """A row that is left out takes with it the later turns that have no time of their own."""
+        broken = set()
+        for row, entry in rows:
+            if entry is None:
+                broken.add(str(self._session_id(row)))
+            elif str(entry.id) in broken and row.get(self.label_timestamp) is None:
+                notes.add(row, "left out, as an earlier turn of its session was")
+            else:
+                yield entry
 
     def _session_id(self, row: Row) -> str | int | None:
         return read_id(row, self.label_session_id) if self.label_session_id else None
 
-    def _session(self, turns: list[tuple[Entry, float | None]], source: TokenSource) -> Request | Session:
-        are_timed = all(time_s is not None for _, time_s in turns)
-        if are_timed:
-            turns = sorted(turns, key=lambda turn: turn[1] or 0)
-        entries = [entry for entry, _ in turns]
-        # aiperf's later rows hold only what is new. But a server's log has each request whole.
-        repeat_history = any(one.keys[0] == other.keys[0] for one, other in itertools.pairwise(entries))
-        is_log = repeat_history or (are_timed and all(entry.delay_s is None for entry in entries))
-        is_live = not is_log if self.history == "auto" else self.history == "live"
+    def _sessions(self, entries: list[Entry], context: DatasetContext) -> list[Turns]:
+        label = self.label_session_id
+        if label and label != USUAL_SESSION_LABEL and not any(entry.row.has(label) for entry in entries):
+            raise entries[0].row.error(label, "no row has it. Check dataset.label_session_id")
+        sessions: dict[object, Turns] = defaultdict(list)
+        for place, (entry, time_s) in enumerate(zip(entries, self._times_s(entries, context), strict=True)):
+            sessions[place if self._session_id(entry.row) is None else str(entry.id)].append((entry, time_s))
+        untimed = [turns[0][0] for turns in sessions.values() if turns[0][1] is None]
+        if 0 < len(untimed) < len(sessions):
+            raise untimed[0].row.error(
+                self.label_timestamp, "a session's first row needs it, as others have one"
+            )
+        return [
+            sorted(turns, key=lambda turn: turn[1] or 0) if _are_timed(turns) else turns
+            for turns in sessions.values()
+        ]
+
+    def _is_live(self, sessions: list[Turns], context: DatasetContext) -> bool:
+        """aiperf's later rows hold only what is new. But a server's log has each request whole."""
+        several = [turns for turns in sessions if len(turns) > 1]
+        if self.history != "auto" or not several:
+            return self.history == "live"
+        repeating = sum(first.keys[0] == second.keys[0] for (first, _), (second, _), *_ in several)
+        is_log = 2 * repeating > len(several) or all(map(_are_timed, several))
+        meaning, other = ("its whole prompt", "live") if is_log else ("what it adds", "recorded")
+        context.note(
+            f"a later turn's length was taken for that of {meaning}. If not, set dataset.history={other}"
+        )
+        return not is_log
+
+    def _session(self, turns: Turns, is_live: bool, source: TokenSource) -> Request | Session:
         chunk_len = self.chunk_hash_size * self.length_scale
         requests = [
             replace(entry, continues=is_live and place > 0).request(source, chunk_len, time_s)
@@ -115,6 +150,10 @@ class TimedTraceDataset:
             if e.row.get(label) is not None or self._session_id(e.row) is None
         }
         if not rows:
+            context.note(
+                f"no row has a '{label}', so sessions begin as the load's keys say. If the trace has times, "
+                "name them in dataset.label_timestamp"
+            )
             return [None] * len(entries)
         times, are_dates = read_times(list(rows.values()), label)
         earliest, unit_s = min(times), 1 if are_dates else self.sec_multiplier
@@ -144,3 +183,7 @@ class TimedTraceDataset:
                 f"dataset.chunk_hash_size={self.chunk_hash_size}. Set that to the trace's block size.",
             )
         return hashes
+
+
+def _are_timed(turns: Turns) -> bool:
+    return all(time_s is not None for _, time_s in turns)

@@ -4,7 +4,7 @@ import itertools
 import math
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
@@ -60,11 +60,15 @@ class WekaDataset:
 
         def session(agent: Agent, chunk_len: float) -> Session:
             turns: list[Request | Session] = []
+            skipped_s = 0.0  # the think time of those that were left out
             for step in agent:
                 if isinstance(step, list):
                     turns.append(session(step, chunk_len))
                 elif entry := next(fitted):
-                    turns.append(entry.request(source, chunk_len))
+                    delay_s, skipped_s = (entry.delay_s or 0.0) + skipped_s, 0.0
+                    turns.append(replace(entry, delay_s=delay_s).request(source, chunk_len))
+                else:
+                    skipped_s += step.delay_s or 0.0
             return Session(turns)
 
         return [session(agent, block_size * self.length_scale) for block_size, agent in agents]
@@ -87,7 +91,7 @@ class WekaDataset:
         if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
             raise parent.error("requests", "it must be a list of objects, as in Weka's traces")
         agent: Agent = []
-        ended_s = None
+        ended_s, failed_s = None, 0.0
         for fields in given:
             row = Row(
                 parent.path,
@@ -103,14 +107,16 @@ class WekaDataset:
                 agent.append(self._agent(row, trace, gap_s, notes))
                 continue
             think_s = read_duration(row, "think_time")
-            if entry := self._entry(row, trace, gap_s if think_s is None or ended_s is None else think_s):
+            delay_s = failed_s + (gap_s if think_s is None or ended_s is None else think_s)
+            if entry := self._entry(row, trace, delay_s, notes):
                 agent.append(entry)
             else:
                 notes.add(row, FAILED)
+            failed_s = 0.0 if entry else delay_s
             ended_s = time_s + (read_duration(row, "api_time") or 0.0)
         return agent
 
-    def _entry(self, row: Row, trace: _Trace, delay_s: float) -> Entry | None:
+    def _entry(self, row: Row, trace: _Trace, delay_s: float, notes: RowNotes) -> Entry | None:
         input_len, output_len = (
             read_count(row, "in", least=0),
             self.output_len or read_count(row, "out", least=0),
@@ -122,10 +128,10 @@ class WekaDataset:
             raise row.error(
                 "hash_ids", f"{len(hashes)} blocks of {trace.block_size} are more than its {input_len} tokens"
             )
+        if len(hashes) < input_len // trace.block_size - 1:
+            notes.add(row, f"too few hashes for blocks of {trace.block_size}, so the rest shares nothing")
         keys = array("Q", (each ^ trace.namespace for each in hashes))
-        keys.append(
-            key_of(f"{trace.namespace} {trace.id} {row.place}")
-        )  # the last block, if partial, has no hash
+        keys.append(key_of(f"{trace.namespace} {trace.id} {row.place}"))  # a last, partial block has no hash
         output_len = self.output_len or scaled(output_len, self.length_scale)
         return Entry(
             without(row, "hash_ids"),

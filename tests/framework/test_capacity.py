@@ -44,3 +44,16 @@ def test_a_rate_with_failed_requests_is_too_high():
 def test_a_limit_on_no_metric_is_an_error():
     with pytest.raises(ConfigError, match="Did you mean mean_e2el_ms"):
         search(10, {"mean_e2e_ms": 500})
+
+
+@pytest.mark.parametrize(("over", "unit"), [("rate", "sessions/s"), ("concurrency", "users")])
+def test_a_load_of_sessions_that_was_never_reached_is_no_pass(over, unit):
+    def launch(batch):
+        load = float(batch[0][0].partition("=")[2])
+        notes = [Finding("load_not_reached", "too few sessions")] if load > 8 else []
+        metrics = {"mean_e2el_ms": 1, "sessions_completed": 8}
+        result = Result(config={}, environment={}, metrics=metrics, verdict=Verdict(True, [], notes))
+        return [PointResults(Path("point"), {f"load.{over}": load}, {0: result}, {})]
+
+    finding = search_capacity(CapacityOptions({"mean_e2el_ms": 500}, over=over), [], launch)
+    assert re.fullmatch(rf"Capacity: at least 8 {unit}\. At .*, too few sessions\.", finding)

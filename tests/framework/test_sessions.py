@@ -105,9 +105,11 @@ def test_think_times_are_drawn_evenly_from_a_range():
 
 def test_a_rate_begins_sessions_and_their_piling_up_is_no_growing_queue():
     with echoing(virtual_time=True) as server:
-        measured = run(server, Chats(40, 5), ChatClient(), rate=10, burstiness=1e9, think_time_s=1)
+        measured = run(server, Chats(100, 5), ChatClient(), rate=10, burstiness=1e9, think_time_s=1)
+        short = run(server, Chats(40, 5), ChatClient(), rate=10, burstiness=1e9, think_time_s=1)
+    assert "only 0 of 40 sessions had ended" in alarms(short)["load_not_reached"]
     assert [turns[0].sent_s for turns in by_session(measured)] == pytest.approx(
-        [n / 10 for n in range(40)], abs=1e-3
+        [n / 10 for n in range(100)], abs=1e-3
     )
     assert alarms(measured) == {}
 
@@ -128,13 +130,51 @@ def test_a_failed_turn_ends_its_own_session_alone():
         return web.Response(status=500) if question(body) == "1 1" else None
 
     with echoing(script=fail_once, virtual_time=True) as server:
-        metrics = run(server, Chats(3, 4), ChatClient()).metrics
+        measured = run(server, Chats(3, 4), ChatClient(), duration_s=20)
+    assert "ran out" in alarms(measured)["load_not_reached"]
+    metrics = measured.metrics
     assert [metrics[name] for name in ("completed", "failed", "turns_not_sent", "sessions_completed")] == [
         9,
         1,
         2,
         2,
     ]
+
+
+def test_a_turn_that_the_template_refuses_costs_no_records(tmp_path):
+    tokenizer = generated_tokenizer(512)
+    refusal = "{% if messages[-1].content == '1 1' %}{{ raise_exception('no') }}{% endif %}"
+    tokenizer.chat_template = refusal + CHAT_TEMPLATE
+    tokenizer.save_pretrained(tmp_path)
+    with ScriptedServer() as server:
+        records = run(server, Chats(2, 2), ChatClient(), tokenizer=str(tmp_path)).records
+    assert [record.expected_prompt_tokens is None for record in records] == [False, False, False, True]
+
+
+def test_a_character_that_came_in_halves_goes_back_whole(tiny_model):
+    halves = [
+        b'data: {"choices": [{"delta": {"content": "%s"}}]}\n\n' % half for half in (rb"\ud83d", rb"\ude00")
+    ]
+    with ScriptedServer(script=lambda request, body: stream(request, *halves, delta("stop"), DONE)) as server:
+        run(server, Chats(1, 2), ChatClient(), tokenizer=tiny_model)
+    assert server.bodies[1]["messages"][1] == said("assistant", "😀")
+
+
+def test_a_tool_call_in_a_live_history_is_noted():
+    call = delta("tool_calls", tool_calls=[{"function": {"name": "tide", "arguments": "{}"}}])
+    with ScriptedServer(script=lambda request, body: stream(request, call, DONE)) as server:
+        assert "1 answers were tool calls" in notes(run(server, Chats(1, 2), ChatClient()))
+
+
+def test_a_cache_is_not_blamed_for_what_truncation_moved(tiny_model):
+    async def cut_and_reuse_nothing(request, body):
+        counts = usage(min(len(body["prompt"]), 98), 2, 0)
+        return web.json_response({"choices": [{"text": " a a", "finish_reason": "length"}], "usage": counts})
+
+    with ScriptedServer(card={"max_model_len": 100}, script=cut_and_reuse_nothing) as server:
+        dataset = RandomDataset(2, 90, 2, turns=4)
+        measured = run(server, dataset, tokenizer=tiny_model, request={"truncate_prompt_tokens": -1})
+    assert (measured.metrics["completed"], "cache_miss" in notes(measured)) == (8, False)
 
 
 def test_users_who_are_thinking_do_not_outlast_a_dead_server():

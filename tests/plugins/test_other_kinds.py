@@ -83,11 +83,26 @@ def test_a_cut_is_seen_without_a_tokenizer(rows):
     assert (reasons(short), reasons(long)) == (set(), {"prompt_drift"})
 
 
-def test_a_row_may_bring_its_own_query_and_documents(rows):
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"query": "tides", "documents": ["moon", "sun", "cats"]},
+        {"query": "tides", "documents": [{"text": "moon"}, {"text": "sun"}, {"text": "cats"}]},
+        {"query": "tides", "Passages": '["moon", "sun", "cats"]'},
+        {"body": {"query": "tides", "documents": ["moon", "sun", "cats"]}},
+    ],
+)
+def test_a_row_may_bring_its_own_query_and_documents(rows, row):
     with encoder() as server:
-        measured = run(server, rows({"query": "tides", "documents": ["moon", "sun", "cats"]}), RerankClient())
+        measured = run(server, rows(row), RerankClient())
     assert server.bodies == [{"model": "scripted", "query": "tides", "documents": ["moon", "sun", "cats"]}]
     assert (measured.metrics["total_items"], reasons(measured)) == (3, set())
+
+
+@pytest.mark.parametrize("fields", [{"hits": ["moon"]}, {"documents": [{"body": "moon"}]}])
+def test_a_query_is_never_ranked_in_place_of_its_documents(rows, fields):
+    with encoder() as server, pytest.raises(ConfigError, match="the row with id 0"):
+        run(server, rows({"query": "tides", **fields}), RerankClient())
 
 
 @pytest.mark.parametrize(
@@ -161,10 +176,32 @@ def test_a_files_images_are_sent(rows, row, tmp_path):
     assert server.bodies[0]["messages"][0]["content"][1:] == [{"type": "text", "text": "What is it?"}]
 
 
-@pytest.mark.parametrize(("name", "cause"), [("none.png", "No such file"), ("rows.json", "it is no image")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("none.png", "No such file"), ("rows.json", "it is no whole image")]
+)
 def test_an_image_that_cannot_be_read_is_named_with_its_line(rows, name, cause):
     with (
         ScriptedServer() as server,
         pytest.raises(ConfigError, match=f"line 1, field 'image': .*{name}: {cause}"),
     ):
         run(server, rows({"prompt": "a", "image": name}), ChatClient())
+
+
+@pytest.mark.parametrize("mark", ["<image>", [{"type": "image"}, {"type": "text", "text": ""}]])
+def test_a_rows_images_go_to_the_turns_that_mark_them(rows, mark):
+    question, urls = {"role": "user", "content": mark}, ["data:,1", "data:,2"]
+    messages = [question, {"role": "assistant", "content": "a"}, question]
+    with ScriptedServer() as server:
+        run(server, rows({"messages": messages, "images": urls}), ChatClient())
+        assert "an image's place is marked" in notes(run(server, rows({"messages": messages}), ChatClient()))
+        with pytest.raises(ConfigError, match="it has 1, and the conversation marks 2"):
+            run(server, rows({"messages": messages, "images": urls[:1]}), ChatClient())
+    assert [m["content"][0]["image_url"]["url"] for m in server.bodies[0]["messages"][::2]] == urls
+    assert "<image>" not in str(server.bodies[0])
+
+
+def test_an_image_that_is_cut_short_is_refused(rows, tmp_path):
+    Image.effect_noise((200, 200), 50).save(whole := io.BytesIO(), "JPEG")
+    (tmp_path / "cut.jpg").write_bytes(whole.getvalue()[:1000])
+    with ScriptedServer() as server, pytest.raises(ConfigError, match=r"cut\.jpg: it is no whole image"):
+        run(server, rows({"prompt": "what?", "image": "cut.jpg"}), ChatClient())

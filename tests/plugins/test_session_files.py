@@ -1,6 +1,7 @@
 """Conversations and agents' traces, read as sessions."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -47,6 +48,7 @@ def turns(session):
     ("row", "options", "expected"),
     [
         ({"turns": ["q1", "q2"]}, {}, [("q1", False), ("q2", True)]),
+        ({"turns": chat("s", "q1", "q2")}, {}, [("s q1", False), ("q2", True)]),
         ({"turns": ["q1", "q2"]}, {"system": "s"}, [("s q1", False), ("q2", True)]),
         ({"messages": chat("s1", "q1", "a1", "q2", "a2")}, {"system": "s"}, [("s1 q1", False), ("q2", True)]),
         ({"messages": chat("q1", "a1", "q2")}, {"history": "recorded"}, [("q1", False), ("q1 a1 q2", False)]),
@@ -93,8 +95,46 @@ def test_rows_with_one_session_id_are_one_session(jsonl, context):
     assert [(r.delay_s, r.output_len) for r in (one.turns[1], other.turns[1])] == [(0.25, 5), (0.1, 128)]
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"session_id": 1, "role": m["role"], "text": m["content"]} for m in chat("s", "q1", "a1", "q2")],
+        [
+            {"session_id": 1, "messages": chat("s", "q1", "a1")},
+            {"session_id": "1.0", "messages": chat("s", "q2")},
+        ],
+        [
+            {"conversation_id": 1, "system": "s", "text": "q1", "answer": "a1"},
+            {"conversation_id": 1, "text": "q2"},
+        ],
+    ],
+)
+def test_rows_that_hold_only_what_is_new_make_one_conversation(jsonl, context, rows):
+    (session,) = PromptsDataset(jsonl(*rows), sessions=True, history="recorded").requests(context)
+    assert turns(session) == [("s q1", False), ("s q1 a1 q2", False)]
+    assert session.turns[1].row == rows[-1]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"turns": ["q1", {"text": "q2", "max_tokens": 7, "timestamp": 1}], "delay": 500},
+        {"messages": [*chat("q1", "a1"), chat("q2")[0] | {"delay": 500, "max_tokens": 7, "timestamp": 1}]},
+    ],
+)
+def test_a_turn_has_its_own_fields_before_its_rows(jsonl, context, told, row):
+    (session,) = PromptsDataset(jsonl(row), sessions=True).requests(context)
+    assert ([r.output_len for r in session.turns], session.turns[1].delay_s) == ([128, 7], 0.5)
+    assert "not sent: timestamp" in told[0]
+
+
+def test_a_file_with_no_second_turn_says_so(jsonl, context, told):
+    PromptsDataset(jsonl({"chat": 1, "text": "q"}, {"chat": 1, "text": "q"}), sessions=True).requests(context)
+    assert "no row has a second turn" in told[0]
+
+
 def test_a_conversation_with_no_question_is_left_out_with_its_line(jsonl, context, told):
-    rows = [{"messages": chat("q", "a")}, {"messages": chat("s", "a")}, {"messages": []}]
+    rows = [{"messages": chat("q", "a", "q")}, {"messages": chat("s", "a")}, {"messages": []}]
     assert len(PromptsDataset(jsonl(*rows), sessions=True).requests(context)) == 1
     assert told == ["2 rows, from line 2 on: left out, as the conversation has no question"]
 
@@ -146,6 +186,38 @@ def test_rows_whose_hashes_repeat_the_last_are_whole(jsonl, context):
     assert [request.continues for request in session.turns] == [False, False]
 
 
+def test_a_trace_is_read_one_way_and_says_which(jsonl, context, told):
+    rows = [lengths(session_id=id_, timestamp=0) for id_ in "aab"] + [lengths(session_id="b", delay=1)]
+    sessions = TimedTraceDataset(jsonl(*rows)).requests(context)
+    assert [session.turns[1].continues for session in sessions] == [True, True]
+    assert "taken for that of what it adds" in told[0]
+    with pytest.raises(ConfigError, match="field 'chat': no row has it"):
+        TimedTraceDataset(jsonl(*rows[:3]), label_session_id="chat").requests(context)
+
+
+@pytest.mark.parametrize("fault", [{"output_length": 0}, {"input_length": 5000}])
+def test_a_row_that_is_left_out_ends_its_session(jsonl, context, told, fault):
+    rows = [
+        lengths(session_id="a", timestamp=0, **fault),
+        lengths(session_id="a", delay=1),
+        lengths(session_id="b", timestamp=1),
+    ]
+    (request,) = TimedTraceDataset(jsonl(*rows), overflow="skip").requests(replace(context, context_len=99))
+    assert (request.id, told[-1]) == (
+        "b",
+        "1 row, from line 2 on: left out, as an earlier turn of its session was",
+    )
+
+
+@pytest.mark.parametrize("fault", [{"out": 0}, {"in": 5000}])
+def test_an_agent_still_waits_for_a_request_that_is_left_out(jsonl, context, fault):
+    requests = [agent_request(0, 9, [], think_time=s) | own for s, own in ((0, {}), (100, fault), (1, {}))]
+    (session,) = WekaDataset(jsonl({"requests": requests}), overflow="skip").requests(
+        replace(context, context_len=99)
+    )
+    assert [request.delay_s for request in session.turns] == [0, 101]
+
+
 def agent_request(t, tokens, hashes, **fields):
     return {"t": t, "type": "n", "in": tokens, "out": 4, "hash_ids": hashes, "api_time": 2, **fields}
 
@@ -176,6 +248,7 @@ def test_the_public_sessions_give_their_published_totals(context, tiny_model):
         measured = run(server, dataset, tokenizer=tiny_model)
     totals = [measured.metrics[name] for name in ("completed", "total_input_tokens", "sessions_completed")]
     assert (totals, reasons(measured)) == ([60, 2_618_513, 5], set())
+    assert "dataset" not in [note.code for note in measured.verdict.notes]
     sessions = WekaDataset(str(SHARED_DATA / "weka")).requests(context)
     assert sum(request.output_len for session in sessions for request in session.requests()) == 23_846
     sessions = PromptsDataset(str(SHARED_DATA / "mt_bench_questions.jsonl"), sessions=True).requests(context)

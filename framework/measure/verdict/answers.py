@@ -100,6 +100,17 @@ def ignored_setting(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("unverified", "the server does not say whether its choices came from a beam search")
 
 
+def unanswered_calls(evidence: Evidence) -> Iterator[Finding]:
+    followed = {prompt.follows for prompt in evidence.prompts.values()}
+    answers = [record for record in evidence.completed if record.index in followed and record.choices]
+    if calls := sum(record.choices[0].finish_reason == "tool_calls" for record in answers):
+        yield Finding(
+            "dataset",
+            f"{calls} answers were tool calls that the file has no results for, so later turns hold their "
+            "names and arguments as plain text. Set dataset.history=recorded to send the file's answers",
+        )
+
+
 def outgrown(evidence: Evidence) -> Iterator[Finding]:
     if declined := sorted(evidence.load.declined):
         first = evidence.workload.requests[declined[0]]

@@ -12,6 +12,7 @@ OF_GENERATION = (
     answers.short_output,
     answers.ignored_setting,
     answers.outgrown,
+    answers.unanswered_calls,
     cache.cache_miss,
 )
 OF_ANY_KIND = (

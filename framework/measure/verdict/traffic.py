@@ -1,5 +1,6 @@
 """Checks that the load was the one asked for, and that one mean can stand for all of it."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import SupportsFloat
@@ -42,25 +43,41 @@ def client_lag(evidence: Evidence) -> Iterator[Finding]:
 
 
 def not_reached(evidence: Evidence) -> Iterator[Finding]:
-    workload, records, begun = evidence.workload, evidence.load.records, len(evidence.first_turns)
-    unit = "sessions" if workload.has_turns else "requests"
+    workload, begun, unit = evidence.workload, len(evidence.first_turns), evidence.workload.unit
     if workload.due_s is None and workload.cap_is_set and begun < (workload.cap or 0):
         yield Finding(
             "load_not_reached",
             f"load.concurrency is {workload.cap}, but with {begun} {unit} it was never reached. "
             "Raise dataset.num_prompts to several times the concurrency",
         )
-    duration_s, ran_out = (
-        workload.load.duration_s,
-        begun == len(workload.sessions) and not evidence.run.unsent,
-    )
-    ended_s = max(record.finished_s if workload.due_s is None else record.sent_s for record in records)
-    if duration_s and ran_out and ended_s < (1 - 2 * NOTABLE_SHARE) * duration_s:
+    duration_s, ended_s = workload.load.duration_s, _session_ends_s(evidence)
+    last_begun_s = max(record.sent_s for record in evidence.first_turns)
+    last_s = max(ended_s) if workload.due_s is None else last_begun_s
+    if duration_s and begun == len(workload.sessions) and last_s < (1 - 2 * NOTABLE_SHARE) * duration_s:
         yield Finding(
             "load_not_reached",
             f"load.duration_s is {duration_s:g}, but it was never reached: the {begun} {unit} ran "
-            f"out after {ended_s:.3g} s. Raise dataset.num_prompts",
+            f"out after {last_s:.3g} s. Raise dataset.num_prompts",
         )
+    # Turns come at their full rate only once sessions end as often as they begin.
+    over = sum(end_s < last_begun_s for end_s in ended_s)
+    if workload.has_turns and workload.load.rate and 2 * over < begun:
+        yield Finding(
+            "load_not_reached",
+            f"only {over} of {begun} sessions had ended when the last began, so their turns never settled at "
+            f"what load.rate={workload.load.rate:g} leads to. Raise dataset.num_prompts and load.duration_s",
+        )
+
+
+def _session_ends_s(evidence: Evidence) -> list[float]:
+    """One that only the load's duration cut short never ended."""
+    load, ends_s = evidence.load, dict[int, float]()
+    for record in load.records:
+        ends_s[record.request.session] = max(record.finished_s, ends_s.get(record.request.session, 0.0))
+    given_up = {record.request.session for record in load.records if record.error is not None}
+    given_up |= {evidence.workload.requests[index].session for index in load.declined}
+    cut_short = {request.session for request in evidence.run.unsent} - given_up
+    return [math.inf if session in cut_short else end_s for session, end_s in ends_s.items()]
 
 
 def slot_wait(evidence: Evidence) -> Iterator[Finding]:
@@ -83,7 +100,7 @@ def change_over_time(evidence: Evidence) -> Iterator[Finding]:
     if growth and growth.size > CLEAR_QUEUE_GROWTH:
         yield Finding(
             "queue_grew",
-            f"the queue grew: {growth.offered_per_s:.3g} requests/s were offered and "
+            f"the queue grew: {growth.offered_per_s:.3g} {workload.unit}/s were offered and "
             f"{growth.served_per_s:.3g} served, and latency rose from {_ms(growth.early_s)} to "
             f"{_ms(growth.late_s)}. It reflects the load's length; for the server's own, lower the rate",
         )
