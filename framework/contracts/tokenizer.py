@@ -15,7 +15,7 @@ from inferlab.contracts.errors import ConfigError
 FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.jinja", "config.json"]
 FILES += ["vocab.*", "merges.txt"]
 # transformers builds any other class anew from the file's vocabulary, and it may then encode otherwise.
-TRUE_TO_THE_FILE = ("PreTrainedTokenizer", "TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer")
+READ_DIRECTLY = ("PreTrainedTokenizer", "TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer")
 
 
 class TokenizerUnknown(Exception):
@@ -133,9 +133,12 @@ class Tokenizer:
 
         file = self._folder / "tokenizer.json"
         try:
-            kind = self._config.get("tokenizer_class") or TRUE_TO_THE_FILE[0]
-            if file.is_file() and kind.removesuffix("Fast") in TRUE_TO_THE_FILE:
+            kind = (self._config.get("tokenizer_class") or READ_DIRECTLY[0]).removesuffix("Fast")
+            if file.is_file() and kind in READ_DIRECTLY:
                 backend = tokenizers.Tokenizer.from_file(str(file))
+                if kind == "GPT2Tokenizer":  # transformers, and so a server, ignores how the file splits text
+                    adds_space = bool(self._config.get("add_prefix_space"))
+                    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
             else:
                 from transformers import AutoTokenizer
 

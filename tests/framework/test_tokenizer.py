@@ -12,7 +12,7 @@ from inferlab.plugins import ChatClient, CompletionsClient
 from support.models import SMOLLM
 
 GPT2 = "distilbert/distilgpt2"
-TEXTS = ["", " In 2024, 1234567 猫 🐈\n\n\tdon't  stop ", "<|im_end|><|endoftext|>x"]
+TEXTS = ["", " In 2024, 1234567 猫 🐈\n\n\tdon't  stop ", "<|im_end|><|endoftext|>x", "steps:\n\n1.  2"]
 
 
 @pytest.fixture(scope="module", params=[SMOLLM, GPT2, "tiny"])
@@ -26,6 +26,13 @@ def test_it_encodes_as_transformers_does(pair):
     assert [ours.encode(text) for text in TEXTS] == [reference.encode(text) for text in TEXTS]
     assert ours.vocab_size == reference.vocab_size
     assert not set(ours.ordinary_ids) & set(reference.all_special_ids)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(text=st.text(" \n\t\r12a'sé猫.:\u0301", max_size=12))
+def test_it_splits_any_text_as_transformers_does(pair, text):
+    ours, reference = pair
+    assert ours.encode(text) == reference.encode(text)
 
 
 def test_it_renders_a_chat_as_transformers_does(pair):
