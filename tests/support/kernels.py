@@ -15,7 +15,7 @@ from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Sampling
 from inferlab.engine.model.shape import Shape
 from inferlab.engine.search.beam import BeamSearch
 from inferlab.engine.search.sample import Sample
-from inferlab.engine.search.unit import Piece
+from inferlab.engine.search.unit import Scheduled
 
 PAGES = 300
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -70,13 +70,13 @@ class Twins:
     def check_attention(self, entries, head_norms, far_cache=None):
         """The slots that no token sees hold NaN. With `far_cache`, the pages lie at the end of that one."""
         shape, device = self.shape, self.backend.device
-        pieces, trails = _pieces(entries)
-        tokens = sum(piece.count for piece in pieces)
+        scheduled, trails = _scheduled(entries)
+        tokens = sum(entry.count for entry in scheduled)
         padded = tokens + 3 * self.backend.queues_ahead
         spare = PAGES * PAGE_TOKENS
-        buffer = torch.from_numpy(pack(pieces, padded, self.backend.tile_tokens, spare))
+        buffer = torch.from_numpy(pack(scheduled, padded, self.backend.tile_tokens, spare))
         batch = Batch.view(buffer.to(device), padded, trails.to(device))
-        plain_batch = Batch.view(torch.from_numpy(pack(pieces, tokens, 256, spare)), tokens, trails)
+        plain_batch = Batch.view(torch.from_numpy(pack(scheduled, tokens, 256, spare)), tokens, trails)
         cache, plain_cache = self.random(2, shape.kv_heads, spare + PAGE_TOKENS, shape.head_dim)
         unseen = sorted(set(range(spare + PAGE_TOKENS)) - _seen_slots(plain_batch))
         cache[:, :, unseen] = plain_cache[:, :, unseen] = torch.nan
@@ -158,23 +158,23 @@ def _seen_slots(batch):
     return slots
 
 
-def _pieces(entries):
-    """Pieces on scattered pages, and beams' trails that cross at random."""
+def _scheduled(entries):
+    """Scheduled tokens on scattered pages, and beams' trails that cross at random."""
     generator = random.Random(0)
     pages, seats = generator.sample(range(PAGES), PAGES), generator.sample(range(256), 256)
     trails = torch.zeros(256, 32, dtype=torch.int32)
-    pieces = []
+    scheduled = []
     for kind, position, *more in entries:
         if kind == "beams":
             width, depth = more
             unit = BeamSearch(Job(0, [0] * position, 99, n=width), Prefix(b""), Beams())
             unit.computed = position
             unit.trail_pages = [pages.pop() for _ in range(pages_for(width * (depth + 1)))]
-            piece = Piece(unit, position + depth, width, from_seats=True)
+            entry = Scheduled(unit, position + depth, width, from_seats=True)
         else:
             count = more[0] if more else 1
             unit = Sample(Job(0, [0] * (position + count), 99), Prefix(b""), Sampling(), 0)
-            piece = Piece(unit, position, count, from_seats=kind == "sample")
+            entry = Scheduled(unit, position, count, from_seats=kind == "sample")
         unit.pages = [pages.pop() for _ in range(pages_for(unit.length))]
         unit.seats = [seats.pop() for _ in range(unit.rows)]
         for step in range(depth + 1 if kind == "beams" else 0):
@@ -182,5 +182,5 @@ def _pieces(entries):
             trails[unit.seats, step] = torch.tensor(
                 slots if step == depth else generator.choices(slots, k=width)
             ).int()
-        pieces.append(piece)
-    return pieces, trails
+        scheduled.append(entry)
+    return scheduled, trails

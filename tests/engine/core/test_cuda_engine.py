@@ -132,7 +132,7 @@ def test_steps_are_queued_with_nothing_read_back_from_the_device(model, monkeypa
         steps = [engine._runner.launch(engine._scheduler.schedule()) for _ in range(4)]
         with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
             engine._runner._seats.tokens.cpu()
-    assert [sum(piece.count for piece in step.pieces) for step in steps] == [62, 8, 8, 8]
+    assert [sum(entry.count for entry in step.scheduled) for step in steps] == [62, 8, 8, 8]
     assert set.union(*launches) == {"meta"}
 
 
@@ -194,10 +194,10 @@ def test_a_seeded_sample_on_the_gpu_does_not_depend_on_its_batch(gpu_engine):
 def test_queueing_a_step_never_waits_for_the_gpu(gpu_engine, monkeypatch):
     launch = Runner.launch
 
-    def launch_without_waiting(self, pieces):
+    def launch_without_waiting(self, scheduled):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return launch(self, pieces)
+            return launch(self, scheduled)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

@@ -42,7 +42,8 @@ def test_a_developer_message_is_a_system_message_unless_the_template_knows_it(tm
     request = inferlab.Request(
         inferlab.Chat(BRIEF), 1, options=inferlab.RequestOptions(extra_body={"tools": TOOLS})
     )
-    assert Preparer(object(), inferlab.Tokenizer(model), True, None).length(request) == len(ids)
+    preparer = Preparer(object(), inferlab.Tokenizer(model), True, True, None)
+    assert preparer.expect(request).tokens == len(ids)
 
 
 @pytest.mark.parametrize(
