@@ -207,11 +207,21 @@ def test_the_capacity_search_calls_no_growing_queue_a_pass(small, capsys):
 
 
 @pytest.mark.parametrize(
-    ("sessions", "answer"), [(400, "6 users .* At 7, p90_ttft_ms"), (5, "5 users .* never reached")]
+    ("sessions", "duration_s", "answer"),
+    [
+        (400, 3, "6 users .* At 7, p90_ttft_ms"),
+        (5, "null", "at least 5 users .* never reached"),
+        (5, 3, "unknown.* the 5 sessions ran out"),
+    ],
 )
-def test_the_capacity_search_finds_how_many_users_fit(small, sessions, answer, capsys):
+def test_the_capacity_search_finds_how_many_users_fit(small, sessions, duration_s, answer, capsys):
     Path("chats.json").write_text(json.dumps([{"turns": [f"{n} one", "two"]} for n in range(sessions)]))
-    chats = ["client=chat", "dataset.path=chats.json", "dataset.sessions=true", "load.duration_s=3"]
+    chats = [
+        "client=chat",
+        "dataset.path=chats.json",
+        "dataset.sessions=true",
+        f"load.duration_s={duration_s}",
+    ]
     search = ["capacity.over=concurrency", "capacity.max_concurrency=50", "capacity.limits.p90_ttft_ms=650"]
     with ScriptedServer(lambda: 0.1 * server.in_flight, virtual_time=True) as server:
         assert run([*small, "engine=remote", f"engine.url={server.url}", *chats, *search]) == 0
