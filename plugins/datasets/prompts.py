@@ -164,7 +164,10 @@ def _by_session_id(rows: Iterator[tuple[int, Row]]) -> Iterator[list[tuple[int, 
             yield [(place, row)]
         else:
             groups[place if session_id is None else str(session_id)].append((place, row))
-    yield from groups.values()
+    for group in groups.values():
+        if all(str(row.get("turn")).strip().isdecimal() for _, row in group):
+            group.sort(key=lambda each: int(each[1].get("turn")))
+        yield group
 
 
 def _id_of(row: Row, place: int) -> str | int:

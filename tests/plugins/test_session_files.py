@@ -128,6 +128,12 @@ def test_a_turn_has_its_own_fields_before_its_rows(jsonl, context, told, row):
     assert "not sent: timestamp" in told[0]
 
 
+def test_rows_go_by_their_turn(jsonl, context):
+    rows = [{"session_id": 1, "turn": turn, "text": f"q{turn}"} for turn in ("10", "9")]
+    (session,) = PromptsDataset(jsonl(*rows), sessions=True).requests(context)
+    assert turns(session) == [("q9", False), ("q10", True)]
+
+
 def test_a_file_with_no_second_turn_says_so(jsonl, context, told):
     PromptsDataset(jsonl({"chat": 1, "text": "q"}, {"chat": 1, "text": "q"}), sessions=True).requests(context)
     assert "no row has a second turn" in told[0]
