@@ -7,6 +7,7 @@ from inferlab.engine.errors import EngineStopped, RequestError, SetupError
 from inferlab.engine.limits import Limits, measure_limits
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.outputs import Output, Token
+from inferlab.engine.text.catalog_files import read_catalog
 
 if TYPE_CHECKING:
     from inferlab.engine.llm import LLM
@@ -22,6 +23,7 @@ __all__ = [
     "SetupError",
     "Token",
     "measure_limits",
+    "read_catalog",
     "serve",
 ]
 
