@@ -81,8 +81,12 @@ def _describe(entry: Scheduled, fields: NDArray[np.int32]) -> None:
         slots[:] = np.array(unit.pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
     elif isinstance(unit, BeamSearch):
         depth = position - unit.computed
-        token_ids[:], positions[:], seats[:] = NEWEST_PICK, position, unit.seats
-        slots[:], visible[:], trail_lengths[:] = unit.trail_slots(depth), unit.computed, depth + 1
+        token_ids[:], positions[:], seats[:] = NEWEST_PICK, position, unit.seats[: entry.count]
+        slots[:], visible[:], trail_lengths[:] = (
+            unit.trail_slots(depth, entry.count),
+            unit.computed,
+            depth + 1,
+        )
     else:
         page, offset = divmod(position, PAGE_TOKENS)
         token_ids[0], positions[0], seats[0] = NEWEST_PICK, position, unit.seats[0]

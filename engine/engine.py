@@ -37,7 +37,7 @@ class BuiltinCore:
         self._scheduler = Scheduler(self._pool, options.max_batch_rows, started.max_prefill_tokens)
         self._in_flight: Step | None = None
         self._heap = Heap()
-        self._steps = 0
+        self._steps = self._decode_rows = 0
         self._model_s = 0.0
 
     @torch.inference_mode()
@@ -72,12 +72,20 @@ class BuiltinCore:
             self._scheduler.paused.discard(request)
 
     def check(self, job: Job) -> None:
-        width = job.n if isinstance(job.search, Beams) else None
+        prompt_len, width = len(job.prompt), job.rows if isinstance(job.search, Beams) else None
         if width and width > self._max_rows:
-            raise RequestError(f"n is {width}, but this engine's max_batch_rows is {self._max_rows}", "n")
-        if job.max_tokens > self.room(len(job.prompt), width):
             raise RequestError(
-                f"{len(job.prompt)} prompt tokens and max_tokens {job.max_tokens}"
+                f"the search is {width} beams wide, but this engine's max_batch_rows is {self._max_rows}",
+                job.width_field,
+            )
+        # A sample goes on in the prompt's last page, and beams do not. The last pick is never stored.
+        if width:
+            pages = pages_for(prompt_len) + pages_for(job.beam_tokens(job.max_tokens - 1))
+        else:
+            pages = pages_for(prompt_len + max(job.max_tokens - 1, 0))
+        if pages > self._pool.total or prompt_len + job.max_tokens > self.setup.context_len:
+            raise RequestError(
+                f"{prompt_len} prompt tokens and max_tokens {job.max_tokens}"
                 + (f" for each of {width} beams" if width else "")
                 + f" do not fit: the context is {self.setup.context_len} tokens and the cache holds "
                 f"{self._pool.total * PAGE_TOKENS}. Ask for less, or raise the engine's cache_gb.",
@@ -85,7 +93,6 @@ class BuiltinCore:
             )
 
     def room(self, prompt_len: int, width: int | None) -> int:
-        # A sample goes on in the prompt's last page, and beams do not. The last pick is never stored.
         spare = self._pool.total * PAGE_TOKENS - (
             pages_for(prompt_len) * PAGE_TOKENS if width else prompt_len
         )
@@ -107,6 +114,7 @@ class BuiltinCore:
             cached_pages=self._pool.cached,
             preemptions=self._scheduler.preemptions,
             steps=self._steps,
+            decode_rows=self._decode_rows,
             model_s=self._model_s,
         )
 
@@ -158,6 +166,7 @@ class BuiltinCore:
             if update.finish_reason is not None:
                 self._scheduler.end(update.job_id, update.choice)
         self._steps += 1
+        self._decode_rows += sum(entry.count for entry in step.scheduled if entry.from_seats)
         self._model_s += step.clock.seconds()
         return updates
 

@@ -17,6 +17,7 @@ from inferlab.engine.metrics import Totals
 from inferlab.engine.pacing import paced
 from inferlab.engine.params import ChatParams, CompletionParams
 from inferlab.engine.step_loop import StepLoop
+from inferlab.engine.text.catalogs import Catalogs
 from inferlab.engine.text.choice import ChoiceWriter, Draft
 from inferlab.engine.text.prompts import Prompt, Prompter
 from inferlab.engine.text.screen import TextScreen
@@ -29,6 +30,7 @@ class Parts:
     """What all of an engine's requests share."""
 
     prompter: Prompter
+    catalogs: Catalogs
     loop: StepLoop
     totals: Totals
     job_ids: Iterator[int]
@@ -67,7 +69,8 @@ class Generation:
             if needs_screen
             else None
         )
-        self.jobs = build_jobs(params, prompts, parts.prompter, parts.loop.core, parts.job_ids, screen)
+        catalog, core = parts.catalogs.of(params), parts.loop.core
+        self.jobs = build_jobs(params, prompts, parts.prompter, core, parts.job_ids, screen, catalog)
         self._progresses: list[_Progress] = []
         self._unfinished: dict[int, _Progress] = {}
 

@@ -7,6 +7,7 @@ from inferlab.engine.errors import RequestError
 from inferlab.engine.jobs import GREEDY_BELOW, Beams, Core, Job, Sampling, Screen
 from inferlab.engine.params import ChatParams, CompletionParams, Params
 from inferlab.engine.text.prompts import Prompt, Prompter
+from inferlab.engine.trie import Catalog
 
 MAX_LOGIT_BIAS = 100.0
 
@@ -18,13 +19,14 @@ def build_jobs(
     core: Core,
     ids: Iterator[int],
     screen: Screen | None,
+    catalog: Catalog | None,
 ) -> list[Job]:
     """A job for each prompt, which the core has agreed to. They share all else, which may be large."""
     prompter.check_ids(params.stop_token_ids, "stop_token_ids")
     prompter.check_ids(list(params.logit_bias), "logit_bias")
     model_end_ids, alternatives = prompter.tokenizer.end_ids, params.alternatives
     end_ids = {*params.stop_token_ids, *(() if params.ignore_eos else model_end_ids)}
-    beams = Beams(params.length_penalty, model_end_ids, screen)
+    beams = Beams(params.length_penalty, model_end_ids, screen, params.widths)
     common = Job(
         id=0,
         prompt=[],
@@ -34,19 +36,23 @@ def build_jobs(
         end_ids=frozenset(token_id for token_id in end_ids if 0 <= token_id < prompter.vocab_size),
         logprobs=None if alternatives is None else min(alternatives, prompter.vocab_size),
         score_prompt=isinstance(params, CompletionParams) and params.echo and alternatives is not None,
+        catalog=catalog,
     )
     jobs = []
     for prompt in prompts:
-        max_tokens = _max_tokens(params, len(prompt.ids), core)
+        max_tokens = _max_tokens(params, len(prompt.ids), core, catalog)
         jobs.append(replace(common, id=next(ids), prompt=prompt.ids, max_tokens=max_tokens))
         core.check(jobs[-1])
     return jobs
 
 
-def _max_tokens(params: Params, prompt_len: int, core: Core) -> int:
+def _max_tokens(params: Params, prompt_len: int, core: Core, catalog: Catalog | None) -> int:
     max_tokens, context_len = params.output_limit, core.setup.context_len
-    if max_tokens is None:
-        max_tokens = max(1, core.room(prompt_len, params.n if params.use_beam_search else None))
+    if catalog is not None:
+        max_tokens = _steps_in(catalog, params)
+    elif max_tokens is None:
+        width = max(params.widths, default=params.n) if params.use_beam_search else None
+        max_tokens = max(1, core.room(prompt_len, width))
     if prompt_len + max_tokens > context_len:
         prompt_param = "prompt" if isinstance(params, CompletionParams) else "messages"
         raise RequestError(
@@ -57,6 +63,21 @@ def _max_tokens(params: Params, prompt_len: int, core: Core) -> int:
     if params.min_tokens > max_tokens:
         raise RequestError(f"min_tokens must be at most max_tokens, {max_tokens}", "min_tokens")
     return max_tokens
+
+
+def _steps_in(catalog: Catalog, params: Params) -> int:
+    """Enough for the longest item, unless the request sets a lower limit."""
+    is_set = params.model_fields_set & {"max_tokens", "max_completion_tokens"}
+    if not is_set or params.output_limit is None:
+        return catalog.longest
+    if params.output_limit < catalog.shortest:
+        end = "" if catalog.end_id is None else ", with the end token that ignore_eos would leave out"
+        raise RequestError(
+            f"max_tokens is {params.output_limit}, and the catalog's shortest item takes "
+            f"{catalog.shortest} tokens{end}",
+            "max_tokens",
+        )
+    return min(params.output_limit, catalog.longest)
 
 
 def _sampling(params: Params, vocab_size: int) -> Sampling:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from inferlab.engine.trie import Catalog
 
 PAGE_TOKENS = 16
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would change nothing
@@ -35,12 +38,13 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Beams:
-    """A beam search, as wide as its job's `n`."""
+    """A beam search, which answers with its job's `n` best."""
 
     length_penalty: float = 1.0
     # The model's end tokens, ignored or not: one in the last place adds nothing to a beam's length.
     model_end_ids: frozenset[int] = frozenset()
     screen: Screen | None = None
+    widths: tuple[int, ...] = ()  # beams kept alive after each step, the last repeating. None given: `n`
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,34 @@ class Job:
     logprobs: int | None = None  # how many alternatives to report beside each token
     score_prompt: bool = False
     request: object = field(default_factory=object)  # the same for all prompts of one request
+    catalog: Catalog | None = None  # its shortest answer fits `max_tokens`, and its longest is no shorter
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        """A search's, but no more than can exist in its catalog."""
+        asked = (isinstance(self.search, Beams) and self.search.widths) or (self.n,)
+        if self.catalog is None:
+            return asked[: self.max_tokens]
+        steps = range(self.max_tokens - 1)  # in the last, beams only finish
+        return (*(min(asked[min(step, len(asked) - 1)], self.catalog.most_live(step)) for step in steps), 0)
+
+    @property
+    def rows(self) -> int:
+        """The most that it runs at once."""
+        return max(*self.widths, 1) if isinstance(self.search, Beams) else self.n
+
+    @property
+    def width_field(self) -> str:
+        """The field of the request that set `rows`."""
+        asked = self.search.widths if isinstance(self.search, Beams) else ()
+        return "beam_width_array" if len(asked) > 1 else "beam_width" if asked else "n"
+
+    def width(self, step: int) -> int:
+        return self.widths[min(step, len(self.widths) - 1)]
+
+    def beam_tokens(self, steps: int) -> int:
+        """The tokens that a search picks in its first steps."""
+        return sum(self.widths[:steps]) + max(steps - len(self.widths), 0) * self.widths[-1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +125,7 @@ class Update:
     score: float | None = None  # what a beam was ranked by
     # How many choices the job has in all: a search that runs out of tokens finds fewer than its width.
     choices: int = 1
+    item: int | None = None  # the catalog's, in a choice's last update
 
 
 @dataclass(frozen=True)
@@ -121,6 +154,7 @@ class Stats:
     cached_pages: int = 0  # held by no request, and kept for reuse
     preemptions: int = 0
     steps: int = 0
+    decode_rows: int = 0  # samples and beams that went through the model, added up over the steps
     model_s: float = 0.0  # time in model steps; on a GPU, by CUDA events
 
 

@@ -24,6 +24,7 @@ from inferlab.engine.params import (
     parse,
 )
 from inferlab.engine.step_loop import StepLoop
+from inferlab.engine.text.catalogs import Catalogs, check_sources
 from inferlab.engine.text.prompts import Prompter
 from inferlab.engine.text.tokenizer import Tokenizer
 
@@ -36,7 +37,16 @@ _HTTP_ONLY = {"model", "return_token_ids", "stream", "stream_options"}
 class LLM:
     """A loaded model that answers any number of threads and tasks at once, in shared batches."""
 
-    extensions = ("truncation_strategy", "detokenize", "detokenize_candidates")  # fields that vLLM lacks
+    # Fields that vLLM lacks, or does not obey in a beam search.
+    extensions = (
+        "truncation_strategy",
+        "detokenize",
+        "detokenize_candidates",
+        "beam_width",
+        "beam_width_array",
+        "catalog",
+        "structured_outputs",
+    )
 
     def __init__(
         self,
@@ -46,16 +56,20 @@ class LLM:
         core: Literal["builtin", "transformers"] = "builtin",
     ) -> None:
         self.model = model
-        loop = StepLoop(lambda: _build_core(core, model, options or EngineOptions()))
+        options = options or EngineOptions()
+        check_sources(options.catalogs)
+        loop = StepLoop(lambda: _build_core(core, model, options))
         self.setup: Setup = loop.core.setup
         try:
             tokenizer = Tokenizer(locate(model, with_weights=False))
+            catalogs = Catalogs(options.catalogs, tokenizer, self.setup.vocab_size)
         except BaseException:
             loop.close()
             raise
         prompter = Prompter(tokenizer, self.setup.context_len, self.setup.vocab_size)
         # What the server builds its answers from. It is no part of the library's promise.
-        self.parts = Parts(prompter, loop, Totals(), itertools.count())
+        self.parts = Parts(prompter, catalogs, loop, Totals(), itertools.count())
+        self.catalogs = {name: loaded.items for name, loaded in catalogs.named.items()}  # and their sizes
         for note in self.setup.notes:
             log.warning(note)
 

@@ -39,6 +39,7 @@ class Metrics:
             ("prefix_cache_hits", "Prompt tokens that came from the prefix cache", totals.cached_tokens),
             ("num_preemptions", "Times that a request gave up its pages", stats.preemptions),
             ("steps", "Model steps", stats.steps),
+            ("decode_rows", "Samples and beams in the steps after a prompt's own", stats.decode_rows),
             ("model_seconds", "Time in model steps; on a GPU, by CUDA events", stats.model_s),
             ("detokenize_seconds", "Time spent turning ids into text", totals.detokenize_s + totals.screen_s),
         ):

@@ -1,6 +1,6 @@
 """The settings that an engine starts with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from inferlab.engine.errors import SetupError
@@ -20,6 +20,7 @@ class EngineOptions:
     max_batch_rows: int = 1280  # a sample takes one row, a beam search its width
     max_prefill_tokens: int | None = None  # prompt tokens per step
     cache_gb: float | None = None
+    catalogs: dict[str, str] = field(default_factory=dict, hash=False)  # each name's file
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_batch_rows", "max_prefill_tokens", "cache_gb"):

@@ -31,6 +31,7 @@ class Output:
     score: float | None  # what a beam was ranked by
     cached_tokens: int
     _prompt: "Prompt" = field(repr=False, compare=False)
+    item: int | None = None  # its index in the request's catalog; in a stream, in the last delta
 
     @property
     def prompt(self) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ConfigDict,
     Field,
     ValidationError,
     model_validator,
@@ -17,6 +18,7 @@ from inferlab.engine.fields import Fields
 
 MAX_WIDTH = 1024
 MAX_LOGPROBS = 100
+MAX_INLINE_ITEMS = 250_000
 
 # Fields of OpenAI or vLLM that would change the answer and that we lack, with the values that do not.
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
@@ -38,7 +40,6 @@ UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "reasoning_effort": (),
     "response_format": ({"type": "text"},),
     "return_tokens_as_token_ids": (False,),
-    "structured_outputs": (),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "web_search_options": (),
@@ -50,6 +51,8 @@ _NOT_WITH_BEAMS = {
     "logit_bias": {},
     "min_tokens": 0,
 }
+_NOT_WITH_A_CATALOG = ("stop", "stop_token_ids", "min_tokens", "detokenize_candidates")
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 
 
 F = TypeVar("F", bound=Fields)
@@ -102,12 +105,28 @@ class Tokens(Fields):
     tokens: list[int] = Field(max_length=2**20, fail_fast=True)
 
 
+class StructuredOutputs(Fields):
+    """Of vLLM's kinds of structure, only a choice among items."""
+
+    model_config = ConfigDict(extra="allow")
+
+    choice: list[Any] | None = None  # its items are checked when it is first seen
+
+    @model_validator(mode="after")
+    def _is_a_choice(self) -> Self:
+        if others := [name for name, value in (self.model_extra or {}).items() if value is not False]:
+            raise ValueError(f"{others[0]!r:.80} is not supported, only 'choice'")
+        if len(self.choice or ()) > MAX_INLINE_ITEMS:
+            raise ValueError(f"choice may have {MAX_INLINE_ITEMS:,} items. Load more with engine.catalogs")
+        return self
+
+
 class Params(Fields):
     """What completions and chats have in common."""
 
     max_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)
-    n: int = Field(1, ge=1, le=MAX_WIDTH)
+    n: Width = 1
     best_of: int = 1
 
     temperature: float = Field(1.0, ge=0, le=100)
@@ -123,7 +142,12 @@ class Params(Fields):
     )  # keys come as text
 
     use_beam_search: bool = False
+    beam_width: Width | None = None
+    beam_width_array: list[Width] | None = Field(None, min_length=1, max_length=1024, fail_fast=True)
     length_penalty: float = Field(1.0, ge=-10, le=10)
+
+    catalog: str | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
 
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=256)]],
@@ -153,6 +177,54 @@ class Params(Fields):
     def alternatives(self) -> int | None:
         """How many likeliest tokens to report at each place. None: no log-probabilities at all."""
         raise NotImplementedError
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The beams kept alive after each step, if the request says."""
+        return tuple(self.beam_width_array or ([self.beam_width] if self.beam_width else ()))
+
+    @property
+    def choices(self) -> list[Any] | None:
+        return self.structured_outputs.choice
+
+    @property
+    def has_catalog(self) -> bool:
+        return self.catalog is not None or self.choices is not None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply(cls, given: Any) -> Any:
+        """A width turns beam search on. An item's text is all of it, so its special tokens show."""
+        if not isinstance(given, dict):
+            return given
+        given = {name: value for name, value in given.items() if value is not None}
+        if given.keys() & {"beam_width", "beam_width_array"}:
+            given.setdefault("use_beam_search", True)
+        if "catalog" in given or given.get("structured_outputs"):
+            given.setdefault("skip_special_tokens", False)
+        return given
+
+    @model_validator(mode="after")
+    def _widths_agree(self) -> Self:
+        name, widest = "beam_width_array" if self.beam_width_array else "beam_width", max(self.widths or [1])
+        if self.beam_width not in (None, widest):
+            raise RequestError(
+                f"beam_width must be the largest of {name}, {widest}. Leave it out.", "beam_width"
+            )
+        if widest > 1 and not self.use_beam_search:
+            raise RequestError(f"{name} is for a beam search, and use_beam_search is false", name)
+        if self.widths and self.use_beam_search and self.n > widest:
+            raise RequestError(f"n is {self.n}, and may be at most the {widest} of {name}", "n")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_a_catalog(self) -> Self:
+        if self.catalog is not None and self.choices is not None:
+            raise RequestError("catalog and structured_outputs cannot be used together. Send one.", "catalog")
+        for name in _NOT_WITH_A_CATALOG if self.has_catalog else ():
+            if getattr(self, name):
+                raise RequestError(f"{name} cannot be used with a catalog. Leave it out.", name)
+        return self
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -16,6 +16,7 @@ from inferlab.engine.cache.pages import pages_for
 from inferlab.engine.jobs import PAGE_TOKENS, Update
 from inferlab.engine.model.decoder import Decoder
 from inferlab.engine.search.beam import BeamSearch
+from inferlab.engine.search.catalog_beams import CatalogSelector
 from inferlab.engine.search.logprobs import report
 from inferlab.engine.search.sample import Sample
 from inferlab.engine.search.sampler import Sampler
@@ -58,6 +59,7 @@ class Runner:
         self._seats = Seats(max_rows, shape.context_len, device)
         self._sampler = Sampler(backend, self._seats)
         self._selector = BeamSelector(backend, decoder.head, self._seats)
+        self._catalog_selector = CatalogSelector(backend, decoder.head, self._seats)
         # Every step's input goes to this one buffer, because a graph replays on fixed addresses.
         length = buffer_length(bucket_of(max_tokens), max_rows * pages_for(shape.context_len))
         self._buffer = torch.empty(length, dtype=torch.int32, device=device)
@@ -91,10 +93,11 @@ class Runner:
                 if entry.unit.scores_prompt and not entry.from_seats
             ]
             deliveries += self._sample(hidden, *_picking(Sample, scheduled, firsts), between_blocks)
-            searches, rows = _picking(BeamSearch, scheduled, firsts)
-            if searches:
-                hidden = self._rows(hidden, rows)
-                deliveries.append(self._selector.launch(hidden, searches, clock, between_blocks))
+            for selector, has_catalog in ((self._selector, False), (self._catalog_selector, True)):
+                searches, rows = _picking(BeamSearch, scheduled, firsts, has_catalog)
+                if searches:
+                    states = self._rows(hidden, rows)
+                    deliveries.append(selector.launch(states, searches, clock, between_blocks))
         clock.mark()
         return Step(scheduled, clock, deliveries)
 
@@ -143,12 +146,16 @@ class Runner:
         return deliver
 
 
-def _picking(kind: type[U], scheduled: list[Scheduled], firsts: list[int]) -> tuple[list[U], list[int]]:
+def _picking(
+    kind: type[U], scheduled: list[Scheduled], firsts: list[int], has_catalog: bool | None = None
+) -> tuple[list[U], list[int]]:
     """The units of a kind that pick a token in this step, and the tokens whose logits they need."""
     units: list[U] = []
     rows: list[int] = []
     for entry, end in zip(scheduled, firsts[1:], strict=True):
-        if entry.picks and isinstance(entry.unit, kind) and not entry.unit.ended:
-            units.append(entry.unit)
+        unit = entry.unit
+        is_wanted = has_catalog in (None, unit.job.catalog is not None)
+        if entry.picks and isinstance(unit, kind) and is_wanted and not unit.ended:
+            units.append(unit)
             rows += range(end - (entry.count if entry.from_seats else 1), end)
     return units, rows

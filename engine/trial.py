@@ -25,6 +25,7 @@ from inferlab.engine.scheduler import Scheduler
 from inferlab.engine.search.beam import BeamSearch
 from inferlab.engine.search.sample import Sample
 from inferlab.engine.search.unit import Unit
+from inferlab.engine.trie import Catalog, build_trie
 
 log = logging.getLogger(__name__)
 
@@ -99,20 +100,28 @@ def try_out(backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> None:
                 scheduler.end(unit.job.id)
         return sorted(updates, key=lambda update: update.job_id)
 
-    def search(job_id: int, prompt: list[int], steps: int) -> Unit:
-        return BeamSearch(Job(job_id, prompt, steps, Beams(), WIDTH, logprobs=0), Prefix(b""), Beams())
+    def search(job_id: int, prompt: list[int], steps: int, catalog: Catalog | None = None) -> Unit:
+        job = Job(job_id, prompt, steps, Beams(), WIDTH, logprobs=0, catalog=catalog)
+        return BeamSearch(job, Prefix(b""), Beams())
 
     def scoring(beam: Update) -> Unit:
-        prompt = [*(short if beam.job_id == 1 else long), *beam.token_ids]
+        prompt = [*(long if beam.job_id == 2 else short), *beam.token_ids]
         job = Job(WIDTH * beam.job_id + beam.choice, prompt, 0, score_prompt=True)
         return Sample(job, Prefix(b""), Sampling(), 0)
 
-    beams = run(type(backend), [search(0, short, 1), search(1, short, STEPS), search(2, long, STEPS)])
+    items = np.random.default_rng(0).integers(8, size=(40, STEPS), dtype=np.int32)
+    catalog = Catalog(build_trie(items.ravel(), np.full(len(items), STEPS, np.int32)))
+    longer = [search(1, short, STEPS), search(2, long, STEPS), search(3, short, STEPS, catalog)]
+    beams = run(type(backend), [search(0, short, 1), *longer])
+    if any(beam.item is None or [*beam.token_ids] != [*items[beam.item]] for beam in beams[-WIDTH:]):
+        raise OtherAnswers
     # Rounding may choose other beams, so the twins score the longer ones instead of searching for them.
     twins = run(PlainBackend, [search(0, short, 1), *map(scoring, beams[WIDTH:])])
     found = [logprob.value for beam in beams for logprob in beam.logprobs or ()]
     expected = [
         logprob.value for twin in twins for logprob in twin.logprobs or (twin.prompt_logprobs or [])[-STEPS:]
     ]
-    if len(found) != WIDTH * (1 + 2 * STEPS) or not np.allclose(found, expected, rtol=0, atol=TOLERANCE):
+    if len(found) != WIDTH * (1 + len(longer) * STEPS) or not np.allclose(
+        found, expected, rtol=0, atol=TOLERANCE
+    ):
         raise OtherAnswers

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from inferlab.engine.backends.threads import Cores, torch_threads
+from inferlab.engine.backends.trie import DeviceTrie
 from inferlab.engine.batch import Batch
 from inferlab.engine.cache.pages import pages_for
 from inferlab.engine.jobs import PAGE_TOKENS
@@ -20,6 +21,7 @@ from inferlab.engine.model.shape import Shape
 
 Linear = Callable[[Tensor], Tensor]
 SEARCH_FIELDS = 6
+RULE_FIELDS = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,18 @@ class Candidates:
 
     ids: Tensor  # [rows, most], int32
     logprobs: Tensor  # [rows, most], float32
+
+
+@dataclass(frozen=True)
+class Continuations(Candidates):
+    """Candidates in a catalog, all [2, rows, most]: first those that live on, then those that finish."""
+
+    nodes: Tensor  # int32
+
+    @classmethod
+    def empty(cls, rows: int, most: int, device: torch.device) -> "Continuations":
+        kinds = torch.int32, torch.float32, torch.int32
+        return cls(*(torch.empty(2, rows, most, dtype=kind, device=device) for kind in kinds))
 
 
 class PlainBackend:
@@ -118,9 +132,34 @@ class PlainBackend:
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         """The `counts[row]` likeliest tokens of each row. `most` is the largest count."""
         best, ids = logits.topk(most)
-        logprobs = best.float() - logits.float().logsumexp(dim=-1, keepdim=True)
+        logprobs = best.float() - self.log_totals(logits)[:, None]
         unwanted = torch.arange(most, device=self.device) >= counts[:, None]
         return Candidates(ids.int(), logprobs.masked_fill(unwanted, -torch.inf))
+
+    def log_totals(self, logits: Tensor) -> Tensor:
+        return logits.float().logsumexp(dim=-1)
+
+    def continuations(
+        self,
+        logits: Tensor,
+        log_totals: Tensor,
+        trie: DeviceTrie,
+        nodes: Tensor,
+        rules: Tensor,
+        fan_out: int,
+        most: int,
+    ) -> Continuations:
+        """The likeliest of each row's branches, of which its node has at most 1 + `fan_out`.
+
+        rules: [rows, 4]: steps left, end id, how many that live on are wanted, and how many that finish.
+        """
+        branches = trie.branches(nodes, rules[:, 0], rules[:, 1], max(fan_out, most - 1))
+        logprobs = logits.gather(1, branches.tokens.long()).float() - log_totals[:, None]
+        allowed = torch.stack([branches.lives, branches.finishes])
+        best, columns = torch.where(allowed, logprobs, -torch.inf).topk(most)
+        unwanted = torch.arange(most, device=self.device) >= rules.T[2:, :, None]
+        ids, found = (part.expand(2, -1, -1).gather(2, columns) for part in (branches.tokens, branches.nodes))
+        return Continuations(ids, best.masked_fill(unwanted, -torch.inf), found)
 
     def pick_beams(
         self, candidates: Candidates, sums: Tensor, searches: Tensor, end_ids: Tensor, total_width: int

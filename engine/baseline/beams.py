@@ -7,21 +7,25 @@ the live beams, while a logits processor takes the finishing candidates out and 
 import math
 import time
 from array import array
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from inferlab.engine.baseline.call import Call, NothingLeft
+from inferlab.engine.backends.trie import Branches, DeviceTries
+from inferlab.engine.baseline.call import Call, NothingLeft, branches_in
 from inferlab.engine.jobs import Beams, Job, Update
+from inferlab.engine.trie import ROOT, Catalog
+
+Reason = Literal["stop", "length"]
 
 
 class BeamCall(Call):
     def search(self) -> None:
-        width = self.jobs[0].n
-        self._pools = [Pool(job) for job in self.jobs]
+        width = self.jobs[0].rows
+        self._pools = [Pool(job, self.tries) for job in self.jobs]
         sequences = self.generate(
             [job.prompt for job in self.jobs],
             num_beams=width,
@@ -32,8 +36,8 @@ class BeamCall(Call):
         for pool, beams in zip(self._pools, sequences[:, self.prompt_len :].split(width), strict=True):
             if (pool.job.id, None) not in self.ended:
                 pool.follow(beams.tolist())
-                for beam, total in pool.live.values():
-                    pool.add(beam, total, "length")
+                for beam in pool.live.values():
+                    pool.add(beam.ids, beam.total, "length")
                 updates += pool.answer()
         self.report(updates)
 
@@ -41,7 +45,7 @@ class BeamCall(Call):
         # Beams are paused only while their reader does text work that the last step left to it.
         while any(job.request in self.paused for job in self.jobs if (job.id, None) not in self.ended):
             time.sleep(0.01)
-        width = self.jobs[0].n
+        width = self.jobs[0].rows
         if width == 1:  # which transformers takes for greedy decoding, and gives logits
             logprobs = logprobs.log_softmax(-1)
         generated, updates = sequences[:, self.prompt_len :].tolist(), []
@@ -61,67 +65,76 @@ class BeamCall(Call):
         return logprobs
 
 
-class Pool:
-    """One job's best finished beams, and the sums of its live ones."""
+@dataclass(frozen=True)
+class Live:
+    ids: list[int]
+    total: float
+    node: int = ROOT  # in the job's catalog
 
-    def __init__(self, job: Job) -> None:
+
+class Pool:
+    """One job's best finished beams, and its live ones."""
+
+    def __init__(self, job: Job, tries: DeviceTries) -> None:
         assert isinstance(job.search, Beams)
         self.job = job
-        self.live: dict[int, tuple[list[int], float]] = {}  # by row: the generated ids, and their sum
+        self.live: dict[int, Live] = {}  # by row
         self._rules = job.search
+        self._tries = tries
         self._finished: list[Update] = []
-        self._logprobs: Tensor | None = None  # [width, vocabulary], of the last step
+        self._step = -1
+        self._logprobs: Tensor | None = None  # [width, vocabulary], of that step
+        self._branches: Branches | None = None  # in a catalog, those of its live beams that could live on
 
     def follow(self, beams: list[list[int]]) -> None:
         """Work out the sums of the beams that transformers chose. Rows that it could not fill are dead."""
         if self._logprobs is None:
-            self.live = {0: ([], 0.0)}
+            self.live = {0: Live([], 0.0)}
             return
-        row_of = {tuple(beam): row for row, (beam, _) in self.live.items()}
+        parent_rows, parents = list(self.live), list(self.live.values())
+        place_of = {tuple(parent.ids): place for place, parent in enumerate(parents)}
         rows = {
             tuple(beam): row
             for row, beam in reversed(list(enumerate(beams)))
-            if beam and tuple(beam[:-1]) in row_of
+            if beam and tuple(beam[:-1]) in place_of
         }
-        parents = [row_of[beam[:-1]] for beam in rows]
-        gains = self._logprobs[parents, [beam[-1] for beam in rows]].tolist()
-        self.live = {
-            row: (beams[row], self.live[parent][1] + gain)
-            for row, parent, gain in zip(rows.values(), parents, gains, strict=True)
+        places, tokens = [place_of[beam[:-1]] for beam in rows], [beam[-1] for beam in rows]
+        gains = self._logprobs[[parent_rows[place] for place in places], tokens].tolist()
+        nodes = [ROOT] * len(rows)
+        if self._branches is not None:
+            nodes = self._branches.of(places).follow(self._branches.tokens.new_tensor(tokens))[0].tolist()
+        grown = [
+            (row, Live(beams[row], parents[place].total + gain, node))
+            for row, place, gain, node in zip(rows.values(), places, gains, nodes, strict=True)
             if gain > -math.inf
-        }
+        ]
+        self.live = dict(sorted(grown, key=lambda pair: -pair[1].total)[: self.job.width(self._step)])
 
     def take_finishing(self, logprobs: Tensor) -> None:
         """Pool the candidates that finish their beam, and leave transformers only the others."""
-        self._logprobs = logprobs
-        screen = self._rules.screen
-        if not self.job.end_ids and screen is None:
+        self._step, self._logprobs = self._step + 1, logprobs
+        job, rows = self.job, list(self.live)
+        if job.catalog is not None:
+            others = self._finish_items(job.catalog, logprobs[rows])
+        elif job.end_ids or self._rules.screen or len(job.widths) > 1:
+            others = self._finish_ends(logprobs[rows])
+        else:
             return
-        rows = list(self.live)
-        values, ids = logprobs[rows].topk(2 * self.job.n)  # [live, 2 * width]
-        finishing = torch.isin(ids, ids.new_tensor(sorted(self.job.end_ids)))
-        beams = np.array([beam for beam, _ in self.live.values()], np.int32)
-        if screen and (screened := screen(beams, ids.cpu().numpy())) is not None:
-            finishing |= finishing.new_tensor(screened)
-        found = finishing.nonzero()[:, 0].tolist(), ids[finishing].tolist(), values[finishing].tolist()
-        for place, token, value in zip(*found, strict=True):
-            beam, total = self.live[rows[place]]
-            self.add([*beam, token], total + value, "stop")
         logprobs.fill_(-math.inf)
-        logprobs[ids.new_tensor(rows)[:, None], ids] = values.masked_fill(finishing, -math.inf)
+        logprobs[rows] = others
 
-    def add(self, beam: list[int], total: float, reason: Literal["stop", "length"]) -> None:
+    def add(self, beam: list[int], total: float, reason: Reason, item: int | None = None) -> None:
         uncounted = beam[-1] in self.job.end_ids or beam[-1] in self._rules.model_end_ids
         score = self._score(total, len(beam) - uncounted)
-        self._finished.append(Update(self.job.id, 0, array("i", beam), finish_reason=reason, score=score))
+        self._finished.append(Update(self.job.id, 0, array("i", beam), reason, score=score, item=item))
 
     def can_improve(self) -> bool:
         """Sums only fall, so no live beam can beat its present sum at the most favourable length."""
         self._keep_best()
         if not self.live or len(self._finished) < self.job.n:
             return bool(self.live)
-        beam, total = max(self.live.values(), key=lambda live: live[1])
-        best = max(self._score(total, len(beam)), self._score(total, self.job.max_tokens))
+        beam = max(self.live.values(), key=lambda live: live.total)
+        best = max(self._score(beam.total, len(beam.ids)), self._score(beam.total, self.job.max_tokens))
         return best >= (self._finished[-1].score or 0.0)
 
     def answer(self) -> list[Update]:
@@ -129,6 +142,32 @@ class Pool:
         # A model that gives only NaN leaves no beam, and the job must still end.
         beams = self._finished or [Update(self.job.id, 0, [], finish_reason="stop")]
         return [replace(beam, choice=rank, choices=len(beams)) for rank, beam in enumerate(beams)]
+
+    def _finish_ends(self, logprobs: Tensor) -> Tensor:
+        live, screen = list(self.live.values()), self._rules.screen
+        values, ids = logprobs.topk(2 * self.job.width(self._step))
+        finishing = torch.isin(ids, ids.new_tensor(sorted(self.job.end_ids)))
+        beams = np.array([beam.ids for beam in live], np.int32)
+        if screen and (screened := screen(beams, ids.cpu().numpy())) is not None:
+            finishing |= finishing.new_tensor(screened)
+        found = finishing.nonzero()[:, 0].tolist(), ids[finishing].tolist(), values[finishing].tolist()
+        for place, token, value in zip(*found, strict=True):
+            self.add([*live[place].ids, token], live[place].total + value, "stop")
+        return logprobs.fill_(-math.inf).scatter_(1, ids, values.masked_fill(finishing, -math.inf))
+
+    def _finish_items(self, catalog: Catalog, logprobs: Tensor) -> Tensor:
+        live = list(self.live.values())
+        nodes = logprobs.new_tensor([beam.node for beam in live], dtype=torch.int32)
+        branches = branches_in(catalog, self._tries, nodes, self._step, self.job.max_tokens)
+        places, columns = branches.finishes.nonzero().T
+        tokens, ends = branches.tokens[places, columns], branches.nodes[places, columns]
+        totals = logprobs.new_tensor([beam.total for beam in live])[places] + logprobs[places, tokens]
+        best = totals.topk(min(self.job.n, len(totals))).indices
+        found = (part[best].tolist() for part in (places, tokens, totals, ends))
+        for place, token, total, node in zip(*found, strict=True):
+            self.add([*live[place].ids, token], total, "stop", int(catalog.trie.items[node]))
+        self._branches = replace(branches, finishes=torch.zeros_like(branches.finishes))
+        return self._branches.restrict(logprobs)
 
     def _keep_best(self) -> None:
         self._finished.sort(key=lambda beam: -(beam.score or 0.0))

@@ -8,7 +8,9 @@ import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from inferlab.engine.backends.threads import Cores, set_torch_threads
+from inferlab.engine.backends.trie import NO_END, Branches, DeviceTries
 from inferlab.engine.jobs import Job, Update
+from inferlab.engine.trie import Catalog
 
 
 class NothingLeft(Exception):
@@ -17,8 +19,14 @@ class NothingLeft(Exception):
 
 class Call:
     def __init__(
-        self, model: Any, jobs: list[Job], report: Callable[[list[Update]], None], paused: Container[object]
+        self,
+        model: Any,
+        tries: DeviceTries,
+        jobs: list[Job],
+        report: Callable[[list[Update]], None],
+        paused: Container[object],
     ) -> None:
+        self.tries = tries
         self.paused = paused  # requests
         self.model = model
         self.jobs = jobs
@@ -59,3 +67,10 @@ class Call:
             **settings,
         )
         return sequences
+
+
+def branches_in(catalog: Catalog, tries: DeviceTries, nodes: torch.Tensor, step: int, steps: int) -> Branches:
+    """For rows that are all at the same one of a job's steps."""
+    steps_left = torch.full_like(nodes, steps - step - 1)
+    end_ids = torch.full_like(nodes, NO_END if catalog.end_id is None else catalog.end_id)
+    return tries[catalog.trie].branches(nodes, steps_left, end_ids, catalog.trie.at(step).fan_out)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from inferlab.engine.backends.threads import Cores
+from inferlab.engine.backends.trie import DeviceTries
 from inferlab.engine.baseline.beams import BeamCall
 from inferlab.engine.baseline.call import Call
 from inferlab.engine.baseline.loading import load
@@ -33,6 +34,7 @@ class TransformersCore:
         self._waiting: dict[int, Job] = {}
         self._paused: set[object] = set()
         self._cores = self._worker.submit(Cores).result()
+        self._tries = DeviceTries(self._model.device)
         self._call: Call | None = None
         self._reports: SimpleQueue[list[Update] | Future[None]] = SimpleQueue()  # the future comes last
         self._gather_until = self._reported_at = self._model_s = 0.0
@@ -46,12 +48,13 @@ class TransformersCore:
         elif job.logprobs is not None:
             raise RequestError("engine=transformers does not support logprobs in a beam search", "logprobs")
         widest = min(self._max_rows, self.setup.vocab_size // 2) if _is_beams(job) else self._max_rows
-        if job.n > widest:
-            raise RequestError(f"n is {job.n}, and this engine takes at most {widest}", "n")
-        if job.n * (len(job.prompt) + job.max_tokens) > self._cache_tokens:
+        field = job.width_field
+        if job.rows > widest:
+            raise RequestError(f"{field} is {job.rows}, and this engine takes at most {widest}", field)
+        if job.rows * (len(job.prompt) + job.max_tokens) > self._cache_tokens:
             raise RequestError(
-                f"n={job.n} times {len(job.prompt)} prompt tokens plus max_tokens={job.max_tokens} do not "
-                f"fit the cache of {self._cache_tokens} tokens. Ask for less, or raise cache_gb.",
+                f"{field}={job.rows} times {len(job.prompt)} prompt tokens plus max_tokens={job.max_tokens} "
+                f"do not fit the cache of {self._cache_tokens} tokens. Ask for less, or raise cache_gb.",
                 "max_tokens",
             )
 
@@ -117,7 +120,7 @@ class TransformersCore:
         for job in jobs:
             del self._waiting[job.id]
         self._call = (BeamCall if _is_beams(jobs[0]) else SampleCall)(
-            self._model, jobs, self._reports.put, self._paused
+            self._model, self._tries, jobs, self._reports.put, self._paused
         )
         self._reported_at = time.perf_counter()
         self._worker.submit(self._call.run, self._cores).add_done_callback(self._reports.put)
@@ -130,7 +133,7 @@ class TransformersCore:
             return jobs  # a call has one stream of random numbers
         for job in others:
             if _settings(job) == settings:
-                rows, longest = (len(jobs) + 1) * job.n, max(longest, len(job.prompt))
+                rows, longest = (len(jobs) + 1) * job.rows, max(longest, len(job.prompt))
                 if rows > self._max_rows or rows * (longest + job.max_tokens) > self._batch_tokens:
                     break
                 jobs.append(job)

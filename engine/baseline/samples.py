@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inferlab.engine.baseline.call import Call, NothingLeft
+from inferlab.engine.baseline.call import Call, NothingLeft, branches_in
 from inferlab.engine.jobs import Job, Logprob, Sampling, Update
 from inferlab.engine.search.logprobs import report
+from inferlab.engine.trie import ROOT
 
 SCORED_AT_ONCE = 256
 
@@ -19,10 +20,12 @@ class SampleCall(Call):
         self._rows = [(job, choice) for job in self.jobs for choice in range(job.n)]
         self._prompt_logprobs = {job.id: self._score(job) for job in self.jobs if job.score_prompt}
         if first.max_tokens == 0:
-            self.report([self._update(job, choice, [], 0, None) for job, choice in self._rows])
+            self.report([self._update(job, choice, [], 0, None, None) for job, choice in self._rows])
             return
 
         seed, device = first.search.seed, self.model.device
+        self._nodes = torch.full((len(self._rows),), ROOT, dtype=torch.int32, device=device)
+        self._look_ahead(step=0)
         with (
             self.model.register_forward_hook(self._keep_logits),
             torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seed is not None),
@@ -31,10 +34,27 @@ class SampleCall(Call):
                 torch.manual_seed(seed)
             self.generate(
                 [job.prompt for job, _ in self._rows],
-                eos_token_id=sorted(first.end_ids) or None,
+                eos_token_id=None if first.catalog else sorted(first.end_ids) or None,
+                prefix_allowed_tokens_fn=self._allowed_tokens if first.catalog else None,
                 stopping_criteria=[self._after_step],
                 **_settings(first.search, first),
             )
+
+    def _look_ahead(self, step: int) -> None:
+        if (job := self.jobs[0]).catalog:
+            self._branches = branches_in(job.catalog, self.tries, self._nodes, step, job.max_tokens)
+
+    def _allowed_tokens(self, row: int, _: Tensor) -> list[int]:
+        """A row that has finished may have none, which transformers would refuse."""
+        branches = self._branches
+        return branches.tokens[row, branches.lives[row] | branches.finishes[row]].tolist() or [0]
+
+    def _items_completed(self, tokens: Tensor) -> list[int | None]:
+        if (catalog := self.jobs[0].catalog) is None:
+            return [None] * len(tokens)
+        self._nodes, finished = self._branches.follow(tokens)
+        pairs = zip(catalog.trie.items[self._nodes.tolist()].tolist(), finished.tolist(), strict=True)
+        return [item if is_whole else None for item, is_whole in pairs]
 
     def _keep_logits(self, model: object, inputs: object, output: Any) -> None:
         self._logits = output.logits[:, -1]  # [rows, vocabulary], before any penalty or temperature
@@ -43,8 +63,10 @@ class SampleCall(Call):
         count, tokens = sequences.shape[1] - self.prompt_len, sequences[:, -1]
         alternatives = self.jobs[0].logprobs
         logprobs = None if alternatives is None else _logprobs(self._logits, tokens, alternatives)
+        items = self._items_completed(tokens)
+        self._look_ahead(step=count)
         updates = [
-            self._update(job, choice, [token], count, logprobs and [logprobs[row]])
+            self._update(job, choice, [token], count, logprobs and [logprobs[row]], items[row])
             for row, ((job, choice), token) in enumerate(zip(self._rows, tokens.tolist(), strict=True))
             if not self.ended & {(job.id, choice), (job.id, None)}
         ]
@@ -55,9 +77,15 @@ class SampleCall(Call):
         return torch.zeros_like(tokens, dtype=torch.bool)
 
     def _update(
-        self, job: Job, choice: int, ids: list[int], count: int, logprobs: list[Logprob] | None
+        self,
+        job: Job,
+        choice: int,
+        ids: list[int],
+        count: int,
+        logprobs: list[Logprob] | None,
+        item: int | None,
     ) -> Update:
-        stopped = bool(ids) and ids[-1] in job.end_ids
+        stopped = item is not None if job.catalog else bool(ids) and ids[-1] in job.end_ids
         return Update(
             job.id,
             choice,
@@ -66,6 +94,7 @@ class SampleCall(Call):
             logprobs=logprobs,
             prompt_logprobs=self._prompt_logprobs.get(job.id) if count <= 1 else None,
             choices=job.n,
+            item=item,
         )
 
     def _score(self, job: Job) -> list[Logprob]:

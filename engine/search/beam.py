@@ -43,6 +43,11 @@ class Level:
     logprobs: Floats
     sums: Floats
     alternatives: list[Logprob] | None  # by parent
+    items: Ints | None = None  # of beams that have finished in a catalog
+
+    def only(self, beams: NDArray[np.integer]) -> "Level":
+        arrays = {name: value[beams] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return replace(self, **arrays)
 
 
 @dataclass(frozen=True)
@@ -58,10 +63,11 @@ class BeamSearch(Unit):
     resumes = False
 
     def __init__(self, job: Job, prefix: Prefix, beams: Beams) -> None:
-        super().__init__(job, prefix, rows=job.n)
+        super().__init__(job, prefix, rows=job.rows)
         self.beams = beams
         self.end_ids = np.array(sorted(job.end_ids), np.int32)
         self._uncounted_ids = np.array(sorted(job.end_ids | beams.model_end_ids), np.int32)
+        self.live = 0  # beams in the newest step that was scheduled; they have the first seats
         self._reserved_steps = RESERVED_STEPS
         self._levels: list[Level] = []
         self._pool: list[Finished] = []
@@ -69,7 +75,7 @@ class BeamSearch(Unit):
 
     def pages_needed(self) -> tuple[int, int]:
         steps = min(max(self.picks, self._reserved_steps), self.job.max_tokens - 1)
-        return pages_for(self.length), pages_for(self.rows * steps)
+        return pages_for(self.length), pages_for(self.job.beam_tokens(steps))
 
     def restart(self) -> None:
         self._reserved_steps = max(self._reserved_steps, 2 * self.picks)
@@ -79,14 +85,20 @@ class BeamSearch(Unit):
 
     def decode(self) -> Scheduled:
         position = self.computed + self.picks - 1
+        self.live = self._seat_live_beams()
         self.picks += 1
-        return Scheduled(self, position, self.rows, from_seats=True)
+        return Scheduled(self, position, self.live, from_seats=True)
 
-    def trail_slots(self, depth: int) -> Ints:
+    @property
+    def step(self) -> int:
+        """The newest that was scheduled, counted from 0."""
+        return self.picks - 1
+
+    def trail_slots(self, depth: int, beams: int) -> Ints:
         """Where the beams' keys and values of one step go."""
-        first_page, start = divmod(depth * self.rows, PAGE_TOKENS)
-        pages = np.array(self.trail_pages[first_page : pages_for((depth + 1) * self.rows)], np.int32)
-        places = np.arange(start, start + self.rows)
+        first_page, start = divmod(self.job.beam_tokens(depth), PAGE_TOKENS)
+        pages = np.array(self.trail_pages[first_page : first_page + pages_for(start + beams)], np.int32)
+        places = np.arange(start, start + beams)
         return (pages[places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS).astype(np.int32)
 
     def screen(self, ids: Ints, logprobs: Floats) -> NDArray[np.bool_] | None:
@@ -102,22 +114,46 @@ class BeamSearch(Unit):
         return screened
 
     def accept(self, step: BeamStep) -> list[Update]:
-        """Take in a step, and give the answer if the search is over."""
+        """Take in a step with no catalog, and give the answer if the search is over."""
         ending = np.isin(step.ids, self.end_ids) if self.end_ids.size else np.zeros(step.ids.shape, bool)
         if step.screened is not None:
             ending |= step.screened
         if ending.any():
             sums = (self._sums()[:, None] + step.logprobs)[ending]
-            self._finish(step, np.flatnonzero(ending).astype(np.int32), sums, "stop")
+            self.finish(_level(step, np.flatnonzero(ending).astype(np.int32), sums), "stop")
         live = _level(step, step.places, step.sums)
-        is_last = len(self._levels) + 1 == self.job.max_tokens
-        if is_last:
-            self._finish(step, step.places, step.sums, "length")
+        if len(self._levels) + 1 == self.job.max_tokens:
+            self.finish(live, "length")
+        return self.grow(live)
+
+    def finish(self, beams: Level, reason: Literal["stop", "length"]) -> None:
+        """Offer beams of the step to the pool of the best."""
+        ancestors = len(self._levels)
+        scores = self._scores(beams.sums, ancestors + 1 - np.isin(beams.tokens, self._uncounted_ids))
+        best = np.argsort(-scores, kind="stable")[: self.job.n]
+        best = best[np.isfinite(scores[best])]
+        beams = beams.only(best)  # the pool keeps this alive, so not the others
+        for index, score in enumerate(scores[best].tolist()):
+            self._pool.append(Finished(score, ancestors, beams, index, reason))
+        self._pool.sort(key=lambda beam: -beam.score)
+        del self._pool[self.job.n :]
+
+    def grow(self, live: Level) -> list[Update]:
+        """End the step with the beams that live on, and give the answer if the search is over."""
         self._levels.append(live)
         if self.beams.screen:
             self._shown = np.column_stack([self._shown[live.parents], live.tokens])
-        self.ended = is_last or not self._can_improve()
+        self.ended = len(self._levels) == self.job.max_tokens or not self._can_improve()
         return self._answer() if self.ended else []
+
+    def _seat_live_beams(self) -> int:
+        """How many rows the next step needs. In a catalog, fewer beams may be left than could exist."""
+        if self.job.catalog is None or len(self._levels) < self.picks:  # the device alone knows, as yet
+            return self.job.width(self.step)
+        live = np.flatnonzero(np.isfinite(self._sums()))
+        self._levels[-1] = self._levels[-1].only(live)
+        self.seats = [*np.take(self.seats, live).tolist(), *np.delete(self.seats, live).tolist()]
+        return len(live)
 
     def _sums(self) -> Floats:
         return self._levels[-1].sums if self._levels else np.zeros(1, np.float32)
@@ -126,21 +162,10 @@ class BeamSearch(Unit):
         lengths = (len(self.job.prompt) + generated).astype(np.float64)
         return np.asarray(sums / lengths**self.beams.length_penalty, np.float64)
 
-    def _finish(self, step: BeamStep, places: Ints, sums: Floats, reason: Literal["stop", "length"]) -> None:
-        ancestors, tokens = len(self._levels), step.ids.ravel()[places]
-        scores = self._scores(sums, ancestors + 1 - np.isin(tokens, self._uncounted_ids))
-        best = np.argsort(-scores, kind="stable")[: self.rows]
-        best = best[np.isfinite(scores[best])]
-        beams = _level(step, places[best], sums[best])  # the pool keeps this alive, so not the others
-        for index, score in enumerate(scores[best].tolist()):
-            self._pool.append(Finished(score, ancestors, beams, index, reason))
-        self._pool.sort(key=lambda beam: -beam.score)
-        del self._pool[self.rows :]
-
     def _can_improve(self) -> bool:
         """Sums only fall, so no live beam can beat its present sum at the most favourable length."""
-        best_sum = self._sums().max(keepdims=True)
-        if len(self._pool) < self.rows:
+        best_sum = self._sums().max(keepdims=True, initial=-np.inf)
+        if len(self._pool) < self.job.n:
             return bool(np.isfinite(best_sum[0]))
         lengths = np.array([len(self._levels), self.job.max_tokens])
         return bool(self._scores(best_sum, lengths).max() >= self._pool[-1].score)
@@ -173,6 +198,7 @@ class BeamSearch(Unit):
                         cached_tokens=self.prefix.cached_tokens or 0,
                         score=beam.score,
                         choices=len(self._pool),
+                        item=None if beam.last.items is None else int(beam.last.items[beam.index]),
                     )
                 )
         # A model that gives only NaN leaves no beam, and the job must still end.

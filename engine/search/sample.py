@@ -4,6 +4,7 @@ from inferlab.engine.cache.pages import pages_for
 from inferlab.engine.cache.prefix import Prefix
 from inferlab.engine.jobs import Job, Logprob, Sampling, Update
 from inferlab.engine.search.unit import Scheduled, Unit
+from inferlab.engine.trie import ROOT
 
 
 class Sample(Unit):
@@ -12,6 +13,7 @@ class Sample(Unit):
     def __init__(self, job: Job, prefix: Prefix, sampling: Sampling, choice: int) -> None:
         super().__init__(job, prefix, rows=1, choice=choice)
         self.sampling = sampling
+        self.node = ROOT  # that `generated` leads to, in the job's catalog
 
     def next_sibling(self) -> Unit | None:
         choice = self.choice + 1
@@ -25,12 +27,13 @@ class Sample(Unit):
         self.picks += 1
         return Scheduled(self, self.computed - 1, 1, from_seats=True)
 
-    def accept(self, token: int, logprob: Logprob | None) -> Update:
+    def accept(self, token: int, logprob: Logprob | None, node: int, is_item: bool) -> Update:
         job = self.job
         is_first = not self.generated
         new = [token] if job.max_tokens else []
         self.generated.extend(new)
-        stopped = not job.end_ids.isdisjoint(new)
+        self.node = node
+        stopped = is_item if job.catalog else not job.end_ids.isdisjoint(new)
         self.ended = stopped or len(self.generated) == job.max_tokens
         return Update(
             job.id,
@@ -41,4 +44,5 @@ class Sample(Unit):
             prompt_logprobs=self.prompt_logprobs if is_first and job.score_prompt else None,
             cached_tokens=self.prefix.cached_tokens or 0,
             choices=job.n,
+            item=int(job.catalog.trie.items[node]) if job.catalog and is_item else None,
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.backends.transfer import download, upload
 from inferlab.engine.jobs import GREEDY_BELOW, Sampling, Update
+from inferlab.engine.search.catalog_samples import Walk
 from inferlab.engine.search.logprobs import report, rows_at_once
 from inferlab.engine.search.penalties import Penalties, is_penalized
 from inferlab.engine.search.sample import Sample
@@ -28,32 +29,37 @@ class Sampler:
     def launch(self, logits: Tensor, samples: list[Sample]) -> Callable[[], list[Update]]:
         """Pick a token for each row. Call the result once the step is done."""
         size = rows_at_once(logits)
-        tokens = torch.cat(
-            [self._pick(logits[at:][:size], samples[at:][:size]) for at in range(0, len(samples), size)]
-        )
-        self._seats.tokens[upload([sample.seats[0] for sample in samples], self._device)] = tokens.int()
+        blocks = [self._pick(logits[at:][:size], samples[at:][:size]) for at in range(0, len(samples), size)]
+        picks = torch.cat(blocks, dim=1)
+        tokens = picks[0]
+        self._seats.tokens[upload([sample.seats[0] for sample in samples], self._device)] = tokens
         wanted = {row: s.job.logprobs for row, s in enumerate(samples) if s.job.logprobs is not None}
         if wanted:
             rows = upload(list(wanted), self._device)
             with self._backend.torch_work(len(rows)):
                 read_logprobs = report(logits[rows], tokens[rows], list(wanted.values()))
-        picked = download(tokens)
+        picked = download(picks)
 
         def deliver() -> list[Update]:
             logprobs = dict(zip(wanted, read_logprobs(), strict=True)) if wanted else {}
-            pairs = enumerate(zip(samples, picked.tolist(), strict=True))
+            rows = enumerate(zip(samples, *picked.tolist(), strict=True))
             return [
-                sample.accept(token, logprobs.get(row)) for row, (sample, token) in pairs if not sample.ended
+                sample.accept(token, logprobs.get(row), node, bool(is_item))
+                for row, (sample, token, node, is_item) in rows
+                if not sample.ended
             ]
 
         return deliver
 
     def _pick(self, logits: Tensor, samples: list[Sample]) -> Tensor:
+        """Each row's token, and what `Walk.follow` says of it: [3, rows]."""
         penalized = {row: sample for row, sample in enumerate(samples) if is_penalized(sample)}
-        if penalized:
+        walk = Walk(samples, self._seats)
+        if penalized or any(sample.job.catalog for sample in samples):
             logits = logits.to(torch.float32, copy=True)
         for row, sample in penalized.items():
             self._penalties.apply(sample, logits[row])
+        walk.restrict(logits)
         drawn = {row: s for row, s in enumerate(samples) if s.sampling.temperature >= GREEDY_BELOW}
         with self._backend.torch_work(len(drawn)):
             tokens = self._backend.argmax(logits)
@@ -62,7 +68,7 @@ class Sampler:
                 tokens[rows] = self._draw(logits[rows].float(), list(drawn.values()))
         for row, sample in penalized.items():
             self._penalties.count(sample, tokens[row : row + 1])
-        return tokens
+        return torch.cat([tokens[None].int(), walk.follow(tokens)])
 
     def _draw(self, logits: Tensor, samples: list[Sample]) -> Tensor:
         """A race of exponential clocks, which rounding sways far less than a search in cumulative sums."""

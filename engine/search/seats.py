@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from inferlab.engine.backends.trie import DeviceTries
+
 
 class Seats:
     def __init__(self, count: int, context_len: int, device: torch.device) -> None:
@@ -10,6 +12,8 @@ class Seats:
         self.tokens = torch.zeros(count + 1, dtype=torch.int32, device=device)  # the newest picks
         self.sums = torch.zeros(count + 1, dtype=torch.float32, device=device)  # of beams' log-probabilities
         self.trails = torch.empty(count + 1, context_len, dtype=torch.int32, device=device)
+        self.nodes = torch.zeros(count + 1, dtype=torch.int32, device=device)  # in the row's catalog
+        self.tries = DeviceTries(device)
 
     def resolve(self, token_ids: Tensor, seats: Tensor) -> Tensor:
         """Put the seats' newest picks where `token_ids` is -1."""
@@ -20,6 +24,7 @@ class Seats:
         ends = torch.where(trail_lengths > 0, seats.long() * self.trails.shape[1] + trail_lengths, 0) - 1
         self.trails.view(-1)[ends] = slots
 
-    def inherit_trails(self, seats: Tensor, parents: Tensor, length: int) -> None:
-        """Reordering beams moves these indices, never keys and values."""
-        self.trails[seats, :length] = self.trails[parents, :length]
+    def inherit(self, seats: Tensor, parents: Tensor, steps: int, tokens: Tensor, sums: Tensor) -> None:
+        """Seat new beams. Reordering them moves the indices on their trails, never keys and values."""
+        self.trails[seats, :steps] = self.trails[parents, :steps]
+        self.tokens[seats], self.sums[seats] = tokens, sums

@@ -1,5 +1,6 @@
 """Picks the next beams of every search in a step, on the device."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -27,21 +28,66 @@ class Contest:
     screened: NDArray[np.bool_] | None = None
     read_alternatives: list[Callable[[], list[Logprob]]] = field(default_factory=list)
 
+    @property
+    def row_count(self) -> int:
+        return int(self.rows.stop - self.rows.start)
 
-class BeamSelector:
+    @property
+    def width(self) -> int:
+        return int(self.picks.stop - self.picks.start)
+
+    def alternatives(self) -> list[Logprob] | None:
+        return [logprob for read in self.read_alternatives for logprob in read()] or None
+
+
+class Selector(ABC):
     def __init__(self, backend: PlainBackend, head: Linear, seats: Seats) -> None:
         self._backend = backend
         self._head = head
         self._seats = seats
 
+    @abstractmethod
     def launch(
         self, hidden: Tensor, searches: list[BeamSearch], clock: StepClock, between: Callable[[], object]
     ) -> Callable[[], list[Update]]:
         """Seat the next beams. Call the result once the step is done. Searches may end in `between`."""
+
+    def _lay_out(self, searches: list[BeamSearch]) -> tuple[list[Contest], list[int], list[int]]:
+        """Also gives the seats of the rows, and those that the picks will take."""
+        contests = []
+        row_seats: list[int] = []
+        pick_seats: list[int] = []
+        for search in searches:
+            row, pick = len(row_seats), len(pick_seats)
+            row_seats += search.seats[: search.live] if search.step else [self._seats.root]
+            pick_seats += search.seats[: search.job.width(search.step)]
+            contests.append(Contest(search, slice(row, len(row_seats)), slice(pick, len(pick_seats))))
+        return contests, row_seats, pick_seats
+
+    def _report_alternatives(
+        self, contests: list[Contest], hidden: Tensor, between: Callable[[], object]
+    ) -> None:
+        for contest in contests:
+            if (count := contest.search.job.logprobs) is not None:
+                for rows in hidden[contest.rows].split(self._backend.logit_rows):
+                    logits, unused = self._head(rows), rows.new_zeros(len(rows), dtype=torch.int64)
+                    with self._backend.torch_work(len(rows)):
+                        contest.read_alternatives.append(report(logits, unused, [count] * len(rows)))
+                    between()
+
+
+class BeamSelector(Selector):
+    """For searches over the whole vocabulary."""
+
+    def launch(
+        self, hidden: Tensor, searches: list[BeamSearch], clock: StepClock, between: Callable[[], object]
+    ) -> Callable[[], list[Update]]:
         backend, seats = self._backend, self._seats
-        contests, indices = self._lay_out(searches)
-        counts, row_seats, pick_seats, table, end_ids = upload_together(indices, backend.device)
-        most = max(indices[0])
+        contests, *seat_lists = self._lay_out(searches)
+        rules = self._rules(contests)
+        uploaded = upload_together([*seat_lists, *rules], backend.device)
+        row_seats, pick_seats, counts, table, end_ids = uploaded
+        most = max(rules[0])
 
         candidates = self._candidates(hidden, counts, most, between)
         ids, logprobs = download(candidates.ids), download(candidates.logprobs)
@@ -51,37 +97,24 @@ class BeamSelector:
         places, sums = backend.pick_beams(
             candidates, seats.sums[row_seats], table.view(-1, SEARCH_FIELDS), end_ids, len(pick_seats)
         )
-        seats.tokens[pick_seats] = candidates.ids.view(-1)[places]
-        seats.sums[pick_seats] = sums
-        seats.inherit_trails(pick_seats, row_seats[places // most], max(s.picks for s in searches) - 1)
+        longest = max(search.step for search in searches)
+        seats.inherit(pick_seats, row_seats[places // most], longest, candidates.ids.view(-1)[places], sums)
 
-        for contest in contests:
-            if (count := contest.search.job.logprobs) is not None:
-                for rows in hidden[contest.rows].split(backend.logit_rows):
-                    logits, unused = self._head(rows), counts.new_zeros(len(rows))
-                    with backend.torch_work(len(rows)):
-                        contest.read_alternatives.append(report(logits, unused, [count] * len(rows)))
-                    between()
+        self._report_alternatives(contests, hidden, between)
         results = [ids, logprobs, download(places), download(sums)]
         return lambda: [update for contest in contests for update in _deliver(contest, *results)]
 
-    def _lay_out(self, searches: list[BeamSearch]) -> tuple[list[Contest], list[list[int]]]:
-        contests = []
+    def _rules(self, contests: list[Contest]) -> list[list[int]]:
+        """How many candidates each row has, the table of `pick_beams`, and its end ids."""
         counts: list[int] = []
-        row_seats: list[int] = []
-        pick_seats: list[int] = []
         table: list[int] = []
         end_ids: list[int] = []
-        for search in searches:
-            parents = search.seats if search.picks > 1 else [self._seats.root]
-            row, pick, width = len(row_seats), len(pick_seats), search.rows
-            contests.append(Contest(search, slice(row, row + len(parents)), slice(pick, pick + width)))
-            table += (row, len(parents), pick, width, len(end_ids), len(search.job.end_ids))
-            counts += [min(2 * width, self._backend.shape.vocab_size)] * len(parents)
-            row_seats += parents
-            pick_seats += search.seats
-            end_ids += search.job.end_ids
-        return contests, [counts, row_seats, pick_seats, table, end_ids]
+        for contest in contests:
+            rows, width, ends = contest.row_count, contest.width, contest.search.job.end_ids
+            counts += [min(2 * width, self._backend.shape.vocab_size)] * rows
+            table += (contest.rows.start, rows, contest.picks.start, width, len(end_ids), len(ends))
+            end_ids += ends
+        return [counts, table, end_ids]
 
     def _candidates(
         self, hidden: Tensor, counts: Tensor, most: int, between: Callable[[], object]
@@ -125,6 +158,6 @@ def _deliver(contest: Contest, ids: Tensor, logprobs: Tensor, places: Tensor, su
         contest.screened,
         (places.numpy()[contest.picks] - contest.rows.start * ids.shape[1]).astype(np.int32),
         sums.numpy()[contest.picks].copy(),
-        alternatives=[logprob for read in contest.read_alternatives for logprob in read()] or None,
+        contest.alternatives(),
     )
     return contest.search.accept(step)

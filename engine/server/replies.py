@@ -89,6 +89,10 @@ class Reply:
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
         }
+        if output.score is not None:
+            choice["score"] = output.score
+        if output.item is not None:
+            choice["item"] = output.item
         if self._delivery.return_token_ids or not self._delivery.detokenize:
             choice["token_ids"] = output.token_ids
         return _object(

@@ -74,6 +74,7 @@ class Routes:
             "owned_by": "inferlab",
             "max_model_len": self._llm.setup.context_len,
             "extensions": self._llm.extensions,
+            "catalogs": self._llm.catalogs,
             "setup": asdict(self._llm.setup),
         }
         return json_response({"object": "list", "data": [model]})

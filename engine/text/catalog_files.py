@@ -1,4 +1,4 @@
-"""Reads a catalog's file: a JSON list, a JSON object's values, JSON Lines, or an item on each line of text."""
+"""Reads a catalog's file: a JSON list, a JSON object's values, JSON Lines, or lines of text."""
 
 import gzip
 import os
@@ -16,6 +16,8 @@ Item = str | list[int] | list[str]  # text, ids, or the names of tokens
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 STARTS_AS_JSON = re.compile(r'\s*(\[\s*["\[]|\{\s*")')
+SURROGATE = re.compile("[\ud800-\udfff]")
+LIST_KINDS: tuple[set[type], ...] = ({int}, {str}, set())
 
 
 def read_catalog(path: str | os.PathLike[str]) -> list[Item]:
@@ -24,9 +26,7 @@ def read_catalog(path: str | os.PathLike[str]) -> list[Item]:
     suffix = Path(name.removesuffix(".gz")).suffix
     try:
         if suffix in TABLE_SUFFIXES:
-            raise ValueError(
-                "a table does not say which cells are items. Save them as text, one on each line"
-            )
+            raise ValueError("a table does not say which cells are items. Save them as lines of text")
         opener: Any = gzip.open if name.endswith(".gz") else open
         with opener(Path(path).expanduser(), "rt", encoding="utf-8-sig") as file, no_collection():
             items = _items_in(file.read(), suffix)
@@ -44,17 +44,16 @@ def check_items(items: list[Any]) -> None:
     if not items:
         raise ValueError("it has no items")
     for index, item in enumerate(items):
-        if not (type(item) is str or (type(item) is list and set(map(type, item)) in _LIST_KINDS)):
+        if not (type(item) is str or (type(item) is list and set(map(type, item)) in LIST_KINDS)):
             raise ValueError(f"{name_item(index, item)} must be text, a list of ids or a list of tokens")
         if not item:
             raise ValueError(f"{name_item(index, item)} is empty")
+        if type(item[0]) is str and not (text := "".join(item)).isascii() and SURROGATE.search(text):
+            raise ValueError(f"{name_item(index, item)} is not valid Unicode")
 
 
 def name_item(index: int, item: object) -> str:
     return f"item {index} ({item!r:.80})"
-
-
-_LIST_KINDS = ({int}, {str}, set())
 
 
 def _items_in(text: str, suffix: str) -> list[Any]:

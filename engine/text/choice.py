@@ -43,6 +43,7 @@ class ChoiceWriter:
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] | None = None
         self._score: float | None = None
+        self._item: int | None = None
         self._cached_tokens = 0
         self._stop_reason: str | int | None = None
         self.finish_reason: Literal["stop", "length"] | None = None
@@ -67,7 +68,7 @@ class ChoiceWriter:
         self._logprobs += update.logprobs or ()
         if update.prompt_logprobs is not None:
             self._prompt_logprobs = update.prompt_logprobs
-        self._score, self._cached_tokens = update.score, update.cached_tokens
+        self._score, self._item, self._cached_tokens = update.score, update.item, update.cached_tokens
         return len(ids)
 
     def take(self) -> Draft:
@@ -87,6 +88,7 @@ class ChoiceWriter:
             score=self._score,
             cached_tokens=self._cached_tokens,
             _prompt=self._prompt,
+            item=self._item,
         )
         draft = Draft(output, None if params.alternatives is None else self._tokens(ids, echo))
         self._ids, self._logprobs, self._prompt_logprobs = array("i"), [], None

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,9 @@ class Tokenizer:
         # What the tokenizer puts around a text, such as a start token.
         self.opening: list[int] = sample.ids[: own[0]]
         self.closing: list[int] = sample.ids[own[-1] + 1 :]
-        self.end_ids = _end_ids(folder, self._wrapper.eos_token_id)
+        self.end_id: int | None = self._wrapper.eos_token_id
+        self.end_ids = _end_ids(folder, self.end_id)
+        self.id_of: Callable[[str], int | None] = self._backend.token_to_id
 
         added = self._backend.get_added_tokens_decoder()
         special_ids = [token_id for token_id, token in added.items() if token.special]
@@ -54,9 +57,11 @@ class Tokenizer:
     def encode(self, text: str, param: str = "prompt") -> list[int]:
         """The text's own ids, with nothing around them."""
         _check_unicode(text, param)
+        return self.encode_each([text])[0]
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
         # Unlike encode, the batch call lets go of the GIL, so that the step loop runs on.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        return [found.ids for found in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def token_starts(self, text: str) -> list[int]:
         """Where in `text` each of its tokens starts."""

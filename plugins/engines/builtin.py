@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -92,7 +92,7 @@ class OwnServer:
             )
 
     def _options(self) -> EngineOptions:
-        names = [field.name for field in fields(EngineOptions) if hasattr(self, field.name)]
+        names = [option.name for option in fields(EngineOptions) if hasattr(self, option.name)]
         with _as_config_error("engine."):
             return EngineOptions(**{name: getattr(self, name) for name in names})
 
@@ -123,6 +123,7 @@ class Transformers(OwnServer):
     max_model_len: int | None = None
     max_batch_rows: int = EngineOptions.max_batch_rows
     cache_gb: float | None = None
+    catalogs: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from inferlab.engine.backends.cuda.backend import CudaBackend
+from inferlab.engine.backends.trie import DeviceTrie
 from inferlab.engine.batch import Batch, buffer_length
 from inferlab.engine.model.shape import Shape
 
@@ -52,6 +53,9 @@ def launch_all(shape, dtype):
     backend.attend(queries, cache, batch)
     found = backend.candidates(values(2, shape.vocab_size), values(2).long(), 4)
     backend.pick_beams(found, values(2).float(), values(1, 6).long(), values(1).long(), 2)
+    trie = DeviceTrie(*(values(4).int() for _ in range(3)), values(4).short())
+    where = trie, values(2).int(), values(2, 4).long()
+    backend.continuations(values(2, shape.vocab_size), values(2).float(), *where, 3, 4)
 
 
 def resources(kernel):

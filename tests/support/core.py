@@ -4,12 +4,15 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from inferlab.engine import startup
 from inferlab.engine.engine import BuiltinCore
+from inferlab.engine.jobs import Job
 from inferlab.engine.options import EngineOptions
+from inferlab.engine.trie import Catalog, build_trie
 
 
 def small_engine(model, **options):
@@ -31,6 +34,17 @@ def engine_on(backend, model, monkeypatch, device=None, trial=False, **options):
 def prompt_of(length, seed=0, vocab_size=512):
     generator = random.Random(seed)
     return [generator.randrange(3, vocab_size) for _ in range(length)]
+
+
+def trie_of(items):
+    ids = [token for item in items for token in item]
+    return build_trie(np.array(ids, np.int32), np.array([len(item) for item in items], np.int32))
+
+
+def catalog_job(job_id, prompt, items, search, n=1, end_id=None, max_tokens=None, **fields):
+    catalog = Catalog(trie_of(items), end_id)
+    ends = frozenset({end_id} - {None})
+    return Job(job_id, prompt, max_tokens or catalog.longest, search, n, ends, catalog=catalog, **fields)
 
 
 @dataclass
@@ -67,7 +81,7 @@ def answer(engine, *jobs):
     for job in jobs:
         engine.add(job)
     while engine.busy():
-        answers.add(engine.step())
+        answers.add(engine.step(lambda: False))
     return answers
 
 
@@ -98,18 +112,45 @@ class Reference:
     def beam_steps(self, job, finishes=lambda tokens: False):
         """The live and the finished (tokens, sum) pairs after each step. It never stops early."""
         live, pool = [([], 0.0)], []
-        for _ in range(job.max_tokens):
+        for width in asked_widths(job):
             if not live:
                 break
             rows = self.logprobs([job.prompt + tokens for tokens, _ in live])[:, -1]
-            values, ids = rows.topk(min(2 * job.n, rows.shape[1]))
+            values, ids = rows.topk(min(2 * width, rows.shape[1]))
             grown = []
             for (tokens, total), row_values, row_ids in zip(live, values.tolist(), ids.tolist(), strict=True):
                 for value, token in zip(row_values, row_ids, strict=True):
                     ends = token in job.end_ids or finishes([*tokens, token])
                     (pool if ends else grown).append(([*tokens, token], total + value))
-            live = sorted(grown, key=lambda beam: -beam[1])[: job.n]
+            live = sorted(grown, key=lambda beam: -beam[1])[:width]
             yield live, list(pool)
+
+    def sum_of(self, prompt, tokens):
+        return float(
+            self.logprobs([prompt + tokens])[
+                0, range(len(prompt) - 1, len(prompt + tokens) - 1), tokens
+            ].sum()
+        )
+
+    def every_item(self, job, items):
+        """The best (item, score) pairs, by scoring each one that fits."""
+        scores = {
+            index: beam_score(job, list(tokens), self.sum_of(job.prompt, list(tokens)))
+            for tokens, index in answers_in(job, items).items()
+        }
+        return sorted(scores.items(), key=lambda pair: -pair[1])[: job.n]
+
+    def catalog_beams(self, job, items):
+        """The best (item, score) pairs of a search that may be narrow."""
+        answers, live, pool = answers_in(job, items), [()], []
+        for step, width in enumerate(asked_widths(job)):
+            going_on = [tokens for tokens in answers if len(tokens) > step and tokens[:step] in live]
+            sums = {tokens[: step + 1]: None for tokens in going_on}
+            sums = {tokens: self.sum_of(job.prompt, list(tokens)) for tokens in sums}
+            pool += [(answers[one], beam_score(job, list(one), sums[one])) for one in sums if one in answers]
+            continued = {tokens[: step + 1] for tokens in going_on if len(tokens) > step + 1}
+            live = sorted(continued, key=sums.get, reverse=True)[:width]
+        return sorted(pool, key=lambda pair: -pair[1])[: job.n]
 
     @torch.inference_mode()
     def own_beams(self, prompt, width, steps):
@@ -121,6 +162,18 @@ class Reference:
         return list(
             zip(found.sequences[:, len(prompt) :].tolist(), found.sequences_scores.tolist(), strict=True)
         )
+
+
+def asked_widths(job):
+    widths = job.search.widths or (job.n,)
+    return [widths[min(step, len(widths) - 1)] for step in range(job.max_tokens)]
+
+
+def answers_in(job, items):
+    """The index of each item that fits, by its tokens with their end."""
+    end = () if job.catalog.end_id is None else (job.catalog.end_id,)
+    pairs = [((*item, *end), index) for index, item in enumerate(items)]
+    return {tokens: index for tokens, index in reversed(pairs) if len(tokens) <= job.max_tokens}
 
 
 def beam_score(job, tokens, total):

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from inferlab.engine.backends.plain import Candidates, PlainBackend
+from inferlab.engine.backends.trie import NO_END, DeviceTries
 from inferlab.engine.batch import Batch, pack
 from inferlab.engine.cache.pages import pages_for
 from inferlab.engine.cache.prefix import Prefix
@@ -16,6 +17,7 @@ from inferlab.engine.model.shape import Shape
 from inferlab.engine.search.beam import BeamSearch
 from inferlab.engine.search.sample import Sample
 from inferlab.engine.search.unit import Scheduled
+from support.core import trie_of
 
 PAGES = 300
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -116,6 +118,51 @@ class Twins:
             assert len(set(ids.tolist())) == count
             assert_close(found.logprobs[row, :count].cpu(), plain_logits[row].log_softmax(-1)[ids])
 
+    def check_continuations(self, vocab_size, fan_out, most):
+        """Rows at the root and at nodes of every kind, under every kind of rule."""
+        generator, device = random.Random(0), self.backend.device
+        firsts = generator.sample(range(vocab_size), fan_out)
+        items = [[first, *generator.choices(range(4), k=generator.randrange(4))] for first in firsts]
+        items += [[firsts[0], *generator.choices(range(4), k=generator.randrange(4))] for _ in range(30)]
+        trie = trie_of(items)
+        busy = 1 + sorted(firsts).index(firsts[0])
+        nodes = [0, 0, 0, 0, busy, busy, busy, busy, *generator.sample(range(len(trie.tokens)), 4)]
+        rules = [
+            [row // 2 % 3, 2 if row % 2 else NO_END, most - row % 4, generator.choice([1, most]) * (row != 2)]
+            for row in range(len(nodes))
+        ]
+        nodes, rules = torch.tensor(nodes).int(), torch.tensor(rules)
+        logits, plain_logits = self.random(len(nodes), vocab_size)
+        totals, plain_totals = self.backend.log_totals(logits), plain_logits.logsumexp(-1)
+        assert_close(totals.cpu(), plain_totals)
+        where = DeviceTries(device)[trie], nodes.to(device), rules.to(device)
+        found = self.backend.continuations(logits, totals, *where, fan_out, most)
+        plain_where = DeviceTries(torch.device("cpu"))[trie], nodes, rules
+        expected = self.plain.continuations(plain_logits, plain_totals, *plain_where, fan_out, most)
+        ids, logprobs, reached = found.ids.cpu(), found.logprobs.cpu(), found.nodes.cpu()
+        assert_close(logprobs.sort(descending=True).values, expected.logprobs)
+        assert expected.logprobs.isfinite().any(dim=2).sum(dim=1).min() >= 4
+        assert 0 <= ids.min() <= ids.max() < vocab_size
+        assert 0 <= reached.min() <= reached.max() < len(trie.tokens)
+
+        every = self.plain.continuations(
+            plain_logits,
+            plain_totals,
+            *plain_where[:2],
+            rules + torch.tensor([0, 0, 10**6, 10**6]),
+            fan_out,
+            fan_out + 1,
+        )
+        for kind, row in np.ndindex(2, len(nodes)):
+            kept, may = logprobs[kind, row].isfinite(), every.logprobs[kind, row].isfinite()
+            pairs = set(zip(ids[kind, row, kept].tolist(), reached[kind, row, kept].tolist(), strict=True))
+            allowed = zip(
+                every.ids[kind, row, may].tolist(), every.nodes[kind, row, may].tolist(), strict=True
+            )
+            assert len(pairs) == kept.sum()
+            assert pairs <= set(allowed)
+            assert_close(logprobs[kind, row, kept], plain_logits[row].log_softmax(-1)[ids[kind, row, kept]])
+
     def check_pick_beams(self, searches, most):
         """searches: (rows, width, end ids) of each."""
         table, end_ids, rows, picks = [], [], 0, 0
@@ -167,7 +214,7 @@ def _scheduled(entries):
     for kind, position, *more in entries:
         if kind == "beams":
             width, depth = more
-            unit = BeamSearch(Job(0, [0] * position, 99, n=width), Prefix(b""), Beams())
+            unit = BeamSearch(Job(0, [0] * position, 99, Beams(), width), Prefix(b""), Beams())
             unit.computed = position
             unit.trail_pages = [pages.pop() for _ in range(pages_for(width * (depth + 1)))]
             entry = Scheduled(unit, position + depth, width, from_seats=True)
@@ -178,7 +225,7 @@ def _scheduled(entries):
         unit.pages = [pages.pop() for _ in range(pages_for(unit.length))]
         unit.seats = [seats.pop() for _ in range(unit.rows)]
         for step in range(depth + 1 if kind == "beams" else 0):
-            slots = unit.trail_slots(step).tolist()
+            slots = unit.trail_slots(step, width).tolist()
             trails[unit.seats, step] = torch.tensor(
                 slots if step == depth else generator.choices(slots, k=width)
             ).int()

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from inferlab.engine.backends.cpu.build import load_kernels
-from inferlab.engine.backends.plain import Candidates, Linear, PlainBackend
+from inferlab.engine.backends.plain import Candidates, Continuations, Linear, PlainBackend
 from inferlab.engine.backends.threads import OPENMP, torch_threads
+from inferlab.engine.backends.trie import DeviceTrie
 from inferlab.engine.batch import Batch
 from inferlab.engine.model.shape import Shape
 
@@ -107,6 +108,27 @@ class CpuBackend(PlainBackend):
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         found = Candidates(torch.empty(len(logits), most, dtype=torch.int32), torch.empty(len(logits), most))
         self._call("candidates", self.dtype, logits, counts, found.ids, found.logprobs, *logits.shape, most)
+        return found
+
+    def log_totals(self, logits: Tensor) -> Tensor:
+        totals = torch.empty(len(logits))
+        self._call("log_totals", self.dtype, logits, totals, *logits.shape)
+        return totals
+
+    def continuations(
+        self,
+        logits: Tensor,
+        log_totals: Tensor,
+        trie: DeviceTrie,
+        nodes: Tensor,
+        rules: Tensor,
+        fan_out: int,
+        most: int,
+    ) -> Continuations:
+        found = Continuations.empty(len(logits), most, self.device)
+        arrays = trie.first_child, trie.tokens, trie.items, trie.to_item
+        tensors = logits, log_totals, *arrays, nodes, rules, found.ids, found.logprobs, found.nodes
+        self._call("continuations", self.dtype, *tensors, *logits.shape, fan_out, most)
         return found
 
     def _onednn_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:

@@ -12,6 +12,8 @@ struct Loop {
 // Throws std::bad_alloc if an item did.
 void run_loop(long threads, const Loop& loop);
 
+constexpr long ELEMENT_COST = 16;  // of a pass over memory, in a matrix product's multiplications
+
 // For fewer multiplications than this, waking the threads costs more than they save.
 inline long threads_for(long multiplications, long threads) { return multiplications > 250'000 ? threads : 1; }
 

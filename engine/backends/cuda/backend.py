@@ -5,13 +5,15 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from inferlab.engine.backends.cuda import attention, rows, selection
-from inferlab.engine.backends.plain import Candidates, PlainBackend
+from inferlab.engine.backends.plain import Candidates, Continuations, PlainBackend
+from inferlab.engine.backends.trie import DeviceTrie
 from inferlab.engine.batch import Batch
 from inferlab.engine.model.shape import Shape
 
 MAX_GROUP = 64
 MAX_SHARES = 16
 SELECT_BLOCK = 8192
+BRANCH_BLOCK = 1024
 SUMMARY_CHUNKS = 128
 
 
@@ -100,10 +102,8 @@ class CudaBackend(PlainBackend):
 
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         count, vocab = logits.shape
-        chunks = cdiv(vocab, selection.CHUNK_TOKENS)
-        blocks = cdiv(chunks, SUMMARY_CHUNKS)
-        maxima, log_totals = self._floats(count, chunks), self._floats(count, blocks)
-        selection.summarize[(count, blocks)](logits, maxima, log_totals, vocab, SUMMARY_CHUNKS)
+        maxima, log_totals = self._summarize(logits)
+        blocks = log_totals.shape[1]
         ids = torch.empty(count, most, dtype=torch.int32, device=self.device)
         logprobs = self._floats(count, most)
         scratch = torch.empty_like(ids), self._floats(count, most * selection.CHUNK_TOKENS)
@@ -113,6 +113,28 @@ class CudaBackend(PlainBackend):
             num_warps=8,
         )
         return Candidates(ids, logprobs)
+
+    def log_totals(self, logits: Tensor) -> Tensor:
+        return self._summarize(logits)[1].logsumexp(dim=-1)
+
+    def continuations(
+        self,
+        logits: Tensor,
+        log_totals: Tensor,
+        trie: DeviceTrie,
+        nodes: Tensor,
+        rules: Tensor,
+        fan_out: int,
+        most: int,
+    ) -> Continuations:
+        count, vocab = logits.shape
+        found = Continuations.empty(count, most, self.device)
+        selection.find_continuations[(count, 2)](
+            *(logits, log_totals, trie.first_child, trie.tokens, trie.items, trie.to_item, nodes, rules),
+            *(self._floats(2, count, 1 + fan_out), found.ids, found.logprobs, found.nodes),
+            *(fan_out, most, vocab, BRANCH_BLOCK),
+        )
+        return found
 
     def pick_beams(
         self, candidates: Candidates, sums: Tensor, searches: Tensor, end_ids: Tensor, total_width: int
@@ -125,6 +147,15 @@ class CudaBackend(PlainBackend):
             num_warps=16,
         )
         return places, picked
+
+    def _summarize(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The maxima of each row's chunks, and the log-sum-exps of its blocks."""
+        count, vocab = logits.shape
+        chunks = cdiv(vocab, selection.CHUNK_TOKENS)
+        blocks = cdiv(chunks, SUMMARY_CHUNKS)
+        maxima, log_totals = self._floats(count, chunks), self._floats(count, blocks)
+        selection.summarize[(count, blocks)](logits, maxima, log_totals, vocab, SUMMARY_CHUNKS)
+        return maxima, log_totals
 
     def _floats(self, *size: int) -> Tensor:
         return torch.empty(size, dtype=torch.float32, device=self.device)

@@ -7,9 +7,13 @@ maxima and the log-sum-exp, and all that follows looks at a few thousand numbers
 import triton
 import triton.language as tl
 
-from inferlab.engine.backends.plain import SEARCH_FIELDS
+from inferlab.engine.backends.plain import RULE_FIELDS, SEARCH_FIELDS
+from inferlab.engine.backends.trie import NO_END
+from inferlab.engine.trie import NO_ITEM
 
 FIELDS = tl.constexpr(SEARCH_FIELDS)
+RULE = tl.constexpr(RULE_FIELDS)
+NOT_AN_END, NOT_AN_ITEM = tl.constexpr(NO_END), tl.constexpr(NO_ITEM)
 CHUNK_TOKENS = 32
 CHUNK = tl.constexpr(CHUNK_TOKENS)
 LOWEST_KEY = tl.constexpr(-(2**31))
@@ -80,6 +84,66 @@ def find_candidates(
         tl.debug_barrier()
         tl.store(ids + column, tl.minimum(found_id, VOCAB - 1), column < most)
         tl.store(logprobs + column, logprob, column < most)
+
+
+@triton.jit(
+    do_not_specialize=["fan_out", "most"],
+    do_not_specialize_on_alignment=["logits", "log_totals", "nodes", "rules"],
+)
+def find_continuations(
+    logits: tl.tensor,
+    log_totals: tl.tensor,
+    first_child: tl.tensor,
+    tokens: tl.tensor,
+    items: tl.tensor,
+    to_item: tl.tensor,
+    nodes: tl.tensor,
+    rules: tl.tensor,
+    branches: tl.tensor,  # scratch, [2, rows, 1 + fan_out]: their logits, with the end token's first
+    ids: tl.tensor,
+    logprobs: tl.tensor,
+    found: tl.tensor,
+    fan_out: int,
+    most: int,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program finds one row's branches that live on (kind 0), or that finish (kind 1)."""
+    row, kind = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    line = kind * tl.num_programs(0) + row
+    logits, rule, branches = logits + row * VOCAB, rules + row * RULE, branches + line * (1 + fan_out)
+    ids, logprobs, found = ids + line * most, logprobs + line * most, found + line * most
+    node = tl.load(nodes + row)
+    first = tl.load(first_child + node)
+    size = 1 + tl.minimum(tl.load(first_child + node + 1) - first, fan_out)  # a dead beam may be anywhere
+    steps_left, end_id = tl.load(rule).to(tl.int32), tl.load(rule + 1).to(tl.int32)
+    has_end = end_id != NOT_AN_END
+    count = tl.minimum(tl.load(rule + 2 + kind).to(tl.int32), size)
+
+    for start in range(0, size, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        inside, is_child = column < size, column > 0
+        branch = tl.where(is_child & inside, first + column - 1, node)
+        is_item = tl.load(items + branch) != NOT_AN_ITEM
+        to_go = tl.where(has_end & is_item, 0, tl.load(to_item + branch).to(tl.int32)) + has_end.to(tl.int32)
+        allowed = tl.where(kind == 0, is_child & (to_go <= steps_left), is_item & (is_child != has_end))
+        token = tl.where(is_child, tl.load(tokens + branch), end_id)
+        tl.store(branches + column, tl.load(logits + token, inside & allowed, -float("inf")), inside)
+    tl.debug_barrier()
+    if count > 0:
+        _select(branches, size, count, found, BLOCK)
+
+    log_total = tl.load(log_totals + row)
+    for start in range(0, most, 512):
+        rank = start + tl.arange(0, 512)
+        place = tl.load(found + rank, rank < count, 0)
+        chosen = tl.where(place > 0, first + place - 1, node)
+        chosen_id = tl.where(place > 0, tl.load(tokens + chosen), tl.maximum(end_id, 0))
+        logprob = tl.load(branches + place, rank < count, -float("inf")) - log_total
+        tl.debug_barrier()
+        tl.store(ids + rank, chosen_id, rank < most)
+        tl.store(logprobs + rank, logprob, rank < most)
+        tl.store(found + rank, chosen, rank < most)
 
 
 @triton.jit(do_not_specialize=["most"], do_not_specialize_on_alignment=["searches", "end_ids"])

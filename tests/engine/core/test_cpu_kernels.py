@@ -63,6 +63,11 @@ def test_candidates_agree(twins, vocab_size, counts):
     twins().check_candidates(vocab_size, counts)
 
 
+@pytest.mark.parametrize(("vocab_size", "fan_out", "most"), [(300, 12, 9), (49_153, 9000, 1000)])
+def test_continuations_agree(twins, vocab_size, fan_out, most):
+    twins().check_continuations(vocab_size, fan_out, most)
+
+
 def test_offsets_into_the_cache_may_pass_32_bits(tmp_path):
     pair = Twins(CpuBackend(shape_with(2, 1, 128), torch.device("cpu"), torch.bfloat16))
     pair.check_attention(BATCHES["ragged"], head_norms=False, far_cache=far_cache(pair.backend, tmp_path))

@@ -14,7 +14,7 @@ from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import Beams, Job, Sampling
 from inferlab.engine.model.decoder import Decoder
 from inferlab.engine.runner import Runner
-from support.core import answer, engine_on, prompt_of, small_engine
+from support.core import answer, catalog_job, engine_on, prompt_of, small_engine
 from support.stand_in_cuda import stand_in_for_graphs
 from support.sweeps import ROOT
 
@@ -26,10 +26,16 @@ without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="kernels are 
 KERNELS = {
     cuda.rows: ["add_norm", "gate", "rotate_and_store"],
     cuda.attention: ["attend_pages", "merge_trails"],
-    cuda.selection: ["summarize", "find_candidates", "pick_beams"],
+    cuda.selection: ["summarize", "find_candidates", "find_continuations", "pick_beams"],
 }
 ENDS = frozenset(range(0, 512, 9))
 EVERY_SETTING = Sampling(0.8, 0.9, 20, 0.01, 1, 2, 0.1, 0.1, 1.1, {7: 1.0})
+ITEMS = [[5, 6], [5], [7, 8, 9], [7, 3], [9, 9, 9]]
+CATALOG_JOBS = [
+    catalog_job(10, prompt_of(7), ITEMS, Beams(widths=(2, 3)), 3),
+    catalog_job(11, prompt_of(6), ITEMS[:4], Beams(), 2, end_id=2),
+    catalog_job(12, prompt_of(5), ITEMS, Sampling(), end_id=2),
+]
 MIXED_JOBS = [
     Job(0, prompt_of(35), 4, Beams(), 5, ENDS),
     Job(1, prompt_of(18, 1), 4, Sampling(frequency_penalty=0.5), logprobs=2, score_prompt=True),
@@ -63,6 +69,7 @@ def test_replayed_kernels_give_the_cpus_answers_and_start_up_has_compiled_them_a
 ):
     jobs = [
         *MIXED_JOBS,
+        *CATALOG_JOBS,
         Job(3, prompt_of(1), 2, Beams(), 1),
         Job(4, prompt_of(16), 2, Beams(), 8, logprobs=1),
     ]
@@ -127,12 +134,14 @@ def test_steps_are_queued_with_nothing_read_back_from_the_device(model, monkeypa
     engine.add(Job(0, prompt_of(35), 9, Beams(), 5, ENDS, logprobs=1))
     engine.add(Job(1, prompt_of(9), 9, EVERY_SETTING, 2, ENDS, logprobs=2))
     engine.add(Job(2, prompt_of(9), 9))
+    for job in CATALOG_JOBS:
+        engine.add(job)
     with QueuedDownloads():
         # No step is finished, so the later ones are planned with no token known to the host.
         steps = [engine._runner.launch(engine._scheduler.schedule()) for _ in range(4)]
         with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
             engine._runner._seats.tokens.cpu()
-    assert [sum(entry.count for entry in step.scheduled) for step in steps] == [62, 8, 8, 8]
+    assert [sum(entry.count for entry in step.scheduled) for step in steps] == [62 + 18, 8 + 5, 8 + 5, 8 + 2]
     assert set.union(*launches) == {"meta"}
 
 
@@ -179,7 +188,12 @@ def gpu_engine(request, model):
 
 @pytest.mark.gpu
 def test_the_gpu_gives_the_cpus_answers(gpu_engine, model):
-    jobs = [*MIXED_JOBS, Job(3, prompt_of(700), 40), Job(4, prompt_of(50, 4), 6, Beams(), 200, ENDS)]
+    jobs = [
+        *MIXED_JOBS,
+        *CATALOG_JOBS,
+        Job(3, prompt_of(700), 40),
+        Job(4, prompt_of(50, 4), 6, Beams(), 200, ENDS),
+    ]
     expected, found = answer(small_engine(model, kernels="plain"), *jobs), answer(gpu_engine, *jobs)
     assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
 
@@ -202,7 +216,9 @@ def test_queueing_a_step_never_waits_for_the_gpu(gpu_engine, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Runner, "launch", launch_without_waiting)
-    found = answer(gpu_engine, *MIXED_JOBS[:2], Job(2, prompt_of(9), 9, EVERY_SETTING, logprobs=1))
+    found = answer(
+        gpu_engine, *MIXED_JOBS[:2], *CATALOG_JOBS, Job(2, prompt_of(9), 9, EVERY_SETTING, logprobs=1)
+    )
     assert len(found.ids(2)[0]) == 9
 
 

@@ -50,6 +50,12 @@ def test_picked_beams_agree(searches, most):
     twins(torch.float32).check_pick_beams(searches, most)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("vocab_size", "fan_out", "most"), [(300, 12, 9), (5000, 2500, 600)])
+def test_continuations_agree(vocab_size, fan_out, most, dtype):
+    twins(dtype).check_continuations(vocab_size, fan_out, most)
+
+
 def test_offsets_into_the_cache_may_pass_32_bits(tmp_path):
     if DEVICE.type == "cuda" and torch.cuda.mem_get_info()[0] < 10 * 2**30:
         pytest.skip("needs 10 GiB of GPU memory")
@@ -81,4 +87,5 @@ def test_no_kernel_depends_on_the_order_of_its_programs_or_on_unwritten_memory(h
     for name in ("ragged", "one long sample", "few beams on a long prompt"):
         pair.check_attention(BATCHES[name], head_norms=True)
     pair.check_candidates(9000, [40, 2, 300])
-    pair.check_pick_beams([(1, 1, []), (4, 4, [0, 3]), (1, 20, [5])], 40)
+    pair.check_continuations(300, 40, 20)
+    pair.check_pick_beams([(1, 1, []), (4, 4, [0, 3]), (2, 0, []), (1, 20, [5])], 40)

@@ -14,6 +14,11 @@ BEAMS = {"use_beam_search": True, "n": 2}
 LONG_CALL = {"function": {"arguments": "x" * 10**6}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
+
+def among(*items):
+    return {"structured_outputs": {"choice": list(items)}}
+
+
 # The fields to add, the one at fault, and what the message must say of it.
 ON_BOTH_ROUTES = [
     ({"max_tokens": 0}, "max_tokens", "at least 1"),
@@ -42,6 +47,37 @@ ON_BOTH_ROUTES = [
     ({**BEAMS, "min_tokens": 1}, "min_tokens", "use_beam_search"),
     ({"tools": [{"type": "function"}]}, "tools", "not supported"),
     ({"n": 2, "best_of": 3}, "best_of", "equals n"),
+    ({"beam_width": 1025}, "beam_width", "1024"),
+    ({"beam_width": 2, "n": 3}, "n", "at most the 2 of beam_width"),
+    ({"beam_width": 2, "use_beam_search": False}, "beam_width", "use_beam_search is false"),
+    ({"beam_width": 2, "min_tokens": 1}, "min_tokens", "use_beam_search"),
+    ({"beam_width_array": []}, "beam_width_array", "at least 1"),
+    ({"beam_width_array": [2, 0]}, "beam_width_array", "beam_width_array.1"),
+    ({"beam_width_array": [2, 4], "n": 5}, "n", "at most the 4 of beam_width_array"),
+    ({"beam_width_array": [2, 4], "beam_width": 2}, "beam_width", "largest"),
+    ({"catalog": "shoes"}, "catalog", "'shoes' is unknown"),
+    ({**among("a"), "catalog": "shoes"}, "catalog", "together"),
+    (among(), "structured_outputs", "no items"),
+    (among("a", ""), "structured_outputs", "item 1 ('') is empty"),
+    (among("a", []), "structured_outputs", "item 1 ([]) is empty"),
+    (among("a", 7), "structured_outputs", "item 1 (7) must be"),
+    (among([5, "a"]), "structured_outputs", "item 0 ([5, 'a']) must be"),
+    (among([True]), "structured_outputs", "item 0 ([True]) must be"),
+    (among([5], [6, 512]), "structured_outputs", "item 1 ([6, 512]) holds id 512"),
+    (among([-1]), "structured_outputs", "holds id -1"),
+    (among([2**63]), "structured_outputs", "0 to 511"),
+    (among(["a", "<a_12>"]), "structured_outputs", "holds '<a_12>'"),
+    (among([5] * 1025), "structured_outputs", "1 to 1,024"),
+    (among("a" * 20_000), "structured_outputs", "16,384 characters"),
+    (among(*"a" * 250_001), "structured_outputs", "250,000 items"),
+    (among([5, 6]), "max_tokens", "takes 3 tokens, with the end token"),
+    ({**among([5, 6, 7]), "ignore_eos": True}, "max_tokens", "takes 3 tokens"),
+    ({**among("a"), "stop": "x"}, "stop", "with a catalog"),
+    ({**among("a"), "stop_token_ids": [5]}, "stop_token_ids", "with a catalog"),
+    ({**among("a"), "min_tokens": 1}, "min_tokens", "with a catalog"),
+    ({**among("a"), "detokenize_candidates": True}, "detokenize_candidates", "with a catalog"),
+    ({"structured_outputs": {"regex": "a+"}}, "structured_outputs", "'regex' is not supported"),
+    ({"structured_outputs": {"choice": "a"}}, "structured_outputs", "list"),
     ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
 ]
 CASES = [(route, *case) for route in (COMPLETIONS, CHAT) for case in ON_BOTH_ROUTES] + [

@@ -1,0 +1,135 @@
+// Finds each beam's candidates in its row of logits, with no full softmax.
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "pool.h"
+#include "vector.h"
+
+namespace {
+
+constexpr long SPAN = 8 * LANES;
+constexpr int NO_ITEM = -1, NO_END = -1;
+
+using Ranked = std::vector<std::pair<float, int>>;  // negated logits, so that the plain order puts the best first
+
+struct Rule {
+  long steps_left, end_id, wanted[2];
+};
+
+void keep_best(Ranked& kept, long count) {
+  if (long(kept.size()) <= count) return;
+  std::nth_element(kept.begin(), kept.begin() + count, kept.end());
+  kept.resize(count);
+}
+
+template <class T>
+INLINE float span_top(const T* logits) {
+  Floats top = load(logits);
+  for (long at = LANES; at < SPAN; at += LANES) top = larger(top, load(logits + at));
+  return largest(top);
+}
+
+// The log-sum-exp of a row, less its largest entry.
+template <class T>
+float log_total_below(const T* logits, long vocab, float top) {
+  double total = 0;
+  long id = 0;
+  for (; id + SPAN <= vocab; id += SPAN) {
+    Floats weights = {};
+    for (long at = 0; at < SPAN; at += LANES) weights += exponential(load(logits + id + at) - top);
+    total += sum(weights);
+  }
+  for (; id < vocab; id++) total += std::exp(scalar(logits[id]) - top);
+  return std::log(total);
+}
+
+// Few entries beat the worst kept so far, so most cost a comparison.
+template <class T>
+void row_candidates(const T* logits, long vocab, long count, int* ids, float* logprobs) {
+  Ranked kept;
+  kept.reserve(2 * count + SPAN);
+  float bar = -INFINITY;
+  for (long start = 0; start < vocab; start += SPAN) {
+    if (start + SPAN <= vocab && span_top(logits + start) <= bar) continue;
+    for (long id = start; id < std::min(start + SPAN, vocab); id++)
+      if (scalar(logits[id]) > bar) kept.emplace_back(-scalar(logits[id]), id);
+    if (long(kept.size()) >= 2 * count) {
+      std::nth_element(kept.begin(), kept.begin() + count - 1, kept.end());
+      kept.resize(count);
+      bar = -kept.back().first;
+    }
+  }
+  if (kept.empty()) return;
+  std::sort(kept.begin(), kept.end());
+  const float top = -kept[0].first, log_total = log_total_below(logits, vocab, top);
+  for (long rank = 0; rank < std::min<long>(count, kept.size()); rank++) {
+    ids[rank] = kept[rank].second;
+    logprobs[rank] = -kept[rank].first - top - log_total;
+  }
+}
+
+}  // namespace
+
+extern "C" Status candidates(long threads, long is_bfloat, const void* logits, const long* counts, int* ids,
+                             float* logprobs, long rows, long vocab, long most) {
+  std::fill_n(ids, rows * most, 0);
+  std::fill_n(logprobs, rows * most, -INFINITY);
+  return with_type(is_bfloat, [&](auto type) {
+    parallel_for(threads_for(ELEMENT_COST * rows * vocab, threads), rows, [=](long row) {
+      row_candidates((decltype(type))logits + row * vocab, vocab, counts[row], ids + row * most,
+                     logprobs + row * most);
+    });
+  });
+}
+
+extern "C" Status log_totals(long threads, long is_bfloat, const void* all_logits, float* totals, long rows,
+                             long vocab) {
+  return with_type(is_bfloat, [&](auto type) {
+    parallel_for(threads_for(ELEMENT_COST * rows * vocab, threads), rows, [=](long row) {
+      const auto logits = (decltype(type))all_logits + row * vocab;
+      float top = -INFINITY;
+      long id = 0;
+      for (; id + SPAN <= vocab; id += SPAN) top = larger(top, span_top(logits + id));
+      for (; id < vocab; id++) top = larger(top, scalar(logits[id]));
+      totals[row] = top + log_total_below(logits, vocab, top);
+    });
+  });
+}
+
+extern "C" Status continuations(long threads, long is_bfloat, const void* all_logits, const float* totals,
+                                const int* first_child, const int* tokens, const int* items,
+                                const int16_t* to_item, const int* nodes, const Rule* rules, int* ids,
+                                float* logprobs, int* found, long rows, long vocab, long fan_out, long most) {
+  std::fill_n(ids, 2 * rows * most, 0);
+  std::fill_n(logprobs, 2 * rows * most, -INFINITY);
+  std::fill_n(found, 2 * rows * most, 0);
+  return with_type(is_bfloat, [&](auto type) {
+    parallel_for(threads_for(ELEMENT_COST * ELEMENT_COST * rows * fan_out, threads), rows, [=](long row) {
+      const auto logits = (decltype(type))all_logits + row * vocab;
+      const Rule rule = rules[row];
+      const int node = nodes[row];
+      const bool has_end = rule.end_id != NO_END;
+      auto token_of = [&](int branch) { return branch == node ? rule.end_id : tokens[branch]; };
+      auto add = [&](Ranked& kept, int branch) {
+        if (float logit = scalar(logits[token_of(branch)]); logit > -INFINITY) kept.emplace_back(-logit, branch);
+      };
+
+      Ranked kept[2];  // those that live on, and those that finish
+      if (has_end && items[node] != NO_ITEM) add(kept[1], node);
+      for (int child = first_child[node]; child < first_child[node + 1]; child++) {
+        const bool is_item = items[child] != NO_ITEM;
+        if ((has_end && is_item ? 0 : to_item[child]) + has_end <= rule.steps_left) add(kept[0], child);
+        if (is_item && !has_end) add(kept[1], child);
+      }
+      for (long kind = 0; kind < 2; kind++) {
+        keep_best(kept[kind], rule.wanted[kind]);
+        long at = (kind * rows + row) * most;
+        for (auto [negated, branch] : kept[kind]) {
+          ids[at] = token_of(branch), found[at] = branch;
+          logprobs[at++] = -negated - totals[row];
+        }
+      }
+    });
+  });
+}

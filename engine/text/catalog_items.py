@@ -1,0 +1,73 @@
+"""Turns a catalog's items into a model's tokens. A ValueError names the item that the model cannot say."""
+
+from array import array
+from collections.abc import Iterator
+from typing import cast
+
+import numpy as np
+
+from inferlab.engine.text.catalog_files import Item, name_item
+from inferlab.engine.text.tokenizer import Tokenizer
+from inferlab.engine.trie import Trie, build_trie
+
+MAX_ITEM_TOKENS = 1024
+MAX_ITEM_CHARACTERS = 16 * MAX_ITEM_TOKENS
+# Tokenizing takes some 200 bytes of memory for each character, so it goes a block at a time.
+BLOCK_CHARACTERS = 2**16
+CODEBOOK = 8192  # ids for each place of a made-up item
+
+
+def trie_of(items: list[Item], tokenizer: Tokenizer, vocab_size: int, most_tokens: int = 2**31 - 2) -> Trie:
+    ids, lengths = array("i"), array("i")
+    for index, own in enumerate(_ids_of_each(items, tokenizer)):
+        if not 1 <= len(own) <= MAX_ITEM_TOKENS:
+            fault = f"has {len(own):,} tokens, and an item may have 1 to {MAX_ITEM_TOKENS:,}"
+            raise ValueError(f"{name_item(index, items[index])} {fault}")
+        if min(own) < 0 or max(own) >= vocab_size:
+            wrong = next(token_id for token_id in own if not 0 <= token_id < vocab_size)
+            fault = f"holds id {wrong}, and the model's ids go from 0 to {vocab_size - 1}"
+            raise ValueError(f"{name_item(index, items[index])} {fault}")
+        ids.extend(own)
+        lengths.append(len(own))
+        if len(ids) > most_tokens:
+            raise ValueError(f"it has over {most_tokens:,} tokens")
+    return build_trie(np.frombuffer(ids, np.int32), np.frombuffer(lengths, np.int32))
+
+
+def made_up_trie(count: int, tokens: int, vocab_size: int) -> Trie:
+    """Items like semantic ids, the same ones at every start."""
+    generator, size = np.random.default_rng(0), min(CODEBOOK, vocab_size)
+    codebooks = (generator.choice(vocab_size, size, replace=False).astype(np.int32) for _ in range(tokens))
+    ids = np.column_stack([generator.choice(codebook, count) for codebook in codebooks])
+    return build_trie(ids.ravel(), np.full(count, tokens, np.int32))
+
+
+def _ids_of_each(items: list[Item], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    texts = _ids_of_texts(items, tokenizer)
+    for index, item in enumerate(items):
+        if isinstance(item, str):
+            yield next(texts)
+        elif isinstance(item[0], int):
+            yield item
+        else:
+            ids = [tokenizer.id_of(name) for name in item]
+            if None in ids:
+                fault = f"holds {item[ids.index(None)]!r:.80}, which is none of the tokenizer's tokens"
+                raise ValueError(f"{name_item(index, item)} {fault}")
+            yield cast(list[int], ids)
+
+
+def _ids_of_texts(items: list[Item], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    block: list[str] = []
+    characters = 0
+    for index, item in enumerate(items):
+        if not isinstance(item, str):
+            continue
+        if len(item) > MAX_ITEM_CHARACTERS:
+            raise ValueError(f"{name_item(index, item)} has over {MAX_ITEM_CHARACTERS:,} characters")
+        block.append(item)
+        characters += len(item)
+        if characters >= BLOCK_CHARACTERS:
+            yield from tokenizer.encode_each(block)
+            block, characters = [], 0
+    yield from tokenizer.encode_each(block)
