@@ -4,6 +4,7 @@ from inferlab import hookimpl
 from inferlab.plugins.clients.direct import Direct
 from inferlab.plugins.clients.openai import ChatClient, CompletionsClient
 from inferlab.plugins.clients.pooling import EmbeddingsClient, RerankClient
+from inferlab.plugins.clients.sglang import SglangClient
 from inferlab.plugins.datasets.prompts import PromptsDataset
 from inferlab.plugins.datasets.random import RandomDataset
 from inferlab.plugins.datasets.timed_trace import TimedTraceDataset
@@ -36,6 +37,7 @@ def inferlab_clients() -> dict[str, type]:
         "completions": CompletionsClient,
         "chat": ChatClient,
         "direct": Direct,
+        "sglang": SglangClient,
         "embeddings": EmbeddingsClient,
         "rerank": RerankClient,
     }

@@ -4,7 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 # The figures are not those of the load that was asked for.
-INVALID = ("errors", "prompt_drift", "short_output", "ignored_setting", "client_lag", "cache_contamination")
+INVALID = (
+    *("errors", "prompt_drift", "short_output", "ignored_setting", "outside_catalog"),
+    *("client_lag", "cache_contamination"),
+)
 # The figures that remain are true, but would mislead someone who saw them alone.
 WARNINGS = (
     *("some_errors", "usage_mismatch", "buffered", "no_token", "queue_grew", "slot_wait", "unsteady"),

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
+from inferlab.contracts.declarations import InputFile
 from inferlab.contracts.errors import ConfigError, what_is_wanted
 
 Width = Annotated[int, Field(ge=1, le=1024)]
@@ -33,6 +34,9 @@ class RequestOptions:
     detokenize: bool = True
     detokenize_candidates: bool = False
     extra_body: dict[str, Any] = field(default_factory=dict)
+    beams_returned: Width | None = None  # None: all
+    choices_path: InputFile | None = None  # a catalog that the client reads, and sends with each request
+    catalog: str | None = None  # the name of one that the server has loaded
 
     def __post_init__(self) -> None:
         for option in fields(self):  # programs make these too, with no config to check them
@@ -43,11 +47,21 @@ class RequestOptions:
                     raise ConfigError(what_is_wanted(f"request.{option.name}", error.errors())) from None
         if self.beam_width > 1 and self.n > 1:
             raise ConfigError("request.n cannot be set with request.beam_width: each beam is one answer")
+        if (self.beams_returned or 1) > self.beam_width:
+            raise ConfigError(
+                f"request.beams_returned is {self.beams_returned}, above request.beam_width={self.beam_width}"
+            )
+        if self.choices_path and self.catalog:
+            raise ConfigError("request.choices_path and request.catalog both give the catalog: set only one")
 
     @property
     def choices(self) -> int:
-        """How many answers one request should get."""
-        return max(self.beam_width, self.n)
+        """How many answers one request should get. A search of a catalog may find fewer."""
+        return max(self.beams_returned or self.beam_width, self.n)
+
+    @property
+    def has_catalog(self) -> bool:
+        return bool(self.choices_path or self.catalog)
 
     @property
     def streamed(self) -> bool:
@@ -56,7 +70,8 @@ class RequestOptions:
     def sent_fields(self) -> dict[str, Any]:
         """The options as fields of a completions request, leaving out what is every server's default.
 
-        A None is from `extra_body`, and removes the field of that name.
+        A None is from `extra_body`, and removes the field of that name. The client adds the items of
+        `choices_path`.
         """
         beams = self.beam_width > 1
         fields = {
@@ -65,6 +80,8 @@ class RequestOptions:
             "logprobs": self.logprobs,
             "n": self.choices if self.choices > 1 else None,
             "use_beam_search": beams or None,
+            "beam_width": self.beam_width if beams and self.beams_returned else None,
+            "catalog": self.catalog or None,
             "length_penalty": self.length_penalty if beams else None,
             "ignore_eos": self.ignore_eos or None,
             "truncate_prompt_tokens": self.truncate_prompt_tokens,

@@ -19,6 +19,8 @@ class Choice:
     finish_reason: str | None = None
     reasoning: str = ""  # what the model thought before `text`, if the engine showed it
     reasoning_chunks: int = 0  # how many of the chunks came before the answer proper
+    score: float | None = None  # a beam's, by which the engine ranked it
+    item: int | None = None  # its place in the catalog; None if there is none, or this is no item of it
 
     @property
     def answer(self) -> str:
@@ -72,6 +74,7 @@ class Record:
 
     def row(self) -> dict[str, Any]:
         """The record as a line of requests.jsonl. An output is its text or, if it has none, its ids."""
+        ranking = {"scores": [c.score for c in self.choices], "items": [c.item for c in self.choices]}
         return {
             "index": self.index,
             "id": self.request.id,
@@ -87,6 +90,7 @@ class Record:
             "output_tokens": self.output_tokens,
             "reasoning_tokens": self.reasoning_tokens,
             "outputs": [choice.text or list(choice.token_ids) or "" for choice in self.choices],
+            **{key: values for key, values in ranking.items() if any(each is not None for each in values)},
             "reasoning": [choice.reasoning for choice in self.choices if choice.reasoning],
             "retries": self.retries,
             "error": self.error,

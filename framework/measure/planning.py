@@ -104,6 +104,8 @@ def _build(point: Point, handle: Handle | None, context: DatasetContext) -> Work
     preparer, options = _preparer(point, handle, context.tokenizer), point.request
     if point.tokenizer and not preparer.generates:
         context.tokenizer.encode("")  # fetches it, as such a client counts only with one that is at hand
+    if options.choices_path and preparer.generates:
+        preparer.as_sent(Request("a", 1, options=options))  # the client reads the file, with no engine yet
     template_tokens = preparer.template_tokens(options)
 
     def excess(request: Request) -> int | None:

@@ -16,7 +16,14 @@ from inferlab.measure.point import Point
 # Keys that release 0.1.0 lacked, by the plugins that have gained them, with their defaults. At those they
 # stay out of a digest, so that its sweeps still resume.
 LATER_KEYS: dict[tuple[str, ...], dict[str, Any]] = {
-    (): {"load.retries": 0, "load.max_error_share": 0, "load.think_time_s": None},
+    (): {
+        "load.retries": 0,
+        "load.max_error_share": 0,
+        "load.think_time_s": None,
+        "request.beams_returned": None,
+        "request.choices_path": None,
+        "request.catalog": None,
+    },
     ("prompts",): {
         "dataset.template": None,
         "dataset.overflow": "error",
@@ -38,6 +45,8 @@ def point_digest(point: Point, config: dict[str, Any], case: str | None) -> str:
     for name, meaning in meanings_of_unset(type(point.dataset)).items():
         if getattr(point.dataset, name) == meaning:
             settings[f"dataset.{name}.is_set"] = True
+    if (path := Path(point.request.choices_path or "").expanduser()).is_file():
+        settings["request.choices_path"] = _contents(path)
     identity = json.dumps([settings, dataset_digest(point, config), case], sort_keys=True)
     return hashlib.sha256(identity.encode()).hexdigest()[:10]
 

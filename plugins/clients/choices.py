@@ -21,6 +21,8 @@ class GrowingChoice:
     thoughts: list[str] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     finish_reason: str | None = None
+    score: float | None = None
+    item: int | None = None
 
     def add(self, choice: dict[str, Any], time_s: float) -> None:
         """Take in a chunk's choice, or a whole answer's."""
@@ -33,6 +35,10 @@ class GrowingChoice:
         is_first, self.has_begun = not self.has_begun, True
         was_over, reason = self.finish_reason is not None, choice.get("finish_reason")
         self.finish_reason = reason or self.finish_reason
+        if isinstance(score := choice.get("score"), int | float):
+            self.score = score
+        if isinstance(item := choice.get("item"), int):
+            self.item = item
         token_ids = choice.get("token_ids")
         if not (text or thought or token_ids or (message and message.get("tool_calls"))):
             if text is None or was_over or (is_first and message and message.get("role")):
@@ -51,7 +57,8 @@ class GrowingChoice:
         return self.finish_reason is None and len(self.blanks) == len(self.texts)
 
     def whole(self) -> Choice:
-        return Choice(_joined(self.texts), self.token_ids, (), self.finish_reason, _joined(self.thoughts))
+        text, reasoning = _joined(self.texts), _joined(self.thoughts)
+        return Choice(text, self.token_ids, (), self.finish_reason, reasoning, 0, self.score, self.item)
 
     def streamed(self, tokens: int | None) -> Choice:
         """`tokens` is how many the stream should have shown, if that is known."""
@@ -62,7 +69,9 @@ class GrowingChoice:
         text, reasoning = _joined(texts), _joined(self.thoughts)
         answer = Choice(text).answer
         before = _chunks_before(texts, len(text) - len(answer.lstrip())) if reasoning or answer != text else 0
-        return Choice(text, self.token_ids, times_s, self.finish_reason, reasoning, before)
+        return Choice(
+            text, self.token_ids, times_s, self.finish_reason, reasoning, before, self.score, self.item
+        )
 
     def _no_tokens(self, tokens: int | None) -> set[int]:
         blanks = self.blanks

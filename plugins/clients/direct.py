@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from inferlab import Chat, Choice, ConfigError, EngineError, Handle, Record, Request, Send
+from inferlab import Chat, Choice, ConfigError, EngineError, Handle, Record, Request, Send, Tokenizer
 from inferlab.engine import EngineStopped, Output
+from inferlab.plugins.clients.catalogs import inline_catalog
 
 if TYPE_CHECKING:
     from inferlab.engine import LLM
@@ -20,6 +21,10 @@ class Direct:
     """The offline path: inferlab's engine, called in this process."""
 
     in_process: ClassVar[bool] = True
+
+    def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
+        inline_catalog(request.options)
+        return request
 
     @asynccontextmanager
     async def connect(self, handle: Handle, connections: int) -> AsyncIterator[Send]:
@@ -51,10 +56,12 @@ async def _send(llm: "LLM", request: Request) -> Record:
             token_ids=[token_id for delta in deltas[index] for token_id in delta.token_ids],
             chunk_times_s=times_s[index],
             finish_reason=deltas[index][-1].finish_reason,
+            score=deltas[index][-1].score,
+            item=deltas[index][-1].item,
         )
         for index in sorted(deltas)
     ]
-    return Record(
+    record = Record(
         sent_s,
         finished_s,
         choices,
@@ -62,10 +69,14 @@ async def _send(llm: "LLM", request: Request) -> Record:
         cached_tokens=deltas[0][0].cached_tokens,
         output_tokens=sum(len(choice.token_ids) for choice in choices),
     )
+    catalog = inline_catalog(request.options)
+    return catalog.identify(record, request.options) if catalog else record
 
 
 def _fields(request: Request) -> dict[str, Any]:
     prompt, fields = request.prompt, {"max_tokens": request.output_len} | request.options.sent_fields()
+    if catalog := inline_catalog(request.options):
+        fields = {"structured_outputs": {"choice": catalog.items}} | fields
     fields = {name: value for name, value in fields.items() if value is not None}
     if not isinstance(prompt, Chat):
         return {"prompt": prompt if isinstance(prompt, str) else list(prompt)} | fields

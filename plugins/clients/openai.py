@@ -9,6 +9,7 @@ import numpy as np
 
 from inferlab import Chat, ConfigError, Handle, Request, Send, Tokenizer
 from inferlab.plugins.clients.answers import read_answer
+from inferlab.plugins.clients.catalogs import inline_catalog
 from inferlab.plugins.clients.fitting import fit_text
 from inferlab.plugins.clients.route import Headers, Route, connect
 
@@ -25,6 +26,7 @@ class CompletionsClient:
 
     def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
         prompt = request.prompt
+        inline_catalog(request.options)
         if request.has_images:
             raise ConfigError("images need client=chat")
         if request.options.truncation_strategy == "turns":
@@ -55,6 +57,7 @@ class ChatClient:
     max_tokens_field: LimitField = "max_tokens"
 
     def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
+        inline_catalog(request.options)
         request = self._as_chat(request, tokenizer)
         return _with_image_urls(request) if request.has_images else request
 
@@ -105,6 +108,8 @@ def _body(request: Request, handle: Handle, own: dict[str, Any]) -> dict[str, An
         fields |= {"stream": True, "stream_options": {"include_usage": True}}
     if not options.detokenize:
         fields["return_token_ids"] = True
+    if catalog := inline_catalog(options):
+        fields["structured_outputs"] = catalog.serialized
     fields |= options.sent_fields() | own | options.extra_body
     return {name: value for name, value in fields.items() if value is not None}
 

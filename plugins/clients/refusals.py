@@ -18,6 +18,9 @@ SETTING_WITHOUT = {
     "top_logprobs": "request.logprobs=null",
     "n": "request.n=1 request.beam_width=1",
     "use_beam_search": "request.beam_width=1",
+    "beam_width": "request.beams_returned=null",
+    "structured_outputs": "request.choices_path to another file, or to null",
+    "catalog": "request.catalog to a name that the server has loaded, or to null",
     "length_penalty": "request.length_penalty=null",
     "stream": "request.stream=false",
     "truncate_prompt_tokens": "request.truncate_prompt_tokens=null",
@@ -28,6 +31,7 @@ SETTING_WITHOUT = {
     "detokenize_candidates": "request.detokenize_candidates=false",
 }
 LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+SGLANG_FIELDS = ("text", "input_ids", "sampling_params")
 UNKNOWN = re.compile(
     r"unsupported|not supported|unknown|unrecognized|unexpected|not permitted|not allowed", re.I
 )
@@ -66,7 +70,7 @@ def retry_after_s(status: int, headers: Mapping[str, str]) -> float | None:
 
 
 def _setting_for(name: str, message: str) -> str | None:
-    if name in ("model", "prompt", "messages", "input", "query", "documents"):
+    if name in ("model", "prompt", "messages", "input", "query", "documents", *SGLANG_FIELDS):
         return None
     if name in LIMIT_FIELDS:
         (other,) = set(LIMIT_FIELDS) - {name}

@@ -17,6 +17,7 @@ class Route:
     path: str
     body_of: Callable[[Request], dict[str, Any]]
     read: Callable[[TimedBody, float, int], Record]  # given when it was sent, and the output length asked for
+    is_openai: bool = True  # or else the server's own, at its root
 
 
 def connect(

@@ -14,9 +14,10 @@ from typing import Any
 import aiohttp
 import orjson
 
-from inferlab import ConfigError, EngineError, Handle, Record, Request, Send
+from inferlab import ConfigError, EngineError, Handle, Record, Request, RequestOptions, Send
 from inferlab.plugins.clients.answers import BadAnswer, TimedBody, describe_error
 from inferlab.plugins.clients.arrivals import Bound, EndlessAnswer, read_timed
+from inferlab.plugins.clients.catalogs import inline_catalog
 from inferlab.plugins.clients.refusals import advice, retry_after_s
 from inferlab.plugins.clients.route import Route
 
@@ -55,7 +56,8 @@ async def connect(
         with suppress(TimeoutError):
             async with asyncio.timeout(OPENING_TIMEOUT_S):
                 await asyncio.gather(*(_open(pooled, handle.address("/models")) for _ in range(connections)))
-        yield _Poster(handle.address(route.path), route, pooled, fresh, secrets, load_id).send
+        url = handle.address(route.path) if route.is_openai else handle.url + route.path
+        yield _Poster(url, route, pooled, fresh, secrets, load_id).send
 
 
 @dataclass(slots=True)
@@ -88,7 +90,7 @@ class _Poster:
                 answer = await read_timed(response, _bound(request))
             if response.status != 200:
                 return self._refusal(request, response, answer, post.sent_s)
-            return partial(self._read, answer, post.sent_s, request.output_len)
+            return partial(self._read, answer, post.sent_s, request.output_len, request.options)
         except EndlessAnswer as error:
             cause = f"the answer did not end: {error} came for {request.output_len} tokens"
         except aiohttp.ClientConnectorError as error:
@@ -101,11 +103,13 @@ class _Poster:
             cause = f"the connection broke: {error}"
         return Record(post.sent_s, time.perf_counter(), error=self._shown(cause))
 
-    def _read(self, answer: TimedBody, sent_s: float, output_len: int) -> Record:
+    def _read(self, answer: TimedBody, sent_s: float, output_len: int, options: RequestOptions) -> Record:
         try:
-            return self.route.read(answer, sent_s, output_len)
+            record = self.route.read(answer, sent_s, output_len)
         except BadAnswer as error:
             return Record(sent_s, answer.times_s[-1], error=self._shown(str(error)))
+        catalog = inline_catalog(options) if record.choices else None
+        return catalog.identify(record, options) if catalog else record
 
     def _refusal(
         self, request: Request, response: aiohttp.ClientResponse, answer: TimedBody, sent_s: float

@@ -1,5 +1,6 @@
 """Checks that the server did what each request asked."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -70,7 +71,8 @@ def short_output(evidence: Evidence) -> Iterator[Finding]:
         return most_tokens(record) if record.output_tokens is None else record.output_tokens
 
     short = [record for record in evidence.completed if tokens(record) < _tokens_asked(record)]
-    if short and evidence.workload.options.ignore_eos:
+    options = evidence.workload.options
+    if short and options.ignore_eos and not options.has_catalog:  # an item ends where it ends
         yield Finding(
             "short_output",
             f"{len(short)} of {len(evidence.completed)} answers were short although ignore_eos was set: "
@@ -82,10 +84,15 @@ def short_output(evidence: Evidence) -> Iterator[Finding]:
 def ignored_setting(evidence: Evidence) -> Iterator[Finding]:
     options, completed = evidence.workload.options, evidence.completed
     fields = options.sent_fields()
-    foreign_beams = options.beam_width > 1 and not evidence.run.handle.extensions
-    asked = f"beam_width={options.beam_width}" if options.beam_width > 1 else f"n={options.n}"
+    beams, extensions = options.beam_width > 1, evidence.run.handle.extensions
+    foreign_beams = beams and not extensions
+    count_key = "n" if not beams else "beams_returned" if options.beams_returned else "beam_width"
+    fewest = 1 if beams and options.has_catalog else options.choices
     signs: dict[str, Callable[[Record], bool]] = {
-        f"had fewer choices than request.{asked}": lambda r: len(r.choices) < options.choices,
+        f"had fewer choices than request.{count_key}={options.choices}": lambda r: len(r.choices) < fewest,
+        f"had more choices than request.beams_returned={options.choices}": lambda r: (
+            len(r.choices) > (options.beams_returned or math.inf) and beams
+        ),
         "had beams that were all the same": lambda r: foreign_beams and _all_alike(r),
         f"had a prompt not cut to {options.truncate_prompt_tokens} tokens": lambda r: _uncut(r, options),
         "had more tokens than the output length (see client.max_tokens_field)": _too_long,
@@ -94,10 +101,40 @@ def ignored_setting(evidence: Evidence) -> Iterator[Finding]:
         if count := sum(map(shows, completed)):
             yield Finding("ignored_setting", f"{count} of {len(completed)} answers {sign}")
     for name in EXTENSIONS:
-        if fields.get(name) is not None and name not in evidence.run.handle.extensions:
+        if fields.get(name) is not None and name not in extensions:
             yield Finding("ignored_setting", f"request.{name} is set, and this server does not list it")
-    if foreign_beams:
+    # A server that scores its choices has searched, and knows a width apart from `n`.
+    if foreign_beams and any(choice.score is None for record in completed for choice in record.choices):
+        if options.choices < options.beam_width:
+            yield Finding(
+                "ignored_setting",
+                "request.beams_returned is set, and this server neither lists `beam_width` nor scores its "
+                f"beams, so its search was probably only {options.choices} wide",
+            )
         yield Finding("unverified", "the server does not say whether its choices came from a beam search")
+
+
+def outside_catalog(evidence: Evidence) -> Iterator[Finding]:
+    options, completed = evidence.workload.options, evidence.completed
+    if not options.has_catalog:
+        return
+    key = "request.catalog" if options.catalog else "request.choices_path"
+    if outside := [record for record in completed if any(choice.item is None for choice in record.choices)]:
+        first = next(choice for choice in outside[0].choices if choice.item is None)
+        advice = (
+            "It ran into dataset.output_len: either that is too low, or the server ignores the catalog"
+            if first.finish_reason == "length"
+            else "The server may ignore the catalog"
+        )
+        yield Finding(
+            "outside_catalog",
+            f"{len(outside)} of {len(completed)} answers had a choice that is no item of {key}: the first "
+            f"is {first.text[:60]!r}. {advice}",
+        )
+    elif options.beam_width > 1 and (
+        twice := sum(len({choice.item for choice in r.choices}) < len(r.choices) for r in completed)
+    ):
+        yield Finding("outside_catalog", f"{twice} of {len(completed)} searches gave an item of {key} twice")
 
 
 def unanswered_calls(evidence: Evidence) -> Iterator[Finding]:

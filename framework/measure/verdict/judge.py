@@ -11,6 +11,7 @@ OF_GENERATION = (
     answers.prompt_drift,
     answers.short_output,
     answers.ignored_setting,
+    answers.outside_catalog,
     answers.outgrown,
     answers.unanswered_calls,
     cache.cache_miss,
