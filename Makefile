@@ -34,10 +34,13 @@ test-gpu:
 	$(PYTHON) -m pytest tests/engine/core/test_cuda_kernels.py tests/engine/core/test_cuda_engine.py
 	$(PYTHON) -m support.models build/qwen3-1.7b-shape
 	$(PYTHON) benchmarks/gpu_beams.py build/qwen3-1.7b-shape
+	$(PYTHON) benchmarks/catalog_search.py build/qwen3-1.7b-shape cuda
 	@if $(PYTHON) -c 'import hydra' 2>/dev/null; then \
-		build/gpu/bin/run +experiment=beam_sweep_qwen3 model=build/qwen3-1.7b-shape \
-			engine.device=cuda engine.weights=random tracking.uri=null $(ARGS); \
-	else echo "The sweep was left out, as it needs Hydra: see make gpu-wheels."; fi
+		for experiment in beam_sweep_qwen3 catalog_search; do \
+			build/gpu/bin/run +experiment=$$experiment model=build/qwen3-1.7b-shape \
+				engine.device=cuda engine.weights=random tracking.uri=null $(ARGS) || exit; \
+		done; \
+	else echo "The sweeps were left out, as they need Hydra: see make gpu-wheels."; fi
 
 # Gathers in wheels/ what GPU images often lack, for `make test-gpu` on a machine with no network.
 gpu-wheels:

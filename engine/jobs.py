@@ -154,7 +154,7 @@ class Stats:
     cached_pages: int = 0  # held by no request, and kept for reuse
     preemptions: int = 0
     steps: int = 0
-    decode_rows: int = 0  # samples and beams that went through the model, added up over the steps
+    decode_rows: int | None = None  # samples and beams in the steps after their prompts', if it counts them
     model_s: float = 0.0  # time in model steps; on a GPU, by CUDA events
 
 

@@ -43,7 +43,8 @@ class Metrics:
             ("model_seconds", "Time in model steps; on a GPU, by CUDA events", stats.model_s),
             ("detokenize_seconds", "Time spent turning ids into text", totals.detokenize_s + totals.screen_s),
         ):
-            yield CounterMetricFamily(f"inferlab:{name}", meaning, value=value)
+            if value is not None:
+                yield CounterMetricFamily(f"inferlab:{name}", meaning, value=value)
 
         used = stats.total_pages - stats.free_pages - stats.cached_pages
         for name, meaning, value in (

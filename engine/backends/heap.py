@@ -13,14 +13,18 @@ import psutil
 MOST_GROWTH_BYTES = 192 * 2**20
 
 
+def trim_heap() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class Heap:
     def __init__(self) -> None:
-        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         self._process = psutil.Process()
         self._trimmed_bytes = self._process.memory_info().rss
 
     def trim_if_grown(self) -> None:
         with suppress(OSError):  # connections may have taken every file descriptor
-            if self._trim and self._process.memory_info().rss > self._trimmed_bytes + MOST_GROWTH_BYTES:
-                self._trim(0)
+            if self._process.memory_info().rss > self._trimmed_bytes + MOST_GROWTH_BYTES:
+                trim_heap()
                 self._trimmed_bytes = self._process.memory_info().rss

@@ -48,7 +48,8 @@ def check_items(items: list[Any]) -> None:
             raise ValueError(f"{name_item(index, item)} must be text, a list of ids or a list of tokens")
         if not item:
             raise ValueError(f"{name_item(index, item)} is empty")
-        if type(item[0]) is str and not (text := "".join(item)).isascii() and SURROGATE.search(text):
+        text = item if type(item) is str else "".join(item) if type(item[0]) is str else ""
+        if not text.isascii() and SURROGATE.search(text):
             raise ValueError(f"{name_item(index, item)} is not valid Unicode")
 
 

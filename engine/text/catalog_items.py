@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import cast
 
 import numpy as np
@@ -19,19 +20,25 @@ CODEBOOK = 8192  # ids for each place of a made-up item
 
 def trie_of(items: list[Item], tokenizer: Tokenizer, vocab_size: int, most_tokens: int = 2**31 - 2) -> Trie:
     ids, lengths = array("i"), array("i")
-    for index, own in enumerate(_ids_of_each(items, tokenizer)):
-        if not 1 <= len(own) <= MAX_ITEM_TOKENS:
-            fault = f"has {len(own):,} tokens, and an item may have 1 to {MAX_ITEM_TOKENS:,}"
-            raise ValueError(f"{name_item(index, items[index])} {fault}")
-        if min(own) < 0 or max(own) >= vocab_size:
-            wrong = next(token_id for token_id in own if not 0 <= token_id < vocab_size)
-            fault = f"holds id {wrong}, and the model's ids go from 0 to {vocab_size - 1}"
-            raise ValueError(f"{name_item(index, items[index])} {fault}")
-        ids.extend(own)
-        lengths.append(len(own))
-        if len(ids) > most_tokens:
-            raise ValueError(f"it has over {most_tokens:,} tokens")
-    return build_trie(np.frombuffer(ids, np.int32), np.frombuffer(lengths, np.int32))
+    with suppress(OverflowError):
+        for own in _ids_of_each(items, tokenizer):
+            ids.extend(own)
+            lengths.append(len(own))
+            if len(ids) > most_tokens:
+                raise ValueError(f"it has over {most_tokens:,} tokens")
+    all_ids, all_lengths = np.frombuffer(ids, np.int32), np.frombuffer(lengths, np.int32)
+    # The checks are made on the arrays, as an item at a time would take seconds for each million.
+    if (wrong := np.flatnonzero((all_lengths < 1) | (all_lengths > MAX_ITEM_TOKENS))).size:
+        index = int(wrong[0])
+        fault = f"has {lengths[index]:,} tokens, and an item may have 1 to {MAX_ITEM_TOKENS:,}"
+    elif (wrong := np.flatnonzero((all_ids < 0) | (all_ids >= vocab_size))).size:
+        index = int(np.searchsorted(all_lengths.cumsum(), wrong[0], side="right"))
+        fault = f"holds id {ids[wrong[0]]}, and the model's ids go from 0 to {vocab_size - 1}"
+    elif (index := len(lengths)) < len(items):
+        fault = f"holds a number past 32 bits, and the model's ids go from 0 to {vocab_size - 1}"
+    else:
+        return build_trie(all_ids, all_lengths)
+    raise ValueError(f"{name_item(index, items[index])} {fault}")
 
 
 def made_up_trie(count: int, tokens: int, vocab_size: int) -> Trie:

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import orjson
 
+from inferlab.engine.backends.heap import trim_heap
+from inferlab.engine.collector import no_collection
 from inferlab.engine.errors import RequestError, SetupError
 from inferlab.engine.params import Params
 from inferlab.engine.text.catalog_files import Item, check_items, read_catalog
@@ -50,7 +52,9 @@ class Catalogs:
         self._lock = threading.Lock()
         self._kept: OrderedDict[bytes, Trie] = OrderedDict()  # inline ones, the least recently used first
         self._being_built: dict[bytes, Future[Trie]] = {}
-        self.named = {name: self._load(str(path)) for name, path in files.items()}
+        with no_collection():  # which would walk the items again and again
+            self.named = {name: self._load(str(path)) for name, path in files.items()}
+        trim_heap()
 
     def of(self, params: Params) -> Catalog | None:
         if params.catalog is not None:

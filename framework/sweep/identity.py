@@ -34,6 +34,7 @@ LATER_KEYS: dict[tuple[str, ...], dict[str, Any]] = {
     ("random",): {"dataset.turns": 1, "dataset.images": 0, "dataset.image_size": 512},
     ("timed_trace",): {"dataset.label_session_id": "session_id", "dataset.history": "auto"},
     ("completions", "chat"): {"client.max_tokens_field": "max_tokens"},
+    ("builtin", "transformers"): {"engine.catalogs": {}},
     ("remote", "command"): {"engine.max_model_len": None, "engine.cache": "auto"},
 }
 API_KEY = re.compile(r"api[-_]?key$", re.IGNORECASE)
@@ -45,8 +46,9 @@ def point_digest(point: Point, config: dict[str, Any], case: str | None) -> str:
     for name, meaning in meanings_of_unset(type(point.dataset)).items():
         if getattr(point.dataset, name) == meaning:
             settings[f"dataset.{name}.is_set"] = True
-    if (path := Path(point.request.choices_path or "").expanduser()).is_file():
-        settings["request.choices_path"] = _contents(path)
+    for key, value in settings.items():
+        if _is_a_catalog(key) and (path := Path(value or "").expanduser()).is_file():
+            settings[key] = _contents(path)
     identity = json.dumps([settings, dataset_digest(point, config), case], sort_keys=True)
     return hashlib.sha256(identity.encode()).hexdigest()[:10]
 
@@ -81,6 +83,10 @@ def _settings(point: Point, config: dict[str, Any]) -> dict[str, Any]:
             if has_gained_it and key in settings and settings[key] == default:
                 del settings[key]
     return settings
+
+
+def _is_a_catalog(key: str) -> bool:
+    return key == "request.choices_path" or key.startswith("engine.catalogs.")
 
 
 def _may_be_renewed(key: str) -> bool:

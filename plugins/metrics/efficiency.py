@@ -1,8 +1,8 @@
 """How close an engine came to what this machine's hardware allows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import ClassVar, Literal
@@ -10,6 +10,13 @@ from urllib.parse import urlsplit
 
 from inferlab import Handle, Record, Run
 from inferlab.engine import Limits, SetupError, measure_limits
+from inferlab.plugins.metrics.counters import growth
+
+
+@dataclass(frozen=True)
+class Watched:
+    limits: Limits | str  # or why there are none
+    counters: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -24,27 +31,32 @@ class Efficiency:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
 
     @contextmanager
-    def watch(self, handle: Handle) -> Iterator[Limits | str]:
+    def watch(self, handle: Handle) -> Iterator[Watched]:
         """Peaks are measured before the load, while the engine is idle."""
         if (
             handle.url
             and not handle.pid
             and urlsplit(handle.url).hostname not in ("127.0.0.1", "localhost", "::1")
         ):
-            yield "the engine is not on this machine"
-        else:
-            device, dtype = handle.facts.get("device", self.device), handle.facts.get("dtype", self.dtype)
-            yield _limits(self.model or handle.model, device, dtype)
+            yield Watched("the engine is not on this machine")
+            return
+        device, dtype = handle.facts.get("device", self.device), handle.facts.get("dtype", self.dtype)
+        limits = _limits(self.model or handle.model, device, dtype)
+        with growth(handle) as counters:
+            yield Watched(limits, counters)
 
     def measure(self, run: Run) -> dict[str, float]:
-        limits, records = run.watched, run.completed
+        limits, records, rows = run.watched.limits, run.completed, None
         if any(None in (record.prompt_tokens, record.output_tokens) for record in records):
             limits = "the engine did not count its tokens"
+        elif run.options.has_catalog or run.options.choices < run.options.beam_width:
+            rows = run.watched.counters.get("decode_rows")  # the answers do not show how many beams ran
+            limits = "the engine does not count the beams that it runs" if rows is None else limits
         if isinstance(limits, str):
             run.note(f"efficiency was not measured: {limits}")
             return {}
         busy_s, most_at_once = _in_flight(records)
-        floor = floor_s(records, most_at_once, limits)
+        floor = floor_s(records, most_at_once, limits, rows)
         if floor > busy_s:
             run.note("efficiency is over 1, so the machine was slower when its peaks were measured")
         return {
@@ -55,8 +67,13 @@ class Efficiency:
         }
 
 
-def floor_s(records: Sequence[Record], most_at_once: int, limits: Limits) -> float:
-    """The work's arithmetic at the peak matrix rate, or its memory traffic if that takes longer."""
+def floor_s(
+    records: Sequence[Record], most_at_once: int, limits: Limits, decode_rows: float | None = None
+) -> float:
+    """The work's arithmetic at the peak matrix rate, or its memory traffic if that takes longer.
+
+    `decode_rows` is what ran after the prompts' own passes. If it is not given, each answer ran in each step.
+    """
     weights = limits.layer_weights + limits.head_weights
     operations = tokens_read = 0.0
     steps = []
@@ -65,8 +82,9 @@ def floor_s(records: Sequence[Record], most_at_once: int, limits: Limits) -> flo
         width = max(len(record.choices), 1)
         steps.append(max((record.output_tokens or 0) / width, 1))
         later = steps[-1] - 1  # the prompt's own pass gives the first token
-        pairs = (prompt**2 - cached**2) / 2 + width * later * (prompt + steps[-1] / 2)
-        operations += 2 * limits.layer_weights * (prompt - cached) + 2 * weights * width * later
+        rows = width * later if decode_rows is None else decode_rows / len(records)
+        pairs = (prompt**2 - cached**2) / 2 + rows * (prompt + steps[-1] / 2)
+        operations += 2 * limits.layer_weights * (prompt - cached) + 2 * weights * rows
         operations += 4 * limits.attention_width * pairs
         # At best, a request's answers share all but their newest tokens.
         tokens_read += later * (prompt + steps[-1] / 2)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from inferlab import Choice, Handle, Record, RequestOptions, Run
-from inferlab.plugins.metrics.efficiency import Efficiency, Limits, floor_s
+from inferlab.plugins.metrics.efficiency import Efficiency, Limits, Watched, floor_s
 from support.models import write_model
 
 # SmolLM2-135M in bfloat16, on two cores that reach 832 GFLOP/s and 41 GB/s.
@@ -38,16 +38,32 @@ def test_cached_tokens_are_no_work():
 
 def test_time_with_nothing_in_flight_is_not_held_against_the_engine():
     records = [record(512, 32, 20, *times) for times in [(0, 1), (0.5, 2), (10, 10.5), (10, 11)]]
-    run = Run(records, RequestOptions(), Handle("model"), print, SMOLLM)
+    run = Run(records, RequestOptions(), Handle("model"), print, Watched(SMOLLM))
     assert Efficiency().measure(run)["efficiency"] == pytest.approx(1.48 / 3, abs=0.005)
 
 
 def test_an_efficiency_over_one_is_flagged():
     notes = []
     Efficiency().measure(
-        Run([record(512, 32, 60)] * 4, RequestOptions(), Handle("model"), notes.append, SMOLLM)
+        Run([record(512, 32, 60)] * 4, RequestOptions(), Handle("model"), notes.append, Watched(SMOLLM))
     )
     assert "over 1" in notes[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [RequestOptions(beam_width=1000, catalog="a"), RequestOptions(beam_width=1000, beams_returned=5)],
+)
+def test_where_answers_do_not_show_the_rows_that_ran_the_engine_must_count_them(options):
+    def measure(counters):
+        run = Run([record(1000, 3, 5)] * 2, options, Handle("model"), notes.append, Watched(SMOLLM, counters))
+        return Efficiency().measure(run)
+
+    notes = []
+    operations = 2 * 106.2e6 * 1000 + 2 * 134.5e6 * 77 + 4 * 30 * 576 * (1000**2 / 2 + 77 * 1001.5)
+    assert measure({"decode_rows": 2 * 77})["floor_s"] == pytest.approx(2 * operations / 832e9)
+    assert measure({}) == {}
+    assert notes == ["efficiency was not measured: the engine does not count the beams that it runs"]
 
 
 def test_the_peaks_are_measured_and_the_sizes_are_the_models(tiny_model):
