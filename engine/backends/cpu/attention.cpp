@@ -123,20 +123,24 @@ struct Columns {
   Floats top[2], total[2];
   Ints visible[2];
   int fewest_visible, most_visible;
-  float *queries, *values;  // each [head_dim][TILE_COLUMNS]
+  float *queries, *values;  // each [head_dim][TILE_COLUMNS]; in pairs, the queries take half of that
 };
 
 // Those queries against `count` keys and values, as two matrix products.
-template <class F>
-void attend_columns(Columns& c, int head_dim, const float* keys, const float* values, int first, int count,
+template <class O, class F>
+void attend_columns(Columns& c, int head_dim, const O* keys, const O* values, int first, int count,
                     F& prefetch) {
+  constexpr bool IN_PAIRS = std::is_same_v<O, Pair>;
+  const int depth = head_dim >> IN_PAIRS;
+  const float scale = 1 / std::sqrt(float(head_dim));
   Floats scores[KEYS_AT_ONCE][2], top[2] = {c.top[0], c.top[1]}, kept[2];
   for_each_tile(count, [&](auto height, int key) {
     prefetch();
     Floats tile[height][2] = {};
-    multiply_tile<height>(tile, keys + key * head_dim, head_dim, 1, c.queries, head_dim);
+    multiply_tile<height>(tile, keys + key * depth, depth, 1, (const O*)c.queries, depth);
 #pragma GCC unroll 16
-    for (int i = 0; i < height.value; i++) scores[key + i][0] = tile[i][0], scores[key + i][1] = tile[i][1];
+    for (int i = 0; i < height.value; i++)
+      for (int half : {0, 1}) scores[key + i][half] = tile[i][half] * scale;
   });
   for (int key = std::max(c.fewest_visible - first, 0); key < count; key++)
     for (int half : {0, 1})
@@ -150,11 +154,13 @@ void attend_columns(Columns& c, int head_dim, const float* keys, const float* va
     kept[half] = exponential(c.top[half] - top[half]);
     c.total[half] = c.total[half] * kept[half] + total;
     c.top[half] = top[half];
+    for (int key = 0; IN_PAIRS && key < count; key += 2)
+      scores[key / 2][half] = paired(scores[key][half], key + 1 < count ? scores[key + 1][half] : Floats{});
   }
   for_each_tile(head_dim, [&](auto height, int d) {
     prefetch();
     Floats tile[height][2] = {};
-    multiply_tile<height>(tile, values + d, 1, head_dim, (const float*)scores, count);
+    multiply_tile<height>(tile, values + d, 1, head_dim, (const O*)scores, (count + IN_PAIRS) >> IN_PAIRS);
 #pragma GCC unroll 16
     for (int i = 0; i < height.value; i++)
       for (int half : {0, 1}) {
@@ -164,16 +170,36 @@ void attend_columns(Columns& c, int head_dim, const float* keys, const float* va
   });
 }
 
+// Copies a page's keys and values, of which `count` are written, as the products take them.
+template <class T>
+INLINE void gather(const T* keys, const T* values, long dim, int count, float* near_keys, float* near_values) {
+  for (int at = 0; at < PAGE * dim; at += LANES) {
+    store(near_keys + at, load(keys + at));
+    store(near_values + at, load(values + at));
+  }
+}
+INLINE void gather(const BFloat* keys, const BFloat* values, long dim, int count, Pair* near_keys,
+                   Pair* near_values) {
+  memcpy(near_keys, keys, PAGE * dim * sizeof(BFloat));
+  for (int key = 0; key < count; key += 2)
+    for (int d = 0; d < dim; d += LANES) {
+      const BFloat* value = values + key * dim + d;
+      const Floats next = key + 1 < count ? load(value + dim) : Floats{};  // unwritten memory may hold NaN
+      store((float*)near_values + key / 2 * dim + d, paired(load(value), next));
+    }
+}
+
 // A tile of tokens against keys `begin` to `end` of its pages, each of which is read once for all of them.
 template <class T>
 void attend_tile(const Sizes& n, const T* queries, const int* visible, int tokens, const T* keys,
                  const T* values, const int* pages, int begin, int end, Running state) {
-  const long rows = tokens * n.group, dim = n.head_dim, panel = dim * TILE_COLUMNS;
-  const float scale = 1 / std::sqrt(float(dim));
+  using O = Operand<T>;
+  constexpr bool IN_PAIRS = std::is_same_v<O, Pair>;
+  const long rows = tokens * n.group, dim = n.head_dim, depth = dim >> IN_PAIRS, panel = dim * TILE_COLUMNS;
   std::vector<Columns> blocks((rows + TILE_COLUMNS - 1) / TILE_COLUMNS);
   thread_local std::vector<Floats> scratch;
   scratch.assign((2 * panel * blocks.size() + 2 * KEYS_AT_ONCE * dim) / LANES, Floats{});
-  float *near_keys = (float*)scratch.data(), *near_values = near_keys + KEYS_AT_ONCE * dim;
+  O *near_keys = (O*)scratch.data(), *near_values = near_keys + KEYS_AT_ONCE * dim;
 
   for (long row = 0; row < rows; row++) {
     Columns& c = blocks[row / TILE_COLUMNS];
@@ -181,21 +207,20 @@ void attend_tile(const Sizes& n, const T* queries, const int* visible, int token
     if (column == 0) {
       c.top[0] = c.top[1] = splat(NOTHING);
       c.fewest_visible = visible[token];
-      c.queries = near_values + KEYS_AT_ONCE * dim + row / TILE_COLUMNS * 2 * panel;
+      c.queries = (float*)near_values + KEYS_AT_ONCE * dim + row / TILE_COLUMNS * 2 * panel;
       c.values = c.queries + panel;
     }
     c.most_visible = c.visible[column / LANES][column % LANES] = visible[token];
     const T* query = queries + (token * n.heads + row % n.group) * dim;
-    for (int d = 0; d < dim; d++) c.queries[d * TILE_COLUMNS + column] = scalar(query[d]) * scale;
+    for (int d = 0; d < depth; d++)
+      c.queries[d * TILE_COLUMNS + column] = IN_PAIRS ? read<float>(query + 2 * d) : scalar(query[d]);
   }
   for (int first = begin; first < end; first += KEYS_AT_ONCE) {
     int count = std::min(KEYS_AT_ONCE, end - first);
     for (int key = 0; key < count; key += PAGE) {
       long page = pages[(first + key) / PAGE] * dim * PAGE;
-      for (int at = 0; at < PAGE * dim; at += LANES) {
-        store(near_keys + key * dim + at, load(keys + page + at));
-        store(near_values + key * dim + at, load(values + page + at));
-      }
+      const int written = std::min(PAGE, count - key);
+      gather(keys + page, values + page, dim, written, near_keys + key * depth, near_values + key * depth);
     }
     // The next keys are asked for a few at a time, in between the work on these.
     int coming = first + KEYS_AT_ONCE;

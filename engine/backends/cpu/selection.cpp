@@ -11,7 +11,8 @@ namespace {
 constexpr long SPAN = 8 * LANES;
 constexpr int NO_ITEM = -1, NO_END = -1;
 
-using Ranked = std::vector<std::pair<float, int>>;  // negated logits, so that the plain order puts the best first
+// Negated logits, so that the plain order puts the best first.
+using Ranked = std::vector<std::pair<float, int>>;
 
 struct Rule {
   long steps_left, end_id, wanted[2];
@@ -112,7 +113,8 @@ extern "C" Status continuations(long threads, long is_bfloat, const void* all_lo
       const bool has_end = rule.end_id != NO_END;
       auto token_of = [&](int branch) { return branch == node ? rule.end_id : tokens[branch]; };
       auto add = [&](Ranked& kept, int branch) {
-        if (float logit = scalar(logits[token_of(branch)]); logit > -INFINITY) kept.emplace_back(-logit, branch);
+        const float logit = scalar(logits[token_of(branch)]);
+        if (logit > -INFINITY) kept.emplace_back(-logit, branch);
       };
 
       Ranked kept[2];  // those that live on, and those that finish

@@ -6,6 +6,9 @@
 #include <cstring>
 #include <new>
 #include <type_traits>
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
 
 #if defined(__AVX512F__)
 constexpr int LANES = 16, TILE_ROWS = 12;
@@ -124,6 +127,39 @@ INLINE void multiply_tile(Floats (&tile)[ROWS][2], const float* a, long row_step
     }
   }
 }
+
+// Two bfloat16 numbers that are neighbours along a product's depth. Where the processor multiplies both in one
+// instruction, products of bfloat16 take their operands so.
+struct Pair {
+  uint32_t bits;
+};
+INLINE Floats paired(Floats first, Floats second) {
+  return (Floats)(((Words)first + 0x8000) >> 16 | (((Words)second + 0x8000) & 0xffff0000));
+}
+
+#ifdef __AVX512BF16__
+template <class T>
+using Operand = std::conditional_t<std::is_same_v<T, BFloat>, Pair, float>;
+
+template <int ROWS>
+INLINE void multiply_tile(Floats (&tile)[ROWS][2], const Pair* a, long row_step, long k_step, const Pair* panel,
+                          int depth) {
+#pragma GCC unroll 2
+  for (long k = 0; k < depth; k++) {
+    const Pair* row = panel + k * TILE_COLUMNS;
+    const auto low = read<__m512bh>(row), high = read<__m512bh>(row + LANES);
+#pragma GCC unroll 16
+    for (int i = 0; i < ROWS; i++) {
+      const auto x = (__m512bh)_mm512_set1_epi32(read<int>(a + i * row_step + k * k_step));
+      tile[i][0] = _mm512_dpbf16_ps(tile[i][0], x, low);
+      tile[i][1] = _mm512_dpbf16_ps(tile[i][1], x, high);
+    }
+  }
+}
+#else
+template <class T>
+using Operand = float;
+#endif
 
 // Calls run(rows as a constant, first row) over `count` rows, in tiles of nearly equal height.
 template <int ROWS = TILE_ROWS, class F>
