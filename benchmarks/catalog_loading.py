@@ -14,15 +14,15 @@ import numpy as np
 import orjson
 import psutil
 
-from inferlab.engine.model.files import locate
-from inferlab.engine.text.catalogs import Catalogs
-from inferlab.engine.text.tokenizer import Tokenizer
+from inferlab.engine.models.files import ModelFiles
+from inferlab.engine.requests.catalogs import Catalogs
+from inferlab.engine.requests.tokenizer import Tokenizer
 
 MODEL, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152
 
 
 def write_files(folder: Path, count: int) -> None:
-    tokenizer, generator = Tokenizer(locate(MODEL, with_weights=False)), np.random.default_rng(0)
+    tokenizer, generator = Tokenizer(ModelFiles(MODEL).folder), np.random.default_rng(0)
     words = [word for word in map(tokenizer.decode, ([i] for i in range(VOCAB_SIZE))) if word[1:].isalpha()]
     words = [word for word in words if word[0] == " " and word.isascii()][:8192]
     codes = generator.integers(8192, size=(count, 4))
@@ -37,7 +37,7 @@ def write_files(folder: Path, count: int) -> None:
 
 
 def load(path: Path) -> str:
-    tokenizer, process = Tokenizer(locate(MODEL, with_weights=False)), psutil.Process()
+    tokenizer, process = Tokenizer(ModelFiles(MODEL).folder), psutil.Process()
     before, started = process.memory_info().rss, time.perf_counter()
     loaded = Catalogs({"a": str(path)}, tokenizer, VOCAB_SIZE).named["a"]
     seconds, kept = time.perf_counter() - started, process.memory_info().rss - before

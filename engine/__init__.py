@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from inferlab.engine.errors import EngineStopped, RequestError, SetupError
 from inferlab.engine.limits import Limits, measure_limits
 from inferlab.engine.options import EngineOptions
-from inferlab.engine.outputs import Output, Token
-from inferlab.engine.text.catalog_files import read_catalog
+from inferlab.engine.requests.catalog_files import read_catalog
+from inferlab.engine.requests.outputs import Output, Token
 
 if TYPE_CHECKING:
     from inferlab.engine.llm import LLM

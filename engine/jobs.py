@@ -20,6 +20,10 @@ Screen = Callable[[NDArray[np.integer], NDArray[np.integer]], NDArray[np.bool_] 
 Meanwhile = Callable[[], bool]
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How each of a job's independent answers draws its tokens. Temperature 0 is greedy."""

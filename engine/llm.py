@@ -7,15 +7,17 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any, Literal, Self
 
-from inferlab.engine.conversation import Conversation
+from inferlab.engine.core.step_loop import StepLoop
 from inferlab.engine.errors import RequestError, SetupError
-from inferlab.engine.generation import Generation, Parts
 from inferlab.engine.jobs import Core, Setup
-from inferlab.engine.metrics import Metrics, Totals
-from inferlab.engine.model.files import locate
+from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
-from inferlab.engine.outputs import Output
-from inferlab.engine.params import (
+from inferlab.engine.requests.catalogs import Catalogs, check_sources
+from inferlab.engine.requests.conversation import Conversation
+from inferlab.engine.requests.generation import Generation, Parts
+from inferlab.engine.requests.metrics import Metrics, Totals
+from inferlab.engine.requests.outputs import Output
+from inferlab.engine.requests.params import (
     UNSUPPORTED,
     ChatParams,
     CompletionParams,
@@ -23,10 +25,8 @@ from inferlab.engine.params import (
     Tokens,
     parse,
 )
-from inferlab.engine.step_loop import StepLoop
-from inferlab.engine.text.catalogs import Catalogs, check_sources
-from inferlab.engine.text.prompts import Prompter
-from inferlab.engine.text.tokenizer import Tokenizer
+from inferlab.engine.requests.prompts import Prompter
+from inferlab.engine.requests.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +58,11 @@ class LLM:
         self.model = model
         options = options or EngineOptions()
         check_sources(options.catalogs)
-        loop = StepLoop(lambda: _build_core(core, model, options))
+        files = ModelFiles(model)
+        loop = StepLoop(lambda: _build_core(core, files, options))
         self.setup: Setup = loop.core.setup
         try:
-            tokenizer = Tokenizer(locate(model, with_weights=False))
+            tokenizer = Tokenizer(files.folder)
             catalogs = Catalogs(options.catalogs, tokenizer, self.setup.vocab_size)
         except BaseException:
             loop.close()
@@ -133,13 +134,13 @@ class LLM:
         return Generation(params, list(self.parts.prompter.prompts(params)), self.parts)
 
 
-def _build_core(name: str, model: str, options: EngineOptions) -> Core:
+def _build_core(name: str, files: ModelFiles, options: EngineOptions) -> Core:
     if name == "builtin":
-        from inferlab.engine.engine import BuiltinCore
+        from inferlab.engine.core.startup import start
 
-        return BuiltinCore(model, options)
+        return start(files, options)
     if name == "transformers":
         from inferlab.engine.baseline.core import TransformersCore
 
-        return TransformersCore(model, options)
+        return TransformersCore(files, options)
     raise SetupError(f"core must be builtin or transformers, not {name!r}")

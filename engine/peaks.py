@@ -17,8 +17,8 @@ from inferlab.engine.backends.choice import choose_backend, choose_dtype, open_d
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.errors import SetupError
-from inferlab.engine.model.files import locate
-from inferlab.engine.model.shape import read_config, saved_dtype, shape_of
+from inferlab.engine.models.families import read_config, saved_dtype, shape_of
+from inferlab.engine.models.files import ModelFiles
 
 # Rows, inputs and outputs of products that suit each kind of device.
 PRODUCTS = {"cpu": [(96, 512, 4096), (1536, 1024, 2048)], "cuda": [(8192, 4096, 8192)]}
@@ -31,21 +31,20 @@ def measure(model: str, device_name: str, dtype_name: str) -> dict[str, float]:
     """Each peak is the best of PyTorch's libraries and our own kernels, at their best moment."""
     device = open_device(device_name)
     dtype = choose_dtype(dtype_name, device)
-    config = read_config(locate(model, with_weights=False))
-    shape = shape_of(config, None)
+    config = read_config(ModelFiles(model).folder)
+    shape = shape_of(config)
     tuned, _ = choose_backend("auto", shape, device, dtype)
     backends = [PlainBackend(shape, device, dtype), tuned]
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     products = PRODUCTS[device.type] * ROUNDS
     return {
         "operations_per_s": max(_matrix_rate(backend, *size) for size in products for backend in backends),
         "bytes_per_s": _read_rate(tuned),
-        "layer_weights": shape.layers * shape.width * (2 * queries + 2 * keys + 3 * shape.feed_forward),
+        "layer_weights": shape.layer_weights,
         "head_weights": shape.vocab_size * shape.width,
-        "attention_width": shape.layers * queries,
+        "attention_width": shape.layers * shape.heads * shape.head_dim,
         # Weights that were saved in 16 bits need never be read as more.
         "weight_bytes": min(dtype.itemsize, (saved_dtype(config) or dtype).itemsize),
-        "token_bytes": 2 * shape.layers * keys * dtype.itemsize,
+        "token_bytes": shape.token_bytes(dtype.itemsize),
     }
 
 

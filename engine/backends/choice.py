@@ -6,8 +6,8 @@ import re
 import torch
 
 from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.errors import SetupError
-from inferlab.engine.model.shape import Shape
 
 
 def open_device(name: str) -> torch.device:
@@ -52,19 +52,19 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def choose_backend(
-    kernels: str, shape: Shape, device: torch.device, dtype: torch.dtype
+    kernels: str, sizes: Sizes, device: torch.device, dtype: torch.dtype
 ) -> tuple[PlainBackend, tuple[str, ...]]:
     """The fastest backend that works here, and what to tell the user if that is the plain one."""
     if kernels == "plain":
-        return PlainBackend(shape, device, dtype), ()
+        return PlainBackend(sizes, device, dtype), ()
     try:
         if device.type == "cuda":
             from inferlab.engine.backends.cuda.backend import CudaBackend
 
-            return CudaBackend(shape, device, dtype), ()
+            return CudaBackend(sizes, device, dtype), ()
         from inferlab.engine.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(shape, device, dtype), ()
+        return CpuBackend(sizes, device, dtype), ()
     except (ImportError, NotImplementedError) as reason:
         note = f"The engine runs on plain PyTorch operators, which is slower: {reason}"
-        return PlainBackend(shape, device, dtype), (note,)
+        return PlainBackend(sizes, device, dtype), (note,)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from inferlab.engine.collector import no_collection
+from inferlab.engine.host.collector import no_collection
 
 
 def bucket_of(tokens: int) -> int:

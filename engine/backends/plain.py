@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inferlab.engine.backends.batch import Batch
+from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.backends.trie import DeviceTrie
-from inferlab.engine.batch import Batch
-from inferlab.engine.cache.pages import pages_for
-from inferlab.engine.jobs import PAGE_TOKENS
-from inferlab.engine.model.shape import Shape
+from inferlab.engine.jobs import PAGE_TOKENS, pages_for
 
 Linear = Callable[[Tensor], Tensor]
 SEARCH_FIELDS = 6
@@ -51,8 +50,8 @@ class PlainBackend:
     # Whether no operation waits for the device, so that steps can be queued ahead and replayed as graphs.
     queues_ahead = False
 
-    def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
-        self.shape = shape
+    def __init__(self, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
+        self.sizes = sizes
         self.device = device
         self.dtype = dtype
         self.cores = Cores()
@@ -92,9 +91,9 @@ class PlainBackend:
         head_norms: [2, head_dim], for queries and keys. rotations: [positions, head_dim], cosines then
         sines. cache: [2, kv_heads, slots, head_dim]. Returns [tokens, heads, head_dim].
         """
-        shape = self.shape
-        heads = qkv.view(len(qkv), -1, shape.head_dim)
-        queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        sizes = self.sizes
+        heads = qkv.view(len(qkv), -1, sizes.head_dim)
+        queries, keys, values = heads.split([sizes.heads, sizes.kv_heads, sizes.kv_heads], dim=1)
         if head_norms is not None:
             queries, keys = self._norm(queries, head_norms[0]), self._norm(keys, head_norms[1])
         cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
@@ -184,11 +183,11 @@ class PlainBackend:
         return places, picked
 
     def _norm(self, vectors: Tensor, weight: Tensor) -> Tensor:
-        return functional.rms_norm(vectors.float(), weight.shape, weight, self.shape.norm_eps).to(self.dtype)
+        return functional.rms_norm(vectors.float(), weight.shape, weight, self.sizes.norm_eps).to(self.dtype)
 
     def _attend_as_beams(self, queries: Tensor, shared: Tensor, own: Tensor) -> Tensor:
         """shared: [2, kv_heads, prompt, head_dim]. own: [2, kv_heads, beams, steps, head_dim]."""
-        grouped = queries.unflatten(1, (self.shape.kv_heads, -1)) * self.shape.head_dim**-0.5
+        grouped = queries.unflatten(1, (self.sizes.kv_heads, -1)) * self.sizes.head_dim**-0.5
         scores = [torch.einsum("bhgd,hpd->bhgp", grouped, shared[0])]
         scores.append(torch.einsum("bhgd,hbsd->bhgs", grouped, own[0]))
         weights = torch.cat(scores, dim=-1).softmax(dim=-1, dtype=torch.float32).to(self.dtype)

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import torch
 
-from inferlab.engine.machine import within_cpu_quota
+from inferlab.engine.host.machine import within_cpu_quota
 
 LOOK_EVERY_S = 0.1
 # Torch's own OpenMP runtime. Its settings are per thread, where torch.set_num_threads reaches all threads.

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from inferlab.engine.backends.trie import Branches, DeviceTries
 from inferlab.engine.baseline.call import Call, NothingLeft, branches_in
+from inferlab.engine.core.search.ranking import Ranking
 from inferlab.engine.jobs import Beams, Job, Update
 from inferlab.engine.trie import ROOT, Catalog
 
@@ -80,6 +81,7 @@ class Pool:
         self.job = job
         self.live: dict[int, Live] = {}  # by row
         self._rules = job.search
+        self._ranking = Ranking(job)
         self._tries = tries
         self._finished: list[Update] = []
         self._step = -1
@@ -124,18 +126,15 @@ class Pool:
         logprobs[rows] = others
 
     def add(self, beam: list[int], total: float, reason: Reason, item: int | None = None) -> None:
-        uncounted = beam[-1] in self.job.end_ids or beam[-1] in self._rules.model_end_ids
-        score = self._score(total, len(beam) - uncounted)
+        score = float(self._ranking.scores(total, len(beam), beam[-1]))
         self._finished.append(Update(self.job.id, 0, array("i", beam), reason, score=score, item=item))
 
     def can_improve(self) -> bool:
-        """Sums only fall, so no live beam can beat its present sum at the most favourable length."""
         self._keep_best()
         if not self.live or len(self._finished) < self.job.n:
             return bool(self.live)
         beam = max(self.live.values(), key=lambda live: live.total)
-        best = max(self._score(beam.total, len(beam.ids)), self._score(beam.total, self.job.max_tokens))
-        return best >= (self._finished[-1].score or 0.0)
+        return self._ranking.best_hope(beam.total, len(beam.ids)) >= (self._finished[-1].score or 0.0)
 
     def answer(self) -> list[Update]:
         self._keep_best()
@@ -172,6 +171,3 @@ class Pool:
     def _keep_best(self) -> None:
         self._finished.sort(key=lambda beam: -(beam.score or 0.0))
         del self._finished[self.job.n :]
-
-    def _score(self, total: float, generated: int) -> float:
-        return total / math.pow(len(self.job.prompt) + generated, self._rules.length_penalty)

@@ -13,6 +13,7 @@ from inferlab.engine.baseline.loading import load
 from inferlab.engine.baseline.samples import SampleCall
 from inferlab.engine.errors import RequestError, is_out_of_memory
 from inferlab.engine.jobs import Beams, Job, Meanwhile, Sampling, Stats, StepOutOfMemory, Update
+from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
 
 CPU_BATCH_TOKENS = 16_384  # a CPU gains nothing from a larger batch
@@ -25,9 +26,9 @@ LONGEST_WAIT_S = 0.1  # for a report, during which no abort is heard
 class TransformersCore:
     """Implements `jobs.Core`. `generate` cannot be stepped, so it runs on a thread and reports each step."""
 
-    def __init__(self, model: str, options: EngineOptions) -> None:
+    def __init__(self, files: ModelFiles, options: EngineOptions) -> None:
         self._worker = ThreadPoolExecutor(1, "generate")
-        self._model, self.setup, self._cache_tokens = self._worker.submit(load, model, options).result()
+        self._model, self.setup, self._cache_tokens = self._worker.submit(load, files, options).result()
         on_cpu = self.setup.device == "cpu"
         self._batch_tokens = min(self._cache_tokens, CPU_BATCH_TOKENS) if on_cpu else self._cache_tokens
         self._max_rows = options.max_batch_rows

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from inferlab.engine.baseline.call import Call, NothingLeft, branches_in
+from inferlab.engine.core.search.logprobs import report
 from inferlab.engine.jobs import Job, Logprob, Sampling, Update
-from inferlab.engine.search.logprobs import report
 from inferlab.engine.trie import ROOT
 
 SCORED_AT_ONCE = 256

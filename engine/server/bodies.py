@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from inferlab.engine.collector import no_collection
 from inferlab.engine.errors import RequestError
+from inferlab.engine.host.collector import no_collection
 
 MAX_BODY_MIB = 32
 MAX_VALUES = 2**21

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from inferlab.engine.errors import RequestError
-from inferlab.engine.generation import Generation
 from inferlab.engine.jobs import Job, logprob_bytes
-from inferlab.engine.params import ChatParams, CompletionParams
+from inferlab.engine.requests.generation import Generation
+from inferlab.engine.requests.params import ChatParams, CompletionParams
+from inferlab.engine.requests.prompts import Prompt
 from inferlab.engine.server.replies import Delivery
-from inferlab.engine.text.prompts import Prompt
 
 MAX_WAITING = 10_000  # prompts
 MAX_CHOICES = 65_536

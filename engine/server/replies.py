@@ -7,10 +7,10 @@ from typing import Any
 
 import orjson
 
-from inferlab.engine.fields import Fields
-from inferlab.engine.generation import Generation
-from inferlab.engine.outputs import Output, Token
-from inferlab.engine.text.choice import Draft
+from inferlab.engine.requests.choice import Draft
+from inferlab.engine.requests.fields import Fields
+from inferlab.engine.requests.generation import Generation
+from inferlab.engine.requests.outputs import Output, Token
 
 Json = dict[str, Any]
 

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from inferlab.engine.generation import Generation
 from inferlab.engine.llm import LLM
-from inferlab.engine.params import ChatParams, CompletionParams, Tokens, parse
+from inferlab.engine.requests.generation import Generation
+from inferlab.engine.requests.params import ChatParams, CompletionParams, Tokens, parse
 from inferlab.engine.server import budget
 from inferlab.engine.server.bodies import MAX_BODY_MIB, read_json
 from inferlab.engine.server.guards import Refusal, answer_errors, json_response, require_key

@@ -5,8 +5,8 @@ from contextlib import aclosing, suppress
 
 from aiohttp import web
 
-from inferlab.engine.generation import Generation
-from inferlab.engine.pacing import paced
+from inferlab.engine.requests.generation import Generation
+from inferlab.engine.requests.pacing import paced
 from inferlab.engine.server.guards import describe
 from inferlab.engine.server.replies import Reply, event
 

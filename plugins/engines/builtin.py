@@ -16,6 +16,7 @@ from inferlab import ConfigError, Handle, Launch
 from inferlab.engine import EngineOptions, SetupError
 from inferlab.plugins.engines import child
 from inferlab.plugins.engines.attaching import FACTS
+from inferlab.plugins.engines.remote import read_api_key
 
 SERVE_PORT = 8000
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -43,13 +44,13 @@ class OwnServer:
         """Serve in this process, until SIGTERM or Ctrl-C."""
         logging.basicConfig(format="%(message)s")
         logging.getLogger("inferlab.engine").setLevel(logging.INFO)
-        options, port, api_key = self._options(), self.port or SERVE_PORT, self._api_key()
+        options, port, api_key = self._options(), self.port or SERVE_PORT, read_api_key(self.api_key_env)
         with _as_config_error():
             inferlab.engine.serve(model, options, core=self.core, host=self.host, port=port, api_key=api_key)
 
     @contextmanager
     def _as_child(self, launch: Launch) -> Iterator[Handle]:
-        port, api_key = self.port or child.free_port(), self._api_key()
+        port, api_key = self.port or child.free_port(), read_api_key(self.api_key_env)
         options = asdict(self._options())
         settings = {
             "model": launch.model,
@@ -95,13 +96,6 @@ class OwnServer:
         names = [option.name for option in fields(EngineOptions) if hasattr(self, option.name)]
         with _as_config_error("engine."):
             return EngineOptions(**{name: getattr(self, name) for name in names})
-
-    def _api_key(self) -> str | None:
-        if self.api_key_env is None:
-            return None
-        if not (api_key := os.environ.get(self.api_key_env, "").strip()):
-            raise ConfigError("the environment variable that engine.api_key_env names is empty or not set")
-        return api_key
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,19 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from inferlab.engine.backends.batch import Batch, buffer_length
 from inferlab.engine.backends.cuda.backend import CudaBackend
+from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.trie import DeviceTrie
-from inferlab.engine.batch import Batch, buffer_length
-from inferlab.engine.model.shape import Shape
 
 GROUPS = range(1, 17)
+VOCAB_SIZE = 151_936
 
 
 def compile_in_place_of_launching(capability):
@@ -45,17 +45,17 @@ def launch_all(shape, dtype):
 
     batch = Batch.view(values(buffer_length(16, 4), dtype=torch.int32), 16, values(4, 64, dtype=torch.int32))
     cache = values(2, shape.kv_heads, 64, shape.head_dim)
-    norms = values(2, shape.head_dim).float() if shape.head_norms else None
+    norms = values(2, shape.head_dim).float() if shape.head_dim > 64 else None
     backend.add_norm(values(16, shape.width), values(16, shape.width), values(shape.width).float())
     backend.gate(values(16, 2 * shape.feed_forward))
     qkv = values(16, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
     queries = backend.rotate_and_store(qkv, norms, values(64, shape.head_dim).float(), cache, batch)
     backend.attend(queries, cache, batch)
-    found = backend.candidates(values(2, shape.vocab_size), values(2).long(), 4)
+    found = backend.candidates(values(2, VOCAB_SIZE), values(2).long(), 4)
     backend.pick_beams(found, values(2).float(), values(1, 6).long(), values(1).long(), 2)
     trie = DeviceTrie(*(values(4).int() for _ in range(3)), values(4).short())
     where = trie, values(2).int(), values(2, 4).long()
-    backend.continuations(values(2, shape.vocab_size), values(2).float(), *where, 3, 4)
+    backend.continuations(values(2, VOCAB_SIZE), values(2).float(), *where, 3, 4)
 
 
 def resources(kernel):
@@ -78,8 +78,8 @@ def main(capability, *settings):
         dtype, head_dim = setting.split(":")
         for group in GROUPS:
             # Otherwise Qwen3-1.7B. Models with smaller heads have no norms on them.
-            shape = Shape(1, 2048, 6144, 8 * group, 8, int(head_dim), 151_936, 64, 1e-6)
-            shape = replace(shape, head_norms=shape.head_dim > 64)
+            heads = {"heads": 8 * group, "kv_heads": 8, "head_dim": int(head_dim)}
+            shape = Sizes(width=2048, feed_forward=6144, **heads, norm_eps=1e-6)
             launch_all(shape, getattr(torch, dtype))
             for kernel in kernels:
                 if kernel.hash not in seen:

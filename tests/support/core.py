@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from inferlab.engine import startup
-from inferlab.engine.engine import BuiltinCore
+from inferlab.engine.core import startup
 from inferlab.engine.jobs import Job
+from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.trie import Catalog, build_trie
 
 
 def small_engine(model, **options):
     defaults = {"device": "cpu", "dtype": "float32", "cache_gb": 0.01}
-    return BuiltinCore(model, EngineOptions(**{**defaults, **options}))
+    return startup.start(ModelFiles(model), EngineOptions(**{**defaults, **options}))
 
 
 def engine_on(backend, model, monkeypatch, device=None, trial=False, **options):

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch.testing import assert_close
 
+from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.plain import Candidates, PlainBackend
+from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.trie import NO_END, DeviceTries
-from inferlab.engine.batch import Batch, pack
-from inferlab.engine.cache.pages import pages_for
-from inferlab.engine.cache.prefix import Prefix
-from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Sampling
-from inferlab.engine.model.shape import Shape
-from inferlab.engine.search.beam import BeamSearch
-from inferlab.engine.search.sample import Sample
-from inferlab.engine.search.unit import Scheduled
+from inferlab.engine.core.packing import pack
+from inferlab.engine.core.search.beam import BeamSearch
+from inferlab.engine.core.search.sample import Sample
+from inferlab.engine.core.search.unit import Scheduled
+from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Sampling, pages_for
+from inferlab.engine.state.prefix import Prefix
 from support.core import trie_of
 
 PAGES = 300
@@ -39,15 +39,15 @@ BATCHES = {
 
 
 def shape_with(heads=4, kv_heads=2, head_dim=64):
-    return Shape(1, 96, 160, heads, kv_heads, head_dim, vocab_size=1000, context_len=1024, norm_eps=1e-5)
+    return Sizes(width=96, feed_forward=160, heads=heads, kv_heads=kv_heads, head_dim=head_dim, norm_eps=1e-5)
 
 
 class Twins:
     """Runs a backend on its device and in its type, and the twin on the CPU in float32."""
 
     def __init__(self, backend):
-        self.backend, self.shape = backend, backend.shape
-        self.plain = PlainBackend(backend.shape, torch.device("cpu"), torch.float32)
+        self.backend, self.shape = backend, backend.sizes
+        self.plain = PlainBackend(backend.sizes, torch.device("cpu"), torch.float32)
         torch.manual_seed(0)
 
     def random(self, *size):
@@ -90,7 +90,7 @@ class Twins:
             batch.pages.add_(shift // PAGE_TOKENS)
             batch = replace(batch, trails=batch.trails + shift)
         qkv, plain_qkv = self.random(padded, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-        angles = torch.randn(shape.context_len, shape.head_dim // 2)
+        angles = torch.randn(1024, shape.head_dim // 2)
         rotations = torch.cat([angles.cos(), angles.sin()], dim=-1)
         norms = torch.rand(2, shape.head_dim) + 0.5 if head_norms else None
 
@@ -188,7 +188,7 @@ class Twins:
 
 def far_cache(backend, folder):
     """A cache in which each head alone has over 2**31 numbers. On the CPU it is a file with holes."""
-    shape = backend.shape
+    shape = backend.sizes
     size = (2, shape.kv_heads, 2**31 // shape.head_dim + (PAGES + 1) * PAGE_TOKENS, shape.head_dim)
     if backend.device.type == "cuda":
         return torch.empty(size, dtype=backend.dtype, device=backend.device)

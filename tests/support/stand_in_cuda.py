@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from inferlab.engine import startup
+from inferlab.engine.core import startup
 
 NOT_PERMITTED = "operation not permitted when stream is capturing"
 

@@ -19,7 +19,7 @@ from inferlab import cli
 from inferlab.config.options import SweepOptions
 from inferlab.config.schema import defaults_of, flatten
 from inferlab.contracts import hookspecs
-from inferlab.engine.params import ChatParams, CompletionParams
+from inferlab.engine.requests.params import ChatParams, CompletionParams
 from inferlab.engine.server.routes import application
 
 

@@ -9,7 +9,7 @@
 
 namespace {
 
-constexpr int PAGE = 16;
+constexpr int PAGE = PAGE_TOKENS;  // from the command line
 constexpr int KEYS_AT_ONCE = 6 * PAGE;
 constexpr float NOTHING = -1e30f;  // finite, so that two of them can be subtracted
 

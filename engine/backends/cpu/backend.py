@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.cpu.build import load_kernels
+from inferlab.engine.backends.cpu.calls import Argument, kernels_of
 from inferlab.engine.backends.plain import Candidates, Continuations, Linear, PlainBackend
+from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.threads import OPENMP, torch_threads
 from inferlab.engine.backends.trie import DeviceTrie
-from inferlab.engine.batch import Batch
-from inferlab.engine.model.shape import Shape
 
 QUERIES_PER_TILE = 192  # their scratch stays in the L2 cache
 ROWS_WORTH_THREADS = 16  # of logits. After fewer, torch's threads would spin for longer than they worked
@@ -23,19 +24,20 @@ class CpuBackend(PlainBackend):
     name = "cpu"
 
     def __init__(
-        self, shape: Shape, device: torch.device, dtype: torch.dtype, kernels: ctypes.CDLL | None = None
+        self, sizes: Sizes, device: torch.device, dtype: torch.dtype, kernels: ctypes.CDLL | None = None
     ) -> None:
-        super().__init__(shape, device, dtype)
+        super().__init__(sizes, device, dtype)
         if dtype == torch.float16:
             raise NotImplementedError("its CPU kernels take float32 and bfloat16, not float16.")
-        self._kernels = kernels or load_kernels()
-        self._lanes: int = self._kernels.lanes()
-        if any(size % self._lanes for size in (shape.width, shape.feed_forward, shape.head_dim // 2)):
+        self._library = kernels or load_kernels()
+        self._kernels = kernels_of(self._library)
+        self._lanes: int = self._library.lanes()
+        if any(size % self._lanes for size in (sizes.width, sizes.feed_forward, sizes.head_dim // 2)):
             raise NotImplementedError(
                 f"its CPU kernels need the widths and half the head size to be multiples of {self._lanes}."
             )
         self._threads = self.cores.most
-        self.tile_tokens = max(QUERIES_PER_TILE // shape.group, 1)
+        self.tile_tokens = max(QUERIES_PER_TILE // sizes.group, 1)
 
     @contextmanager
     def threads(self) -> Iterator[None]:
@@ -47,11 +49,11 @@ class CpuBackend(PlainBackend):
                 return
             # oneDNN's matrix products run on torch's threads, so the kernels borrow those.
             self._threads = torch.get_num_threads()
-            self._kernels.borrow_threads(getattr(OPENMP, "GOMP_parallel", None))
+            self._library.borrow_threads(getattr(OPENMP, "GOMP_parallel", None))
             try:
                 yield
             finally:
-                self._kernels.borrow_threads(None)
+                self._library.borrow_threads(None)
 
     def torch_work(self, rows: int) -> AbstractContextManager[None]:
         return torch_threads(self.cores.free()) if rows >= ROWS_WORTH_THREADS else nullcontext()
@@ -78,24 +80,24 @@ class CpuBackend(PlainBackend):
 
     def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
         out = torch.empty_like(update)
-        self._call("add_norm", self.dtype, update, residual, weight, out, *out.shape, self.shape.norm_eps)
+        self._call("add_norm", self.dtype, update, residual, weight, out, *out.shape, self.sizes.norm_eps)
         return out
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        out = gate_up.new_empty(gate_up.shape[0], self.shape.feed_forward)
+        out = gate_up.new_empty(gate_up.shape[0], self.sizes.feed_forward)
         self._call("gate", self.dtype, gate_up, out, *out.shape)
         return out
 
     def rotate_and_store(
         self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
-        queries = qkv.new_empty(qkv.shape[0], self.shape.heads, self.shape.head_dim)
+        queries = qkv.new_empty(qkv.shape[0], self.sizes.heads, self.sizes.head_dim)
         tensors = qkv, head_norms, rotations, batch.positions, batch.slots, cache, queries
-        self._call("rotate_and_store", self.dtype, *tensors, *self._sizes(qkv, cache), self.shape.norm_eps)
+        self._call("rotate_and_store", self.dtype, *tensors, *self._sizes(qkv, cache), self.sizes.norm_eps)
         return queries
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        out = queries.new_empty(queries.shape[0], self.shape.heads * self.shape.head_dim)
+        out = queries.new_empty(queries.shape[0], self.sizes.heads * self.sizes.head_dim)
         pages = batch.tile_count, batch.tiles, batch.pages, batch.visible
         trails = batch.trail_lengths, batch.seats, batch.trails, batch.trails.shape[1]
         self._call("attend", self.dtype, queries, cache, out, *pages, *trails, *self._sizes(queries, cache))
@@ -140,14 +142,7 @@ class CpuBackend(PlainBackend):
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
     def _sizes(self, rows: Tensor, cache: Tensor) -> tuple[int, ...]:
-        return rows.shape[0], self.shape.heads, self.shape.kv_heads, self.shape.head_dim, cache.shape[2]
+        return rows.shape[0], self.sizes.heads, self.sizes.kv_heads, self.sizes.head_dim, cache.shape[2]
 
-    def _call(self, kernel: str, dtype: torch.dtype, *arguments: Tensor | int | float | None) -> None:
-        """Kernels take contiguous tensors by address, and every other argument as a long or a double."""
-        function = getattr(self._kernels, kernel)
-        values = [value.data_ptr() if type(value) is Tensor else value or 0 for value in arguments]
-        if function.argtypes is None:
-            kinds = [ctypes.c_double if type(value) is float else ctypes.c_long for value in arguments]
-            function.argtypes = [ctypes.c_long, ctypes.c_long, *kinds]
-        if function(self._threads, dtype == torch.bfloat16, *values):
-            raise MemoryError(f"the kernel {kernel} could not allocate its scratch memory")
+    def _call(self, kernel: str, dtype: torch.dtype, *arguments: Argument) -> None:
+        self._kernels[kernel](self._threads, dtype, *arguments)

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from inferlab.engine.jobs import PAGE_TOKENS
+
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
@@ -25,6 +27,7 @@ FLAGS = (
     "-pthread",
     "-w",
     "-fPIC",
+    f"-DPAGE_TOKENS={PAGE_TOKENS}",
 )
 # Ways to say "this processor", of which the first that the compiler takes is used.
 NATIVE = ("-march=native -mprefer-vector-width=512", "-mcpu=native", "-march=native", "")

@@ -100,7 +100,7 @@ extern "C" Status log_totals(long threads, long is_bfloat, const void* all_logit
 
 extern "C" Status continuations(long threads, long is_bfloat, const void* all_logits, const float* totals,
                                 const int* first_child, const int* tokens, const int* items,
-                                const int16_t* to_item, const int* nodes, const Rule* rules, int* ids,
+                                const int16_t* to_item, const int* nodes, const long* rules, int* ids,
                                 float* logprobs, int* found, long rows, long vocab, long fan_out, long most) {
   std::fill_n(ids, 2 * rows * most, 0);
   std::fill_n(logprobs, 2 * rows * most, -INFINITY);
@@ -108,7 +108,7 @@ extern "C" Status continuations(long threads, long is_bfloat, const void* all_lo
   return with_type(is_bfloat, [&](auto type) {
     parallel_for(threads_for(ELEMENT_COST * ELEMENT_COST * rows * fan_out, threads), rows, [=](long row) {
       const auto logits = (decltype(type))all_logits + row * vocab;
-      const Rule rule = rules[row];
+      const Rule rule = ((const Rule*)rules)[row];
       const int node = nodes[row];
       const bool has_end = rule.end_id != NO_END;
       auto token_of = [&](int branch) { return branch == node ? rule.end_id : tokens[branch]; };

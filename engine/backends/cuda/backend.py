@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.cuda import attention, rows, selection
 from inferlab.engine.backends.plain import Candidates, Continuations, PlainBackend
+from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.trie import DeviceTrie
-from inferlab.engine.batch import Batch
-from inferlab.engine.model.shape import Shape
 
 MAX_GROUP = 64
 MAX_SHARES = 16
@@ -22,9 +22,9 @@ class CudaBackend(PlainBackend):
     queues_ahead = True
     logit_rows = 1024
 
-    def __init__(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(shape, device, dtype)
-        if shape.head_dim not in (16, 32, 64, 128, 256) or shape.group > MAX_GROUP:
+    def __init__(self, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(sizes, device, dtype)
+        if sizes.head_dim not in (16, 32, 64, 128, 256) or sizes.group > MAX_GROUP:
             raise NotImplementedError(
                 "its GPU kernels need a head size that is a power of two from 16 to 256, "
                 f"and at most {MAX_GROUP} query heads for each key-value head."
@@ -35,20 +35,20 @@ class CudaBackend(PlainBackend):
                 "its GPU kernels need compute capability 8.0 (Ampere) or later, and this GPU has "
                 f"{capability[0]}.{capability[1]}."
             )
-        self._tiling = _tiling(shape, dtype)
-        self.tile_tokens = self._tiling["BLOCK_QUERIES"] // shape.group
+        self._tiling = _tiling(sizes, dtype)
+        self.tile_tokens = self._tiling["BLOCK_QUERIES"] // sizes.group
         self._programs = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 8
-        self._heads = {"KV_HEADS": shape.kv_heads, "DIM": shape.head_dim}
+        self._heads = {"KV_HEADS": sizes.kv_heads, "DIM": sizes.head_dim}
 
     def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
         out = torch.empty_like(update)
-        width, block = self.shape.width, next_power_of_2(self.shape.width)
+        width, block = self.sizes.width, next_power_of_2(self.sizes.width)
         rows.add_norm[(len(out),)](
             update,
             residual,
             weight,
             out,
-            self.shape.norm_eps,
+            self.sizes.norm_eps,
             width,
             block,
             num_warps=8 if block > 2048 else 4,
@@ -56,7 +56,7 @@ class CudaBackend(PlainBackend):
         return out
 
     def gate(self, gate_up: Tensor) -> Tensor:
-        size, block = self.shape.feed_forward, 2048
+        size, block = self.sizes.feed_forward, 2048
         out = gate_up.new_empty(len(gate_up), size)
         rows.gate[(len(out), cdiv(size, block))](gate_up, out, size, block)
         return out
@@ -64,38 +64,38 @@ class CudaBackend(PlainBackend):
     def rotate_and_store(
         self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
-        shape, block = self.shape, 16
-        queries = qkv.new_empty(len(qkv), shape.heads, shape.head_dim)
-        rows.rotate_and_store[(len(qkv), cdiv(shape.heads + 2 * shape.kv_heads, block))](
+        sizes, block = self.sizes, 16
+        queries = qkv.new_empty(len(qkv), sizes.heads, sizes.head_dim)
+        rows.rotate_and_store[(len(qkv), cdiv(sizes.heads + 2 * sizes.kv_heads, block))](
             *(qkv, head_norms, rotations, batch.positions, batch.slots, cache, queries),
-            *(cache.shape[2], shape.norm_eps, shape.heads),
+            *(cache.shape[2], sizes.norm_eps, sizes.heads),
             **self._heads,
             BLOCK_HEADS=block,
         )
         return queries
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        shape, tokens = self.shape, len(queries)
-        fewest_works = cdiv(tokens, self.tile_tokens) * shape.kv_heads
+        sizes, tokens = self.sizes, len(queries)
+        fewest_works = cdiv(tokens, self.tile_tokens) * sizes.kv_heads
         max_shares = min(max(self._programs // fewest_works, 1), MAX_SHARES)
         parts = queries.new_empty(max_shares, *queries.shape)
         log_totals = queries.new_empty(parts.shape[:3], dtype=torch.float32)
         tensors = queries, cache, parts, log_totals, batch.tile_count
-        sizes = tokens, cache.shape[2], max_shares, shape.group
+        counts = tokens, cache.shape[2], max_shares, sizes.group
         attention.attend_pages[(fewest_works + 2 * self._programs,)](
-            *(*tensors, batch.tiles, batch.pages, batch.visible, *sizes),
+            *(*tensors, batch.tiles, batch.pages, batch.visible, *counts),
             **self._heads,
             PROGRAMS=self._programs,
             **self._tiling,
         )
-        block_group = min(next_power_of_2(shape.group), 4)
-        attention.merge_trails[(tokens, shape.kv_heads, cdiv(shape.group, block_group))](
+        block_group = min(next_power_of_2(sizes.group), 4)
+        attention.merge_trails[(tokens, sizes.kv_heads, cdiv(sizes.group, block_group))](
             *(*tensors, batch.visible, batch.trail_lengths, batch.seats, batch.trails),
-            *(batch.trails.shape[1], *sizes),
+            *(batch.trails.shape[1], *counts),
             **self._heads,
             PROGRAMS=self._programs,
             BLOCK_GROUP=block_group,
-            BLOCK_KEYS=16 if shape.group <= 2 else 8,
+            BLOCK_KEYS=16 if sizes.group <= 2 else 8,
             num_warps=1,
         )
         return parts[0].flatten(1)
@@ -161,12 +161,12 @@ class CudaBackend(PlainBackend):
         return torch.empty(size, dtype=torch.float32, device=self.device)
 
 
-def _tiling(shape: Shape, dtype: torch.dtype) -> dict[str, int]:
+def _tiling(sizes: Sizes, dtype: torch.dtype) -> dict[str, int]:
     """Blocks for `attend_pages` that fit in registers and shared memory on every card."""
     if dtype == torch.float32:  # exact products get no help from the tensor cores
-        queries, keys, warps, stages = max(32, next_power_of_2(shape.group)), 16, 8, 1
-    elif shape.head_dim == 256:
+        queries, keys, warps, stages = max(32, next_power_of_2(sizes.group)), 16, 8, 1
+    elif sizes.head_dim == 256:
         queries, keys, warps, stages = 64, 32, 8, 1
     else:
-        queries, keys, warps, stages = 64, 32 if shape.head_dim == 128 else 64, 4, 3
+        queries, keys, warps, stages = 64, 32 if sizes.head_dim == 128 else 64, 4, 3
     return {"BLOCK_QUERIES": queries, "BLOCK_KEYS": keys, "num_warps": warps, "num_stages": stages}

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from inferlab.engine import LLM, EngineOptions, RequestError, SetupError, read_catalog
-from inferlab.engine.text import catalogs
+from inferlab.engine.requests import catalogs
 from support.serving import CHAT, COMPLETIONS, serving, text_of
 
 ITEMS = [" red", " red wine", "Grüße", " a b c d e f g h i j k l m n o p q r s t"]

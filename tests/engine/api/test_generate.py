@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from inferlab.engine import LLM, EngineOptions, EngineStopped, RequestError
-from inferlab.engine.text.tokenizer import Pieces, Tokenizer
+from inferlab.engine.requests.tokenizer import Pieces, Tokenizer
 from support.serving import until
 
 OPTIONS = EngineOptions(device="cpu", dtype="float32")

@@ -8,6 +8,7 @@ import pytest
 
 from inferlab.engine.baseline.core import TransformersCore
 from inferlab.engine.jobs import Beams, Job, Sampling
+from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
 from support.core import answer, answers_in, catalog_job, prompt_of, small_engine
 from support.models import END_ID
@@ -18,7 +19,7 @@ WIDE = Beams(widths=(1000,))
 @pytest.fixture(scope="module", params=["auto", "plain", "transformers"])
 def engine(request, model):
     if request.param == "transformers":
-        return TransformersCore(model, EngineOptions(device="cpu", dtype="float32"))
+        return TransformersCore(ModelFiles(model), EngineOptions(device="cpu", dtype="float32"))
     return small_engine(model, kernels=request.param, cache_gb=0.02)
 
 
@@ -67,9 +68,9 @@ def test_a_narrow_search_follows_the_rules(engine, reference, widths):
 @pytest.mark.parametrize("a_step_late", [False, True])
 @pytest.mark.parametrize("seed", range(3))
 def test_preemption_changes_no_answer(model, reference, monkeypatch, seed, a_step_late):
-    monkeypatch.setattr("inferlab.engine.search.beam.RESERVED_STEPS", 1)
+    monkeypatch.setattr("inferlab.engine.core.search.beam.RESERVED_STEPS", 1)
     monkeypatch.setattr("inferlab.engine.backends.plain.PlainBackend.queues_ahead", a_step_late)
-    monkeypatch.setattr("inferlab.engine.startup.try_out", lambda *_, graphs: None)
+    monkeypatch.setattr("inferlab.engine.core.startup.try_out", lambda *_, graphs: None)
     generator = random.Random(seed)
     cases = [random_search(job_id, generator, (1000,)) for job_id in range(12)]
     long_items = [[first, *prompt_of(40, first)] for first in range(3, 9)]

@@ -103,6 +103,13 @@ def test_a_kernel_that_cannot_allocate_raises_and_works_again():
     pair.check_candidates(50_000, [4] * 8)
 
 
+def test_a_tensor_that_a_kernel_would_misread_is_refused():
+    backend = CpuBackend(shape_with(), torch.device("cpu"), torch.float32)
+    for wrong in (torch.zeros(4, 320).double(), torch.zeros(320, 4).T):
+        with pytest.raises(TypeError, match="argument 0 of gate must be contiguous"):
+            backend.gate(wrong)
+
+
 def wrapper(folder, script):
     """A program that stands before the compiler, as ccache does."""
     path = folder / "my wrapper"

@@ -9,11 +9,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from inferlab.engine import startup
+from inferlab.engine.core import startup
+from inferlab.engine.core.runner import Runner
 from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import Beams, Job, Sampling
-from inferlab.engine.model.decoder import Decoder
-from inferlab.engine.runner import Runner
+from inferlab.engine.models.decoder import Decoder
 from support.core import answer, catalog_job, engine_on, prompt_of, small_engine
 from support.stand_in_cuda import stand_in_for_graphs
 from support.sweeps import ROOT
@@ -76,7 +76,7 @@ def test_replayed_kernels_give_the_cpus_answers_and_start_up_has_compiled_them_a
     expected = answer(small_engine(model), *jobs)
     stand_in_for_graphs(monkeypatch, triton_kernels)
     variants = record_variants(monkeypatch, triton_kernels)
-    monkeypatch.setattr("inferlab.engine.trial.LONG_PROMPT", 30)  # the interpreter is slow
+    monkeypatch.setattr("inferlab.engine.core.trial.LONG_PROMPT", 30)  # the interpreter is slow
     engine = engine_on(cuda.CudaBackend, model, monkeypatch, trial=True, max_prefill_tokens=32)
     assert engine.setup.backend == "triton+graphs"
     compiled = set(variants)
@@ -156,7 +156,7 @@ def test_decode_steps_read_buffers_of_the_same_shapes_and_addresses(model, monke
         return torch.zeros(len(token_ids), 64)
 
     monkeypatch.setattr(Decoder, "forward", forward)
-    monkeypatch.setattr("inferlab.engine.search.selection.BeamSelector.launch", lambda *_: list)
+    monkeypatch.setattr("inferlab.engine.core.search.selection.BeamSelector.launch", lambda *_: list)
     engine = engine_on(cuda.CudaBackend, model, monkeypatch)
     engine.add(Job(0, prompt_of(30), 40, Beams(), 5))
     engine.add(Job(1, prompt_of(9), 5))

@@ -9,11 +9,12 @@ import psutil
 import pytest
 import torch
 
-from inferlab.engine import SetupError, machine
+from inferlab.engine import SetupError
 from inferlab.engine.backends import threads
 from inferlab.engine.backends.threads import Cores, torch_threads
+from inferlab.engine.host import machine
 from inferlab.engine.jobs import Job
-from inferlab.engine.model.decoder import Decoder
+from inferlab.engine.models.decoder import Decoder
 from support.core import answer, small_engine
 from support.serving import until
 

@@ -14,8 +14,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from inferlab.engine.core.search.sampler import filtered_weights
 from inferlab.engine.jobs import Job, Sampling
-from inferlab.engine.search.sampler import filtered_weights
 from support.core import answer, prompt_of, small_engine
 
 PROMPT = prompt_of(40)

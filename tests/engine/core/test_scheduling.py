@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from inferlab.engine import scheduler
 from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.core import scheduler
 from inferlab.engine.errors import RequestError
 from inferlab.engine.jobs import Beams, Job, Sampling, StepOutOfMemory
-from inferlab.engine.model.decoder import Decoder
+from inferlab.engine.models.decoder import Decoder
 from support.core import Answers, answer, prompt_of, small_engine
 
 PAGE_GB = 2 * 2 * 2 * 32 * 16 * 4 / 2**30  # of the tiny model: keys and values, layers, heads, size, tokens

@@ -9,7 +9,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from inferlab.engine import LLM, EngineOptions, RequestError, mailbox
+from inferlab.engine import LLM, EngineOptions, RequestError
+from inferlab.engine.requests import mailbox
 from inferlab.engine.server import bodies, budget
 from support.serving import CHAT, COMPLETIONS, serving, until
 

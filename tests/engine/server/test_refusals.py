@@ -5,7 +5,7 @@ import random
 import pytest
 
 from inferlab.engine import LLM, EngineOptions
-from inferlab.engine.params import ChatParams, CompletionParams
+from inferlab.engine.requests.params import ChatParams, CompletionParams
 from support.serving import CHAT, COMPLETIONS, serving
 
 HELLO = [{"role": "user", "content": "hello"}]

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from inferlab.engine import RequestError
-from inferlab.engine.text.tokenizer import Tokenizer
+from inferlab.engine.requests.tokenizer import Tokenizer
 from support.scripted_core import scripted
 
 START, CONTEXT = 1, 1024

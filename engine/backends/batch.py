@@ -1,0 +1,44 @@
+"""A step's tokens, as the flat arrays that the operators read.
+
+Attention has one form. A token sees the first `visible` tokens of its unit's pages, and a beam also sees
+its trail: the slots of its own tokens. A tile is a run of tokens that read the same pages.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+NEWEST_PICK = -1  # in place of a token's id, which only the device knows yet
+TOKEN_FIELDS = 6
+TILE_FIELDS = 3
+# Room for the tile count. It keeps the arrays after it on the 16-byte boundaries that kernels prefer.
+HEADER = 4
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Views of one int32 buffer, whose layout depends on the number of tokens alone."""
+
+    tile_count: Tensor  # [1]
+    token_ids: Tensor  # [tokens]; or NEWEST_PICK, that of its seat
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens], where keys and values go
+    visible: Tensor  # [tokens]; 0 for padding
+    trail_lengths: Tensor  # [tokens]
+    seats: Tensor  # [tokens]
+    tiles: Tensor  # [tokens, 3]: first token, token count, start in `pages`
+    pages: Tensor  # the units' page lists, end to end
+    trails: Tensor  # [seats, steps], each beam's slots; not part of the buffer
+
+    @classmethod
+    def view(cls, buffer: Tensor, tokens: int, trails: Tensor) -> "Batch":
+        sizes = [HEADER, *[tokens] * TOKEN_FIELDS, tokens * TILE_FIELDS]
+        header, ids, positions, slots, visible, lengths, seats, tiles, pages = buffer.split(
+            [*sizes, len(buffer) - sum(sizes)]
+        )
+        tiles = tiles.view(tokens, TILE_FIELDS)
+        return cls(header[:1], ids, positions, slots, visible, lengths, seats, tiles, pages, trails)
+
+
+def buffer_length(tokens: int, pages: int) -> int:
+    return HEADER + tokens * (TOKEN_FIELDS + TILE_FIELDS) + pages

@@ -1,1 +1,0 @@
-"""Who holds which page of keys and values."""

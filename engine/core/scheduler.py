@@ -1,0 +1,204 @@
+"""Decides what runs in each step: continuous batching, chunked prefill, admission and preemption."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from itertools import islice
+
+from inferlab.engine.core.search.unit import Scheduled, Unit
+from inferlab.engine.core.waiting import Waiting
+from inferlab.engine.jobs import PAGE_TOKENS
+from inferlab.engine.state.pages import PagePool
+
+# A unit too large to fit now lets this many later ones go first, and then holds the queue until it fits.
+MAX_OVERTAKES = 32
+LOOK_AHEAD = 256
+TURN = 64  # samples of a prompt that start before their request goes to the back of the queue
+# A request's share of the running rows. It may have more only while no other request needs the room.
+SHARE, LEAST_SHARE_ROWS = 0.25, 64
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, max_rows: int, max_prefill_tokens: int) -> None:
+        self.pool = pool
+        self.waiting = Waiting()
+        self.running: dict[Unit, None] = {}  # in order of admission
+        self.paused: set[object] = set()  # requests that are left out of the steps
+        self.preemptions = 0
+        self._max_rows = max_rows
+        self._max_prefill_tokens = max_prefill_tokens
+        self._free_seats = list(reversed(range(max_rows)))
+        self._units: dict[int, dict[int, Unit]] = {}  # by job and choice
+        self._rows_of: Counter[object] = Counter()  # each request's running rows
+        self._just_preempted: set[Unit] = set()
+
+    def schedule(self) -> list[Scheduled]:
+        """Every running unit advances, oldest first. The prompt tokens left over go to new units."""
+        self._just_preempted.clear()
+        self._make_way()
+        ready = [unit for unit in self.running if not unit.all_scheduled and unit.request not in self.paused]
+        for unit in ready:
+            if unit in self.running:
+                self._make_room(unit)
+        scheduled: list[Scheduled] = []
+        budget = self._max_prefill_tokens
+        for unit in ready:
+            if unit in self.running:
+                budget -= self._advance(unit, budget, scheduled)
+        self._admit(budget, scheduled)
+        return scheduled
+
+    def add(self, unit: Unit, *, first: bool = False) -> None:
+        self._units.setdefault(unit.job.id, {})[unit.choice] = unit
+        self.waiting.add(unit, first=first)
+
+    def end(self, job_id: int, choice: int | None = None) -> None:
+        """Drop a job's units, or the one of a choice that has started."""
+        units = self._units.get(job_id, {})
+        for index in list(units) if choice is None else units.keys() & {choice}:
+            unit = units.pop(index)
+            unit.ended = True
+            if unit in self.running:
+                self._release(unit)
+            else:
+                self.waiting.remove(unit)
+        if not units:
+            self._units.pop(job_id, None)
+
+    def busy(self) -> bool:
+        return not (
+            self.paused.issuperset(self._rows_of) and all(map(self.paused.__contains__, self.waiting))
+        )
+
+    def _advance(self, unit: Unit, budget: int, scheduled: list[Scheduled]) -> int:
+        """Add the unit's next tokens, and return how much of the budget it took."""
+        if unit.decoding:
+            scheduled.append(unit.decode())
+            count = 0
+        elif count := min(unit.unread, budget):
+            scheduled.append(unit.prefill(count))
+        self._publish(unit)
+        return count
+
+    def _admit(self, budget: int, scheduled: list[Scheduled]) -> None:
+        passed: list[Unit] = []
+        requests = deque(self._next_requests())
+        while requests and budget and not (passed and passed[0].overtaken >= MAX_OVERTAKES):
+            request = requests.popleft()
+            unit = self.waiting.first(request)
+            # A unit just preempted may have a token in flight, and must not come back before that arrives.
+            if unit in self._just_preempted or (shared := self._pages_to_share(unit)) is None:
+                if self._has_its_share(request):
+                    continue
+                if unit in self._just_preempted:
+                    break
+                passed.append(unit)
+                continue
+            turn_is_over = self._leave_queue(unit)
+            self._start(unit, shared)
+            budget -= self._advance(unit, budget, scheduled)
+            for earlier in passed:
+                earlier.overtaken += 1
+            if request in self.waiting and turn_is_over:
+                self.waiting.move(request, to_front=False)
+                requests.append(request)
+            elif request in self.waiting:
+                requests.appendleft(request)
+
+    def _next_requests(self) -> Iterator[object]:
+        return islice((request for request in self.waiting if request not in self.paused), LOOK_AHEAD)
+
+    def _leave_queue(self, unit: Unit) -> bool:
+        """Put the job's next sample in the unit's place, and say whether the request has had its turn."""
+        is_new, unit.has_run = not unit.has_run, True
+        sibling = unit.next_sibling() if is_new else None
+        if sibling:
+            self.add(sibling, first=True)
+        self.waiting.remove(unit)
+        # A sample that scores its prompt reads all of it again, which is turn enough.
+        return is_new and (sibling is None or sibling.choice % TURN == 0 or unit.scores_prompt)
+
+    def _pages_to_share(self, unit: Unit) -> list[int] | None:
+        """The cached pages that a waiting unit would start from. None if it lacks seats or other pages."""
+        if unit.rows > len(self._free_seats):
+            return None
+        unit.restart()
+        # The last token is always computed, for its logits; a prompt to be scored needs all of them.
+        reusable = 0 if unit.scores_prompt else (unit.length - 1) // PAGE_TOKENS
+        shared = self.pool.find(map(unit.page_key, range(reusable)))
+        # A spare page for each running unit keeps a newcomer from being preempted at once.
+        needed = sum(unit.pages_needed()) - len(shared) + len(self.running)
+        return shared if needed <= self.pool.available(shared) else None
+
+    def _start(self, unit: Unit, shared: list[int]) -> None:
+        self.pool.share(shared)
+        unit.pages, unit.published, unit.computed = shared, len(shared), len(shared) * PAGE_TOKENS
+        unit.decoding = False
+        unit.seats = [self._free_seats.pop() for _ in range(unit.rows)]
+        if unit.prefix.cached_tokens is None:
+            unit.prefix.cached_tokens = unit.computed
+        self.running[unit] = None
+        self._rows_of[unit.request] += unit.rows
+        self._make_room(unit)
+
+    def _make_way(self) -> None:
+        """Preempt for the next request in turn, if others hold room that they have no claim to."""
+        request = next((one for one in self._next_requests() if not self._has_its_share(one)), None)
+        if request is not None:
+            unit = self.waiting.first(request)
+            while (surplus := self._surplus_unit()) and self._pages_to_share(unit) is None:
+                self._preempt(surplus, to_front=False)
+
+    def _make_room(self, unit: Unit) -> None:
+        """Give a unit the pages for its next step, preempting as needed. That may hit the unit itself."""
+        pages, trail_pages = unit.pages_needed()
+        missing = pages + trail_pages - len(unit.pages) - len(unit.trail_pages)
+        if not missing:
+            return
+        while missing > self.pool.available():
+            surplus = self._surplus_unit()
+            self._preempt(surplus or next(reversed(self.running)), to_front=surplus is None)
+            if unit not in self.running:
+                return
+        unit.pages += self.pool.take(pages - len(unit.pages))
+        unit.trail_pages += self.pool.take(trail_pages - len(unit.trail_pages))
+
+    def _surplus_unit(self) -> Unit | None:
+        """The youngest unit that is beyond its request's share, or is paused and would lose no tokens."""
+        share = self._share_rows()
+        if not self.paused and max(self._rows_of.values(), default=0) <= share:
+            return None
+        for unit in reversed(self.running):
+            is_idle = unit.request in self.paused and unit.resumes
+            if is_idle or self._rows_of[unit.request] - unit.rows >= share:
+                return unit
+        return None
+
+    def _has_its_share(self, request: object) -> bool:
+        return self._rows_of[request] >= self._share_rows()
+
+    def _share_rows(self) -> float:
+        return max(SHARE * (self._max_rows - len(self._free_seats)), LEAST_SHARE_ROWS)
+
+    def _preempt(self, unit: Unit, *, to_front: bool) -> None:
+        self._release(unit)
+        self.waiting.add(unit, first=True)
+        self.waiting.move(unit.request, to_front=to_front)
+        self._just_preempted.add(unit)
+        self.preemptions += 1
+
+    def _publish(self, unit: Unit) -> None:
+        """Pages are offered once scheduled: each layer stores all of a step's keys before any is read."""
+        full = min(unit.computed, unit.length) // PAGE_TOKENS
+        for index in range(unit.published, full):
+            self.pool.publish(unit.pages[index], unit.page_key(index))
+            unit.published = index + 1
+
+    def _release(self, unit: Unit) -> None:
+        self._publish(unit)
+        self.pool.release(unit.pages + unit.trail_pages)
+        self._free_seats += unit.seats
+        unit.pages, unit.trail_pages, unit.seats = [], [], []
+        del self.running[unit]
+        self._rows_of[unit.request] -= unit.rows
+        if not self._rows_of[unit.request]:
+            del self._rows_of[unit.request]

@@ -1,0 +1,57 @@
+"""Keeps greedy and sampled answers to their catalogs, on the device."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from inferlab.engine.backends.transfer import upload
+from inferlab.engine.backends.trie import NO_END, Branches
+from inferlab.engine.core.search.sample import Sample
+from inferlab.engine.core.search.seats import Seats
+from inferlab.engine.trie import Trie
+
+IN_ITS_SEAT = -1  # in place of a node that only the device knows yet
+
+
+@dataclass(frozen=True)
+class _Group:
+    rows: Tensor
+    seats: Tensor
+    branches: Branches
+
+
+class Walk:
+    """One step of some samples through their tries. Those with no catalog are left alone."""
+
+    def __init__(self, samples: list[Sample], seats: Seats) -> None:
+        self._seats = seats
+        rules_of: dict[Trie, list[tuple[int, ...]]] = defaultdict(list)
+        fan_outs: dict[Trie, int] = defaultdict(int)
+        for row, sample in enumerate(samples):
+            if (catalog := sample.job.catalog) is not None:
+                step, trie = sample.picks - 1, catalog.trie
+                node = sample.node if len(sample.generated) == step else IN_ITS_SEAT
+                end_id = NO_END if catalog.end_id is None else catalog.end_id
+                rules_of[trie].append((row, sample.seats[0], node, sample.job.max_tokens - step - 1, end_id))
+                fan_outs[trie] = max(fan_outs[trie], trie.at(step).fan_out)
+        self._groups = []
+        for trie, rules in rules_of.items():
+            rows, own_seats, nodes, steps_left, end_ids = upload(rules, seats.nodes.device).T
+            nodes = torch.where(nodes == IN_ITS_SEAT, seats.nodes[own_seats], nodes)
+            branches = seats.tries[trie].branches(nodes, steps_left, end_ids, fan_outs[trie])
+            self._groups.append(_Group(rows, own_seats, branches))
+
+    def restrict(self, logits: Tensor) -> None:
+        for group in self._groups:
+            logits[group.rows] = group.branches.restrict(logits[group.rows])
+
+    def follow(self, tokens: Tensor) -> Tensor:
+        """Move the seats on. Gives each row's new node, and whether its answer is complete: [2, rows]."""
+        reached = tokens.new_zeros(2, len(tokens), dtype=torch.int32)
+        for group in self._groups:
+            nodes, finished = group.branches.follow(tokens[group.rows])
+            self._seats.nodes[group.seats] = nodes
+            reached[:, group.rows] = torch.stack([nodes, finished.int()])
+        return reached

@@ -1,0 +1,104 @@
+"""Draws the samples' next tokens on the device: penalties, temperature, filters, then the draw."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.backends.transfer import download, upload
+from inferlab.engine.core.search.catalog_samples import Walk
+from inferlab.engine.core.search.logprobs import report, rows_at_once
+from inferlab.engine.core.search.penalties import Penalties, is_penalized
+from inferlab.engine.core.search.sample import Sample
+from inferlab.engine.core.search.seats import Seats
+from inferlab.engine.jobs import GREEDY_BELOW, Sampling, Update
+
+
+class Sampler:
+    def __init__(self, backend: PlainBackend, seats: Seats) -> None:
+        self._backend = backend
+        self._seats = seats
+        self._device = seats.tokens.device
+        self._penalties = Penalties(self._device)
+        self._seeded = torch.Generator(self._device)
+        self._unseeded = torch.Generator(self._device)
+        self._unseeded.seed()
+
+    def launch(self, logits: Tensor, samples: list[Sample]) -> Callable[[], list[Update]]:
+        """Pick a token for each row. Call the result once the step is done."""
+        size = rows_at_once(logits)
+        blocks = [self._pick(logits[at:][:size], samples[at:][:size]) for at in range(0, len(samples), size)]
+        picks = torch.cat(blocks, dim=1)
+        tokens = picks[0]
+        self._seats.tokens[upload([sample.seats[0] for sample in samples], self._device)] = tokens
+        wanted = {row: s.job.logprobs for row, s in enumerate(samples) if s.job.logprobs is not None}
+        if wanted:
+            rows = upload(list(wanted), self._device)
+            with self._backend.torch_work(len(rows)):
+                read_logprobs = report(logits[rows], tokens[rows], list(wanted.values()))
+        picked = download(picks)
+
+        def deliver() -> list[Update]:
+            logprobs = dict(zip(wanted, read_logprobs(), strict=True)) if wanted else {}
+            rows = enumerate(zip(samples, *picked.tolist(), strict=True))
+            return [
+                sample.accept(token, logprobs.get(row), node, bool(is_item))
+                for row, (sample, token, node, is_item) in rows
+                if not sample.ended
+            ]
+
+        return deliver
+
+    def _pick(self, logits: Tensor, samples: list[Sample]) -> Tensor:
+        """Each row's token, and what `Walk.follow` says of it: [3, rows]."""
+        penalized = {row: sample for row, sample in enumerate(samples) if is_penalized(sample)}
+        walk = Walk(samples, self._seats)
+        if penalized or any(sample.job.catalog for sample in samples):
+            logits = logits.to(torch.float32, copy=True)
+        for row, sample in penalized.items():
+            self._penalties.apply(sample, logits[row])
+        walk.restrict(logits)
+        drawn = {row: s for row, s in enumerate(samples) if s.sampling.temperature >= GREEDY_BELOW}
+        with self._backend.torch_work(len(drawn)):
+            tokens = self._backend.argmax(logits)
+            if drawn:
+                rows = upload(list(drawn), self._device)
+                tokens[rows] = self._draw(logits[rows].float(), list(drawn.values()))
+        for row, sample in penalized.items():
+            self._penalties.count(sample, tokens[row : row + 1])
+        return torch.cat([tokens[None].int(), walk.follow(tokens)])
+
+    def _draw(self, logits: Tensor, samples: list[Sample]) -> Tensor:
+        """A race of exponential clocks, which rounding sways far less than a search in cumulative sums."""
+        weights = filtered_weights(logits, [sample.sampling for sample in samples])
+        noise = torch.empty_like(weights)
+        if any(sample.sampling.seed is None for sample in samples):
+            noise.uniform_(generator=self._unseeded)
+        for row, sample in enumerate(samples):
+            if sample.sampling.seed is not None:
+                # Seeded by its place in the answer, a draw does not depend on the batch or on preemption.
+                entropy = np.random.SeedSequence([sample.sampling.seed % 2**64, sample.choice, sample.picks])
+                self._seeded.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
+                noise[row].uniform_(generator=self._seeded)
+        return self._backend.argmax(weights.div_(noise.clamp_(min=1e-30).log_().neg_()))
+
+
+def filtered_weights(logits: Tensor, settings: list[Sampling]) -> Tensor:
+    """Probabilities relative to the likeliest token's, and 0 for those that min-p, top-k or top-p drop."""
+    vocab_size = logits.shape[1]
+    columns = [(s.temperature, s.min_p, min(s.top_k, vocab_size) or vocab_size, s.top_p) for s in settings]
+    temperature, min_p, top_k, top_p = upload(columns, logits.device, np.float32).T[:, :, None]
+    weights = (logits - logits.amax(dim=-1, keepdim=True)).div_(temperature).exp_()
+    if any(s.min_p for s in settings):
+        weights.masked_fill_(weights < min_p, 0)
+    if any(s.top_k or s.top_p < 1 for s in settings):
+        longest = max(count for _, _, count, _ in columns)
+        ranked, ids = weights.topk(longest)
+        ranked.masked_fill_(torch.arange(longest, device=logits.device) >= top_k, 0)
+        mass = ranked.cumsum(dim=-1)
+        beyond = (mass[:, :-1] >= top_p * mass[:, -1:]) & (top_p < 1)
+        ranked[:, 1:].masked_fill_(beyond, 0)
+        weights = torch.zeros_like(weights).scatter_(1, ids, ranked)
+    return weights

@@ -1,0 +1,131 @@
+"""Loads a model onto its device, and sizes the cache and the batch for the memory there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from inferlab.engine.backends.choice import choose_backend, choose_dtype, name_of, open_device
+from inferlab.engine.backends.graphs import can_record
+from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.backends.threads import Cores, torch_threads
+from inferlab.engine.core.builtin import BuiltinCore
+from inferlab.engine.core.runner import Runner
+from inferlab.engine.core.trial import Faults, try_out
+from inferlab.engine.errors import SetupError, is_out_of_memory
+from inferlab.engine.host.machine import free_memory_bytes
+from inferlab.engine.jobs import PAGE_TOKENS, Setup, pages_for
+from inferlab.engine.models.decoder import Decoder
+from inferlab.engine.models.families import read_config, saved_dtype, shape_of
+from inferlab.engine.models.files import ModelFiles
+from inferlab.engine.models.rope import rotations
+from inferlab.engine.models.shape import Shape
+from inferlab.engine.models.weights import checkpoint_weights, random_weights
+from inferlab.engine.options import EngineOptions
+
+GIB = 2**30
+CPU_CACHE_BYTES = 3 * GIB // 2
+# Enough to run matrix products at full rate; more only holds up the requests that are decoding.
+PREFILL_TOKENS = {"cpu": 768, "cuda": 4096}
+
+
+@torch.inference_mode()
+def start(files: ModelFiles, options: EngineOptions) -> BuiltinCore:
+    device = open_device(options.device)
+    faults = Faults(device)
+    with torch_threads(Cores().most), faults.as_the_cause():
+        return _start(files, options, device, faults)
+
+
+def _start(files: ModelFiles, options: EngineOptions, device: torch.device, faults: Faults) -> BuiltinCore:
+    dtype = choose_dtype(options.dtype, device)
+    config = read_config(files.folder)
+    shape = shape_of(config, options.max_model_len)
+    if options.weights == "random":
+        weights = random_weights(device, saved_dtype(config) or dtype)
+    else:
+        weights = checkpoint_weights(files.with_weights(), device)
+    max_prefill_tokens = options.max_prefill_tokens or PREFILL_TOKENS[device.type]
+
+    with _if_out_of_memory(
+        f"the weights do not fit in the free memory of {device}. Use a 16-bit dtype, a smaller model or "
+        "another device, or stop what else uses this one."
+    ):
+        backend, notes = choose_backend(options.kernels, shape, device, dtype)
+        rope = rotations(config, shape)
+        trial = partial(try_out, shape, backend, rope)
+        graphs = options.cuda_graphs and backend.queues_ahead and can_record(device)
+        graphs = graphs and faults.passes("the CUDA graphs", partial(trial, graphs=True))
+        untried = backend.queues_ahead and not graphs
+        if untried and not faults.passes("the GPU kernels", partial(trial, graphs=False)):
+            backend = PlainBackend(shape, device, dtype)
+        decoder = Decoder(shape, backend, weights, rope)
+    pages = _cache_pages(shape, backend, options, max_prefill_tokens)
+    with _if_out_of_memory(
+        f"{device} ran out of memory at start-up. Lower cache_gb, max_prefill_tokens or max_batch_rows."
+    ):
+        runner = Runner(decoder, pages, options.max_batch_rows, options.max_batch_rows + max_prefill_tokens)
+        graphs = graphs and faults.passes("the CUDA graphs", runner.record_graphs)
+    if faults.found:
+        instead = (
+            "The kernels run without graphs, slower"
+            if backend.queues_ahead
+            else "Plain PyTorch runs, far slower"
+        )
+        notes = (f"WARNING: {faults.found[-1]}. {instead}.",)
+
+    core = BuiltinCore(runner, max_prefill_tokens, prefix_caching=options.prefix_caching)
+    core.setup = Setup(
+        context_len=shape.context_len,
+        vocab_size=shape.vocab_size,
+        device=str(device),
+        device_name=name_of(device),
+        backend=backend.name + ("+graphs" if graphs else ""),
+        dtype=str(dtype).removeprefix("torch."),
+        weights=options.weights,
+        notes=notes,
+        threads=Cores().most if device.type == "cpu" else 1,
+    )
+    return core
+
+
+@contextmanager
+def _if_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise SetupError(advice) from error
+        raise
+
+
+def _cache_pages(shape: Shape, backend: PlainBackend, options: EngineOptions, max_prefill_tokens: int) -> int:
+    rows, page_bytes = options.max_batch_rows, PAGE_TOKENS * shape.token_bytes(backend.dtype.itemsize)
+    context_pages = pages_for(shape.context_len)
+    if backend.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(backend.device)[0]
+        # A full step's logits, activations (eager and recorded) and trails, and room for graphs and cuBLAS.
+        activations = (rows + max_prefill_tokens) * (8 * shape.width + 6 * shape.feed_forward)
+        working = 4 * (2 * rows * shape.vocab_size + activations + rows * shape.context_len) + GIB
+        default = int(0.9 * (free - working))
+    else:
+        free = free_memory_bytes()
+        default = min(max(CPU_CACHE_BYTES, context_pages * page_bytes), free // 2)
+    if options.cache_gb is None:
+        # A small model needs no more than a few dozen whole contexts.
+        pages = min(default // page_bytes, 64 * max(context_pages, 1024))
+    elif options.cache_gb * GIB > free:
+        raise SetupError(
+            f"cache_gb is {options.cache_gb}, but {backend.device} has {free / GIB:.1f} GiB free "
+            "beside the weights. Lower cache_gb."
+        )
+    else:
+        pages = int(options.cache_gb * GIB) // page_bytes
+    if pages < 2:
+        raise SetupError(
+            f"no room for a cache, whose pages take {page_bytes / GIB:.2g} GiB each; {backend.device} has "
+            f"{free / GIB:.1f} GiB free. Set cache_gb to a size that fits, or lower max_batch_rows."
+        )
+    return int(pages)

@@ -1,0 +1,118 @@
+"""Tries the GPU kernels and graphs against their plain twins, on the GPU at hand, before they serve anyone.
+
+It also compiles them, so that no request waits for that.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inferlab.engine.backends.choice import name_of
+from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.core.builtin import BuiltinCore
+from inferlab.engine.core.runner import Runner
+from inferlab.engine.errors import SetupError, is_out_of_memory
+from inferlab.engine.jobs import Beams, Job, Update
+from inferlab.engine.models.decoder import Decoder
+from inferlab.engine.models.shape import Shape
+from inferlab.engine.models.weights import random_weights
+from inferlab.engine.trie import Catalog, build_trie
+
+log = logging.getLogger(__name__)
+
+# After a short prompt the beams' trails weigh most. A long one spans many blocks and shares of keys.
+SHORT_PROMPT, LONG_PROMPT = 5, 1200
+PAGES, ROWS, WIDTH, STEPS = 96, 16, 3, 3
+TOLERANCE = 0.25  # of a log-probability: several times bfloat16's rounding, and well under a fault's effect
+
+
+class OtherAnswers(Exception):
+    """The kernels ran, and are wrong."""
+
+
+class Faults:
+    """What has gone wrong on this GPU. Later faults may only follow from the first."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._name = name_of(device)  # which a dead context might not give
+        self.found: list[str] = []
+
+    def passes(self, what: str, attempt: Callable[[], None]) -> bool:
+        try:
+            attempt()
+        except Exception as error:  # compilers and drivers fail with errors of many types
+            if is_out_of_memory(error):
+                raise
+            wrong = isinstance(error, OtherAnswers)
+            cause = "gave other answers than PyTorch's operators" if wrong else f"failed ({error!r})"
+            self.found.append(f"on {self._name} {what} {cause}")
+            log.warning(self.found[-1])  # at once, as the process may not live to say more
+        else:
+            return True
+        torch.ones(1, device=self._device).item()  # raises if the fault has left the GPU's context dead
+        return False
+
+    @contextmanager
+    def as_the_cause(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, SetupError) or not self.found:
+                raise
+            raise SetupError(
+                f"{self.found[0]}, and this process can no longer use the GPU. "
+                "Start it again with engine.kernels=plain."
+            ) from error
+
+
+def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> None:
+    """Raises if the backend is wrong on one layer of the model's shape with random weights."""
+    shape = replace(shape, layers=1, tied_head=True)
+    short, long = (
+        [place % shape.vocab_size for place in range(min(length, shape.context_len - STEPS))]
+        for length in (SHORT_PROMPT, LONG_PROMPT)
+    )
+
+    def run(kind: type[PlainBackend], jobs: list[Job]) -> list[Update]:
+        # At this scale logits spread by about 1 whatever the width, so that one tolerance serves all models.
+        weights = random_weights(backend.device, backend.dtype, std=shape.width**-0.5)
+        decoder = Decoder(shape, kind(shape, backend.device, backend.dtype), weights, rotations)
+        runner = Runner(decoder, PAGES, ROWS, ROWS + LONG_PROMPT)
+        if graphs and kind.queues_ahead:
+            runner.record_graphs()
+        core, updates = BuiltinCore(runner, LONG_PROMPT, prefix_caching=False), []
+        for job in jobs:
+            core.add(job)
+        while core.busy():
+            updates += core.step()
+        return sorted(updates, key=lambda update: update.job_id)
+
+    def search(job_id: int, prompt: list[int], steps: int, catalog: Catalog | None = None) -> Job:
+        return Job(job_id, prompt, steps, Beams(), WIDTH, logprobs=0, catalog=catalog)
+
+    def scoring(beam: Update) -> Job:
+        prompt = [*(long if beam.job_id == 2 else short), *beam.token_ids]
+        return Job(WIDTH * beam.job_id + beam.choice, prompt, 0, score_prompt=True)
+
+    items = np.random.default_rng(0).integers(8, size=(40, STEPS), dtype=np.int32)
+    catalog = Catalog(build_trie(items.ravel(), np.full(len(items), STEPS, np.int32)))
+    longer = [search(1, short, STEPS), search(2, long, STEPS), search(3, short, STEPS, catalog)]
+    beams = run(type(backend), [search(0, short, 1), *longer])
+    if any(beam.item is None or [*beam.token_ids] != [*items[beam.item]] for beam in beams[-WIDTH:]):
+        raise OtherAnswers
+    # Rounding may choose other beams, so the twins score the longer ones instead of searching for them.
+    twins = run(PlainBackend, [search(0, short, 1), *map(scoring, beams[WIDTH:])])
+    found = [logprob.value for beam in beams for logprob in beam.logprobs or ()]
+    expected = [
+        logprob.value for twin in twins for logprob in twin.logprobs or (twin.prompt_logprobs or [])[-STEPS:]
+    ]
+    if len(found) != WIDTH * (1 + len(longer) * STEPS) or not np.allclose(
+        found, expected, rtol=0, atol=TOLERANCE
+    ):
+        raise OtherAnswers

@@ -1,0 +1,1 @@
+"""The cores and memory of this process."""

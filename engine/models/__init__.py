@@ -1,0 +1,1 @@
+"""The model families, their layers and their loading."""

@@ -1,0 +1,53 @@
+"""Finds a model's files, on disk or on the hub."""
+
+from functools import cached_property
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+
+from inferlab.engine.errors import SetupError
+
+DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+WEIGHT_FILES = ["model*.safetensors"]
+
+
+class ModelFiles:
+    """Those of a folder or a hub name. Weights are fetched last, so that a model can be refused before."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self._is_local = Path(model).expanduser().is_dir()
+
+    @cached_property
+    def folder(self) -> Path:
+        """With the config and the tokenizer."""
+        folder = Path(self.model).expanduser() if self._is_local else self._fetch(DESCRIPTION_FILES)
+        if not (folder / "config.json").is_file():
+            raise SetupError(
+                f"model '{self.model}' has no config.json. Name a Hugging Face model or its folder."
+            )
+        return folder
+
+    def with_weights(self) -> Path:
+        folder = self.folder
+        if not (self._is_local or (folder / "model.safetensors").is_file()):
+            self._fetch(WEIGHT_FILES, revision=folder.name)  # a snapshot is named by its commit
+        if not any(folder.glob("*.safetensors")):
+            raise SetupError(
+                f"model '{self.model}' has no .safetensors weights, the only kind that is loaded. "
+                "Convert them, or set weights=random to measure speed alone."
+            )
+        return folder
+
+    def _fetch(self, patterns: list[str], revision: str | None = None) -> Path:
+        try:
+            found = snapshot_download(
+                self.model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        except (OSError, HFValidationError) as error:
+            raise SetupError(
+                f"model '{self.model}' is no folder, and the hub did not give it: "
+                f"{str(error).splitlines()[0]} Check the name; for a gated model, set HF_TOKEN."
+            ) from error
+        return Path(found)

@@ -1,0 +1,53 @@
+"""What a decoder is made of. A family's file says how to read that from a Hugging Face config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from inferlab.engine.backends.sizes import Sizes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape(Sizes):
+    layers: int
+    vocab_size: int
+    context_len: int
+    tied_head: bool = False
+    head_norms: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+
+    @property
+    def layer_weights(self) -> int:
+        """Of all matrices but the embedding and the head."""
+        heads = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.layers * self.width * (heads + 3 * self.feed_forward)
+
+    def token_bytes(self, itemsize: int) -> int:
+        """Of one token's keys and values."""
+        return 2 * self.layers * self.kv_heads * self.head_dim * itemsize
+
+
+def dense_shape(config: PreTrainedConfig, **differences: Any) -> Shape:
+    """From the keys that families have in common. It reads any config well enough to size a cache."""
+    heads = getattr(config, "num_attention_heads", 1)
+    common = {
+        "layers": config.num_hidden_layers,
+        "width": config.hidden_size,
+        "feed_forward": getattr(config, "intermediate_size", 0),
+        "heads": heads,
+        "kv_heads": getattr(config, "num_key_value_heads", None) or heads,
+        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
+        "vocab_size": config.vocab_size,
+        "context_len": getattr(config, "max_position_embeddings", None) or 0,
+        "norm_eps": float(getattr(config, "rms_norm_eps", 0)),
+        "tied_head": getattr(config, "tie_word_embeddings", False),
+    }
+    return Shape(**common | differences)
+
+
+def windowed_context(config: PreTrainedConfig) -> int:
+    """Inside its window, sliding attention is full attention; so the window bounds the context."""
+    return int(min(config.max_position_embeddings, getattr(config, "sliding_window", None) or 2**31))

@@ -1,0 +1,158 @@
+"""Turns what a caller sent into the ids that the model sees: templates, special tokens, truncation."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from inferlab.engine.errors import RequestError
+from inferlab.engine.requests.conversation import Message
+from inferlab.engine.requests.params import ChatParams, CompletionParams, Params
+from inferlab.engine.requests.tokenizer import Tokenizer
+
+# Tokenizing takes some 200 bytes of memory for each byte. No more text than the larger of these is read.
+REACH_BYTES, REACH_BYTES_A_TOKEN = 2**20, 12
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The ids that the model sees, and the text that they came from, if any."""
+
+    ids: list[int]
+    source: str | None
+    tokenizer: Tokenizer
+
+    @cached_property
+    def text(self) -> str:
+        return self.tokenizer.decode(self.ids) if self.source is None else self.source
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """Builds one model's prompts."""
+
+    tokenizer: Tokenizer
+    context_len: int
+    vocab_size: int
+
+    def prompts(self, params: CompletionParams | ChatParams) -> Iterator[Prompt]:
+        keep = self._tokens_to_keep(params)
+        if isinstance(params, CompletionParams):
+            yield from (self._prompt(given, params, keep, "prompt") for given in params.prompt)
+            return
+        text = self.tokenizer.render(params, params.messages)
+        if keep is not None and params.truncation_strategy == "turns":
+            yield self._checked(self._latest_turns(params, keep), text, "messages")
+        else:
+            yield self._prompt(text, params, keep, "messages")
+
+    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+        """All of the text's ids. Text that could never fit the context is refused unread."""
+        if len(self._within_reach(text, left=False)) < len(text):
+            raise RequestError(
+                f"{param} has {len(text):,} characters, too many for the context of {self.context_len:,} "
+                "tokens. Shorten it, or set truncate_prompt_tokens.",
+                param,
+            )
+        opening, closing = self._around(add_special_tokens)
+        return opening + self.tokenizer.encode(text, param) + closing
+
+    def check_ids(self, ids: list[int], param: str) -> None:
+        if ids and not (min(ids) >= 0 and max(ids) < self.vocab_size):
+            wrong = next(token_id for token_id in ids if not 0 <= token_id < self.vocab_size)
+            raise RequestError(f"{param} holds id {wrong}, and ids go from 0 to {self.vocab_size - 1}", param)
+
+    def _tokens_to_keep(self, params: Params) -> int | None:
+        keep = params.truncate_prompt_tokens
+        if keep == -1:
+            return max(1, self.context_len - (1 if params.output_limit is None else params.output_limit))
+        if keep is not None and not 1 <= keep <= self.context_len:
+            raise RequestError(
+                f"truncate_prompt_tokens must be from 1 to the context length, {self.context_len}, or -1",
+                "truncate_prompt_tokens",
+            )
+        return keep
+
+    def _prompt(
+        self, given: str | list[int], params: CompletionParams | ChatParams, keep: int | None, param: str
+    ) -> Prompt:
+        left = params.truncation_side == "left"
+        if isinstance(given, list):
+            self.check_ids(given, param)
+            ids = _cut(given, keep or len(given), left)
+        elif keep is None:
+            ids = self.encode(given, params.add_special_tokens, param)
+        else:
+            opening, closing = self._around(params.add_special_tokens)
+            own = self.tokenizer.encode(self._within_reach(given, left), param)
+            ids = (opening + _cut(own, keep - len(opening) - len(closing), left) + closing)[:keep]
+        return self._checked(ids, given if isinstance(given, str) else None, param)
+
+    def _checked(self, ids: list[int], source: str | None, param: str) -> Prompt:
+        if not ids:
+            raise RequestError(f"{param} is empty, and the model needs at least one token", param)
+        if (highest := max(ids)) >= self.vocab_size:  # a tokenizer may have been given more than its model
+            raise RequestError(
+                f"{param} holds {self.tokenizer.decode([highest])!r}, the tokenizer's id {highest}, "
+                f"and the model's ids go from 0 to {self.vocab_size - 1}",
+                param,
+            )
+        return Prompt(ids, source, self.tokenizer)
+
+    def _latest_turns(self, chat: ChatParams, keep: int) -> list[int]:
+        """The system prompt, and as much of the end of the conversation as fits in `keep` tokens."""
+        opening, closing = self._around(chat.add_special_tokens)
+
+        def encode(messages: list[Message]) -> list[int]:
+            text = self._within_reach(self.tokenizer.render(chat, messages), left=True)
+            return opening + self.tokenizer.encode(text, "messages") + closing
+
+        def fitting_ids(messages: list[Message]) -> list[int] | None:
+            text = self.tokenizer.render(chat, messages)
+            if len(self._within_reach(text, left=True)) < len(text):
+                return None
+            ids = opening + self.tokenizer.encode(text, "messages") + closing
+            return ids if len(ids) <= keep else None
+
+        if whole := fitting_ids(chat.messages):
+            return whole
+
+        roles = [message.role for message in chat.messages]
+        first = next((at for at, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
+        system = chat.messages[:first]
+        starts = [at for at, role in enumerate(roles) if role == "user"] or [first]
+        oldest = bisect_left(starts[:-1], True, key=lambda at: bool(fitting_ids(system + chat.messages[at:])))
+        *earlier, last = system + chat.messages[starts[oldest] :]
+
+        # Tokens may merge across a cut, so the count is taken again after each.
+        content = self._within_reach(last.content, left=True)
+        while len(ids := encode([*earlier, last.model_copy(update={"content": content})])) > keep:
+            excess = len(ids) - keep
+            token_starts = self.tokenizer.token_starts(content)
+            content = content[max(1, token_starts[excess]) :] if excess < len(token_starts) else ""
+            if not content or first == len(roles):
+                raise RequestError(
+                    f"truncate_prompt_tokens={keep} leaves no room for the last message beside the system "
+                    "prompt and the chat template. Raise it, or set truncation_strategy=tokens.",
+                    "truncate_prompt_tokens",
+                )
+        return ids
+
+    def _around(self, add_special_tokens: bool) -> tuple[list[int], list[int]]:
+        return (self.tokenizer.opening, self.tokenizer.closing) if add_special_tokens else ([], [])
+
+    def _within_reach(self, text: str, left: bool) -> str:
+        """As much of a huge text as a truncation could keep, so that the rest is never tokenized."""
+        tokens = self.context_len + 1
+        if len(text) <= tokens:
+            return text
+        most_bytes = max(REACH_BYTES, REACH_BYTES_A_TOKEN * tokens)
+        length = min(tokens * self.tokenizer.longest_token, most_bytes)
+        data = (text[-length:] if left else text[:length]).encode(errors="replace")
+        length = len((data[-most_bytes:] if left else data[:most_bytes]).decode(errors="ignore"))
+        return text[-length:] if left else text[:length]
+
+
+def _cut(ids: list[int], keep: int, left: bool) -> list[int]:
+    keep = max(keep, 0)
+    return ids[max(len(ids) - keep, 0) :] if left else ids[:keep]

@@ -1,0 +1,1 @@
+"""What the layers keep for a sequence, and who holds which page of it."""

@@ -1,1 +1,0 @@
-"""Text on its way to ids and back."""
