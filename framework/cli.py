@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 from inferlab.contracts.engines import DEFAULT_MODEL
@@ -16,6 +17,7 @@ examples:
   run +experiment=beam_sweep                 a packaged experiment, or ./experiments/NAME.yaml
   run -m request.beam_width=4,20 repeats=3   a grid
   run engine=remote engine.url=http://127.0.0.1:8000 dataset=prompts dataset.path=prompts.txt
+  run +experiment=beam_quality pick.at_least.recall_at_10=0.9
   run +experiment=beam_sweep output_dir=DIR  resume the sweep in DIR
 
 `inferlab plugins` lists the experiments, plugins and presets, with their options.
@@ -35,7 +37,12 @@ def run(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("-m", "--multirun", action="store_true", help="as in Hydra, but never needed")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print each point's config, and measure nothing")
-    arguments = parser.parse_intermixed_args(argv)
+    _add_version(parser)
+    arguments, unknown = parser.parse_known_intermixed_args(argv)
+    if unknown:
+        from inferlab.config.flags import advice_for_flags
+
+        parser.error(advice_for_flags(unknown))
     return _exit_status(_show_config if arguments.cfg else _run, arguments)
 
 
@@ -43,6 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "inferlab", description="Serve a model, or work with the results of `run`."
     )
+    _add_version(parser)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, action: Callable[[argparse.Namespace], int], text: str) -> argparse.ArgumentParser:
@@ -57,7 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     command("plugins", _plugins, "list the plugins with their packages and options, and the experiments")
     compare = command("compare", _compare, "say whether B is better or worse than A, and by how much")
     compare.add_argument("a", type=Path, metavar="A", help="the folder of a sweep or a point")
-    compare.add_argument("b", type=Path, metavar="B", help="another")
+    compare.add_argument(
+        "b", type=Path, nargs="?", metavar="B", help="another; without it, A's points against their baseline"
+    )
     compare.add_argument(
         "--metric",
         action="append",
@@ -67,10 +77,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     compare.add_argument(
         "--fail-if-worse",
-        type=float,
-        metavar="PERCENT",
-        help="exit with 1 if B is surely worse by more than this",
+        action="append",
+        default=[],
+        metavar="[METRIC=]PERCENT",
+        help="exit with 1 if B is surely worse by more than this; may be repeated",
     )
+    compare.add_argument("--format", choices=["text", "markdown", "json"], default="text")
     command("report", _report, "rebuild report.html and the summaries").add_argument(
         "dir", type=Path, metavar="DIR"
     )
@@ -80,8 +92,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--uri", help="default: MLFLOW_TRACKING_URI, else the sweep's own, else outputs/mlflow.db"
     )
     sync.add_argument("--experiment", metavar="NAME", help="default: the sweep's own")
-    arguments = parser.parse_args(argv)
+    arguments, unread = parser.parse_known_args(argv)
+    # Before Python 3.12, argparse takes B for absent as soon as an option follows A.
+    if getattr(arguments, "b", "") is None and unread and not unread[0].startswith("-"):
+        arguments.b = Path(unread.pop(0))
+    if unread:
+        parser.error(f"unrecognized arguments: {' '.join(unread)}")
     return _exit_status(arguments.action, arguments)
+
+
+def _add_version(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--version", action="version", version=f"inferlab {version('inferlab')}")
 
 
 def _exit_status(action: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
@@ -143,8 +164,13 @@ def _plugins(arguments: argparse.Namespace) -> int:
 
 def _compare(arguments: argparse.Namespace) -> int:
     from inferlab.results.compare import compare
+    from inferlab.results.compare_formats import FORMATS
 
-    return compare(arguments.a, arguments.b, arguments.metric, arguments.fail_if_worse)
+    comparison = compare(arguments.a, arguments.b, arguments.metric, arguments.fail_if_worse)
+    FORMATS[arguments.format](comparison)
+    if (gate := comparison.gate) and gate.verdict == "undecided":
+        raise ConfigError(gate.reasons[0])
+    return int(gate is not None and gate.verdict == "failed")
 
 
 def _report(arguments: argparse.Namespace) -> int:

@@ -12,9 +12,11 @@ from inferlab.plugins.datasets.weka import WekaDataset
 from inferlab.plugins.engines.builtin import Builtin, Transformers
 from inferlab.plugins.engines.command import CommandEngine
 from inferlab.plugins.engines.remote import RemoteEngine
+from inferlab.plugins.metrics.cost import Cost
 from inferlab.plugins.metrics.efficiency import Efficiency
 from inferlab.plugins.metrics.goodput import Goodput
 from inferlab.plugins.metrics.latency import Latency
+from inferlab.plugins.metrics.quality import Quality
 from inferlab.plugins.metrics.resources import Resources
 from inferlab.plugins.metrics.server import Server
 from inferlab.plugins.metrics.sessions import Sessions
@@ -59,6 +61,8 @@ def inferlab_metrics() -> dict[str, type]:
         "latency": Latency,
         "throughput": Throughput,
         "goodput": Goodput,
+        "quality": Quality,
+        "cost": Cost,
         "sessions": Sessions,
         "resources": Resources,
         "server": Server,

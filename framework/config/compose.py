@@ -190,11 +190,11 @@ class Composer:
             ) from None
 
     def _add_percentiles(self, config: dict[str, Any]) -> None:
-        """Those that the sweep's limits, columns and objective name."""
+        """Those that the sweep's limits, columns, pick and objective name."""
         options, metrics = self.options, config.get("metric")
         latency = metrics.get("latency") if isinstance(metrics, dict) else None
         if isinstance(latency, dict) and isinstance(given := latency.get("percentiles"), list):
-            names = [*options.capacity.set_limits, *options.columns, options.objective]
+            names = [*options.capacity.set_limits, *options.columns, *options.pick.metrics, options.objective]
             named = [float(match[1]) for name in names if (match := PERCENTILE.fullmatch(name))]
             latency["percentiles"] = list(dict.fromkeys([*given, *named])) if named else given
 

@@ -1,9 +1,10 @@
 """The keys that steer a sweep and change no measurement."""
 
+import math
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, FiniteFloat, PositiveInt
 
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import Positive
@@ -46,6 +47,58 @@ class CapacityOptions:
 
 
 @dataclass(frozen=True)
+class PickOptions:
+    """Which point to ship: the best in one metric, among the valid ones that keep within limits on others."""
+
+    lowest: str | None = None
+    highest: str | None = None
+    at_least: dict[str, FiniteFloat | None] = field(default_factory=dict)
+    at_most: dict[str, FiniteFloat | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.lowest and self.highest:
+            raise ConfigError("pick.lowest and pick.highest both say what wins: set one of them to null")
+        if self.limits and not self.objective:
+            raise ConfigError(
+                "pick has limits, and nothing to minimize or maximize within them. "
+                "Add pick.lowest=mean_e2el_ms, or another metric in pick.lowest or pick.highest."
+            )
+
+    @property
+    def objective(self) -> str | None:
+        return self.lowest or self.highest
+
+    @property
+    def limits(self) -> list["Limit"]:
+        sides = ((self.at_least, True), (self.at_most, False))
+        return [
+            Limit(metric, value, is_least)
+            for given, is_least in sides
+            for metric, value in given.items()
+            if value is not None
+        ]
+
+    @property
+    def metrics(self) -> list[str]:
+        """Those that it names, the objective first."""
+        return list(dict.fromkeys(filter(None, [self.objective, *(limit.metric for limit in self.limits)])))
+
+
+@dataclass(frozen=True)
+class Limit:
+    metric: str
+    value: float
+    is_least: bool
+
+    def shortfall(self, measured: float) -> float:
+        """By what share of the limit a figure misses it, or 0."""
+        if math.isclose(measured, self.value):  # a mean of shares is rounded
+            return 0.0
+        missed = self.value - measured if self.is_least else measured - self.value
+        return max(0.0, missed) / (abs(self.value) or 1)
+
+
+@dataclass(frozen=True)
 class SweepOptions:
     """What holds for all points alike."""
 
@@ -57,6 +110,7 @@ class SweepOptions:
     cases: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     baseline: dict[str, Any] | None = None
     columns: list[str] = field(default_factory=list)
+    pick: PickOptions = field(default_factory=PickOptions)
     capacity: CapacityOptions = field(default_factory=CapacityOptions)
     tracking: TrackingOptions = field(default_factory=TrackingOptions)
 

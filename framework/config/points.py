@@ -28,7 +28,7 @@ def build_point(config: Mapping[str, Any], catalog: Catalog) -> Point:
     known = {key: value for key, value in defaults_of(Point).items() if key in POINT_KEYS}
     known |= {kind: defaults_of(cls) | {NAME_KEY: None} for kind, cls in plugins.items()}
     known["metric"] = {name: defaults_of(cls) for name, cls in metrics.items()}
-    check_keys(config, known | dict.fromkeys([*SWEEP_KEYS, "case"]))
+    check_keys(config, known | dict.fromkeys([*SWEEP_KEYS, "case"]), catalog)
 
     def options(kind: str) -> Any:
         return build(plugins[kind], {k: v for k, v in config[kind].items() if k != NAME_KEY}, f"{kind}.")
@@ -59,7 +59,7 @@ def config_of(point: Point, config: Mapping[str, Any]) -> dict[str, Any]:
     return understood | {"metric": plain(dict(point.metrics))}
 
 
-def check_keys(config: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+def check_keys(config: Mapping[str, Any], known: Mapping[str, Any], catalog: Catalog | None = None) -> None:
     """Refuse a key that `known` lacks. A node with no defaults, such as a client's headers, takes any key."""
 
     def check(node: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str) -> None:
@@ -68,11 +68,22 @@ def check_keys(config: Mapping[str, Any], known: Mapping[str, Any]) -> None:
                 key = next(iter(flatten({name: value}, prefix)))
                 owner = f" of {prefix[:-1]}={node[NAME_KEY]}" if NAME_KEY in node else ""
                 keys = f" The keys{owner}: {', '.join(k for k in defaults if k != NAME_KEY)}."
-                raise ConfigError(f"unknown key {key}.{suggestion(key, flatten(known)) or keys}")
+                advice = _owners(key, catalog) + suggestion(key, flatten(known))
+                raise ConfigError(f"unknown key {key}.{advice or keys}")
             if isinstance(value, Mapping) and isinstance(defaults[name], Mapping) and defaults[name]:
                 check(value, defaults[name], f"{prefix}{name}.")
 
     check(config, known, "")
+
+
+def _owners(key: str, catalog: Catalog | None) -> str:
+    """An option of another plugin than the chosen one is no misspelling: the choice is missing."""
+    kind, option, *_ = f"{key}.".split(".")
+    if catalog is None or kind not in SINGLE_KINDS:
+        return ""
+    names = dict.fromkeys(offer.name for offer in catalog.offers if offer.kind == kind)
+    owners = [f"{kind}={name}" for name in names if option in catalog.options(kind, name)]
+    return f" Add {' or '.join(owners)}, which has it." if owners else ""
 
 
 @dataclass(frozen=True)

@@ -111,3 +111,18 @@ class MetricWithHeadline(Protocol):
 @runtime_checkable
 class DirectedMetric(Protocol):
     better: Mapping[str, Direction]  # for `compare`, which otherwise goes by a number's name
+
+
+@runtime_checkable
+class ForeseeingMetric(Protocol):
+    def expected_names(self, requests: Sequence[Request]) -> Iterable[str]:
+        """Before any load: the numbers that it may give. Raise ConfigError for requests that it cannot judge.
+
+        There are no requests yet if the dataset needs the engine's tokenizer.
+        """
+
+
+@runtime_checkable
+class ScoringMetric(Protocol):
+    def score_request(self, record: Record) -> Mapping[str, float]:
+        """The scores whose means `measure` gives. Their intervals are then over prompts, and not repeats."""

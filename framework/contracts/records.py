@@ -74,7 +74,8 @@ class Record:
 
     def row(self) -> dict[str, Any]:
         """The record as a line of requests.jsonl. An output is its text or, if it has none, its ids."""
-        ranking = {"scores": [c.score for c in self.choices], "items": [c.item for c in self.choices]}
+        scores, items = [c.score for c in self.choices], [c.item for c in self.choices]
+        ranking: dict[str, Sequence[float | None]] = {"scores": scores, "items": items}
         return {
             "index": self.index,
             "id": self.request.id,

@@ -50,6 +50,7 @@ class Request:
     _: KW_ONLY
     id: str | int | None = None  # None: its session's place in the dataset
     reference: str | None = None  # the answer that was recorded, or that is right
+    references: Sequence[str] = ()  # where several are right: all of them, `reference` included
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as its file has it
     images: Sequence[Image] = ()  # to go with a prompt that is no conversation
     # For a later turn of a session:

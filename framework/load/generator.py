@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from inferlab.contracts.protocols import Send
 from inferlab.contracts.records import Record
-from inferlab.load.plan import Outcome, Plan, Script, Turn
+from inferlab.load.plan import Outcome, Plan, Script, Tally, Turn
 from inferlab.load.sender import Answer, Sender
 from inferlab.load.slots import Slots
 
@@ -20,7 +20,7 @@ class LoadGenerator:
     """Sends one plan once. Its times count from `start`."""
 
     def __init__(self, plan: Plan, slots: Slots, send: Send, start: float) -> None:
-        self.answered = 0
+        self.tally = Tally()
         self._plan, self._slots, self._start = plan, slots, start
         self._end_s = plan.options.duration_s or math.inf
         self._sender = Sender(send, plan.options, self._give_up)
@@ -89,7 +89,6 @@ class LoadGenerator:
                 break
             await self._wait_until(due_s)
             answer = await self._sender.ask(request)
-            self.answered += 1
             if turn is script[-1]:  # nothing waits for what it says, so the slot is free at once
                 self._tasks.create_task(self._record(turn, answer, due_s, free_s, patience_s=None))
                 break
@@ -119,6 +118,11 @@ class LoadGenerator:
                 for choice in record.choices
             ],
         )
+        if record.error is None:
+            self.tally.completed += 1
+            self.tally.latency_s += record.finished_s - record.sent_s
+        else:
+            self.tally.failed += 1
         self._sent.append(turn)
         self._outcome.records.append(record)
         self._outcome.late_s.append(record.sent_s - max(due_s, free_s))

@@ -44,6 +44,20 @@ class Plan:
 
 
 @dataclass
+class Tally:
+    """How a load is going."""
+
+    completed: int = 0
+    failed: int = 0
+    latency_s: float = 0.0  # of the completed ones, added up
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.completed + other.completed, self.failed + other.failed, self.latency_s + other.latency_s
+        )
+
+
+@dataclass
 class Outcome:
     """What a load leaves."""
 

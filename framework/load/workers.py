@@ -1,6 +1,6 @@
 """Runs a load in one thread or in several processes, which all start at the same moment.
 
-A worker reports over a pipe: `None` once it is ready, counts of finished requests, `None` again after the
+A worker reports over a pipe: `None` once it is ready, tallies as it goes, `None` again after the
 last, and then its outcome; or at any time an exception. It stops when the pipe closes, so it never
 outlives the run.
 """
@@ -25,7 +25,7 @@ import uvloop
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, EngineError
 from inferlab.load.generator import LoadGenerator
-from inferlab.load.plan import Outcome, Plan
+from inferlab.load.plan import Outcome, Plan, Tally
 from inferlab.load.scripts import Scripts
 from inferlab.load.slots import Slots
 
@@ -40,7 +40,7 @@ def run_load(
     plan: Plan,
     handle: Handle,
     around: AbstractContextManager[object],
-    progress: Callable[[int], None],
+    progress: Callable[[Tally], None],
 ) -> Outcome:
     """Send the plan. `around` is entered once every worker is ready, and left after the last answer."""
     shares = _split(plan)
@@ -93,16 +93,16 @@ def _connections(share: Plan) -> int:
     return min(len(share.sessions), share.cap or (UNCAPPED_CONNECTIONS if share.due_s else sys.maxsize))
 
 
-def _follow(pipes: list[Connection], progress: Callable[[int], None]) -> None:
-    done, running = dict.fromkeys(pipes, 0), list(pipes)
+def _follow(pipes: list[Connection], progress: Callable[[Tally], None]) -> None:
+    tallies, running = {pipe: Tally() for pipe in pipes}, list(pipes)
     while running:
         ready = wait(running)
         for pipe in [pipe for pipe in running if pipe in ready]:
-            if (count := _receive(pipe)) is None:
+            if (tally := _receive(pipe)) is None:
                 running.remove(pipe)
             else:
-                done[pipe] = count
-        progress(sum(done.values()))
+                tallies[pipe] = tally
+        progress(sum(tallies.values(), Tally()))
 
 
 def _merge(outcomes: list[Outcome]) -> Outcome:
@@ -190,7 +190,7 @@ async def _generate(share: Plan, handle: Handle, pipe: Connection, shared: Semap
                 if pipe.poll():  # only its closing can make it readable
                     load.cancel()
                 else:
-                    pipe.send(generator.answered)
+                    pipe.send(generator.tally)
             await load
             pipe.send(None)
     return generator

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from urllib.parse import urlsplit
 
 from inferlab.contracts.engines import Handle
@@ -15,11 +16,11 @@ from inferlab.contracts.protocols import Direction
 from inferlab.contracts.records import Record, Run
 from inferlab.contracts.requests import Request
 from inferlab.contracts.tokenizer import TokenizerUnknown
-from inferlab.load.plan import Outcome
+from inferlab.load.plan import Outcome, Tally
 from inferlab.load.workers import check_open_files, run_load
 from inferlab.measure.ideal_cache import with_ideal_cache
 from inferlab.measure.machine import CoreUse
-from inferlab.measure.metering import Meters
+from inferlab.measure.metering import Meters, expected_names
 from inferlab.measure.planning import Workload, build_workload
 from inferlab.measure.point import Point
 from inferlab.measure.verdict.counts import check_counts
@@ -48,6 +49,9 @@ class Measurement:
     cores: CoreUse | None
     request: RequestOptions  # these two with the defaults that depend on the dataset decided
     load: LoadOptions
+    scores: dict[int, dict[str, float]]  # by a record's index
+    started: datetime
+    finished: datetime
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -57,16 +61,17 @@ class Measurement:
 def measure(
     point: Point,
     handle: Handle,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Callable[[Tally, int], None] = lambda tally, total: None,
     *,
     announce: Callable[[str], None] = lambda message: None,
     sent_before: set[tuple[int, int]] | None = None,
 ) -> Measurement:
     """Empty the cache, warm up, send the load and judge it.
 
-    `progress` gets (finished, all) requests. `sent_before` holds the prompts that this engine has had while
-    its cache could not be emptied, and gains those of this load.
+    `progress` also gets the number of all requests. `sent_before` holds the prompts that this engine has had
+    while its cache could not be emptied, and gains those of this load.
     """
+    started = datetime.now().astimezone()
     findings = [Finding("engine", note) for note in handle.notes]
     found = findings.append
     sent_before = set() if sent_before is None else sent_before
@@ -80,14 +85,15 @@ def measure(
     plan = workload.plan()
     check_open_files(plan)
 
-    def report(done: int) -> None:
-        if progress:
-            progress(done, len(workload.requests))
+    expected_names(point.metrics, workload.requests)  # a metric may refuse them
 
-    report(0)
+    def report(tally: Tally) -> None:
+        progress(tally, len(workload.requests))
+
+    report(Tally())
     warmups = Outcome()
     if workload.load.warmups:
-        warmups = run_load(workload.warmups(salt).plan(), handle, nullcontext(), lambda done: None)
+        warmups = run_load(workload.warmups(salt).plan(), handle, nullcontext(), lambda tally: None)
     meters = Meters(point.metrics_for(sessions=workload.has_turns), handle, found)
     outcome = run_load(plan, handle, meters.watching(), report)
 
@@ -102,6 +108,7 @@ def measure(
         unsent=_unsent(outcome, workload),
     )
     metrics = meters.measure(run) if run.completed else {}
+    scores = meters.score(run)
 
     outcome.engine_lost |= len(run.completed) < len(run.records) and _is_gone(handle)
     names = [name for numbers in metrics.values() for name in numbers]
@@ -113,18 +120,34 @@ def measure(
     failure = verdict.reasons[0].message if outcome.engine_lost or not run.completed else None
     shown = [FIGURE_OF_CODE.get(finding.code) for finding in (*verdict.reasons, *verdict.notes)]
     headline = list(dict.fromkeys([*meters.headline(metrics), *filter(None, shown)]))
-    resolved = workload.options, workload.load
     return Measurement(
-        outcome.records, metrics, headline, meters.directions(), verdict, failure, meters.cores, *resolved
+        records=outcome.records,
+        metrics_by_plugin=metrics,
+        headline=headline,
+        better=meters.directions(),
+        verdict=verdict,
+        failure=failure,
+        cores=meters.cores,
+        request=workload.options,
+        load=workload.load,
+        scores=scores,
+        started=started,
+        finished=datetime.now().astimezone(),
     )
 
 
-def check(point: Point, handle: Handle | None = None) -> None:
-    """Raise ConfigError for bad input. Without a handle, what needs the model is left for later."""
+def check(point: Point, handle: Handle | None = None) -> set[str] | None:
+    """Raise ConfigError for bad input, and give the names of the metrics to come, if they are known.
+
+    Without a handle, what needs the model is left for later.
+    """
     if point.in_process and point.load.workers > 1:
         raise ConfigError("load.workers must be 1 for a client that calls the engine in this process")
     with suppress(TokenizerUnknown):
-        check_open_files(build_workload(point, handle).plan())
+        workload = build_workload(point, handle)
+        check_open_files(workload.plan())
+        return expected_names(point.metrics_for(sessions=workload.has_turns), workload.requests)
+    return expected_names(point.metrics_for(sessions=True), [])
 
 
 def _examined(

@@ -1,7 +1,7 @@
 """Runs a point's metrics around a load and after it. One that fails takes nothing from the others."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -11,13 +11,23 @@ from inferlab.contracts.findings import Finding
 from inferlab.contracts.protocols import (
     DirectedMetric,
     Direction,
+    ForeseeingMetric,
     Metric,
     MetricWithHeadline,
     SamplingMetric,
+    ScoringMetric,
     WatchingMetric,
 )
 from inferlab.contracts.records import Run
+from inferlab.contracts.requests import Request
 from inferlab.measure.machine import CoreUse, CoreWatch
+
+
+def expected_names(metrics: Mapping[str, Metric], requests: Sequence[Request]) -> set[str] | None:
+    """All the numbers that may come of these requests, or None if a metric does not say."""
+    foreseeing = [metric for metric in metrics.values() if isinstance(metric, ForeseeingMetric)]
+    names = {name for metric in foreseeing for name in metric.expected_names(requests)}
+    return names if len(foreseeing) == len(metrics) else None
 
 
 class Meters:
@@ -56,6 +66,19 @@ class Meters:
                     given = metric.measure(replace(run, watched=self._watched.get(name)))
                     numbers[name] = self._finite({key: float(value) for key, value in given.items()})
         return numbers
+
+    def score(self, run: Run) -> dict[int, dict[str, float]]:
+        """The scores of each request that has any, by its index."""
+        scores: dict[int, dict[str, float]] = {}
+        for name, metric in self._metrics.items():
+            if name not in self._failed and isinstance(metric, ScoringMetric):
+                with self._noting_failure(name):
+                    for record in run.records:
+                        if given := {
+                            key: float(value) for key, value in metric.score_request(record).items()
+                        }:
+                            scores.setdefault(record.index, {}).update(self._finite(given))
+        return scores
 
     def headline(self, numbers: Mapping[str, Mapping[str, float]]) -> Iterator[str]:
         for name, own in numbers.items():

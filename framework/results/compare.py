@@ -1,85 +1,142 @@
-"""Says whether B is better or worse than A, by how much, and what else differs between them."""
+"""Works out whether B is better or worse than A, by how much, and what else differs between them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten, suggestion
 from inferlab.contracts.errors import ConfigError
-from inferlab.results.folder import INDEX, PointResults, SweepResults, read_any, show
-from inferlab.results.gate import GATE_METRICS, gate
-from inferlab.results.pairs import Pair, pair_points
-from inferlab.results.table import ABSENT, Table, figure, ratio_text
-from inferlab.results.terminal import print_table, say
+from inferlab.results.folder import INDEX, PointResults, read_any, show
+from inferlab.results.gate import GATE_METRICS, Gate, gated, judge_gate, read_limits
+from inferlab.results.intervals import Ratio
+from inferlab.results.pairs import Pair, pair_points, pair_with_baseline
 
 TAIL_METRICS = ("p99_e2el_ms", "p99_ttft_ms")
 NO_DIFFERENCE = "no detectable difference"
 
 
-def compare(path_a: Path, path_b: Path, named: Sequence[str], fail_if_worse: float | None) -> int:
-    """Print the comparison, and return the exit status."""
-    if fail_if_worse is not None and not fail_if_worse >= 0:
-        raise ConfigError(f"--fail-if-worse takes a percentage of 0 or more, not {fail_if_worse}")
-    a, b = read_any(path_a), read_any(path_b)
-    pairs = pair_points(a, b)
-    metrics = _choose_metrics(a, b, pairs, named)
-    comparisons = sum(len(pair.shared(metrics)) for pair in pairs)
-    for pair in pairs:
-        say(f"\n{pair.label}")
-        if pair.a.results and pair.b.results:
-            print_table(_table(pair, metrics, comparisons))
-        for remark in _remarks(pair):
-            say(remark)
-        for damage in dict.fromkeys([*pair.a.damaged, *pair.b.damaged]):
-            say(f"warning: {damage}, and is left out")
-    say("")
-    only_a, only_b = (
-        [point for point in sweep.points if not any(point is pair.a or point is pair.b for pair in pairs)]
-        for sweep in (a, b)
-    )
-    for side, points in (("A", only_a), ("B", only_b)):
-        for point in points:
-            say(f"warning: only {side} has {point.label}")
-    say(f"With 95% confidence all intervals hold at once (comparisons: {comparisons}).")
-    if fail_if_worse is None:
-        return 0
+@dataclass(frozen=True)
+class Difference:
+    metric: str
+    a: float | None
+    b: float | None
+    ratio: Ratio | None
+    over: Literal["repeats", "prompts"]
+    judgement: str | None  # None if there is no interval
+    limit_percent: float | None
+
+
+@dataclass(frozen=True)
+class ComparedPair:
+    label: str
+    a: str
+    b: str
+    differences: list[Difference]
+    remarks: list[str]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    pairs: list[ComparedPair]
+    remarks: list[str]
+    gate: Gate | None
+
+
+def compare(path_a: Path, path_b: Path | None, named: Sequence[str], gates: Sequence[str]) -> Comparison:
+    """With no B, each point of A is set against its baseline. `gates` are the values of --fail-if-worse."""
+    given = read_limits(gates)
+    a = read_any(path_a)
+    b = read_any(path_b) if path_b else a
+    pairs = pair_points(a, b) if path_b else pair_with_baseline(a)
+    metrics = _choose_metrics(pairs, named, [*a.main_metrics, *b.main_metrics, *TAIL_METRICS])
+    limits = _limits(pairs, given, metrics, named)
+    metrics = list(dict.fromkeys([*metrics, *limits]))
+
+    # A figure has one interval, in the table and in the gate. The gate's hold at once, and so do the others.
+    in_gate = len(gated(pairs, limits))
+    others = sum(len(pair.shared(metrics)) for pair in pairs) - in_gate
+
+    def difference(pair: Pair, metric: str) -> Difference:
+        limit = limits.get(metric) if pair.direction(metric) else None
+        return _difference(pair, metric, others if limit is None else in_gate, limit)
+
+    compared = [
+        ComparedPair(
+            pair.label,
+            pair.a.label,
+            pair.b.label,
+            [difference(pair, metric) for metric in pair.shared(metrics)],
+            [*_remarks(pair), *_damage(pair)],
+        )
+        for pair in pairs
+    ]
+    paired = {id(point) for pair in pairs for point in (pair.a, pair.b)}
+    only_a, only_b = ([point for point in side.points if id(point) not in paired] for side in (a, b))
+    lone = {"only A has": only_a, "only B has": only_b} if path_b else {"there is no baseline for": only_a}
+    remarks = [f"warning: {fault} {point.label}" for fault, points in lone.items() for point in points]
+    remarks += _confidence([each for pair in compared for each in pair.differences if each.judgement])
     # Naming one point's folder as B asks about that point alone.
-    lacking = only_a if (path_b / INDEX).exists() else []
-    gated = metrics if named else GATE_METRICS
-    return gate(pairs, lacking, gated, fail_if_worse, all_directed="all" not in named)
+    lacking = only_a if path_b and (path_b / INDEX).exists() else []
+    return Comparison(compared, remarks, judge_gate(pairs, lacking, limits) if given else None)
 
 
-def judge(pair: Pair, metric: str, comparisons: int) -> str:
-    if (change := pair.change(metric, comparisons)) is None:
-        return ABSENT
-    low, high = change
-    if low <= 0 <= high:
-        return NO_DIFFERENCE
-    if not (direction := pair.direction(metric)):
-        return "higher" if low > 0 else "lower"
-    return "better" if (low > 0) == (direction > 0) else "worse"
-
-
-def _choose_metrics(a: SweepResults, b: SweepResults, pairs: list[Pair], named: Sequence[str]) -> list[str]:
+def _choose_metrics(pairs: list[Pair], named: Sequence[str], usual: list[str]) -> list[str]:
     known = list(dict.fromkeys(name for pair in pairs for name in pair.shared(pair.a.metric_names)))
     if "all" in named:
         return known
     for name in named:
         if known and name not in known:
             raise ConfigError(f"--metric: A and B share no metric {name}.{suggestion(name, known)}")
-    return list(dict.fromkeys(named or [*a.main_metrics, *b.main_metrics, *TAIL_METRICS]))
+    return list(dict.fromkeys(named or usual))
 
 
-def _table(pair: Pair, metrics: list[str], comparisons: int) -> Table:
-    rows = []
-    for metric in pair.shared(metrics):
-        change = pair.ratio(metric, comparisons)
-        means = figure(pair.a.mean(metric)), figure(pair.b.mean(metric))
-        rows.append(
-            [metric, *means, ratio_text(change) if change else ABSENT, judge(pair, metric, comparisons)]
-        )
-    return Table(["metric", "A", "B", "B / A", "B is"], rows, range(1, 4), [])
+def _limits(
+    pairs: list[Pair], given: Mapping[str | None, float], shown: list[str], named: Sequence[str]
+) -> dict[str, float]:
+    """A bare percentage holds for the metrics that are named, or else for speed and the table's quality."""
+    own = {name: percent for name, percent in given.items() if name}
+    known = {name for pair in pairs for name in pair.a.metric_names}
+    for name in own:
+        if known and name not in known:
+            raise ConfigError(f"--fail-if-worse: A has no metric {name}.{suggestion(name, known)}")
+    for name in [*own, *(named if None in given and "all" not in named else ())]:
+        if known and not any(pair.direction(name) for pair in pairs):
+            raise ConfigError(f"--fail-if-worse cannot tell from its name whether more {name} is better")
+    if None not in given:
+        return own
+    quality = [name for name in shown if any(name in pair.a.scores for pair in pairs)]
+    return dict.fromkeys(shown if named else [*GATE_METRICS, *quality], given[None]) | own
+
+
+def _difference(pair: Pair, metric: str, comparisons: int, limit: float | None) -> Difference:
+    change, direction = pair.change(metric, comparisons), pair.direction(metric)
+    if change is None:
+        judgement = None
+    elif change[0] <= 0 <= change[1]:
+        judgement = NO_DIFFERENCE
+    elif direction:
+        judgement = "better" if (change[0] > 0) == (direction > 0) else "worse"
+    else:
+        judgement = "higher" if change[0] > 0 else "lower"
+    over: Literal["repeats", "prompts"] = "prompts" if pair.is_over_prompts(metric) else "repeats"
+    means = pair.a.mean(metric), pair.b.mean(metric)
+    return Difference(metric, *means, pair.ratio(metric, comparisons), over, judgement, limit)
+
+
+def _confidence(judged: list[Difference]) -> Iterator[str]:
+    in_gate = sum(each.limit_percent is not None for each in judged)
+    if 0 < in_gate < len(judged):
+        yield f"With 95% confidence the gate's {in_gate} intervals hold at once, and so do the others."
+    elif judged:
+        yield f"With 95% confidence all intervals hold at once (comparisons: {len(judged)})."
+    if scored := dict.fromkeys(each.metric for each in judged if each.over == "prompts"):
+        yield f"Paired by prompt: {', '.join(scored)}."
+
+
+def _damage(pair: Pair) -> list[str]:
+    return [f"warning: {each}, and is left out" for each in dict.fromkeys([*pair.a.damaged, *pair.b.damaged])]
 
 
 def _remarks(pair: Pair) -> Iterator[str]:
@@ -95,7 +152,7 @@ def _remarks(pair: Pair) -> Iterator[str]:
     if not (pair.a.results and pair.b.results):
         return
     if min(len(pair.a.results), len(pair.b.results)) < 2:
-        yield "warning: one repeat cannot tell a difference from run-to-run noise. Run both with repeats=5."
+        yield "warning: one repeat cannot tell a difference in speed from run-to-run noise. Set repeats=5."
     one, other = _conditions(pair.a), _conditions(pair.b)
     for key in {**one, **other}:
         if one.get(key) != other.get(key):

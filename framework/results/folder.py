@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
@@ -11,10 +12,12 @@ from typing import Any, Literal, TypeVar
 import orjson
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
-from inferlab.config.options import TrackingOptions
+from inferlab.config.options import PickOptions, TrackingOptions
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import WARNINGS, Finding, Verdict
 from inferlab.contracts.protocols import Direction
+from inferlab.results.intervals import margin, margin_over_prompts
+from inferlab.results.scores import AGREEMENT, SCORES, ByPrompt, agreement, mean_by_prompt, stored_scores
 
 INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "sweep.json",
@@ -23,7 +26,13 @@ INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "requests.jsonl",
     "engine.log",
 )
+CHARTS = "charts"
 
+# With several answers to a request, tokens count them all. Each such figure has a fairer one, by requests.
+BY_REQUESTS = {
+    "output_throughput": "request_throughput",
+    "usd_per_million_output_tokens": "usd_per_1k_requests",
+}
 ROW_TIMES = ("scheduled_s", "sent_s", "finished_s")
 
 T = TypeVar("T")
@@ -45,6 +54,11 @@ class Result:
     verdict: Verdict
     headline: list[str] = field(default_factory=list)  # the metrics that tables show
     better: dict[str, Direction] = field(default_factory=dict, repr=False)  # where a metric declared it
+    scored: list[str] = field(
+        default_factory=list, repr=False
+    )  # the metrics that each request has a score in
+    started: str | None = field(default=None, repr=False)
+    finished: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +68,8 @@ class Failure:
     format: Literal[1] = 1
     config: dict[str, Any]
     cause: str
+    started: str | None = field(default=None, repr=False)
+    finished: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -76,6 +92,7 @@ class Index:
     points: list[Entry]
     baseline: dict[str, Any] | None = None
     columns: list[str] = field(default_factory=list)
+    pick: PickOptions = field(default_factory=PickOptions)
     findings: list[str] = field(default_factory=list)  # what a search found
     tracking: TrackingOptions = field(default_factory=TrackingOptions)
     mlflow_run_id: str | None = None
@@ -90,6 +107,7 @@ class PointResults:
     results: dict[int, Result]  # by repeat
     failures: dict[int, Failure]
     damaged: list[str] = field(default_factory=list)  # what was left out, as it cannot be read
+    scores: dict[str, ByPrompt] = field(default_factory=dict)  # of the metrics that are means over prompts
 
     @property
     def label(self) -> str:
@@ -127,6 +145,12 @@ class PointResults:
         values = self.values(metric)
         return statistics.fmean(values) if values else None
 
+    def margin(self, metric: str) -> float | None:
+        """Half the width of the mean's 95% interval."""
+        if metric in self.scores:
+            return margin_over_prompts(list(self.scores[metric].values()))
+        return margin(self.values(metric))
+
     def requests(self, repeat: int) -> list[dict[str, Any]]:
         """The lines of requests.jsonl. None of them if it is damaged, which is then added to `damaged`."""
         path = self.folder / str(repeat) / REQUESTS
@@ -158,35 +182,74 @@ class SweepResults:
         return list(dict.fromkeys(key for point in self.points for key in point.swept))
 
     @property
+    def results(self) -> list[Result]:
+        return [result for point in self.points for result in point.results.values()]
+
+    @property
+    def scored_metrics(self) -> set[str]:
+        """Those that are means over prompts."""
+        return {name for point in self.points for name in point.scores}
+
+    @property
+    def has_several_answers(self) -> bool:
+        """Whether any point's requests had beams, or samples."""
+        requests = (result.config.get("request", {}) for result in self.results)
+        return any(max(request.get("beam_width", 1), request.get("n", 1)) > 1 for request in requests)
+
+    @property
     def main_metrics(self) -> list[str]:
-        """The headline of each metric plugin, then the columns that the experiment asks for."""
-        results = [result for point in self.points for result in point.results.values()]
-        measured = {name for result in results for name in result.metrics}
-        wanted = [*(name for result in results for name in result.headline), *self.index.columns]
+        """What the pick names, the headline of each metric plugin, and the experiment's columns."""
+        measured = {name for result in self.results for name in result.metrics}
+        headline = [name for result in self.results for name in result.headline]
+        if self.has_several_answers:
+            headline = [each for name in headline for each in (BY_REQUESTS.get(name, name), name)]
+        else:  # there is nothing to rank
+            headline = [name for name in headline if not name.startswith("recall_at_")]
+        scored, named = self.scored_metrics, self.index.pick.metrics
+        if scored & set(named):  # the pick says which measure of quality counts
+            headline = [name for name in headline if name not in scored]
+        wanted = [*named, *headline, *self.index.columns]
         return [name for name in dict.fromkeys(wanted) if name in measured]
+
+    def baseline_of(self, point: PointResults) -> PointResults | None:
+        """The point that differs from this one only in having the baseline's values."""
+        baseline = self.index.baseline
+        if not baseline:
+            return None
+        wanted = point.swept | baseline
+        # A point lacks a swept key that its plugin has no option for.
+        matches = (
+            p for p in self.points if baseline.keys() <= p.swept.keys() and p.swept.items() <= wanted.items()
+        )
+        return next(matches, None)
 
 
 def read_sweep(folder: Path) -> SweepResults:
     if not (folder / INDEX).is_file():
         raise ConfigError(f"{folder} is no sweep's folder: it has no {INDEX}")
     index = read(folder / INDEX, Index)
-    points = [read_point(folder / entry.name, entry.swept) for entry in index.points]
-    return SweepResults(folder, index, points)
+    sweep = SweepResults(folder, index, [read_point(folder / each.name, each.swept) for each in index.points])
+    for point in sweep.points:
+        _add_scores(point, sweep.baseline_of(point))
+    return sweep
 
 
 def read_any(path: Path) -> SweepResults:
     """A sweep's folder, a point's or a repeat's. The last two read as a sweep of one point."""
     path = path.resolve()
-    if (path / RESULT).is_file():
-        sweep = read_any(path.parent)
-        point, repeat = sweep.points[0], int(path.name)
-        results = {repeat: read(path / RESULT, Result)}
-        return replace(sweep, points=[PointResults(point.folder, point.swept, results, {})])
-    if (path / INDEX).is_file() or not (path.parent / INDEX).is_file() or not path.is_dir():
-        return read_sweep(path)
-    index = read(path.parent / INDEX, Index)
-    swept = next((entry.swept for entry in index.points if entry.name == path.name), {})
-    return SweepResults(path.parent, index, [read_point(path, swept)])
+    is_repeat = (path / RESULT).is_file() and path.name.isdecimal()
+    folder = path.parent if is_repeat else path
+    if (folder / INDEX).is_file() or not (folder.parent / INDEX).is_file() or not folder.is_dir():
+        return read_sweep(folder)
+    index = read(folder.parent / INDEX, Index)
+    unread = [PointResults(folder.parent / entry.name, entry.swept, {}, {}) for entry in index.points]
+    point = read_point(folder, next((each.swept for each in unread if each.folder == folder), {}))
+    if is_repeat:
+        point = PointResults(folder, point.swept, {int(path.name): read(path / RESULT, Result)}, {})
+    sweep = SweepResults(folder.parent, index, unread)
+    base = sweep.baseline_of(point)
+    _add_scores(point, base and read_point(base.folder, base.swept))
+    return replace(sweep, points=[point])
 
 
 def read_point(folder: Path, swept: dict[str, Any]) -> PointResults:
@@ -228,11 +291,33 @@ def show(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _add_scores(point: PointResults, baseline: PointResults | None) -> None:
+    """Each prompt's scores and, where quality is measured, the agreement with the baseline's first repeat."""
+    agrees = any("quality" in result.config.get("metric", ()) for result in point.results.values())
+    right = baseline.requests(min(baseline.results)) if agrees and baseline and baseline.results else []
+    repeats: dict[str, list[ByPrompt]] = defaultdict(list)
+    for repeat, result in point.results.items():
+        rows = point.requests(repeat) if result.scored or right else []
+        for name in result.scored:
+            repeats[name].append(stored_scores(rows, name))
+        if agreed := agreement(rows, right):
+            repeats[AGREEMENT].append(agreed)
+            point.results[repeat] = replace(
+                result,
+                metrics=result.metrics | {AGREEMENT: statistics.fmean(agreed.values())},
+                headline=result.headline if result.scored else [*result.headline, AGREEMENT],
+                better=result.better | {AGREEMENT: "higher"},
+            )
+    point.scores.update({name: mean_by_prompt(each) for name, each in repeats.items()})
+
+
 def _is_row(row: Any) -> bool:
     return (
         isinstance(row, dict)
         and row.keys() >= {"index", "first_token_s", "outputs", "error"}
         and all(isinstance(row.get(key), int | float) for key in ROW_TIMES)
+        and isinstance(scores := row.get(SCORES, {}), dict)
+        and all(isinstance(score, int | float) for score in scores.values())
     )
 
 

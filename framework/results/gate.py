@@ -1,62 +1,76 @@
 """Fails a comparison in which B is surely worse than A."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from inferlab.contracts.errors import ConfigError
 from inferlab.results.folder import PointResults
 from inferlab.results.pairs import Pair
-from inferlab.results.table import figure, ratio_text
-from inferlab.results.terminal import say
+from inferlab.results.wording import figure, ratio_text
 
 GATE_METRICS = ("mean_e2el_ms", "mean_ttft_ms", "output_throughput")
 
 
-def gate(
-    pairs: list[Pair],
-    lacking: list[PointResults],
-    metrics: Sequence[str],
-    percent: float,
-    *,
-    all_directed: bool,
-) -> int:
-    """1 if a whole interval lies past the limit, or if B lacks a result, or a valid one, that A has."""
-    if all_directed and (
-        unclear := [metric for metric in metrics if not any(pair.direction(metric) for pair in pairs)]
-    ):
-        raise ConfigError(f"--fail-if-worse cannot tell from its name whether more {unclear[0]} is better")
-    checks = [(pair, metric) for pair in pairs for metric in pair.shared(metrics) if pair.direction(metric)]
-    faults = [
-        f"{pair.label}: B {pair.b.status}"
-        for pair in pairs
-        if pair.a.results
-        and (pair.b.failures or not pair.b.results or (pair.b.reasons and not pair.a.reasons))
-    ]
-    faults += [f"{point.label}: B lacks it" for point in lacking if point.results]
-    faults += [
-        f"{pair.label}: B lacks {metric}"
-        for pair in pairs
-        for metric in metrics
-        if pair.direction(metric) and pair.b.results and pair.a.values(metric) and not pair.b.values(metric)
-    ]
-    blind = not checks
-    for pair, metric in checks:
-        blind |= min(len(pair.a.values(metric)), len(pair.b.values(metric))) < 2
-        low, high = pair.change(metric, len(checks)) or (0, 0)
-        if high < -percent / 100 if pair.direction(metric) > 0 else low > percent / 100:
-            change = pair.ratio(metric, len(checks))
-            moved = (
-                ratio_text(change)
-                if change
-                else f"{figure(pair.b.mean(metric))} for {figure(pair.a.mean(metric))}"
-            )
-            faults.append(f"{pair.label}: {metric} is {moved}, worse by over {percent:g}%")
-        elif pair.direction(metric) > 0 and (pair.a.mean(metric) or 0) > 0 and not pair.b.mean(metric):
-            faults.append(f"{pair.label}: {metric} fell to 0")
-    for fault in faults:
-        say(f"failed: {fault}")
+@dataclass(frozen=True)
+class Gate:
+    verdict: Literal["passed", "failed", "undecided"]
+    reasons: list[str]
+
+
+def read_limits(given: Sequence[str]) -> dict[str | None, float]:
+    """The percentages of --fail-if-worse by metric, and under None the one that names no metric."""
+    limits: dict[str | None, float] = {}
+    for text in given:
+        name, _, number = text.rpartition("=")
+        try:
+            percent = float(number.strip().removesuffix("%"))
+        except ValueError:
+            percent = -1
+        if not percent >= 0:
+            raise ConfigError(f"--fail-if-worse takes PERCENT or METRIC=PERCENT, of 0 or more, not {text}")
+        limits[name.strip() or None] = percent
+    return limits
+
+
+def gated(pairs: list[Pair], limits: Mapping[str, float]) -> list[tuple[Pair, str]]:
+    return [(pair, name) for pair in pairs for name in pair.shared(list(limits)) if pair.direction(name)]
+
+
+def judge_gate(pairs: list[Pair], lacking: list[PointResults], limits: Mapping[str, float]) -> Gate:
+    """It fails if a whole interval lies past its limit, or if B lacks a valid result that A has."""
+    checks = gated(pairs, limits)
+    faults = list(_gaps(pairs, lacking, limits))
+    faults += filter(None, (_loss(pair, name, limits[name], len(checks)) for pair, name in checks))
     if faults:
-        return 1
-    if blind:
-        raise ConfigError("--fail-if-worse needs a shared metric, and at least 2 repeats on both sides")
-    say(f"Passed: nothing is surely worse by more than {percent:g}%.")
-    return 0
+        return Gate("failed", faults)
+    if not checks or any(pair.change(name, len(checks)) is None for pair, name in checks):
+        need = "a shared metric, and at least 2 repeats on both sides or, for quality, 2 shared prompts"
+        return Gate("undecided", [f"--fail-if-worse needs {need}"])
+    percents = {name: f"{limits[name]:g}%" for _, name in checks}
+    each = ", ".join(f"{percent} in {name}" for name, percent in percents.items())
+    within = each if len(set(percents.values())) > 1 else f"{percents[checks[0][1]]} in {', '.join(percents)}"
+    return Gate("passed", [f"nothing is surely worse by more than {within}."])
+
+
+def _gaps(pairs: list[Pair], lacking: list[PointResults], limits: Mapping[str, float]) -> Iterator[str]:
+    for pair in pairs:
+        a, b = pair.a, pair.b
+        if a.results and (b.failures or not b.results or (b.reasons and not a.reasons)):
+            yield f"{pair.label}: B {b.status}"
+        for name in limits:
+            if pair.direction(name) and b.results and a.values(name) and not b.values(name):
+                yield f"{pair.label}: B lacks {name}"
+    yield from (f"{point.label}: B lacks it" for point in lacking if point.results)
+
+
+def _loss(pair: Pair, metric: str, percent: float, comparisons: int) -> str | None:
+    before, after, more_is_better = pair.a.mean(metric), pair.b.mean(metric), pair.direction(metric) > 0
+    low, high = pair.change(metric, comparisons) or (0, 0)
+    if high < -percent / 100 if more_is_better else low > percent / 100:
+        change = pair.ratio(metric, comparisons)
+        moved = ratio_text(change) if change else f"{figure(after)} for {figure(before)}"
+        return f"{pair.label}: {metric} is {moved}, worse by over {percent:g}%"
+    if more_is_better and (before or 0) > 0 and not after and not pair.is_over_prompts(metric):
+        return f"{pair.label}: {metric} fell to 0"
+    return None

@@ -1,4 +1,8 @@
-"""Confidence intervals from repeats. A repeat is the unit, as the requests of one share its luck."""
+"""Confidence intervals.
+
+For speed a repeat is the unit, as the requests of one share its luck. For quality a prompt is, as a repeat
+asks the same ones again.
+"""
 
 import math
 import statistics
@@ -16,11 +20,30 @@ class Ratio:
     interval: tuple[float, float] | None
 
 
-def margin(values: Sequence[float]) -> float | None:
+def margin(values: Sequence[float], risk: float = RISK) -> float | None:
     """Half the width of the 95% interval of the mean."""
     if len(values) < 2:
         return None
-    return _t_quantile(len(values) - 1, RISK) * statistics.stdev(values) / math.sqrt(len(values))
+    return _t_quantile(len(values) - 1, risk) * statistics.stdev(values) / math.sqrt(len(values))
+
+
+def margin_over_prompts(scores: Sequence[float]) -> float | None:
+    """Scores of right and wrong get two more of each (Agresti and Coull), or 20 of 20 would seem certain."""
+    return margin([*scores, 0, 0, 1, 1] if len(scores) > 1 and set(scores) <= {0, 1} else scores)
+
+
+def paired_difference(differences: Sequence[float], comparisons: int = 1) -> tuple[float, float] | None:
+    """The interval of the mean of each prompt's difference between two points.
+
+    It is Student's, with the largest difference added once each way (after Bonett and Price). Otherwise
+    four prompts that alone differ, and all one way, would pass for proof, which chance gives once in eight.
+    """
+    if len(differences) < 2:
+        return None
+    largest = max(map(abs, differences))
+    padded = [*differences, largest, -largest]
+    middle, spread = statistics.fmean(padded), margin(padded, RISK / comparisons) or 0.0
+    return middle - spread, middle + spread
 
 
 def ratio(above: Sequence[float], below: Sequence[float], comparisons: int = 1) -> Ratio | None:

@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from inferlab.contracts.errors import ConfigError
-from inferlab.results.folder import PointResults, SweepResults
-from inferlab.results.intervals import Ratio, difference, ratio
+from inferlab.results.folder import PointResults, Result, SweepResults
+from inferlab.results.intervals import Ratio, difference, paired_difference, ratio
 
 _LOWER_IS_BETTER = re.compile(
     r"_(ms|s|mb|gb)$|^duration$|^failed$|^retries$|^error_share$|joules|preemptions"
@@ -27,25 +28,60 @@ class Pair:
     def shared(self, metrics: Sequence[str]) -> list[str]:
         return [metric for metric in metrics if self.a.values(metric) and self.b.values(metric)]
 
+    def is_over_prompts(self, metric: str) -> bool:
+        return metric in self.a.scores and metric in self.b.scores
+
     def ratio(self, metric: str, comparisons: int) -> Ratio | None:
-        return ratio(self.b.values(metric), self.a.values(metric), comparisons)
+        if not self.is_over_prompts(metric):
+            return ratio(self.b.values(metric), self.a.values(metric), comparisons)
+        ones, others = self._shared_scores(metric)
+        if sum(ones) <= 0:
+            return None
+        change = self.change(metric, comparisons)
+        return Ratio(sum(others) / sum(ones), change and (max(0, 1 + change[0]), 1 + change[1]))
 
     def change(self, metric: str, comparisons: int) -> tuple[float, float] | None:
         """The interval of B less A, as a share of A. Any change from 0 is an infinite one."""
-        if gain := self.ratio(metric, comparisons):
+        if self.is_over_prompts(metric):
+            ones, others = self._shared_scores(metric)
+            interval = paired_difference([b - a for a, b in zip(ones, others, strict=True)], comparisons)
+        elif gain := self.ratio(metric, comparisons):
             return gain.interval and (gain.interval[0] - 1, gain.interval[1] - 1)
-        if (interval := difference(self.b.values(metric), self.a.values(metric), comparisons)) is None:
+        else:
+            ones = self.a.values(metric)
+            interval = difference(self.b.values(metric), ones, comparisons)
+        if interval is None:
             return None
-        size = abs(self.a.mean(metric) or 0)
+        size = abs(fmean(ones))
         low, high = (end / size if size else end and math.copysign(math.inf, end) for end in interval)
         return low, high
 
     def direction(self, metric: str) -> int:
-        """1 if more is better, -1 if less is, and 0 if neither its plugin nor its name says."""
-        for result in (*self.b.results.values(), *self.a.results.values()):
-            if metric in result.better:
-                return 1 if result.better[metric] == "higher" else -1
-        return 1 if _HIGHER_IS_BETTER.search(metric) else -1 if _LOWER_IS_BETTER.search(metric) else 0
+        return direction(metric, [*self.b.results.values(), *self.a.results.values()])
+
+    def _shared_scores(self, metric: str) -> tuple[list[float], list[float]]:
+        """A's and B's, for the prompts that both had."""
+        one, other = self.a.scores[metric], self.b.scores[metric]
+        prompts = [prompt for prompt in one if prompt in other]
+        return [one[prompt] for prompt in prompts], [other[prompt] for prompt in prompts]
+
+
+def direction(metric: str, results: Sequence[Result]) -> int:
+    """1 if more is better, -1 if less is, and 0 if neither its plugin nor its name says."""
+    for result in results:
+        if metric in result.better:
+            return 1 if result.better[metric] == "higher" else -1
+    return 1 if _HIGHER_IS_BETTER.search(metric) else -1 if _LOWER_IS_BETTER.search(metric) else 0
+
+
+def pair_with_baseline(sweep: SweepResults) -> list[Pair]:
+    pairs = [Pair(base, p) for p in sweep.points if (base := sweep.baseline_of(p)) and base is not p]
+    if not pairs:
+        raise ConfigError(
+            f"{sweep.folder} has no baseline point with another to set against it. Name B too, or run the "
+            "sweep again with baseline.KEY=VALUE and this output_dir, which measures nothing anew."
+        )
+    return pairs
 
 
 def pair_points(a: SweepResults, b: SweepResults) -> list[Pair]:

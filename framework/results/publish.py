@@ -19,14 +19,12 @@ from inferlab.results.tracking import DeletedExperiment, Tracker, absolute, how_
 
 
 def write_summaries(sweep: SweepResults) -> Path:
-    """Write summary.csv, summary.md and report.html, and return the report's path."""
-    from inferlab.results.report import render_report  # matplotlib takes a second to import
+    """Write summary.csv, summary.md, report.html and its charts, and return the report's path."""
+    from inferlab.results.report import write_report  # matplotlib takes a second to import
 
     write_csv(sweep, sweep.folder / "summary.csv")
     (sweep.folder / "summary.md").write_text(markdown(sweep), encoding="utf-8")
-    report = sweep.folder / "report.html"
-    report.write_text(render_report(sweep), encoding="utf-8")
-    return report
+    return write_report(sweep)
 
 
 def sync(folder: Path, uri: str | None, experiment: str | None = None) -> bool:

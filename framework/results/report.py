@@ -1,37 +1,48 @@
-"""report.html: one file with no script and nothing to fetch."""
+"""report.html, one file with no script and nothing to fetch, and its charts as files."""
 
 from collections import Counter
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten
-from inferlab.results.charts import draw_sections
-from inferlab.results.folder import SweepResults, show
+from inferlab.results.charts.sections import draw_charts
+from inferlab.results.folder import CHARTS, SweepResults, show
+from inferlab.results.pick import fastest, pick_point
 from inferlab.results.table import remarks, summarize
+from inferlab.results.wording import title
 
 
-def render_report(sweep: SweepResults) -> str:
+def write_report(sweep: SweepResults) -> Path:
     source = files("inferlab.results").joinpath("report.html.jinja").read_text(encoding="utf-8")
     template: jinja2.Template = jinja2.Template(
         source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    results = [result for point in sweep.points for result in point.results.values()]
+    results, pick = sweep.results, pick_point(sweep)
     configs = [{key: value for key, value in r.config.items() if key not in SWEEP_KEYS} for r in results]
-    sections = draw_sections(sweep)  # first, as it finds out which requests cannot be read
+    # First, as it finds out which requests cannot be read.
+    charts = draw_charts(sweep, pick.point if pick else None)
+    charts.save(sweep.folder / CHARTS)
     found = remarks(sweep)
-    return template.render(
+    page = template.render(
         index=sweep.index,
+        pick=pick,
+        fastest=None if pick or sweep.index.findings else fastest(sweep),
+        title=title,
         statuses=Counter(point.status for point in sweep.points),
         problems=[remark for remark in found if remark.kind != "note"],
         notes=[remark for remark in found if remark.kind == "note"],
         table=summarize(sweep),
-        sections=sections,
+        charts=charts,
         settings=_values(configs),
         environment=_values([result.environment for result in results]),
     )
+    path = sweep.folder / "report.html"
+    path.write_text(page, encoding="utf-8")
+    return path
 
 
 def _values(nodes: list[dict[str, Any]]) -> dict[str, str]:

@@ -1,19 +1,21 @@
 """A sweep as a table, a row per point: for the terminal, for a pull request and for a spreadsheet."""
 
 import csv
-import math
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from inferlab.contracts.findings import WARNINGS
-from inferlab.results.folder import PointResults, SweepResults, show
-from inferlab.results.intervals import Ratio, margin, ratio
+from inferlab.results.folder import BY_REQUESTS, PointResults, SweepResults, show
+from inferlab.results.intervals import Ratio, ratio
+from inferlab.results.pick import pick_point
+from inferlab.results.scores import AGREEMENT
+from inferlab.results.wording import ABSENT, figure, ratio_text
 
 SPEEDUP_METRIC = "mean_e2el_ms"
-ABSENT = "-"
 
 
 @dataclass(frozen=True)
@@ -42,16 +44,16 @@ def summarize(sweep: SweepResults) -> Table:
     ]
     if any(prompt_lengths := [_prompt_length(point) for point in sweep.points]):
         columns.append(("prompt_tokens", [figure(length) for length in prompt_lengths]))
-    columns += [(metric, [_mean_cell(point, metric) for point in sweep.points]) for metric in metrics]
-    footnotes = []
-    if any(len(point.results) > 1 for point in sweep.points):
-        footnotes.append("± is the 95% confidence interval of the mean over repeats.")
+    columns += [(metric, [_mean_cell(sweep, point, metric) for point in sweep.points]) for metric in metrics]
+    footnotes = list(_footnotes(sweep))
     if any(gains := speedups(sweep)):
         cells = [_speedup_cell(sweep, point, gain) for point, gain in zip(sweep.points, gains, strict=True)]
         columns.append(("speed-up", cells))
         baseline = " ".join(f"{key}={show(value)}" for key, value in (sweep.index.baseline or {}).items())
         footnotes.append(f"The speed-up is in {SPEEDUP_METRIC}, over {baseline}.")
-    columns.append(("verdict", [_verdict_cell(point, sweep.index.repeats) for point in sweep.points]))
+    picked = _picked(sweep)
+    verdicts = [_verdict_cell(p, sweep.index.repeats) + ", picked" * (p is picked) for p in sweep.points]
+    columns.append(("verdict", verdicts))
     rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
     return Table([name for name, _ in columns], rows, range(len(keys), len(columns) - 1), footnotes)
 
@@ -87,25 +89,26 @@ def speedups(sweep: SweepResults) -> list[Ratio | None]:
     """For each point, against the point that differs from it only in having the baseline's values."""
     gains = []
     for point in sweep.points:
-        base = _baseline_of(sweep, point)
+        base = sweep.baseline_of(point)
         gains.append(ratio(base.values(SPEEDUP_METRIC), point.values(SPEEDUP_METRIC)) if base else None)
     return gains
 
 
 def records(sweep: SweepResults) -> list[dict[str, Any]]:
-    """A row of plain values per point: every metric's mean and, with repeats, its margin."""
-    rows = []
+    """A row of plain values per point: every metric's mean and, where it has one, its margin."""
+    rows, picked = [], _picked(sweep)
     for point, gain in zip(sweep.points, speedups(sweep), strict=True):
         row = {"point": point.folder.name} | {key: point.swept.get(key) for key in sweep.swept_keys}
         row |= {"verdict": point.status, "repeats": len(point.results)}
         causes = [failure.cause for failure in point.failures.values()]
         row["reasons"] = "; ".join(dict.fromkeys([*causes, *(reason.code for reason in point.reasons)]))
         row["warnings"] = "; ".join(warning.code for warning in point.warnings)
+        row["picked"] = point is picked
         if gain:
             row["speedup"] = gain.value
         row |= {metric: point.mean(metric) for metric in point.metric_names}
-        if len(point.results) > 1:
-            row |= {f"{metric}_ci95": margin(point.values(metric)) for metric in point.metric_names}
+        spread = point.metric_names if len(point.results) > 1 else point.scores
+        row |= {f"{metric}_ci95": point.margin(metric) for metric in spread}
         rows.append(row)
     return rows
 
@@ -119,12 +122,24 @@ def write_csv(sweep: SweepResults, path: Path) -> None:
 
 
 def markdown(sweep: SweepResults) -> str:
-    table = summarize(sweep)
-    rule = ["--:" if column in table.numeric else "---" for column in range(len(table.header))]
-    cells = [[_markdown_text(cell) for cell in row] for row in [table.header, *table.rows]]
-    lines = [f"| {' | '.join(row)} |" for row in [cells[0], rule, *cells[1:]]]
+    table, pick = summarize(sweep), pick_point(sweep)
     below = [*sweep.index.findings, *table.footnotes, *(f"{r.kind}: {r.text}" for r in remarks(sweep))]
-    return "\n".join([*lines, "", *(f"- {_markdown_text(text)}" for text in below)]).rstrip() + "\n"
+    opening = f"**{markdown_text(pick.sentence)}**\n\n" if pick else ""
+    return f"{opening}{markdown_table(table)}\n\n{markdown_list(below)}".rstrip() + "\n"
+
+
+def markdown_table(table: Table) -> str:
+    rule = ["--:" if column in table.numeric else "---" for column in range(len(table.header))]
+    cells = [[markdown_text(cell) for cell in row] for row in [table.header, *table.rows]]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [cells[0], rule, *cells[1:]])
+
+
+def markdown_list(texts: list[str]) -> str:
+    return "\n".join(f"- {markdown_text(text)}" for text in texts)
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|&~@$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
 
 
 def short_names(keys: list[str]) -> dict[str, str]:
@@ -133,33 +148,19 @@ def short_names(keys: list[str]) -> dict[str, str]:
     return {key: name if last.count(name) == 1 else key for key, name in zip(keys, last, strict=True)}
 
 
-def figure(value: float | None, like: float | None = None) -> str:
-    """A number to three significant digits or its whole part, or to as many places as `like` has."""
-    if value is None:
-        return ABSENT
-    size = abs(like or value)
-    if like is None and value == int(value):
-        return f"{value:,.0f}"
-    return f"{value:,.{min(6, max(0, 2 - math.floor(math.log10(size or 1))))}f}"
+def _picked(sweep: SweepResults) -> PointResults | None:
+    return pick.point if (pick := pick_point(sweep)) else None
 
 
-def ratio_text(gain: Ratio) -> str:
-    if gain.interval is None:
-        return f"{gain.value:.2f}x"
-    low, high = gain.interval
-    return f"{gain.value:.2f}x ({low:.2f} to {'>999' if high > 999 else f'{high:.2f}'})"
-
-
-def _baseline_of(sweep: SweepResults, point: PointResults) -> PointResults | None:
-    baseline = sweep.index.baseline
-    if not baseline:
-        return None
-    wanted = point.swept | baseline
-    # A point lacks a swept key that its plugin has no option for.
-    matches = (
-        p for p in sweep.points if baseline.keys() <= p.swept.keys() and p.swept.items() <= wanted.items()
-    )
-    return next(matches, None)
+def _footnotes(sweep: SweepResults) -> Iterator[str]:
+    metrics = sweep.main_metrics
+    scored = [name for name in metrics if name in sweep.scored_metrics]
+    overs = ["over repeats"] * any(len(point.results) > 1 for point in sweep.points)
+    overs += [f"over prompts for {', '.join(scored)}"] * bool(scored)
+    if overs:
+        yield f"± is the 95% confidence interval of the mean {', and '.join(overs)}."
+    if sweep.has_several_answers and BY_REQUESTS.keys() & set(metrics):
+        yield "Output tokens count every beam or sample, so compare by requests."
 
 
 def _prompt_length(point: PointResults) -> float | None:
@@ -167,15 +168,18 @@ def _prompt_length(point: PointResults) -> float | None:
     return round(tokens / completed) if tokens and completed else None
 
 
-def _mean_cell(point: PointResults, metric: str) -> str:
-    mean, spread = point.mean(metric), margin(point.values(metric))
-    return figure(mean) if spread is None else f"{figure(mean, mean)} ±{figure(spread, mean)}"
+def _mean_cell(sweep: SweepResults, point: PointResults, metric: str) -> str:
+    mean, spread = point.mean(metric), point.margin(metric)
+    if metric == AGREEMENT and mean == 1 and sweep.baseline_of(point) is point:
+        return "baseline"
+    like = 0.1 if metric in point.scores and (mean or 0) <= 1 else mean  # shares all get three places
+    return figure(mean) if spread is None else f"{figure(mean, like)} ±{figure(spread, like)}"
 
 
 def _speedup_cell(sweep: SweepResults, point: PointResults, gain: Ratio | None) -> str:
     if gain is None:
         return ABSENT
-    return "baseline" if _baseline_of(sweep, point) is point else ratio_text(gain)
+    return "baseline" if sweep.baseline_of(point) is point else ratio_text(gain)
 
 
 def _verdict_cell(point: PointResults, repeats: int) -> str:
@@ -191,7 +195,3 @@ def _csv_cell(value: Any) -> Any:
     text = show(value)
     # A spreadsheet would run these as formulas.
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
-def _markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*\[\]<>|&~@$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))

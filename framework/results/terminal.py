@@ -8,6 +8,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from inferlab.results.folder import SweepResults
+from inferlab.results.pick import pick_point
 from inferlab.results.table import Table, remarks, summarize
 
 MAX_REMARKS = 12
@@ -25,6 +26,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def print_sweep(sweep: SweepResults) -> None:
+    if pick := pick_point(sweep):
+        Console().print(Text("\n") + styled(pick.sentence), style="bold", soft_wrap=True)
     print_table(summarize(sweep))
     found = remarks(sweep)
     for remark in found[:MAX_REMARKS]:

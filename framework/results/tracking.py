@@ -17,9 +17,12 @@ from typing import Any
 
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten
-from inferlab.results.folder import INDEX, Failure, Index, PointResults, Result, SweepResults, show
+from inferlab.results.folder import CHARTS, INDEX, Failure, Index, PointResults, Result, SweepResults, show
+from inferlab.results.pick import pick_point
+from inferlab.results.table import markdown_text
 
 SWEEP_TAG, POINT_TAG, LOGGED_TAG = "inferlab.sweep", "inferlab.point", "inferlab.logged"
+DESCRIPTION = "mlflow.note.content"  # it heads a run's page
 SQLITE = "sqlite:///"
 ARTIFACTS = "mlflow-artifacts"
 SUMMARIES = (INDEX, "report.html", "summary.csv", "summary.md")
@@ -72,9 +75,12 @@ class Tracker:
         run = self._runs.get(name)
         if not outcomes or (run and run.data.tags.get(LOGGED_TAG) == state):
             return
+        # Results of release 0.1.0 have no times.
+        started = min((_milliseconds(each.started) for each in outcomes if each.started), default=None)
+        finished = max((_milliseconds(each.finished) for each in outcomes if each.finished), default=None)
         if run is None:
             tags = {**self._tags, POINT_TAG: name, "mlflow.parentRunId": self.run_id}
-            run = self._client.create_run(self._experiment_id, tags=tags, run_name=point.label[:250])
+            run = self._client.create_run(self._experiment_id, started, tags, point.label[:250])
         run_id = run.info.run_id
         config = {key: value for key, value in outcomes[0].config.items() if key not in SWEEP_KEYS}
         params = {
@@ -90,15 +96,18 @@ class Tracker:
             "verdict.notes": "\n".join(f"{note.code}: {note.message}" for note in point.notes),
             "repeats": str(len(point.results)),
         }
-        now = _milliseconds(datetime.now().isoformat())
+        when = finished or _milliseconds(datetime.now().isoformat())
+        means = {_name(metric): point.mean(metric) or 0 for metric in point.metric_names}
         self._client.log_batch(  # the client splits a batch that is too large
             run_id,
-            metrics=[Metric(_name(metric), point.mean(metric) or 0, now, 0) for metric in point.metric_names],
+            metrics=[
+                Metric(key, mean, when, 0) for key, mean in means.items() if run.data.metrics.get(key) != mean
+            ],
             params=[Param(key, value) for key, value in params.items() if key not in run.data.params],
             tags=[RunTag(key, value[:MAX_VALUE]) for key, value in tags.items()],
         )
         self._client.log_artifacts(run_id, str(point.folder))
-        self._client.set_terminated(run_id, "FAILED" if point.failures else "FINISHED")
+        self._client.set_terminated(run_id, "FAILED" if point.failures else "FINISHED", finished)
         self._client.set_tag(run_id, LOGGED_TAG, state)
         self._runs[name] = self._client.get_run(run_id)
 
@@ -108,11 +117,29 @@ class Tracker:
             self.log_point(point)
         for file in filter(Path.is_file, (sweep.folder / name for name in SUMMARIES)):
             self._client.log_artifact(self.run_id, str(file))
+        if (sweep.folder / CHARTS).is_dir():
+            self._client.log_artifacts(self.run_id, str(sweep.folder / CHARTS), CHARTS)
+        self._log_conclusion(sweep)
         cut_short = any(len(p.results) + len(p.failures) < sweep.index.repeats for p in sweep.points)
         failed = any(point.failures for point in sweep.points)
         self._client.set_terminated(
             self.run_id, "KILLED" if cut_short else "FAILED" if failed else "FINISHED"
         )
+
+    def _log_conclusion(self, sweep: SweepResults) -> None:
+        client, pick = self._client, pick_point(sweep)
+        logged = client.get_run(self.run_id).data
+        invalid = sum(point.status == "invalid" for point in sweep.points)
+        if logged.metrics.get("invalid_points") != invalid:
+            client.log_metric(self.run_id, "invalid_points", invalid)
+        tags = {"pick": pick and pick.sentence, "pick.point": pick and pick.point and pick.point.label}
+        if logged.tags.get(DESCRIPTION, "") == markdown_text(logged.tags.get("pick", "")):  # not a user's own
+            tags[DESCRIPTION] = pick and markdown_text(pick.sentence)
+        for key, value in tags.items():
+            if value:
+                client.set_tag(self.run_id, key, value[:MAX_VALUE])
+            elif key in logged.tags and key not in self._tags:  # from an earlier command's pick
+                client.delete_tag(self.run_id, key)
 
     def _experiment(self, name: str, database: Path | None) -> str:
         from mlflow import MlflowException

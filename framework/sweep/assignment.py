@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from inferlab.contracts.protocols import ClientOfAnotherKind
 from inferlab.measure.measurement import Measurement, check
 from inferlab.measure.point import Point
 from inferlab.results import folder as files
+from inferlab.results.scores import SCORES
 from inferlab.results.table import short_names
 from inferlab.sweep.environment import describe_environment
 from inferlab.sweep.identity import dataset_digest, point_digest
@@ -36,6 +38,7 @@ class Assignment:
     swept: dict[str, Any]  # this and `config` hold no secret
     config: dict[str, Any]
     secrets: Secrets
+    expected_metrics: set[str] | None  # None if that cannot be known ahead
 
     @property
     def digest(self) -> str:
@@ -59,9 +62,10 @@ class Assignment:
                 row = replace(record, error=record.error and secrets.scrub(record.error)).row()
                 row |= client.row(record) if isinstance(client, ClientOfAnotherKind) else {}
                 row |= {key: secrets.scrub_credentials(row[key]) for key in ("outputs", "reasoning")}
+                row |= {SCORES: scores} if (scores := measurement.scores.get(record.index)) else {}
                 lines.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY))
         if measurement.failure:
-            self.store_failure(repeat, measurement.failure, log)
+            self.store_failure(repeat, measurement.failure, log, measurement.started)
             return
         resolved = {"model": handle.model, "request": measurement.request, "load": measurement.load}
         if "output_len" in meanings_of_unset(type(self.point.dataset)):
@@ -77,11 +81,20 @@ class Assignment:
             verdict=Verdict.of(Finding(f.code, secrets.scrub(f.message)) for f in findings),
             headline=measurement.headline,
             better=measurement.better,
+            scored=list(dict.fromkeys(name for scores in measurement.scores.values() for name in scores)),
+            started=measurement.started.isoformat(),
+            finished=measurement.finished.isoformat(),
         )
         files.write(folder / files.RESULT, result)
 
-    def store_failure(self, repeat: int, cause: str, log: str) -> None:
-        failure = files.Failure(config=self.config, cause=self.secrets.scrub(cause))
+    def store_failure(self, repeat: int, cause: str, log: str, started: datetime | None = None) -> None:
+        now = datetime.now().astimezone()
+        failure = files.Failure(
+            config=self.config,
+            cause=self.secrets.scrub(cause),
+            started=(started or now).isoformat(),
+            finished=now.isoformat(),
+        )
         folder = self._folder_with_log(repeat, log)
         (folder / files.RESULT).unlink(missing_ok=True)  # a damaged one, which this was to replace
         files.write(folder / files.FAILURE, failure)
@@ -102,7 +115,7 @@ def make_assignment(
 ) -> Assignment:
     """Build and check a point, as far as that can be done with no engine."""
     point = build_point(composed.config, catalog)
-    check(point)
+    expected_metrics = check(point)
     for key in set(point.secret_keys) & composed.swept.keys():
         raise ConfigError(f"{key} is never shown, so it cannot be swept. Use cases, or quote its commas.")
     secrets = Secrets(point.secret_keys)
@@ -110,7 +123,7 @@ def make_assignment(
     swept = secrets.hide(composed.swept)
     folder = _point_folder(sweep_folder, swept, point_digest(point, config, swept.get("case")))
     config = secrets.hide(config | plain(replace(options, cases={}, output_dir=str(sweep_folder))))
-    return Assignment(composed, point, folder, options.repeats, swept, config, secrets)
+    return Assignment(composed, point, folder, options.repeats, swept, config, secrets, expected_metrics)
 
 
 def _point_folder(sweep_folder: Path, swept: dict[str, Any], digest: str) -> Path:

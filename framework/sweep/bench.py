@@ -12,7 +12,7 @@ from inferlab.results.folder import LOG
 from inferlab.results.terminal import say
 from inferlab.sweep.assignment import Assignment
 from inferlab.sweep.engine_log import EngineLog
-from inferlab.sweep.progress import counted, progress_bar
+from inferlab.sweep.progress import counted, load_progress
 
 
 class Bench:
@@ -87,8 +87,9 @@ class Bench:
 
     def _measure(self, assignment: Assignment, repeat: int, handle: Handle, left: int) -> None:
         sent_before = self._sent[handle.url, handle.pid, handle.model]
+        label = f"{assignment.results().label} ({left} to go)"
         try:
-            with progress_bar(f"{assignment.results().label}  ({left} to go)") as advance:
+            with load_progress(label, assignment.point.load.duration_s) as advance:
                 measurement = measure(
                     assignment.point, handle, advance, announce=self._say_once, sent_before=sent_before
                 )

@@ -8,7 +8,7 @@ from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
 from inferlab.measure.verdict.trends import queue_growth
 from inferlab.results.folder import PointResults, show
-from inferlab.results.table import figure
+from inferlab.results.wording import figure
 
 LIKELY_GROWTH = 0.5
 

@@ -30,6 +30,8 @@ LATER_KEYS: dict[tuple[str, ...], dict[str, Any]] = {
         "dataset.sessions": False,
         "dataset.history": "live",
         "dataset.system": None,
+        "dataset.reference_column": None,
+        "dataset.shuffle": False,
     },
     ("random",): {"dataset.turns": 1, "dataset.images": 0, "dataset.image_size": 512},
     ("timed_trace",): {"dataset.label_session_id": "session_id", "dataset.history": "auto"},

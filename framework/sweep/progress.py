@@ -1,14 +1,21 @@
 """Shows progress with no thread of its own, so that drawing takes next to nothing from a measurement."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TextColumn
+
+from inferlab.load.plan import Tally
+from inferlab.results.terminal import say
+from inferlab.results.wording import figure
 
 REDRAW_S = 1.0
+LINE_EVERY_S = 15.0  # where the output is piped
 MANY = 100
 
 T = TypeVar("T")
@@ -19,35 +26,58 @@ def counted(items: Sequence[T], label: str) -> Iterator[T]:
     if len(items) < MANY:
         yield from items
         return
-    Console(stderr=True).print(f"{label} ({len(items):,})", highlight=False)
-    with progress_bar(label) as advance:
+    say(f"{label} ({len(items):,})", stderr=True)
+    with _display(label) as show:
         for done, item in enumerate(items):
-            if advance:
-                advance(done, len(items))
+            show(done / len(items), f"{done:,}/{len(items):,}")
             yield item
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """Yields what to call with the requests done and in all, or None where nobody watches."""
-    console = Console(stderr=True)
-    if not console.is_interactive:
-        yield None
-        return
-    columns = (
-        BarColumn(20),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
-        task = bar.add_task(label, total=None)
-        drawn_s = 0.0
+def load_progress(label: str, duration_s: float | None) -> Iterator[Callable[[Tally, int], None]]:
+    """Yields what to call with a load's tally and the number of all its requests."""
+    calls, began_s = 0, 0.0
 
-        def advance(done: int, total: int) -> None:
-            nonlocal drawn_s
-            if time.monotonic() - drawn_s >= REDRAW_S:
-                drawn_s = time.monotonic()
-                bar.update(task, completed=done, total=total, refresh=True)
+    def advance(tally: Tally, total: int) -> None:
+        nonlocal calls, began_s
+        if (calls := calls + 1) <= 2:  # the first call comes before the warm-ups
+            began_s = time.monotonic()
+        show(*_describe(tally, total, time.monotonic() - began_s, duration_s))
 
+    with _display(label) as show:
         yield advance
+
+
+def _describe(tally: Tally, total: int, elapsed_s: float, duration_s: float | None) -> tuple[float, str]:
+    """The share that is done, and the words for it."""
+    done = tally.completed + tally.failed
+    share = min(1, max(done / total, elapsed_s / (duration_s or math.inf)))
+    parts = [f"{done:,}/{total:,}", f"{tally.failed:,} failed"]
+    if tally.completed:
+        parts.append(f"mean {figure(1000 * tally.latency_s / tally.completed)} ms")
+    if share and elapsed_s >= REDRAW_S:
+        parts.append(f"{timedelta(seconds=round(elapsed_s / share - elapsed_s))} left")
+    return share, ", ".join(parts)
+
+
+@contextmanager
+def _display(label: str) -> Iterator[Callable[[float, str], None]]:
+    """A bar on a terminal, and elsewhere a line now and then."""
+    console = Console(stderr=True)
+    is_bar = console.is_interactive
+    columns = BarColumn(12), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
+    task, shown_s = bar.add_task(label, total=1), -math.inf if is_bar else time.monotonic()
+
+    def show(share: float, words: str) -> None:
+        nonlocal shown_s
+        if time.monotonic() - shown_s < (REDRAW_S if is_bar else LINE_EVERY_S):
+            return
+        shown_s = time.monotonic()
+        if is_bar:
+            bar.update(task, completed=share, description=f"{words}  {label}", refresh=True)
+        else:
+            say(f"  {label}: {words}", stderr=True)
+
+    with bar if is_bar else nullcontext():
+        yield show

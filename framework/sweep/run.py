@@ -18,13 +18,14 @@ from inferlab.contracts.errors import ConfigError
 from inferlab.results import folder as files
 from inferlab.results.folder import Entry, Index, PointResults, SweepResults
 from inferlab.results.publish import Publisher
-from inferlab.results.table import figure
 from inferlab.results.terminal import print_sweep, say
 from inferlab.results.tracking import absolute
+from inferlab.results.wording import figure
 from inferlab.sweep import launchers, sweepers
 from inferlab.sweep.assignment import Assignment, make_assignment
 from inferlab.sweep.bench import Bench
 from inferlab.sweep.capacity import search_capacity
+from inferlab.sweep.foresight import check_question
 from inferlab.sweep.progress import counted
 
 
@@ -92,6 +93,7 @@ class Sweep:
         assignments = [
             self._assignments.setdefault(assignment.digest, assignment) for assignment in assignments
         ]
+        check_question(composer.options, list(self._assignments.values()), composer.catalog)
         for note in composer.take_notes():
             say(f"note: {note}", stderr=True)
         distinct = list({assignment.digest: assignment for assignment in assignments}.values())
@@ -150,6 +152,7 @@ def _first_index(composer: Composer, folder: Path) -> Index:
         points=[],
         baseline=options.baseline,
         columns=[*options.columns, *options.capacity.set_limits],
+        pick=options.pick,
         tracking=replace(
             options.tracking,
             uri=hide(options.tracking.uri and absolute(options.tracking.uri)),
@@ -215,6 +218,9 @@ def _note_what_the_table_lacks(sweep: SweepResults) -> None:
     for name in sweep.index.columns:
         if measured and name not in measured:
             say(f"note: no point has the column {name}.{suggestion(name, measured)}")
+    has_quality = any("quality" in result.config["metric"] for result in sweep.results)
+    if has_quality and not sweep.scored_metrics:
+        say("note: there are no figures of quality, as they need references or a baseline point")
     for key, value in (sweep.index.baseline or {}).items():
         if key in sweep.swept_keys and all(point.swept.get(key) != value for point in sweep.points):
             say(f"note: there is no speed-up, as no point has the baseline's {key}={files.show(value)}")

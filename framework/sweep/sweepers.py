@@ -17,7 +17,7 @@ from inferlab.config.options import SweepOptions
 from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
 from inferlab.results.folder import PointResults, show
-from inferlab.results.table import figure
+from inferlab.results.wording import figure
 from inferlab.sweep.capacity import MeasureBatch
 
 

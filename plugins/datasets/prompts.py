@@ -1,8 +1,9 @@
 """Real prompts, from a file."""
 
 import itertools
+import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -13,6 +14,7 @@ from inferlab.plugins.datasets.files import read_rows
 from inferlab.plugins.datasets.limits import Count
 from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT, RowNotes
 from inferlab.plugins.datasets.questions import FIELDS, HINT, LENGTH_FIELDS, Reading, read_conversation
+from inferlab.plugins.datasets.references import read_references
 from inferlab.plugins.datasets.rows import Row, by_plain_name
 from inferlab.plugins.datasets.templates import template_fields
 
@@ -42,6 +44,8 @@ class PromptsDataset:
     sessions: bool = False  # a request for each turn of a row, and not for one alone
     history: Literal["live", "recorded"] = "live"  # whose answers a session's later turns hold
     system: str | None = None  # for rows that have none
+    reference_column: str | None = None  # the field with a row's right answer, or a list of them
+    shuffle: bool = False  # a seeded sample of the rows, in place of the first ones
 
     def __post_init__(self) -> None:
         if not self.path:
@@ -72,20 +76,29 @@ class PromptsDataset:
     def _requests(self, context: DatasetContext, notes: RowNotes) -> Iterator[Request | Session]:
         reading = Reading(self.column, self.template, self.system, self.sessions)
         rows = enumerate(self._rows())
-        for group in _by_session_id(rows) if self.sessions else ([each] for each in rows):
+        groups: Iterable[list[tuple[int, Row]]] = (
+            _by_session_id(rows) if self.sessions else ([each] for each in rows)
+        )
+        if self.shuffle:
+            random.Random(context.seed).shuffle(groups := list(groups))
+        for group in groups:
             place, first_row = group[0]
             conversations = [each for _, row in group if (each := read_conversation(row, reading, notes))]
+            asked = list(self._turns(conversations, notes))
             turns = [
                 Request(
                     prompt,
-                    self._output_len(exchange, context, notes),
+                    self._output_len(exchange, references, context, notes),
                     id=_id_of(first_row, place),
-                    reference=exchange.reference,
+                    reference=references[0] if references else None,
+                    references=references,
                     row=exchange.row.given,
                     continues=continues,
                     delay_s=_delay_s(exchange) if self.sessions else None,
                 )
-                for exchange, prompt, continues in self._turns(conversations, notes)
+                for (exchange, prompt, continues), references in zip(
+                    asked, self._references(asked), strict=True
+                )
             ]
             if turns and (first := self._fit(turns[0], first_row, context, notes)):
                 if len(turns) > 1 and _excess(turns[-1], first_row, context):
@@ -122,12 +135,25 @@ class PromptsDataset:
             return True
         return self.history == "live" and not conversation.has_tool_results  # those answer its own calls
 
-    def _output_len(self, exchange: Exchange, context: DatasetContext, notes: RowNotes) -> int:
+    def _references(self, turns: list[Turn]) -> Iterator[list[str]]:
+        """Of each turn. A row's column is for the last turn that the row gives."""
+        for turn, following in itertools.zip_longest(turns, turns[1:]):
+            row, recorded = turn.exchange.row, turn.exchange.reference
+            if not self.reference_column:
+                yield [] if recorded is None else [recorded]
+            elif following and following.exchange.row is row:
+                yield []
+            else:
+                yield read_references(row, self.reference_column)
+
+    def _output_len(
+        self, exchange: Exchange, references: list[str], context: DatasetContext, notes: RowNotes
+    ) -> int:
         if isinstance(self.output_len, int):
             return self.output_len
         if self.output_len == "recorded":
-            if exchange.reference:
-                return max(1, len(context.tokenizer.encode(exchange.reference, add_special_tokens=False)))
+            if answer := references[0] if references else exchange.reference:
+                return max(1, len(context.tokenizer.encode(answer, add_special_tokens=False)))
             notes.add(
                 exchange.row,
                 f"no recorded answer, so the row's own length was asked for, or {USUAL_OUTPUT_LEN}",

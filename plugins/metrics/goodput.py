@@ -1,12 +1,13 @@
 """How much work was done in time."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from pydantic import PositiveFloat
 
-from inferlab import ConfigError, Record, Run
+from inferlab import ConfigError, Record, Request, Run
 from inferlab.plugins.metrics.latency import e2el_s, lacks_tpot, tpots_s, ttft_s, wait_s
 
 
@@ -23,6 +24,10 @@ class Goodput:
     def __post_init__(self) -> None:
         if not (self.ttft_ms or self.tpot_ms or self.e2el_ms):
             raise ConfigError("metric=goodput needs a limit: set metric.goodput.ttft_ms, tpot_ms or e2el_ms")
+
+    @classmethod
+    def expected_names(cls, requests: Sequence[Request]) -> Sequence[str]:
+        return cls.headline
 
     def measure(self, run: Run) -> dict[str, float]:
         if self.tpot_ms and any(map(lacks_tpot, run.completed)):

@@ -1,13 +1,13 @@
 """How long requests took."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field
 
-from inferlab import Record, Run
+from inferlab import Record, Request, Run
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,11 @@ class Latency:
     headline: ClassVar[tuple[str, ...]] = ("mean_e2el_ms", "mean_ttft_ms", "mean_tpot_ms")
 
     percentiles: list[Annotated[float, Field(ge=0, le=100)]] = field(default_factory=lambda: [90, 99])
+
+    def expected_names(self, requests: Sequence[Request]) -> list[str]:
+        of_tokens = ("ttft", "ttfo", "tpot", "itl") if not requests or requests[0].options.streamed else ()
+        figures = ["mean", "median", "std", *(f"p{percent:g}" for percent in self.percentiles)]
+        return [f"{figure}_{name}_ms" for name in ("e2el", *of_tokens, "wait") for figure in figures]
 
     def measure(self, run: Run) -> dict[str, float]:
         records = run.completed

@@ -4,7 +4,7 @@ import multiprocessing
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from statistics import fmean
@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import psutil
 
-from inferlab import Handle, Run
+from inferlab import Handle, Request, Run
 from inferlab.plugins.metrics.counters import growth
 from inferlab.plugins.metrics.gpu import Gpus, engine_gpus
 
@@ -46,6 +46,13 @@ class Resources:
             sampler = _Sampler({"engine": engine, "client": client if handle.url else []}, gpus)
             with sampler.running():
                 yield sampler, counters
+
+    def expected_names(self, requests: Sequence[Request]) -> list[str]:
+        of_gpus = ("busy_share", "sm_share", "memory_mb", "energy_j", "power_w", "joules_per_token")
+        of_processes = [
+            f"{who}_{what}" for who in ("engine", "client") for what in ("cpu_cores", "memory_mb")
+        ]
+        return [*of_processes, *(f"gpu_{what}" for what in of_gpus)]
 
     def measure(self, run: Run) -> dict[str, float]:
         sampler, counters = run.watched

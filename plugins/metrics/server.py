@@ -1,10 +1,11 @@
 """What the server says of itself."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
 
-from inferlab import Handle, Run
+from inferlab import Handle, Request, Run
 from inferlab.plugins.metrics.counters import growth
 
 # Each figure, and the names of its counter: inferlab's, which follow vLLM's, then other servers'.
@@ -29,6 +30,9 @@ class Server:
 
     def watch(self, handle: Handle) -> AbstractContextManager[dict[str, float]]:
         return growth(handle)
+
+    def expected_names(self, requests: Sequence[Request]) -> list[str]:
+        return [*FIGURES, "server_cache_hit_share"]
 
     def measure(self, run: Run) -> dict[str, float]:
         grown = run.watched

@@ -1,11 +1,12 @@
 """How sessions fared, and whether the prefix cache did what it could have."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import ClassVar
 
-from inferlab import Record, Run
+from inferlab import Record, Request, Run
 from inferlab.plugins.metrics.latency import ttft_s
 
 
@@ -18,6 +19,9 @@ class Sessions:
         *("cache_hit_share", "ideal_cache_hit_share"),
     )
     better: ClassVar[dict[str, str]] = {"sessions_completed": "higher", "turns_not_sent": "lower"}
+
+    def expected_names(self, requests: Sequence[Request]) -> list[str]:
+        return [*self.headline, *self.better, "mean_session_s"]
 
     def measure(self, run: Run) -> dict[str, float]:
         sessions: dict[int, list[Record]] = defaultdict(list)

@@ -1,9 +1,10 @@
 """How much work was done."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from inferlab import Run
+from inferlab import Request, Run
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,11 @@ class Throughput:
     """Requests and tokens, in all and per second."""
 
     headline: ClassVar[tuple[str, ...]] = ("output_throughput", "item_throughput", "request_throughput")
+
+    def expected_names(self, requests: Sequence[Request]) -> list[str]:
+        counts = ["completed", "failed", "error_share", "retries", "duration", "reasoning_tokens"]
+        totals = ["total_input_tokens", "total_output_tokens", "total_items"]
+        return [*counts, *totals, *self.headline, "total_token_throughput"]
 
     def measure(self, run: Run) -> dict[str, float]:
         completed, duration_s = run.completed, run.duration_s

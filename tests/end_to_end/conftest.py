@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from inferlab.results.charts.sections import Charts
 from support.scripted_server import ScriptedServer
 
 
@@ -14,7 +15,7 @@ def empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_charts(monkeypatch):
     """They take a second a sweep. The summaries' own tests draw them, as do runs in another process."""
-    monkeypatch.setattr("inferlab.results.report.draw_sections", lambda sweep: [])
+    monkeypatch.setattr("inferlab.results.report.draw_charts", lambda sweep, picked: Charts(None, []))
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def test_it_says_what_else_differs(tmp_path, capsys):
     main(["compare", a, b])
     out = capsys.readouterr().out
     assert "environment.hardware.cpu: X -> Y" in out
-    assert "Outputs: differ in 1 of the 1" in out
+    assert "Outputs: differ in 2 of the 2" in out
     assert "warning: B is invalid: client_lag" in out
     assert "only A has width=8" in out
     main(["compare", f"{a}/p0", f"{a}/p1"])
@@ -83,6 +84,7 @@ def test_one_repeat_gives_a_ratio_but_no_judgement_and_no_gate(tmp_path, capsys)
     assert "2.00x" in out
     assert "run-to-run noise" in out
     assert "worse" not in out
+    assert "confidence" not in out
     assert main(["compare", f"{a}/p0/1", f"{b}/p0/1", "--fail-if-worse", "5"]) == 2
 
 
@@ -96,11 +98,30 @@ def test_one_repeat_gives_a_ratio_but_no_judgement_and_no_gate(tmp_path, capsys)
         (120, "--fail-if-worse 17 --metric output_throughput", 0),
         (120, "--fail-if-worse 10 --metric mean_e2e_ms", 2),
         (120, "--fail-if-worse nan", 2),
+        (120, "--fail-if-worse mean_e2el_ms=10", 1),
+        (120, "--fail-if-worse 25 --fail-if-worse output_throughput=10", 1),
+        (120, "--fail-if-worse 1 --fail-if-worse mean_e2el_ms=25 --fail-if-worse output_throughput=25", 0),
+        (120, "--fail-if-worse mean_e2e_ms=10", 2),
     ],
 )
 def test_the_gate_fails_only_if_a_whole_interval_is_past_the_limit(tmp_path, latency, options, status):
     a, b = sweep(tmp_path / "a", {4: 100}), sweep(tmp_path / "b", {4: latency})
     assert main(["compare", a, b, *options.split()]) == status
+
+
+def test_a_figure_has_one_interval_in_the_table_and_in_the_gate(tmp_path, capsys):
+    a, b = sweep(tmp_path / "a", {4: 100}), sweep(tmp_path / "b", {4: 120})
+    assert main(["compare", a, "--fail-if-worse", "mean_e2el_ms=5", b]) == 1
+    in_table, in_gate = re.findall(r"mean_e2el_ms .*(1\.20x \(.*?\))", capsys.readouterr().out)
+    assert in_table == in_gate
+
+
+def test_one_sweep_is_compared_with_its_own_baseline(tmp_path, capsys):
+    a = sweep(tmp_path / "a", {4: 100, 8: 150, 2: 50}, baseline={"width": 4})
+    assert main(["compare", a]) == 0
+    assert [row.split()[-1] for row in rows(capsys, "mean_e2el_ms")] == ["worse", "better"]
+    assert main(["compare", sweep(tmp_path / "b", {4: 100, 8: 150})]) == 2
+    assert "has no baseline" in capsys.readouterr().err
 
 
 def test_the_gate_allows_for_the_number_of_comparisons(tmp_path):

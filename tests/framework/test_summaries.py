@@ -75,20 +75,25 @@ def test_the_report_shows_points_that_have_no_result(tmp_path, unmeasured):
     assert ("svg" in page.tags, "2 not run" in page.text) == (unmeasured == "p0", unmeasured == "p*")
 
 
-def test_the_report_is_one_file_with_the_table_first_and_few_charts_however_many_points(tmp_path):
+def test_the_report_is_one_file_with_few_charts_however_many_points(tmp_path):
     metrics = {"mean_e2el_ms": [5.0, 6.0], "output_throughput": [7.0, 8.0]}
     write_sweep(tmp_path, [({"width": n % 20, "seed": n // 20}, metrics) for n in range(200)])
     assert main(["report", str(tmp_path)]) == 0
     page = Page(tmp_path / "report.html")
     assert page.tags.count("tr") == 201
-    assert page.tags.index("table") < page.tags.index("svg")
-    assert page.tags.count("svg") == 2 + 2 + 1 + 10  # metrics, distributions, the trade-off, timelines
+    assert page.tags.index("svg") < page.tags.index("table")
+    assert page.tags.count("svg") == 1 + 2 + 2 + 2 + 10  # trade-off, metrics, time, distributions, timelines
+    assert len(list(tmp_path.glob("charts/*.svg"))) == page.tags.count("svg")
     assert all(link.startswith("#") for link in page.links)
 
 
 def test_the_report_draws_latency_by_turn_where_there_are_turns(tmp_path):
     write_sweep(tmp_path, [({}, {"mean_e2el_ms": [1.0]})])
     path = tmp_path / "p0/0/requests.jsonl"
-    path.write_text("\n".join(json.dumps(json.loads(path.read_text()) | {"turn": turn}) for turn in range(3)))
+    path.write_text(
+        "\n".join(
+            json.dumps(json.loads(path.read_text().splitlines()[0]) | {"turn": turn}) for turn in range(3)
+        )
+    )
     assert main(["report", str(tmp_path)]) == 0
     assert "Time to first token, by turn" in Page(tmp_path / "report.html").text

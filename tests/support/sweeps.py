@@ -100,7 +100,10 @@ def write_sweep(folder, points, *, output="a", reasons=(), cpu="X", **index):
             (place / "result.json").write_text(json.dumps(result))
             times = {"scheduled_s": 0, "sent_s": 0, "first_token_s": 0.1, "finished_s": 0.2}
             (place / "requests.jsonl").write_text(
-                json.dumps({"index": 0, "outputs": [output], "error": None} | times)
+                "".join(
+                    f"{json.dumps({'index': n, 'outputs': [output], 'error': None} | times)}\n"
+                    for n in (0, 1)
+                )
             )
     repeats = len(next(iter(points[0][1].values())))
     head = {

@@ -1,0 +1,106 @@
+"""What all charts share: their look, their names for points, and their way to SVG."""
+
+import io
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+from inferlab.results.folder import PointResults, show
+from inferlab.results.table import short_names
+
+MAX_POINTS = 10  # in a chart that draws each point apart: as many as there are colours
+MARK = "drawn-by-inferlab"  # the id in a chart's SVG that tells it from a user's file
+INK, GREY = "#0f172a", "#475569"
+COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626"]
+COLOURS += ["#0891b2", "#a16207", "#db2777", "#65a30d", "#475569"]
+STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # labels are users' text
+    "font.family": "sans-serif",
+    "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
+    "font.size": 10,
+    "axes.prop_cycle": f"cycler(color={COLOURS})",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#94a3b8",
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "grid.color": "#e8edf3",
+    "xtick.color": "#475569",
+    "ytick.color": "#475569",
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "svg.hashsalt": "inferlab",  # the same results give the same file
+}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: str
+
+
+class Layout:
+    """Which swept key runs along the x axis, if a numeric one can, and the series that the others make."""
+
+    def __init__(self, points: list[PointResults], keys: list[str]) -> None:
+        self.points = points
+        self._names = short_names(keys)
+        numeric = [key for key in keys if all(type(p.swept.get(key)) in (int, float) for p in points)]
+        counts = {key: len({point.swept[key] for point in points}) for key in numeric}
+        self.x = max((key for key in numeric if counts[key] > 1), key=counts.__getitem__, default=None)
+        self.series: dict[str, list[PointResults]] = defaultdict(list)
+        for point in sorted(points, key=lambda p: p.swept[self.x] if self.x else 0):
+            self.series[self.name(point, without=self.x)].append(point)
+
+    def name(self, point: PointResults, without: str | None = None) -> str:
+        parts = (
+            show(value) if key == "case" else f"{self._names[key].replace('_', ' ')} {show(value)}"
+            for key, value in point.swept.items()
+            if key != without
+        )
+        name = ", ".join(part if len(part) <= 40 else f"{part[:15]}…{part[-24:]}" for part in parts)
+        return name.lstrip("_")  # matplotlib keeps such a label out of the legend
+
+
+def new_axes(height: float = 3.2, width: float = 5.2) -> Axes:
+    return Figure((width, height), layout="constrained").subplots()
+
+
+def finish(axes: Axes, title: str, *, numeric_y: bool = True, least_in_legend: int = 2) -> Chart:
+    """With its title in it, so that it also stands alone as a file."""
+    for axis in (axes.xaxis, axes.yaxis) if numeric_y else (axes.xaxis,):
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.7g}"))
+    drawing = axes.get_figure(root=True)
+    assert drawing is not None
+    drawing.set_gid(MARK)
+    letters = int(11 * drawing.get_figwidth())
+    drawing.suptitle(textwrap.fill(title, letters), x=0.01, ha="left", fontsize=11, weight="bold", color=INK)
+    axes.set_ylabel(textwrap.fill(axes.get_ylabel(), 30))
+    if least_in_legend <= len(labels := axes.get_legend_handles_labels()[1]) <= MAX_POINTS + 4:
+        lengths = sorted((6 + len(label) for label in labels), reverse=True)
+        columns = max(n for n in range(1, 5) if n == 1 or sum(lengths[:n]) <= 1.3 * letters)
+        drawing.set_figheight(drawing.get_figheight() + 0.2 * -(-len(labels) // columns))
+        drawing.legend(loc="outside lower left", ncols=columns)
+    text = io.StringIO()
+    drawing.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return Chart(title, "<svg" + text.getvalue().partition("<svg")[2])
+
+
+def cross_invalid(axes: Axes, points: list[PointResults], xs: Sequence[float], ys: Sequence[float]) -> None:
+    if marks := [(x, y) for point, x, y in zip(points, xs, ys, strict=True) if point.status != "valid"]:
+        axes.plot(*np.transpose(marks), "x", ms=9, color=INK, zorder=5)
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """At most so many of the items, evenly spaced, with the first and the last."""
+    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(most, len(items)))]

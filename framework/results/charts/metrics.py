@@ -1,0 +1,79 @@
+"""A chart of one metric against the swept keys."""
+
+import textwrap
+
+import numpy as np
+from matplotlib.ticker import NullLocator
+
+from inferlab.results.charts.drawing import (
+    COLOURS,
+    INK,
+    MAX_POINTS,
+    Chart,
+    Layout,
+    cross_invalid,
+    finish,
+    new_axes,
+    spread,
+)
+from inferlab.results.folder import PointResults, show
+from inferlab.results.wording import figure, heading, title, words
+
+MAX_BARS = 40
+
+
+def against_keys(layout: Layout, metric: str) -> Chart | None:
+    measured = [point for point in layout.points if point.values(metric)]
+    if len(measured) < 2:
+        return None
+    return _lines(layout, layout.x, metric) if layout.x else _bars(layout, measured, metric)
+
+
+def _lines(layout: Layout, key: str, metric: str) -> Chart:
+    axes = new_axes()
+    for name, points in layout.series.items():
+        points = [point for point in points if point.values(metric)]
+        xs, ys = [p.swept[key] for p in points], _means(points, metric)
+        label = name if len(layout.series) <= MAX_POINTS else None
+        axes.errorbar(xs, ys, _margins(points, metric), marker="o", ms=4, elinewidth=1, lw=1.5, label=label)
+        cross_invalid(axes, points, xs, ys)
+    values = sorted({point.swept[key] for point in layout.points})
+    if values[0] > 0 and values[-1] >= 30 * values[0] and np.median(values) < values[-1] / 4:
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_locator(NullLocator())
+        if len(values) <= 8:
+            axes.set_xticks(values)
+    elif len(values) <= 8 and min(np.diff(values), default=np.inf) > np.ptp(values) / 24:
+        axes.set_xticks(values)
+    axes.set(xlabel=title(key), ylabel=title(metric))
+    axes.update_datalim([(values[0], 0)])
+    axes.autoscale_view()
+    axes.set_ylim(bottom=min(0, *_means(layout.points, metric)))
+    return finish(axes, heading(f"{words(metric)} by {words(key)}"))
+
+
+def _bars(layout: Layout, measured: list[PointResults], metric: str) -> Chart:
+    points = spread(measured, MAX_BARS)
+    axes = new_axes(height=1.3 + 0.28 * len(points))
+    places, means = range(len(points)), _means(points, metric)
+    kinds = [show(list(point.swept.values())[-1:]) for point in points]  # the last swept key sets the colour
+    colours = [COLOURS[list(dict.fromkeys(kinds)).index(kind) % len(COLOURS)] for kind in kinds]
+    bars = axes.barh(places, means, 0.65, color=colours, xerr=_margins(points, metric), ecolor=INK)
+    axes.bar_label(bars, [figure(mean) for mean in means], padding=6, fontsize=9)
+    cross_invalid(axes, points, means, places)
+    axes.set_yticks(places, [textwrap.fill(layout.name(point), 36) for point in points], fontsize=9)
+    axes.invert_yaxis()
+    axes.margins(x=0.2)
+    axes.set(xlim=(min(0, *means), None), xlabel=title(metric))
+    axes.grid(False, axis="y")
+    some = f" ({len(points)} of {len(measured)} points)" if len(points) < len(measured) else ""
+    return finish(axes, heading(words(metric) + some), numeric_y=False)
+
+
+def _means(points: list[PointResults], metric: str) -> list[float]:
+    return [point.mean(metric) or 0 for point in points]
+
+
+def _margins(points: list[PointResults], metric: str) -> list[float] | None:
+    margins = [point.margin(metric) or 0 for point in points]
+    return margins if any(margins) else None

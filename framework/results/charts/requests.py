@@ -1,0 +1,129 @@
+"""Charts of single requests: their latencies, and how the load went over time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from inferlab.results.charts.drawing import COLOURS, Chart, finish, new_axes, spread
+from inferlab.results.folder import PointResults
+
+MAX_MARKS = 150  # requests drawn for one point
+MAX_SPANS, REQUESTS_IN_SPAN = 30, 8
+LATENCIES = {"Latency": "finished_s", "Time to first token": "first_token_s"}
+TIMES = ("scheduled_s", "sent_s", "first_token_s", "finished_s")
+FIELDS = np.dtype([*((name, float) for name in TIMES), ("failed", bool), ("turn", int), ("repeat", int)])
+
+
+@dataclass(frozen=True)
+class Requests:
+    """One point's."""
+
+    name: str
+    colour: str
+    rows: np.ndarray  # of FIELDS. A first token that was not seen is NaN
+
+    @classmethod
+    def of(cls, point: PointResults, name: str, colour: str) -> "Requests":
+        rows = [
+            (*(row[key] for key in TIMES), row["error"] is not None, row.get("turn", 0), place)
+            for place, repeat in enumerate(point.results)
+            for row in point.requests(repeat)
+        ]
+        return cls(name, colour, np.array(rows, FIELDS))
+
+    @property
+    def first_repeat(self) -> np.ndarray:
+        rows: np.ndarray = self.rows[self.rows["repeat"] == 0]
+        return rows
+
+
+def over_time(points: list[Requests]) -> Iterator[Chart]:
+    latency, throughput = new_axes(), new_axes()
+    for point in points:
+        rows, latencies_ms = _latencies_ms(point.first_repeat, "finished_s")
+        if len(rows) < 2 or not (end_s := rows["finished_s"].max()) > 0:
+            continue
+        edges_s = np.linspace(0, end_s, 1 + np.clip(len(rows) // REQUESTS_IN_SPAN, 2, MAX_SPANS))
+        # A request counts towards each span by its share of time in it, or a batch's end would be a spike.
+        lengths_s = np.maximum(latencies_ms / 1000, 1e-9)
+        done = [np.clip((edge_s - rows["sent_s"]) / lengths_s, 0, 1).sum() for edge_s in edges_s]
+        throughput.stairs(
+            np.diff(done) / np.diff(edges_s),
+            edges_s,
+            baseline=None,
+            lw=1.5,
+            color=point.colour,
+            label=point.name,
+        )
+        groups = np.array_split(np.argsort(rows["sent_s"]), np.clip(len(rows) // 4, 2, MAX_SPANS))
+        xs, ys = ([np.median(values[group]) for group in groups] for values in (rows["sent_s"], latencies_ms))
+        latency.plot(xs, ys, marker="o", ms=2.5, lw=1.2, color=point.colour, label=point.name)
+    if latency.lines:
+        latency.set(xlabel="Sent, from the start (s)", ylabel="Median latency (ms)")
+        throughput.set(xlabel="Time from the start (s)", ylabel="Throughput (requests/s)")
+        for axes, title in ((latency, "Latency over time"), (throughput, "Throughput over time")):
+            axes.set_ylim(0, 1.08 * axes.dataLim.y1 or 1)
+            yield finish(axes, title)
+
+
+def distributions(points: list[Requests]) -> Iterator[Chart]:
+    for title, end in LATENCIES.items():
+        axes = new_axes()
+        for point in points:
+            if len(ordered := np.sort(_latencies_ms(point.rows, end)[1])) > 1:
+                kept = spread(range(len(ordered)), MAX_MARKS)
+                shares = [0, *(100 * (place + 1) / len(ordered) for place in kept)]
+                axes.step(
+                    [ordered[0], *ordered[kept]], shares, where="post", color=point.colour, label=point.name
+                )
+        if axes.lines:
+            axes.set(xlabel=f"{title} (ms)", ylabel="Requests within it (%)", xlim=(0, None), ylim=(0, 102))
+            yield finish(axes, f"{title}, distribution")
+
+
+def by_turn(points: list[Requests]) -> Iterator[Chart]:
+    for title, end in reversed(LATENCIES.items()):
+        axes = new_axes()
+        for point in points:
+            rows, latencies_ms = _latencies_ms(point.rows, end)
+            if rows["turn"].any():
+                turns = spread(np.unique(rows["turn"]).tolist(), MAX_MARKS)
+                means_ms = [latencies_ms[rows["turn"] == turn].mean() for turn in turns]
+                axes.plot(turns, means_ms, marker="o", ms=4, lw=1.5, color=point.colour, label=point.name)
+        if axes.lines:
+            axes.set(xlabel="Turn, from 0", ylabel=f"Mean {title.lower()} (ms)", ylim=(0, None))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            yield finish(axes, f"{title}, by turn")
+
+
+def timeline(point: Requests) -> Chart | None:
+    if len(rows := point.first_repeat) < 2:
+        return None
+    axes = new_axes(height=2.4)
+    places = np.array(spread(range(len(rows)), MAX_MARKS))
+    scheduled, sent, first_token, finished, failed = (rows[name][places] for name in (*TIMES, "failed"))
+    first_token = np.where(np.isnan(first_token), sent, first_token)
+    for start, end, chosen, colour in (
+        (scheduled, sent, sent > scheduled, "#cbd5e1"),
+        (sent, first_token, ~failed, COLOURS[1]),
+        (first_token, finished, ~failed, COLOURS[0]),
+        (sent, finished, failed, COLOURS[4]),
+    ):
+        # One path with gaps is a tenth the size of a path for each request.
+        gaps = np.full(chosen.sum(), np.nan)
+        xs, ys = np.c_[start[chosen], end[chosen], gaps], np.c_[places[chosen], places[chosen], gaps]
+        width = min(6, max(0.7, 70 / len(places)))
+        axes.plot(xs.ravel(), ys.ravel(), color=colour, lw=width, solid_capstyle="butt")
+    axes.set(xlabel="Time from the start (s)", ylabel="Request")
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.margins(y=0.08)
+    axes.invert_yaxis()
+    return finish(axes, f"Requests with {point.name}" if point.name else "Requests")
+
+
+def _latencies_ms(rows: np.ndarray, end: str) -> tuple[np.ndarray, np.ndarray]:
+    """The successful requests that have that time, and how long each took to it."""
+    rows = rows[~rows["failed"] & ~np.isnan(rows[end])]
+    return rows, 1000 * (rows[end] - rows["sent_s"])

@@ -1,0 +1,82 @@
+"""Which charts a sweep gets, and their files."""
+
+import re
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+
+from inferlab.results.charts.drawing import COLOURS, MARK, MAX_POINTS, STYLE, Chart, Layout, spread
+from inferlab.results.charts.metrics import against_keys
+from inferlab.results.charts.requests import MAX_MARKS, Requests, by_turn, distributions, over_time, timeline
+from inferlab.results.charts.trade_off import trade_off
+from inferlab.results.folder import PointResults, SweepResults
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    caption: str
+    charts: list[Chart]
+
+
+@dataclass(frozen=True)
+class Charts:
+    trade_off: Chart | None
+    sections: list[Section]
+
+    def save(self, folder: Path) -> None:
+        """In place of those that an earlier report left there."""
+        for file in folder.glob("*.svg"):
+            if MARK.encode() in file.read_bytes():
+                file.unlink()
+        named = {"trade-off": self.trade_off} if self.trade_off else {}
+        for chart in (chart for section in self.sections for chart in section.charts):
+            name = "-".join(re.findall(r"[a-z0-9]+", chart.title.lower()))[:80]
+            named[f"{name}-{len(named)}" if name in named else name] = chart
+        for name, chart in named.items():
+            folder.mkdir(exist_ok=True)
+            (folder / f"{name}.svg").write_text(chart.svg, encoding="utf-8")
+
+
+def draw_charts(sweep: SweepResults, picked: PointResults | None) -> Charts:
+    points = [point for point in sweep.points if point.results]
+    layout = Layout(points, sweep.swept_keys)
+    shown = spread(points, MAX_POINTS)
+    if picked and not any(point is picked for point in shown):
+        shown[-2] = picked
+    requests = [Requests.of(p, layout.name(p), colour) for p, colour in zip(shown, COLOURS, strict=False)]
+    some = f" {len(shown)} of the {len(points)} points are shown." if len(shown) < len(points) else ""
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
+        sections = [
+            _section(
+                "Each figure against what was swept",
+                "Whiskers are 95% intervals, where there are any. A cross marks a point that is not valid.",
+                (against_keys(layout, metric) for metric in sweep.main_metrics),
+            ),
+            _section(
+                "Over time",
+                f"The first repeat. Level lines show a steady state.{some}",
+                over_time(requests),
+            ),
+            _section(
+                "Latency distributions",
+                f"The share of successful requests that took at most so long, over all repeats.{some}",
+                distributions(requests),
+            ),
+            _section("Latency by turn", f"The mean over all sessions and repeats.{some}", by_turn(requests)),
+            _section(
+                "Each request",
+                f"A line for each request of the first repeat, or for {MAX_MARKS} spread over it: grey while "
+                f"it waited to be sent, orange until its first token, then blue; red if it failed.{some}",
+                map(timeline, requests),
+            ),
+        ]
+        return Charts(trade_off(sweep, layout, picked), [section for section in sections if section.charts])
+
+
+def _section(title: str, caption: str, charts: Iterable[Chart | None]) -> Section:
+    return Section(title, caption, list(filter(None, charts)))

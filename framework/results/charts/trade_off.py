@@ -1,0 +1,160 @@
+"""The one chart that shows what each point buys for what it costs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.transforms import Bbox
+
+from inferlab.results.charts.drawing import COLOURS, GREY, Chart, Layout, cross_invalid, finish, new_axes
+from inferlab.results.folder import PointResults, SweepResults, show
+from inferlab.results.pairs import direction
+from inferlab.results.pick import limit_text
+from inferlab.results.wording import TOKENS_PER_USER, heading, title, words
+
+MAX_NAMED = 12  # points with a label and whiskers
+FRONT, OTHER, PICK, LIMIT = COLOURS[0], "#94a3b8", COLOURS[1], COLOURS[4]
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A metric along an axis."""
+
+    metric: str
+    sign: int  # 1 if more is better, -1 if less is, 0 if that is not known
+    per_second: bool = False  # shown as a rate, where the metric is the milliseconds that one token takes
+
+    @property
+    def name(self) -> str:
+        return TOKENS_PER_USER if self.per_second else self.metric
+
+    def place(self, value: float) -> float:
+        return 1000 / value if self.per_second else value
+
+    def of(self, point: PointResults) -> float | None:
+        mean = point.mean(self.metric)
+        return None if mean is None or (self.per_second and mean <= 0) else self.place(mean)
+
+
+def trade_off(sweep: SweepResults, layout: Layout, picked: PointResults | None) -> Chart | None:
+    for x, y in _candidates(sweep):
+        points = [point for point in layout.points if None not in (x.of(point), y.of(point))]
+        if x.metric != y.metric and len(points) > 1:
+            return _draw(sweep, layout, points, x, y, picked)
+    return None
+
+
+def pareto_front(gains: np.ndarray) -> np.ndarray:
+    """Which of [points, 2], where more is better, no other matches in both and beats in one."""
+    others, own = gains[None], gains[:, None]
+    beats = np.all(others >= own, axis=2) & np.any(others > own, axis=2)
+    return np.asarray(~np.any(beats, axis=1))
+
+
+def _candidates(sweep: SweepResults) -> Iterator[tuple[Dimension, Dimension]]:
+    """Pairs of axes, the most telling first: quality against cost, the pick's own, then speed."""
+    pick = sweep.index.pick
+    signs = {limit.metric: 1 if limit.is_least else -1 for limit in pick.limits}
+    signs |= {pick.objective: -1 if pick.lowest else 1} if pick.objective else {}
+
+    def along(metric: str) -> Dimension:
+        return Dimension(metric, signs.get(metric) or direction(metric, sweep.results))
+
+    scored = sweep.scored_metrics
+    quality = [name for name in (*pick.metrics, *_most_varied(sweep, scored)) if name in scored]
+    others = [name for name in pick.metrics if name not in scored]
+    for cost in (*others, "usd_per_1k_requests", "mean_e2el_ms") if quality else ():
+        yield along(cost), along(quality[0])
+    if len(others) > 1:
+        yield along(others[1]), along(others[0])
+    if not sweep.has_several_answers:
+        yield Dimension("mean_tpot_ms", 1, per_second=True), along("output_throughput")
+    yield along("mean_e2el_ms"), along("request_throughput")
+    yield along("mean_e2el_ms"), along("output_throughput")
+
+
+def _most_varied(sweep: SweepResults, scored: set[str]) -> list[str]:
+    """The table's figures of quality, first the one that the sweep moves most."""
+
+    def variation(metric: str) -> float:
+        means = [mean for point in sweep.points if (mean := point.mean(metric)) is not None]
+        return (max(means) - min(means)) / (max(means) or 1)
+
+    return sorted((name for name in sweep.main_metrics if name in scored), key=variation, reverse=True)
+
+
+def _draw(
+    sweep: SweepResults,
+    layout: Layout,
+    points: list[PointResults],
+    x: Dimension,
+    y: Dimension,
+    picked: PointResults | None,
+) -> Chart:
+    axes = new_axes(height=3.7, width=5.8)
+    places = np.array([(x.of(point), y.of(point)) for point in points], float)  # [points, 2]
+    is_valid = np.array([point.status == "valid" for point in points])
+    is_picked = np.array([point is picked for point in points])
+    on_front = np.zeros(len(points), bool)
+    if x.sign and y.sign:
+        on_front[is_valid] = pareto_front(places[is_valid] * (x.sign, y.sign))
+
+    if len(points) <= MAX_NAMED:
+        xerr, yerr = ([0 if d.per_second else p.margin(d.metric) or 0 for p in points] for d in (x, y))
+        axes.errorbar(places[:, 0], places[:, 1], yerr, xerr, fmt="none", ecolor="#cbd5e1", elinewidth=1.2)
+    if on_front.any():
+        front = np.array(sorted(places[on_front].tolist()))
+        axes.plot(*front.T, "o-", color=FRONT, ms=6, lw=1.5, label="Pareto front")
+    if not on_front.all():
+        axes.plot(
+            *places[~on_front].T, "o", color=OTHER, ms=5, label="other points" if on_front.any() else None
+        )
+    cross_invalid(axes, points, *places.T)
+    if is_picked.any():
+        axes.plot(*places[is_picked].T, "*", color=PICK, ms=17, mec="white", zorder=6, label="the pick")
+    for limit in sweep.index.pick.limits:
+        for dimension, line in ((x, axes.axvline), (y, axes.axhline)):
+            if limit.metric == dimension.metric and (limit.value or not dimension.per_second):
+                line(dimension.place(limit.value), color=LIMIT, ls="--", lw=1, label=limit_text(limit))
+    axes.update_datalim([(0, 0)])
+    axes.margins(0.1)
+    axes.autoscale_view()
+    least_x, least_y = np.minimum(0, places.min(0) - 0.06 * np.abs(places).max(0))  # room for a dot at 0
+    axes.set(xlabel=title(x.name), ylabel=title(y.name), xlim=(least_x, None), ylim=(least_y, None))
+
+    order = sorted(range(len(points)), key=lambda n: (not is_picked[n], not on_front[n]))
+    named = order if len(points) <= MAX_NAMED else [n for n in order if is_picked[n] or on_front[n]]
+    _label(axes, [(_name(layout, points[n]), places[n]) for n in named[:MAX_NAMED]], places)
+    return finish(axes, heading(f"{words(y.name)} against {words(x.name)}"), least_in_legend=1)
+
+
+def _name(layout: Layout, point: PointResults) -> str:
+    """With several keys, their names would cover the chart."""
+    name = layout.name(point)
+    return name if len(name) <= 24 else ", ".join(show(value)[-20:] for value in point.swept.values())
+
+
+def _label(axes: Axes, labels: list[tuple[str, np.ndarray]], places: np.ndarray) -> None:
+    """Each at the first side of its point where it covers nothing. One that has no such side is left out."""
+    taken = [Bbox([dot - 4, dot + 4]) for dot in axes.transData.transform(places)]
+    room = axes.get_window_extent()
+    sides = [(8, -9), (-8, 9), (8, 9), (-8, -9), (0, 14), (0, -14), (8, -21), (-8, 21), (8, 21), (-8, -21)]
+    for name, place in labels:
+        for right, up in sides:
+            text = axes.annotate(
+                name,
+                tuple(place),
+                (right, up),
+                textcoords="offset points",
+                ha="left" if right > 0 else "right" if right else "center",
+                va="center",
+                fontsize=9,
+                color=GREY,
+                in_layout=False,
+            )
+            box = text.get_window_extent()
+            if room.x0 <= box.x0 and box.x1 <= room.x1 + 20 and not box.count_overlaps(taken):
+                taken.append(box)
+                break
+            text.remove()

@@ -1,0 +1,64 @@
+"""What the load cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+from pydantic import Field, FiniteFloat
+
+from inferlab import ConfigError, Request, Run
+
+Price = Annotated[FiniteFloat, Field(ge=0)]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Dollars for requests and for tokens, from the price of the machine or of an API's tokens."""
+
+    headline: ClassVar[tuple[str, ...]] = ("usd_per_million_output_tokens", "usd_per_1k_requests")
+    better: ClassVar[dict[str, str]] = dict.fromkeys(headline, "lower")
+
+    usd_per_hour: Price | None = None
+    usd_per_million_input: Price | None = None
+    usd_per_million_cached: Price | None = None  # None: as other input
+    usd_per_million_output: Price | None = None
+
+    def __post_init__(self) -> None:
+        prices = self.usd_per_million_input, self.usd_per_million_cached, self.usd_per_million_output
+        if self.usd_per_hour is not None and prices != (None, None, None):
+            raise ConfigError("metric.cost: set usd_per_hour or the prices of tokens, not both")
+        if self.usd_per_hour is None and None in (self.usd_per_million_input, self.usd_per_million_output):
+            raise ConfigError(
+                "metric=cost needs a price: set metric.cost.usd_per_hour, or both "
+                "metric.cost.usd_per_million_input and metric.cost.usd_per_million_output"
+            )
+
+    @classmethod
+    def expected_names(cls, requests: Sequence[Request]) -> Sequence[str]:
+        return cls.headline
+
+    def measure(self, run: Run) -> dict[str, float]:
+        usd = self._bill(run) if self.usd_per_hour is None else self.usd_per_hour * run.duration_s / 3600
+        if usd is None:
+            run.note("the tokens of some requests could not be counted, so there is no cost")
+            return {}
+        numbers = {"usd_per_1k_requests": 1000 * usd / len(run.completed)}
+        outputs = [record.output_tokens for record in run.completed]
+        if None not in outputs and (tokens := sum(filter(None, outputs))):
+            numbers["usd_per_million_output_tokens"] = 1e6 * usd / tokens
+        return numbers
+
+    def _bill(self, run: Run) -> float | None:
+        """For the tokens of the requests that succeeded."""
+        input_price, output_price = self.usd_per_million_input or 0, self.usd_per_million_output or 0
+        cached_price = input_price if self.usd_per_million_cached is None else self.usd_per_million_cached
+        if cached_price != input_price and all(record.cached_tokens is None for record in run.completed):
+            run.note("the server does not say how many tokens it reused, so all input was priced in full")
+        total = 0.0
+        for record in run.completed:
+            if record.prompt_tokens is None or (record.output_tokens is None and record.choices):
+                return None
+            cached = record.cached_tokens or 0
+            total += (record.prompt_tokens - cached) * input_price + cached * cached_price
+            total += (record.output_tokens or 0) * output_price
+        return total / 1e6
