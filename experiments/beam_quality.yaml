@@ -28,4 +28,4 @@ columns: [exact_match]
 pick:
   lowest: usd_per_1k_requests
   at_least:
-    recall_at_10: 0.7
+    recall_at_10: 0.55

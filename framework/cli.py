@@ -17,7 +17,7 @@ examples:
   run +experiment=beam_sweep                 a packaged experiment, or ./experiments/NAME.yaml
   run -m request.beam_width=4,20 repeats=3   a grid
   run engine=remote engine.url=http://127.0.0.1:8000 dataset=prompts dataset.path=prompts.txt
-  run +experiment=beam_quality pick.at_least.recall_at_10=0.9
+  run +experiment=beam_quality pick.at_least.recall_at_10=0.4
   run +experiment=beam_sweep output_dir=DIR  resume the sweep in DIR
 
 `inferlab plugins` lists the experiments, plugins and presets, with their options.
@@ -179,8 +179,10 @@ def _report(arguments: argparse.Namespace) -> int:
     from inferlab.results.terminal import print_sweep
 
     sweep = read_sweep(arguments.dir.resolve())
-    print_sweep(sweep)
-    Publisher(None).finish(sweep)
+    try:
+        print_sweep(sweep)
+    finally:  # `inferlab report DIR | head` closes the pipe
+        Publisher(None).finish(sweep)
     return 0
 
 

@@ -68,7 +68,8 @@ def check_keys(config: Mapping[str, Any], known: Mapping[str, Any], catalog: Cat
                 key = next(iter(flatten({name: value}, prefix)))
                 owner = f" of {prefix[:-1]}={node[NAME_KEY]}" if NAME_KEY in node else ""
                 keys = f" The keys{owner}: {', '.join(k for k in defaults if k != NAME_KEY)}."
-                advice = _owners(key, catalog) + suggestion(key, flatten(known))
+                owners = _owners(key, catalog)
+                advice = owners + suggestion(key, flatten(defaults, prefix) if owners else flatten(known))
                 raise ConfigError(f"unknown key {key}.{advice or keys}")
             if isinstance(value, Mapping) and isinstance(defaults[name], Mapping) and defaults[name]:
                 check(value, defaults[name], f"{prefix}{name}.")

@@ -113,9 +113,11 @@ class Sweep:
     def publish(self) -> SweepResults:
         self._save_index()
         sweep = files.read_sweep(self._folder)
-        print_sweep(sweep)
-        _note_what_the_table_lacks(sweep)
-        self._publisher.finish(sweep)
+        try:
+            print_sweep(sweep)
+            _note_what_the_table_lacks(sweep)
+        finally:  # `run | head` closes the pipe
+            self._publisher.finish(sweep)
         return sweep
 
     def _on_stored(self, assignment: Assignment, repeat: int) -> None:

@@ -2,11 +2,14 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from inferlab.plugins.datasets.cells import shown
 from inferlab.plugins.datasets.rows import Row
+
+QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 
 
 def read_references(row: Row, name: str) -> list[str]:
@@ -26,11 +29,12 @@ def read_references(row: Row, name: str) -> list[str]:
 
 
 def _list_in(cell: str) -> list[Any] | None:
-    """A table holds a list as JSON or, from pandas, as Python prints it."""
-    if cell.startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parsed if isinstance(parsed := parse(cell), list) else None
+    """A table holds a list as JSON or, from pandas, as Python prints it, or NumPy with no commas."""
+    with suppress(ValueError, RecursionError):
+        return parsed if isinstance(parsed := json.loads(cell), list) else None
+    if cell.startswith("[") and re.fullmatch(r"\[[\s,]*\]", QUOTED.sub("", cell)):
+        with suppress(ValueError, SyntaxError):
+            return list(map(ast.literal_eval, QUOTED.findall(cell)))
     return None
 
 

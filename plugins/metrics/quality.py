@@ -45,7 +45,9 @@ class Quality:
         return self._names
 
     def measure(self, run: Run) -> dict[str, float]:
-        scores = list(filter(None, map(self.score_request, run.records)))
+        broken = {record.request.session for record in run.records if record.error is not None}
+        lost = [Record(0, 0, request=turn) for turn in run.unsent if turn.session in broken]
+        scores = list(filter(None, map(self.score_request, [*run.records, *lost])))
         return {name: fmean(each[name] for each in scores) for name in self._names if scores}
 
     def score_request(self, record: Record) -> dict[str, float]:

@@ -2,12 +2,13 @@
 
 import pytest
 
+import inferlab
 from inferlab import Request
 from inferlab.cli import run as run_command
 from inferlab.engine import LLM, EngineOptions
 from inferlab.plugins import ChatClient, RandomDataset
 from support.measuring import reasons, run
-from support.models import SMOLLM, write_llama2_tokenizer, write_model
+from support.models import SHARED_DATA, SMOLLM, write_llama2_tokenizer, write_model
 from support.serving import serving
 from support.sweeps import read_results
 
@@ -31,6 +32,21 @@ def test_a_llama_2_tokenizer_gives_the_client_the_servers_count(tmp_path):
         measured = run(server, RandomDataset(4, 40, 2), ChatClient())
     assert reasons(measured) == set()
     assert all(record.prompt_tokens == record.expected_prompt_tokens for record in measured.records)
+
+
+@pytest.mark.skipif(not (SHARED_DATA / "wikidata_questions.jsonl").exists(), reason="needs the questions")
+def test_wider_beams_find_as_many_answers_as_the_same_search_over_transformers():
+    overrides = [
+        *("dataset=prompts", f"dataset.path={SHARED_DATA}/wikidata_questions.jsonl", "dataset.output_len=16"),
+        *("dataset.column=context", "dataset.reference_column=continuation", "+metric=quality"),
+        *(f"request.choices_path={SHARED_DATA}/wikidata_answers.json", "request.beam_width=2,4,10"),
+        *("request.ignore_eos=true", "request.length_penalty=0", "client=direct", "load.concurrency=25"),
+        *("engine.device=cpu", "engine.dtype=float32", "engine.cache_gb=0.5", "tracking.uri=null"),
+    ]
+    table = inferlab.load_results(inferlab.run_experiment(None, overrides))
+    assert (100 * table["exact_match"]).tolist() == pytest.approx([34, 34, 34], abs=1.01)
+    assert (100 * table["recall_at_10"]).tolist() == pytest.approx([48, 56, 71], abs=1.01)
+    assert set(table["reasons"]) <= {"", "client_lag"}
 
 
 @pytest.mark.parametrize("client", ["completions", "direct", "chat"])

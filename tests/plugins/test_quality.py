@@ -82,6 +82,15 @@ def test_a_failed_request_scores_0_and_an_answer_counts_once():
     }
 
 
+def test_turns_that_a_failure_kept_from_being_sent_score_0():
+    first, lost, cut = (
+        Request("", 1, session=n, reference=right) for n, right in ((1, None), (1, "a"), (0, "a"))
+    )
+    records = [record(["a"], ["a"]), Record(0, 1, error="503", request=first)]
+    run = Run(records, RequestOptions(), Handle("m"), print, unsent=[lost, cut])
+    assert Quality().measure(run)["exact_match"] == 0.5
+
+
 def test_a_reference_may_be_a_place_in_the_catalog():
     ranked = Record(0, 1, [Choice(item=4), Choice(item=0)], request=Request("", 1, reference="0"))
     found = measured(Quality(k=[1, 2], match="item"), [ranked])
@@ -96,6 +105,7 @@ def test_a_reference_may_be_a_place_in_the_catalog():
         ("a.jsonl", '{"prompt": "p", "gold": "[1, 2]", "answer": "other"}', ["[1, 2]"]),
         ("a.csv", 'prompt,gold\np,"[""x"", ""y""]"', ["x", "y"]),
         ("a.csv", "prompt;gold\np;['x', 'y']", ["x", "y"]),
+        ("a.csv", "prompt,gold\np,['x' \"y's\"]", ["x", "y's"]),
         ("a.csv", "prompt,gold\np,[citation needed]", ["[citation needed]"]),
     ],
 )

@@ -14,6 +14,7 @@ from inferlab.results.pick import limit_text
 from inferlab.results.wording import TOKENS_PER_USER, heading, title, words
 
 MAX_NAMED = 12  # points with a label and whiskers
+LONGEST_NAME = 24
 FRONT, OTHER, PICK, LIMIT = COLOURS[0], "#94a3b8", COLOURS[1], COLOURS[4]
 
 
@@ -105,7 +106,7 @@ def _draw(
         axes.errorbar(places[:, 0], places[:, 1], yerr, xerr, fmt="none", ecolor="#cbd5e1", elinewidth=1.2)
     if on_front.any():
         front = np.array(sorted(places[on_front].tolist()))
-        axes.plot(*front.T, "o-", color=FRONT, ms=6, lw=1.5, label="Pareto front")
+        axes.plot(*front.T, "o-", color=FRONT, ms=6, lw=1.5, zorder=3, label="Pareto front")
     if not on_front.all():
         axes.plot(
             *places[~on_front].T, "o", color=OTHER, ms=5, label="other points" if on_front.any() else None
@@ -125,19 +126,18 @@ def _draw(
 
     order = sorted(range(len(points)), key=lambda n: (not is_picked[n], not on_front[n]))
     named = order if len(points) <= MAX_NAMED else [n for n in order if is_picked[n] or on_front[n]]
-    _label(axes, [(_name(layout, points[n]), places[n]) for n in named[:MAX_NAMED]], places)
+    names = [layout.name(point) for point in points]
+    if max(map(len, names)) > LONGEST_NAME:  # the keys would cover the chart, so the legend has them
+        names = [", ".join(show(value)[-20:] for value in point.swept.values()) for point in points]
+        axes.plot([], [], " ", label=f"labels: {', '.join(map(words, sweep.swept_keys))}"[:70])
+    _label(axes, [(names[n], places[n]) for n in named[:MAX_NAMED]], places)
     return finish(axes, heading(f"{words(y.name)} against {words(x.name)}"), least_in_legend=1)
 
 
-def _name(layout: Layout, point: PointResults) -> str:
-    """With several keys, their names would cover the chart."""
-    name = layout.name(point)
-    return name if len(name) <= 24 else ", ".join(show(value)[-20:] for value in point.swept.values())
-
-
 def _label(axes: Axes, labels: list[tuple[str, np.ndarray]], places: np.ndarray) -> None:
-    """Each at the first side of its point where it covers nothing. One that has no such side is left out."""
-    taken = [Bbox([dot - 4, dot + 4]) for dot in axes.transData.transform(places)]
+    """Each at the first side of its point where it covers nothing and no other is nearer, if there is one."""
+    dots = axes.transData.transform(places)
+    taken = [Bbox([dot - 4, dot + 4]) for dot in dots]
     room = axes.get_window_extent()
     sides = [(8, -9), (-8, 9), (8, 9), (-8, -9), (0, 14), (0, -14), (8, -21), (-8, 21), (8, 21), (-8, -21)]
     for name, place in labels:
@@ -154,7 +154,13 @@ def _label(axes: Axes, labels: list[tuple[str, np.ndarray]], places: np.ndarray)
                 in_layout=False,
             )
             box = text.get_window_extent()
-            if room.x0 <= box.x0 and box.x1 <= room.x1 + 20 and not box.count_overlaps(taken):
+            fits = room.padded(20, 0).contains(*box.max) and room.contains(*box.min)
+            is_nearest = _distances(box, axes.transData.transform([place]))[0] <= _distances(box, dots).min()
+            if fits and is_nearest and not box.count_overlaps(taken):
                 taken.append(box)
                 break
             text.remove()
+
+
+def _distances(box: Bbox, dots: np.ndarray) -> np.ndarray:
+    return np.asarray(np.linalg.norm(dots - np.clip(dots, box.min, box.max), axis=1))
