@@ -54,9 +54,7 @@ class Result:
     verdict: Verdict
     headline: list[str] = field(default_factory=list)  # the metrics that tables show
     better: dict[str, Direction] = field(default_factory=dict, repr=False)  # where a metric declared it
-    scored: list[str] = field(
-        default_factory=list, repr=False
-    )  # the metrics that each request has a score in
+    scored: list[str] = field(default_factory=list, repr=False)  # the metrics that are means over prompts
     started: str | None = field(default=None, repr=False)
     finished: str | None = field(default=None, repr=False)
 

@@ -12,7 +12,7 @@ from inferlab.config.schema import flatten
 from inferlab.results.charts.sections import draw_charts
 from inferlab.results.folder import CHARTS, SweepResults, show
 from inferlab.results.pick import fastest, pick_point
-from inferlab.results.table import remarks, summarize
+from inferlab.results.table import remarks, short_names, summarize
 from inferlab.results.wording import title
 
 
@@ -26,16 +26,17 @@ def write_report(sweep: SweepResults) -> Path:
     # First, as it finds out which requests cannot be read.
     charts = draw_charts(sweep, pick.point if pick else None)
     charts.save(sweep.folder / CHARTS)
-    found = remarks(sweep)
+    found, table = remarks(sweep), summarize(sweep)
+    key_of = {name: key for key, name in short_names(sweep.swept_keys).items() if name == key.split(".")[-1]}
     page = template.render(
         index=sweep.index,
         pick=pick,
         fastest=None if pick or sweep.index.findings else fastest(sweep),
-        title=title,
+        titles=[title(key_of.get(name, name)) for name in table.header],
         statuses=Counter(point.status for point in sweep.points),
         problems=[remark for remark in found if remark.kind != "note"],
         notes=[remark for remark in found if remark.kind == "note"],
-        table=summarize(sweep),
+        table=table,
         charts=charts,
         settings=_values(configs),
         environment=_values([result.environment for result in results]),

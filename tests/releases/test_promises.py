@@ -80,7 +80,7 @@ def test_its_results_load_compare_and_report_with_every_figure(stored, capsys):
     assert "mean_e2el_ms" in capsys.readouterr().out
     assert main(["report", "results"]) == 0
     assert_holds(pandas.read_csv("results/summary.csv"), stored)
-    assert "<svg" in Path("results/report.html").read_text()
+    assert Path("results/charts/trade-off.svg").read_text() in Path("results/report.html").read_text()
     assert measurements() == before
 
 

@@ -1,6 +1,7 @@
 """What all charts share: their look, their names for points, and their way to SVG."""
 
 import io
+import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
@@ -87,10 +88,12 @@ def finish(axes: Axes, title: str, *, numeric_y: bool = True, least_in_legend: i
     drawing.suptitle(textwrap.fill(title, letters), x=0.01, ha="left", fontsize=11, weight="bold", color=INK)
     axes.set_ylabel(textwrap.fill(axes.get_ylabel(), 30))
     if least_in_legend <= len(labels := axes.get_legend_handles_labels()[1]) <= MAX_POINTS + 4:
-        lengths = sorted((6 + len(label) for label in labels), reverse=True)
-        columns = max(n for n in range(1, 5) if n == 1 or sum(lengths[:n]) <= 1.3 * letters)
-        drawing.set_figheight(drawing.get_figheight() + 0.2 * -(-len(labels) // columns))
-        drawing.legend(loc="outside lower left", ncols=columns)
+        for columns in (3, 2, 1):  # as many as fit
+            legend = drawing.legend(loc="outside lower left", ncols=columns)
+            if columns == 1 or legend.get_window_extent().width < 0.96 * drawing.bbox.width:
+                break
+            legend.remove()
+        drawing.set_figheight(drawing.get_figheight() + 0.2 * math.ceil(len(labels) / columns))
     text = io.StringIO()
     drawing.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return Chart(title, "<svg" + text.getvalue().partition("<svg")[2])

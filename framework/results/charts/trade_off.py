@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
 from inferlab.results.charts.drawing import COLOURS, GREY, Chart, Layout, cross_invalid, finish, new_axes
@@ -114,10 +115,12 @@ def _draw(
     cross_invalid(axes, points, *places.T)
     if is_picked.any():
         axes.plot(*places[is_picked].T, "*", color=PICK, ms=17, mec="white", zorder=6, label="the pick")
+    lines = []
     for limit in sweep.index.pick.limits:
         for dimension, line in ((x, axes.axvline), (y, axes.axhline)):
             if limit.metric == dimension.metric and (limit.value or not dimension.per_second):
-                line(dimension.place(limit.value), color=LIMIT, ls="--", lw=1, label=limit_text(limit))
+                where = dimension.place(limit.value)
+                lines.append(line(where, color=LIMIT, ls="--", lw=1, label=limit_text(limit)))
     axes.update_datalim([(0, 0)])
     axes.margins(0.1)
     axes.autoscale_view()
@@ -130,14 +133,15 @@ def _draw(
     if max(map(len, names)) > LONGEST_NAME:  # the keys would cover the chart, so the legend has them
         names = [", ".join(show(value)[-20:] for value in point.swept.values()) for point in points]
         axes.plot([], [], " ", label=f"labels: {', '.join(map(words, sweep.swept_keys))}"[:70])
-    _label(axes, [(names[n], places[n]) for n in named[:MAX_NAMED]], places)
+    _label(axes, [(names[n], places[n]) for n in named[:MAX_NAMED]], places, lines)
     return finish(axes, heading(f"{words(y.name)} against {words(x.name)}"), least_in_legend=1)
 
 
-def _label(axes: Axes, labels: list[tuple[str, np.ndarray]], places: np.ndarray) -> None:
+def _label(axes: Axes, labels: list[tuple[str, np.ndarray]], places: np.ndarray, lines: list[Line2D]) -> None:
     """Each at the first side of its point where it covers nothing and no other is nearer, if there is one."""
     dots = axes.transData.transform(places)
     taken = [Bbox([dot - 4, dot + 4]) for dot in dots]
+    taken += [line.get_window_extent().padded(2) for line in lines]
     room = axes.get_window_extent()
     sides = [(8, -9), (-8, 9), (8, 9), (-8, -9), (0, 14), (0, -14), (8, -21), (-8, 21), (8, 21), (-8, -21)]
     for name, place in labels:
