@@ -27,3 +27,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )
+
+
+def unsupported(what: str) -> SetupError:
+    return SetupError(f"the built-in engine lacks {what}. Use engine=transformers for this model.")

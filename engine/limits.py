@@ -19,6 +19,7 @@ class Limits:
     attention_width: float  # of all layers together
     weight_bytes: float
     token_bytes: float  # keys and values
+    state_floats: float = 0  # of a sequence's recurrent state
 
 
 def measure_limits(model: str, device: str = "auto", dtype: str = "auto") -> Limits:

@@ -41,10 +41,11 @@ def measure(model: str, device_name: str, dtype_name: str) -> dict[str, float]:
         "bytes_per_s": _read_rate(tuned),
         "layer_weights": shape.layer_weights,
         "head_weights": shape.vocab_size * shape.width,
-        "attention_width": shape.layers * shape.heads * shape.head_dim,
+        "attention_width": shape.attention_layers * shape.heads * shape.head_dim,
         # Weights that were saved in 16 bits need never be read as more.
         "weight_bytes": min(dtype.itemsize, (saved_dtype(config) or dtype).itemsize),
         "token_bytes": shape.token_bytes(dtype.itemsize),
+        "state_floats": shape.state_floats,
     }
 
 

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from inferlab.engine.backends.batch import Batch
+from inferlab.engine.backends.delta_net import DeltaLayer
+from inferlab.engine.backends.recurrence import DeltaWeights, Recurrence
 from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.backends.trie import DeviceTrie
@@ -124,6 +126,20 @@ class PlainBackend:
                     queries[None, rows].transpose(1, 2), shared[:1], shared[1:], seen, enable_gqa=True
                 )[0].transpose(0, 1)
         return out.flatten(1)
+
+    def delta_net(self, projected: Tensor, weights: DeltaWeights, recurrence: Recurrence) -> Tensor:
+        """A recurrent layer between its two projections: [tokens, values].
+
+        projected: a token's inputs to the convolution, its output gates, its betas and its time steps.
+        """
+        assert self.sizes.delta is not None
+        layer = DeltaLayer(self.sizes.delta, weights, self.sizes.norm_eps)
+        out = projected.new_zeros(len(projected), self.sizes.delta.values)
+        for runs in recurrence.runs:
+            layer.runs(projected, runs, out)
+        for search in recurrence.searches:
+            layer.beams(projected, search, out)
+        return out
 
     def argmax(self, rows: Tensor) -> Tensor:
         return rows.argmax(dim=-1)

@@ -1,6 +1,7 @@
 """The built-in core: a step is schedule, run, update."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -11,6 +12,7 @@ from inferlab.engine.core.scheduler import Scheduler
 from inferlab.engine.core.search.beam import BeamSearch
 from inferlab.engine.core.search.sample import Sample
 from inferlab.engine.core.search.unit import Scheduled, Unit
+from inferlab.engine.core.states import States
 from inferlab.engine.errors import RequestError, is_out_of_memory
 from inferlab.engine.host.heap import Heap
 from inferlab.engine.jobs import (
@@ -40,7 +42,8 @@ class BuiltinCore:
     def __init__(self, runner: Runner, max_prefill_tokens: int, *, prefix_caching: bool) -> None:
         self._runner = runner
         self._pool = PagePool(runner.pages, keep_released=prefix_caching)
-        self._scheduler = Scheduler(self._pool, runner.max_rows, max_prefill_tokens)
+        states = runner.state_sizes and States(self._pool, runner.state_sizes)
+        self._scheduler = Scheduler(self._pool, runner.max_rows, max_prefill_tokens, states)
         self._in_flight: Step | None = None
         self._heap = Heap()
         self._steps = self._decode_rows = 0
@@ -84,26 +87,23 @@ class BuiltinCore:
                 f"the search is {width} beams wide, but this engine's max_batch_rows is {max_rows}",
                 job.width_field,
             )
-        # A sample goes on in the prompt's last page, and beams do not. The last pick is never stored.
-        if width:
-            pages = pages_for(prompt_len) + pages_for(job.beam_tokens(job.max_tokens - 1))
-        else:
-            pages = pages_for(prompt_len + max(job.max_tokens - 1, 0))
+        steps = max(job.max_tokens - 1, 0)  # the last pick is never stored
+        pages = self._most_pages(prompt_len, width, steps, job.beam_tokens(steps) if width else steps)
         if pages > self._pool.total or prompt_len + job.max_tokens > self._runner.shape.context_len:
             raise RequestError(
                 f"{prompt_len} prompt tokens and max_tokens {job.max_tokens}"
                 + (f" for each of {width} beams" if width else "")
                 + f" do not fit: the context is {self._runner.shape.context_len} tokens and the cache holds "
-                f"{self._pool.total * PAGE_TOKENS}. Ask for less, or raise the engine's cache_gb.",
+                f"{self._pool.total * PAGE_TOKENS}, where this needs the room of {pages * PAGE_TOKENS}. "
+                "Ask for less, or raise the engine's cache_gb.",
                 "max_tokens",
             )
 
     def room(self, prompt_len: int, width: int | None) -> int:
-        spare = self._pool.total * PAGE_TOKENS - (
-            pages_for(prompt_len) * PAGE_TOKENS if width else prompt_len
-        )
-        in_cache = spare // (width or 1) + 1 if spare >= 0 else -1
-        return min(self._runner.shape.context_len - prompt_len, in_cache)
+        def pages(steps: int) -> int:
+            return self._most_pages(prompt_len, width, steps, steps * (width or 1))
+
+        return bisect_right(range(self._runner.shape.context_len - prompt_len), self._pool.total, key=pages)
 
     def busy(self) -> bool:
         return self._scheduler.busy() or self._in_flight is not None
@@ -124,6 +124,13 @@ class BuiltinCore:
             model_s=self._model_s,
         )
 
+    def _most_pages(self, prompt_len: int, width: int | None, steps: int, picks: int) -> int:
+        """A sample goes on in the prompt's last page, and beams do not."""
+        pages = pages_for(prompt_len) + pages_for(picks) if width else pages_for(prompt_len + picks)
+        if sizes := self._runner.state_sizes:  # its own state, and the snapshot that it may start from
+            pages += 2 * sizes.state_pages + sizes.trail_pages(width or 0, steps)
+        return pages
+
     def _launch(self, scheduled: list[Scheduled], meanwhile: Meanwhile) -> Step | None:
         """A CPU's step can take many seconds, so it starts over without the aborted units if that pays."""
         pages_of = [entry.unit.pages for entry in scheduled]  # an abort takes them from the unit
@@ -134,7 +141,10 @@ class BuiltinCore:
             aborted = [pair for pair in zip(scheduled, pages_of, strict=True) if pair[0].unit.ended]
             if 2 * sum(entry.count for entry, _ in aborted) <= sum(entry.count for entry in scheduled):
                 return
+            if any(entry.transitions and not entry.unit.ended for entry in scheduled):
+                return  # some layers have already moved its state on
             unwritten = [page for entry, pages in aborted for page in pages[entry.position // PAGE_TOKENS :]]
+            unwritten += [page for entry, _ in aborted for step in entry.transitions for page in step.target]
             if not any(map(self._pool.is_held, unwritten)):  # by a unit that counts on this step to fill them
                 self._pool.discard(unwritten)
                 raise _MostlyAborted

@@ -1,6 +1,6 @@
 """Runs a scheduled step on the device: the forward pass, then the picks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeVar
@@ -13,6 +13,7 @@ from inferlab.engine.backends.clock import StepClock
 from inferlab.engine.backends.graphs import Graphs, bucket_of
 from inferlab.engine.backends.transfer import staged, upload
 from inferlab.engine.core.packing import pack
+from inferlab.engine.core.recurrence import RecurrencePlanner
 from inferlab.engine.core.search.beam import BeamSearch
 from inferlab.engine.core.search.catalog_beams import CatalogSelector
 from inferlab.engine.core.search.logprobs import report
@@ -23,6 +24,9 @@ from inferlab.engine.core.search.selection import BeamSelector
 from inferlab.engine.core.search.unit import Scheduled, Unit
 from inferlab.engine.jobs import PAGE_TOKENS, Update, pages_for
 from inferlab.engine.models.decoder import Decoder
+from inferlab.engine.models.layers import Context
+from inferlab.engine.models.shape import Shape
+from inferlab.engine.state.recurrent import StateSizes
 
 U = TypeVar("U", bound=Unit)
 Deliver = Callable[[], list[Update]]  # to be called once the step is done
@@ -54,9 +58,12 @@ class Runner:
         self._backend = backend = decoder.backend
         shape, device = decoder.shape, backend.device
         self._spare_slot = pages * PAGE_TOKENS
-        size = (2, shape.kv_heads, self._spare_slot + PAGE_TOKENS, shape.head_dim)
+        size = (shape.attention_layers, 2, shape.kv_heads, self._spare_slot + PAGE_TOKENS, shape.head_dim)
         # Zeroed, so that all of the memory is taken now and no page is first touched while being timed.
-        self._caches = [torch.zeros(size, dtype=backend.dtype, device=device) for _ in range(shape.layers)]
+        cache = torch.zeros(size, dtype=backend.dtype, device=device)
+        self._caches = list(cache)
+        self.state_sizes = state_sizes(shape, cache.dtype)
+        self._planner = self.state_sizes and RecurrencePlanner(self.state_sizes, cache)
         self._seats = Seats(max_rows, shape.context_len, device)
         self._sampler = Sampler(backend, self._seats)
         self._selector = BeamSelector(decoder, self._seats)
@@ -88,7 +95,11 @@ class Runner:
         clock = StepClock(backend.device)
         with backend.threads():
             self._buffer[: len(packed)].copy_(staged(packed, backend.device), non_blocking=True)
-            hidden = self._graphs.replay(tokens) if self._graphs else self._forward(tokens, between_layers)
+            hidden = (
+                self._graphs.replay(tokens)
+                if self._graphs
+                else self._forward(tokens, scheduled, between_layers)
+            )
             deliveries = [
                 self._score_prompt(entry, hidden[first:], between_blocks)
                 for entry, first in zip(scheduled, firsts, strict=False)
@@ -118,12 +129,17 @@ class Runner:
     def _rows(self, hidden: Tensor, rows: list[int]) -> Tensor:
         return hidden.index_select(0, upload(rows, self._backend.device))
 
-    def _forward(self, tokens: int, between_layers: Interlude = _nothing) -> Tensor:
+    def _forward(
+        self, tokens: int, scheduled: Sequence[Scheduled] = (), between_layers: Interlude = _nothing
+    ) -> Tensor:
         seats = self._seats
         batch = Batch.view(self._buffer, tokens, seats.trails)
         seats.extend_trails(batch.seats, batch.trail_lengths, batch.slots)
         token_ids = seats.resolve(batch.token_ids, batch.seats)
-        return self._decoder.forward(token_ids, batch, self._caches, between_layers)
+        context = Context(
+            batch, self._caches, self._planner.plan(scheduled, batch) if self._planner else None
+        )
+        return self._decoder.forward(token_ids, context, between_layers)
 
     def _load_padding(self, tokens: int) -> None:
         packed = torch.from_numpy(pack([], tokens, self._backend.tile_tokens, self._spare_slot))
@@ -146,6 +162,12 @@ class Runner:
             return []
 
         return deliver
+
+
+def state_sizes(shape: Shape, cache_dtype: torch.dtype) -> StateSizes | None:
+    """A recurrent state is float32, whatever the type of the pages that hold it."""
+    page_floats = PAGE_TOKENS * shape.token_bytes(cache_dtype.itemsize) // torch.float32.itemsize
+    return StateSizes(shape.delta, len(shape.recurrent_layers), page_floats) if shape.delta else None
 
 
 def _picking(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from inferlab.engine.core.search.unit import Scheduled, Unit
+from inferlab.engine.core.states import Reuse, States
 from inferlab.engine.core.waiting import Waiting
 from inferlab.engine.jobs import PAGE_TOKENS
 from inferlab.engine.state.pages import PagePool
@@ -18,8 +19,10 @@ SHARE, LEAST_SHARE_ROWS = 0.25, 64
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_rows: int, max_prefill_tokens: int) -> None:
+    def __init__(self, pool: PagePool, max_rows: int, max_prefill_tokens: int, states: States | None) -> None:
+        """`states` are for a model with recurrent layers."""
         self.pool = pool
+        self._states = states
         self.waiting = Waiting()
         self.running: dict[Unit, None] = {}  # in order of admission
         self.paused: set[object] = set()  # requests that are left out of the steps
@@ -45,6 +48,8 @@ class Scheduler:
             if unit in self.running:
                 budget -= self._advance(unit, budget, scheduled)
         self._admit(budget, scheduled)
+        if self._states:
+            self._states.end_schedule()
         return scheduled
 
     def add(self, unit: Unit, *, first: bool = False) -> None:
@@ -71,11 +76,10 @@ class Scheduler:
 
     def _advance(self, unit: Unit, budget: int, scheduled: list[Scheduled]) -> int:
         """Add the unit's next tokens, and return how much of the budget it took."""
-        if unit.decoding:
-            scheduled.append(unit.decode())
-            count = 0
-        elif count := min(unit.unread, budget):
-            scheduled.append(unit.prefill(count))
+        count = 0 if unit.decoding else min(unit.unread, budget)
+        if unit.decoding or count:
+            entry = unit.prefill(count) if count else unit.decode()
+            scheduled.append(self._states.advance(entry) if self._states else entry)
         self._publish(unit)
         return count
 
@@ -86,7 +90,7 @@ class Scheduler:
             request = requests.popleft()
             unit = self.waiting.first(request)
             # A unit just preempted may have a token in flight, and must not come back before that arrives.
-            if unit in self._just_preempted or (shared := self._pages_to_share(unit)) is None:
+            if unit in self._just_preempted or (reuse := self._way_in(unit)) is None:
                 if self._has_its_share(request):
                     continue
                 if unit in self._just_preempted:
@@ -94,7 +98,7 @@ class Scheduler:
                 passed.append(unit)
                 continue
             turn_is_over = self._leave_queue(unit)
-            self._start(unit, shared)
+            self._start(unit, reuse)
             budget -= self._advance(unit, budget, scheduled)
             for earlier in passed:
                 earlier.overtaken += 1
@@ -117,20 +121,25 @@ class Scheduler:
         # A sample that scores its prompt reads all of it again, which is turn enough.
         return is_new and (sibling is None or sibling.choice % TURN == 0 or unit.scores_prompt)
 
-    def _pages_to_share(self, unit: Unit) -> list[int] | None:
-        """The cached pages that a waiting unit would start from. None if it lacks seats or other pages."""
+    def _way_in(self, unit: Unit) -> Reuse | None:
+        """What in the cache a waiting unit would start from. None if it lacks seats or other pages."""
         if unit.rows > len(self._free_seats):
             return None
         unit.restart()
         # The last token is always computed, for its logits; a prompt to be scored needs all of them.
         reusable = 0 if unit.scores_prompt else (unit.length - 1) // PAGE_TOKENS
-        shared = self.pool.find(map(unit.page_key, range(reusable)))
+        cached = self.pool.find(map(unit.page_key, range(reusable)))
+        reuse = self._states.reuse(unit, cached) if self._states else Reuse(cached)
         # A spare page for each running unit keeps a newcomer from being preempted at once.
-        needed = sum(unit.pages_needed()) - len(shared) + len(self.running)
-        return shared if needed <= self.pool.available(shared) else None
+        needed = sum(unit.pages_needed()) - len(reuse.pages) + len(self.running)
+        needed += self._states.pages_needed(unit) if self._states else 0
+        return reuse if needed <= self.pool.available(reuse.pages + reuse.snapshot) else None
 
-    def _start(self, unit: Unit, shared: list[int]) -> None:
+    def _start(self, unit: Unit, reuse: Reuse) -> None:
+        shared = reuse.pages
         self.pool.share(shared)
+        if self._states:
+            self._states.start(unit, reuse)
         unit.pages, unit.published, unit.computed = shared, len(shared), len(shared) * PAGE_TOKENS
         unit.decoding = False
         unit.seats = [self._free_seats.pop() for _ in range(unit.rows)]
@@ -145,7 +154,7 @@ class Scheduler:
         request = next((one for one in self._next_requests() if not self._has_its_share(one)), None)
         if request is not None:
             unit = self.waiting.first(request)
-            while (surplus := self._surplus_unit()) and self._pages_to_share(unit) is None:
+            while (surplus := self._surplus_unit()) and self._way_in(unit) is None:
                 self._preempt(surplus, to_front=False)
 
     def _make_room(self, unit: Unit) -> None:
@@ -195,6 +204,8 @@ class Scheduler:
 
     def _release(self, unit: Unit) -> None:
         self._publish(unit)
+        if self._states:
+            self._states.release(unit)
         self.pool.release(unit.pages + unit.trail_pages)
         self._free_seats += unit.seats
         unit.pages, unit.trail_pages, unit.seats = [], [], []

@@ -11,13 +11,13 @@ from inferlab.engine.backends.graphs import can_record
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.core.builtin import BuiltinCore
-from inferlab.engine.core.runner import Runner
+from inferlab.engine.core.runner import Runner, state_sizes
 from inferlab.engine.core.trial import Faults, try_out
 from inferlab.engine.errors import SetupError, is_out_of_memory
 from inferlab.engine.host.machine import free_memory_bytes
 from inferlab.engine.jobs import PAGE_TOKENS, Setup, pages_for
 from inferlab.engine.models.decoder import Decoder
-from inferlab.engine.models.families import read_config, saved_dtype, shape_of
+from inferlab.engine.models.families import read_config, saved_dtype, shape_of, weights_of
 from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.models.rope import rotations
 from inferlab.engine.models.shape import Shape
@@ -45,7 +45,7 @@ def _start(files: ModelFiles, options: EngineOptions, device: torch.device, faul
     if options.weights == "random":
         weights = random_weights(device, saved_dtype(config) or dtype)
     else:
-        weights = checkpoint_weights(files.with_weights(), device)
+        weights = weights_of(config, shape, checkpoint_weights(files.with_weights(), device))
     max_prefill_tokens = options.max_prefill_tokens or PREFILL_TOKENS[device.type]
 
     with _if_out_of_memory(
@@ -55,7 +55,8 @@ def _start(files: ModelFiles, options: EngineOptions, device: torch.device, faul
         backend, notes = choose_backend(options.kernels, shape, device, dtype)
         rope = rotations(config, shape)
         trial = partial(try_out, shape, backend, rope)
-        graphs = options.cuda_graphs and backend.queues_ahead and can_record(device)
+        # A graph is chosen by the count of tokens alone, and a recurrent layer's launches depend on more.
+        graphs = options.cuda_graphs and backend.queues_ahead and can_record(device) and not shape.delta
         graphs = graphs and faults.passes("the CUDA graphs", partial(trial, graphs=True))
         untried = backend.queues_ahead and not graphs
         if untried and not faults.passes("the GPU kernels", partial(trial, graphs=False)):
@@ -123,6 +124,12 @@ def _cache_pages(shape: Shape, backend: PlainBackend, options: EngineOptions, ma
         )
     else:
         pages = int(options.cache_gb * GIB) // page_bytes
+    if (states := state_sizes(shape, backend.dtype)) and pages < (least := 2 * states.state_pages + 2):
+        raise SetupError(
+            f"a recurrent state of this model takes {states.state_pages * page_bytes / GIB:.2g} GiB, and a "
+            f"request needs room for two. Set cache_gb to {1.05 * least * page_bytes / GIB:.2g} or more; "
+            f"{backend.device} has {free / GIB:.1f} GiB free."
+        )
     if pages < 2:
         raise SetupError(
             f"no room for a cache, whose pages take {page_bytes / GIB:.2g} GiB each; {backend.device} has "

@@ -72,8 +72,8 @@ class Faults:
 
 
 def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> None:
-    """Raises if the backend is wrong on one layer of the model's shape with random weights."""
-    shape = replace(shape, layers=1, tied_head=True)
+    """Raises if the backend is wrong on one attention layer of the model's shape with random weights."""
+    shape = replace(shape, layers=1, tied_head=True, recurrent_layers=frozenset(), delta=None)
     short, long = (
         [place % shape.vocab_size for place in range(min(length, shape.context_len - STEPS))]
         for length in (SHORT_PROMPT, LONG_PROMPT)

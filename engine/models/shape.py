@@ -18,16 +18,35 @@ class Shape(Sizes):
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    attention_gate: bool = False  # a sigmoid of the layer's input scales what attention gives
+    rotary_share: float = 1.0  # of a head
+    recurrent_layers: frozenset[int] = frozenset()  # those that are Gated DeltaNet, not attention
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers - len(self.recurrent_layers)
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rotary_share)
 
     @property
     def layer_weights(self) -> int:
         """Of all matrices but the embedding and the head."""
-        heads = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.layers * self.width * (heads + 3 * self.feed_forward)
+        attention = ((2 + self.attention_gate) * self.heads + 2 * self.kv_heads) * self.head_dim
+        outputs = self.layers * 3 * self.feed_forward + self.attention_layers * attention
+        if delta := self.delta:
+            outputs += len(self.recurrent_layers) * (delta.channels + 2 * (delta.values + delta.value_heads))
+        return self.width * outputs
+
+    @property
+    def state_floats(self) -> int:
+        """Of one sequence's recurrent state."""
+        return len(self.recurrent_layers) * self.delta.state if self.delta else 0
 
     def token_bytes(self, itemsize: int) -> int:
         """Of one token's keys and values."""
-        return 2 * self.layers * self.kv_heads * self.head_dim * itemsize
+        return 2 * self.attention_layers * self.kv_heads * self.head_dim * itemsize
 
 
 def dense_shape(config: PreTrainedConfig, **differences: Any) -> Shape:

@@ -15,21 +15,23 @@ Weights = Callable[[str, tuple[int, ...]], Tensor]
 
 
 def checkpoint_weights(folder: Path, device: torch.device) -> Weights:
+    """Where there is a vision tower, the text model's tensors have the names that they would have alone."""
     index = folder / "model.safetensors.index.json"
     try:
         shards = json.loads(index.read_bytes())["weight_map"] if index.exists() else {}
-        files: dict[str, Path] = {}
+        files: dict[str, tuple[Path, str]] = {}
         for path in sorted({folder / name for name in shards.values() or ["model.safetensors"]}):
             with safe_open(path, "pt") as file:
-                files |= dict.fromkeys(file.keys(), path)
+                files |= {key.replace(".language_model.", "."): (path, key) for key in file.offset_keys()}
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise SetupError(f"the weights in {folder} cannot be read ({error}). Fetch them again.") from error
 
     def load(name: str, size: tuple[int, ...]) -> Tensor:
         if name not in files:
             raise SetupError(f"the weights in {folder} lack {name}, which config.json calls for")
-        with safe_open(files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        path, key = files[name]
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
         if tensor.shape != size:
             raise SetupError(f"{name} in {folder} has size {tuple(tensor.shape)}; config.json says {size}")
         return tensor.to(device)

@@ -75,7 +75,7 @@ def floor_s(
     `decode_rows` is what ran after the prompts' own passes. If it is not given, each answer ran in each step.
     """
     weights = limits.layer_weights + limits.head_weights
-    operations = tokens_read = 0.0
+    operations = tokens_read = states_read = 0.0
     steps = []
     for record in records:
         prompt, cached = record.prompt_tokens or 0, record.cached_tokens or 0
@@ -86,10 +86,14 @@ def floor_s(
         pairs = (prompt**2 - cached**2) / 2 + rows * (prompt + steps[-1] / 2)
         operations += 2 * limits.layer_weights * (prompt - cached) + 2 * weights * rows
         operations += 4 * limits.attention_width * pairs
+        # Each token's key and query meet the recurrent state. A prompt's tokens also update it.
+        operations += limits.state_floats * (6 * (prompt - cached) + 4 * rows)
         # At best, a request's answers share all but their newest tokens.
+        states_read += later
         tokens_read += later * (prompt + steps[-1] / 2)
     passes = max(*steps, sum(steps) / most_at_once)
     traffic = passes * weights * limits.weight_bytes + tokens_read * limits.token_bytes
+    traffic += states_read * limits.state_floats * 4  # it is always float32
     return max(operations / limits.operations_per_s, traffic / limits.bytes_per_s)
 
 

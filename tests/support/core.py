@@ -76,8 +76,14 @@ class Answers:
         return [answer.token_ids for answer in self[job_id]]
 
 
-def answer(engine, *jobs):
+def held_pages(engine):
+    stats = engine.stats()
+    return stats.total_pages - stats.free_pages - stats.cached_pages
+
+
+def answer(engine, *jobs, so_far=()):
     answers = Answers()
+    answers.add(so_far)
     for job in jobs:
         engine.add(job)
     while engine.busy():

@@ -1,6 +1,7 @@
 """Writes model folders that need no download: random weights and a generated tokenizer.
 
-python -m support.models FOLDER      Qwen3-1.7B's shape, for engine.weights=random
+python -m support.models FOLDER           Qwen3-1.7B's shape, for engine.weights=random
+python -m support.models FOLDER qwen3_5   Qwen3.5-0.8B's
 """
 
 import itertools
@@ -47,6 +48,33 @@ QWEN3_1_7B = {
     "initializer_range": 0.02,
     "dtype": "bfloat16",
 }
+TINY_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,  # so that beams fold their trails every 8 steps
+}
+QWEN3_5_0_8B = {
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "vocab_size": 248_320,
+    "max_position_embeddings": 262_144,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.02,
+    "dtype": "bfloat16",
+}
+
+
+def write_hybrid_model(folder, **shape):
+    return write_model(folder, "qwen3_5_text", **TINY_HYBRID | shape)
 
 
 def write_model(folder, model_type="llama", *, with_weights=True, **shape):
@@ -59,7 +87,9 @@ def write_model(folder, model_type="llama", *, with_weights=True, **shape):
     if with_weights:
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config)
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # decays so slow that a state remembers the whole prompt
+                parameter.data.fill_(-5)
             if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide a mix-up
                 parameter.data += 0.2 * torch.randn_like(parameter)
         model.save_pretrained(folder)
@@ -106,4 +136,5 @@ def write_llama2_tokenizer(folder):
 
 
 if __name__ == "__main__":
-    write_model(sys.argv[1], "qwen3", with_weights=False, **QWEN3_1_7B)
+    family, sizes = ("qwen3_5_text", QWEN3_5_0_8B) if sys.argv[2:] == ["qwen3_5"] else ("qwen3", QWEN3_1_7B)
+    write_model(sys.argv[1], family, with_weights=False, **sizes)

@@ -12,6 +12,7 @@ from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.cpu.build import load_kernels
 from inferlab.engine.backends.cpu.calls import Argument, kernels_of
 from inferlab.engine.backends.plain import Candidates, Continuations, Linear, PlainBackend
+from inferlab.engine.backends.recurrence import DeltaWeights, Paged, Recurrence
 from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.threads import OPENMP, torch_threads
 from inferlab.engine.backends.trie import DeviceTrie
@@ -32,7 +33,10 @@ class CpuBackend(PlainBackend):
         self._library = kernels or load_kernels()
         self._kernels = kernels_of(self._library)
         self._lanes: int = self._library.lanes()
-        if any(size % self._lanes for size in (sizes.width, sizes.feed_forward, sizes.head_dim // 2)):
+        head_sizes = sizes.head_dim, sizes.delta.value_dim if sizes.delta else 0
+        if any(
+            size % self._lanes for size in (sizes.width, sizes.feed_forward, *(n // 2 for n in head_sizes))
+        ):
             raise NotImplementedError(
                 f"its CPU kernels need the widths and half the head size to be multiples of {self._lanes}."
             )
@@ -101,6 +105,31 @@ class CpuBackend(PlainBackend):
         pages = batch.tile_count, batch.tiles, batch.pages, batch.visible
         trails = batch.trail_lengths, batch.seats, batch.trails, batch.trails.shape[1]
         self._call("attend", self.dtype, queries, cache, out, *pages, *trails, *self._sizes(queries, cache))
+        return out
+
+    def delta_net(self, projected: Tensor, weights: DeltaWeights, recurrence: Recurrence) -> Tensor:
+        delta = self.sizes.delta
+        assert delta is not None
+        mixed, out = (
+            torch.empty(len(projected), delta.channels),
+            projected.new_empty(len(projected), delta.values),
+        )
+        heads = delta.key_heads, delta.value_heads, delta.key_dim, delta.value_dim, delta.conv_width
+        layer = projected, weights.conv, weights.decay, weights.norm, self.sizes.norm_eps, mixed, out
+        state_at = weights.index * delta.state
+
+        def call(kernel: str, floats: Paged, *arguments: Argument) -> None:
+            sizes = torch.tensor([*heads, *floats.cells.shape])
+            self._call(kernel, self.dtype, sizes, *layer, floats.cells, *arguments)
+
+        for runs in recurrence.runs:
+            states = runs.sources and runs.sources.pages, runs.targets.pages, state_at, runs.stride
+            call("delta_runs", runs.targets, *states, runs.firsts, len(runs.firsts), runs.length)
+        for search in recurrence.searches:
+            sizes, pages = search.sizes, (search.prompt.pages, search.trails.pages)
+            starts = state_at, weights.index * sizes.total, sizes.entries_at, sizes.folded_at
+            beams = search.first, search.depth, sizes.rows, delta.fold_steps, search.ancestors
+            call("delta_beams", search.trails, *pages, *starts, *beams, *search.ancestors.shape)
         return out
 
     def argmax(self, rows: Tensor) -> Tensor:

@@ -5,13 +5,6 @@
 namespace {
 
 template <class T>
-INLINE float inverse_rms(const T* row, long size, float eps) {
-  Floats squares = {};
-  for (long at = 0; at < size; at += LANES) squares += load(row + at) * load(row + at);
-  return 1 / std::sqrt(sum(squares) / size + eps);
-}
-
-template <class T>
 INLINE void rotate(const T* head, const float* norm, const float* rotation, T* out, long dim, float eps) {
   const long half = dim / 2;
   const float scale = norm ? inverse_rms(head, dim, eps) : 1;
@@ -48,8 +41,7 @@ extern "C" Status gate(long threads, long is_bfloat, const void* gate_up, void* 
     parallel_for(threads_for(ELEMENT_COST * tokens * size, threads), tokens, [=](long token) {
       for (long at = 0; at < size; at += LANES) {
         const T* in = (const T*)gate_up + 2 * token * size + at;
-        Floats x = load(in), decay = exponential(x > 0 ? -x : x);
-        store((T*)out + token * size + at, (x > 0 ? x : x * decay) / (1 + decay) * load(in + size));
+        store((T*)out + token * size + at, silu(load(in)) * load(in + size));
       }
     });
   });

@@ -98,6 +98,18 @@ INLINE Floats exponential(Floats x) {
   return x > -87.f ? result : Floats{};
 }
 
+INLINE Floats silu(Floats x) {
+  Floats decay = exponential(x > 0 ? -x : x);
+  return (x > 0 ? x : x * decay) / (1 + decay);
+}
+
+template <class T>
+INLINE float inverse_rms(const T* row, long size, float eps) {
+  Floats squares = {};
+  for (long at = 0; at < size; at += LANES) squares += load(row + at) * load(row + at);
+  return 1 / std::sqrt(sum(squares) / size + eps);
+}
+
 // One row of a panel, which is TILE_COLUMNS wide. In bfloat16 the two vectors are interleaved, so that
 // a shift and a mask widen them.
 INLINE void load_pair(const float* from, Floats& low, Floats& high) {

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inferlab.engine.jobs import PAGE_TOKENS, Job, Logprob
 from inferlab.engine.state.prefix import Prefix, page_key
+from inferlab.engine.state.recurrent import Transition
 
 
 class Unit(ABC):
@@ -96,3 +98,5 @@ class Scheduled:
     count: int  # tokens in a row, or beams side by side
     picks: bool = True  # false in the middle of a prompt
     from_seats: bool = False  # its tokens are the newest picks
+    # Of its recurrent state, if the model has one. Beams have one, from the prompt's state to their trails.
+    transitions: Sequence[Transition] = ()

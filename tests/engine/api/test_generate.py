@@ -90,8 +90,9 @@ def test_truncation_to_exactly_the_context_length(llm):
     [{"temperature": 1e-300}, {"temperature": 1e-5}, {"top_k": 1}, {"top_p": 1e-300}, {"min_p": 1}],
 )
 def test_a_tiny_temperature_or_a_tight_cut_is_greedy_and_never_nan(llm, fields):
-    (output,) = llm.generate(PROMPT, logprobs=1, **fields)
-    assert output.token_ids == llm.generate(PROMPT, temperature=0)[0].token_ids
+    # At its ninth token two logits are 2e-5 apart, which a temperature of 1e-5 rightly still samples from.
+    (output,) = llm.generate(PROMPT, logprobs=1, max_tokens=8, **fields)
+    assert output.token_ids == llm.generate(PROMPT, temperature=0, max_tokens=8)[0].token_ids
     assert all(math.isfinite(token.logprob) for token in output.logprobs)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.core import Reference
-from support.models import write_model
+from support.models import write_hybrid_model, write_model
 
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
@@ -34,3 +34,9 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reference(model):
     return Reference(model)
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    """A tiny Qwen3.5."""
+    return write_hybrid_model(tmp_path_factory.mktemp("tiny-qwen3.5"))

@@ -3,6 +3,7 @@
 import platform
 import shutil
 import threading
+from functools import partial
 
 import psutil
 import pytest
@@ -11,8 +12,8 @@ import torch
 from inferlab.engine.backends.cpu.backend import CpuBackend
 from inferlab.engine.backends.cpu.build import NATIVE, load_kernels
 from inferlab.engine.backends.threads import torch_threads
-from inferlab.engine.jobs import Job
-from support.core import answer, prompt_of, small_engine
+from inferlab.engine.jobs import Beams, Job
+from support.core import answer, engine_on, prompt_of, small_engine
 from support.kernels import BATCHES, HEAD_LAYOUTS, Twins, far_cache, shape_with
 from support.serving import until
 
@@ -66,6 +67,19 @@ def test_candidates_agree(twins, vocab_size, counts):
 @pytest.mark.parametrize(("vocab_size", "fan_out", "most"), [(300, 12, 9), (49_153, 9000, 1000)])
 def test_continuations_agree(twins, vocab_size, fan_out, most):
     twins().check_continuations(vocab_size, fan_out, most)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.5)])
+def test_recurrent_layers_agree(hybrid, kernels, monkeypatch, dtype, tolerance):
+    """Rounding may choose other beams, so the twin scores those that the kernels found."""
+    engine = engine_on(partial(CpuBackend, kernels=kernels), hybrid, monkeypatch, dtype=dtype)
+    twin = small_engine(hybrid, kernels="plain")
+    jobs = Job(0, prompt_of(40), 20, Beams(), 3, logprobs=0), Job(1, prompt_of(50), 5, logprobs=0)
+    found = answer(engine, *jobs)
+    for job, one in [(job, one) for job in jobs for one in found[job.id]]:
+        (scored,) = answer(twin, Job(0, job.prompt + one.token_ids, 0, score_prompt=True))[0]
+        expected = [logprob.value for logprob in scored.first.prompt_logprobs[-job.max_tokens :]]
+        assert [logprob.value for logprob in one.logprobs] == pytest.approx(expected, abs=tolerance)
 
 
 def test_offsets_into_the_cache_may_pass_32_bits(tmp_path):

@@ -9,13 +9,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.core import startup
 from inferlab.engine.core.runner import Runner
 from inferlab.engine.errors import SetupError
+from inferlab.engine.host.collector import no_collection
 from inferlab.engine.jobs import Beams, Job, Sampling
 from inferlab.engine.models.decoder import Decoder
 from support.core import answer, catalog_job, engine_on, prompt_of, small_engine
-from support.stand_in_cuda import stand_in_for_graphs
+from support.stand_in_cuda import StandInGraph, stand_in_for_graphs
 from support.sweeps import ROOT
 
 triton = pytest.importorskip("triton")
@@ -123,8 +125,10 @@ class QueuedDownloads(TorchDispatchMode):
         return operator(*args, **kwargs)
 
 
+@pytest.mark.parametrize("family", ["model", "hybrid"])
 @torch.inference_mode()
-def test_steps_are_queued_with_nothing_read_back_from_the_device(model, monkeypatch):
+def test_steps_are_queued_with_nothing_read_back_from_the_device(request, family, monkeypatch):
+    model = request.getfixturevalue(family)
     launches = skip_kernels(monkeypatch)
     monkeypatch.setattr(
         startup, "checkpoint_weights", lambda *_: lambda _, size: torch.empty(size, device="meta")
@@ -145,12 +149,42 @@ def test_steps_are_queued_with_nothing_read_back_from_the_device(model, monkeypa
     assert set.union(*launches) == {"meta"}
 
 
+@without_gpu
+@torch.inference_mode()
+def test_the_recurrent_operators_can_be_recorded_and_replayed(hybrid, monkeypatch):
+    delta_net, kinds = PlainBackend.delta_net, set()
+
+    def replayed(self, projected, weights, recurrence):
+        cells = engine._runner._planner._cells
+        before, graph = cells.clone(), StandInGraph()
+        with no_collection():
+            graph.capture_begin(None, None)
+            out = delta_net(self, projected, weights, recurrence)
+            graph.capture_end()
+        cells.copy_(before)
+        out.fill_(torch.nan)
+        graph.replay()
+        kinds.update(runs.length > 1 for runs in recurrence.runs)
+        return out
+
+    jobs = Job(0, prompt_of(20), 11, Beams(), 3), Job(1, prompt_of(9), 3)
+    expected, engine = (
+        answer(small_engine(hybrid), *jobs),
+        small_engine(hybrid, kernels="plain", cache_gb=1e-3),
+    )
+    monkeypatch.setattr(PlainBackend, "delta_net", replayed)
+    found = answer(engine, *jobs)
+    assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
+    assert kinds == {True, False}
+
+
 @torch.inference_mode()
 def test_decode_steps_read_buffers_of_the_same_shapes_and_addresses(model, monkeypatch):
     skip_kernels(monkeypatch)
     layouts = []
 
-    def forward(self, token_ids, batch, caches, between_layers):
+    def forward(self, token_ids, context, between_layers):
+        batch, caches = context.batch, context.caches
         tensors = [*(getattr(batch, field.name) for field in fields(batch)), *caches]
         layouts.append([(tensor.data_ptr(), tensor.shape) for tensor in tensors])
         return torch.zeros(len(token_ids), 64)
@@ -195,6 +229,15 @@ def test_the_gpu_gives_the_cpus_answers(gpu_engine, model):
         Job(4, prompt_of(50, 4), 6, Beams(), 200, ENDS),
     ]
     expected, found = answer(small_engine(model, kernels="plain"), *jobs), answer(gpu_engine, *jobs)
+    assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
+
+
+@pytest.mark.gpu
+def test_the_gpu_gives_the_cpus_answers_with_recurrent_layers(hybrid):
+    jobs = [*MIXED_JOBS, *CATALOG_JOBS, Job(3, prompt_of(700), 40), Job(4, prompt_of(50), 20, Beams(), 20)]
+    engine = small_engine(hybrid, device="cuda", max_prefill_tokens=200)
+    assert engine.setup.backend == "triton"
+    expected, found = answer(small_engine(hybrid), *jobs), answer(engine, *jobs)
     assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
 
 

@@ -11,10 +11,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import Beams, Job, Sampling
 from support.core import Reference, answer, prompt_of, small_engine
-from support.models import SMOLLM, write_model
+from support.models import SMOLLM, TINY_HYBRID, write_model
 
 SCALED = {"rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
+OTHER_RECURRENT_SIZES = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 48,
+    "linear_conv_kernel_dim": 3,
+    "attention_bias": True,
+    "rope_parameters": {"rope_type": "yarn", "partial_rotary_factor": 0.5, **SCALED},
+    "max_position_embeddings": 64,
+}
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
@@ -22,6 +31,8 @@ VARIANTS = {
     "mistral": ("mistral", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
     "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "yarn", **SCALED}, "max_position_embeddings": 64}),
     "qwen3": ("qwen3", {"attention_bias": True, "num_key_value_heads": 1, "vocab_size": 515}),
+    "qwen3.5": ("qwen3_5_text", TINY_HYBRID),
+    "qwen3.5 with other sizes": ("qwen3_5_text", TINY_HYBRID | OTHER_RECURRENT_SIZES),
 }
 TEXT = "Rivers begin in the hills, gather rain from many small streams, and at last they reach the sea. " * 2
 
@@ -87,6 +98,7 @@ def test_a_sliding_window_bounds_the_context(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "architecture 'gpt2'.*engine=transformers"),
+        ({"model_type": "qwen3_5_moe", "text_config": {"num_experts": 8}}, "mixture-of-experts.*qwen3_5_moe"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized.*engine=transformers"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"intermediate_size": 128}, r"gate_proj.weight .* size \(96, 64\)"),

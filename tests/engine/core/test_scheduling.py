@@ -12,14 +12,9 @@ from inferlab.engine.core import scheduler
 from inferlab.engine.errors import RequestError
 from inferlab.engine.jobs import Beams, Job, Sampling, StepOutOfMemory
 from inferlab.engine.models.decoder import Decoder
-from support.core import Answers, answer, prompt_of, small_engine
+from support.core import Answers, answer, held_pages, prompt_of, small_engine
 
 PAGE_GB = 2 * 2 * 2 * 32 * 16 * 4 / 2**30  # of the tiny model: keys and values, layers, heads, size, tokens
-
-
-def held_pages(engine):
-    stats = engine.stats()
-    return stats.total_pages - stats.free_pages - stats.cached_pages
 
 
 def random_job(generator, job_id):
@@ -43,8 +38,16 @@ def roomy_engine(model):
     return small_engine(model, prefix_caching=False)
 
 
+@pytest.fixture(scope="module", params=["model", "hybrid"])
+def family(request):
+    """A tiny model, and an engine that gives its answers alone."""
+    model = request.getfixturevalue(request.param)
+    return model, small_engine(model, prefix_caching=False)
+
+
 @pytest.mark.parametrize("seed", range(8))
-def test_random_traffic_gets_the_answers_given_alone(model, roomy_engine, monkeypatch, seed):
+def test_random_traffic_gets_the_answers_given_alone(family, monkeypatch, seed):
+    model, roomy_engine = family
     generator = random.Random(seed)
     jobs = [random_job(generator, job_id) for job_id in range(30)]
     alone = {job.id: answer(roomy_engine, job).ids(job.id) for job in jobs}
@@ -77,8 +80,9 @@ def test_random_traffic_gets_the_answers_given_alone(model, roomy_engine, monkey
 
 @pytest.mark.parametrize("seed", range(8))
 def test_large_requests_that_pause_leave_mid_step_or_run_out_of_memory_change_no_other_answer(
-    model, roomy_engine, monkeypatch, seed
+    family, monkeypatch, seed
 ):
+    model, roomy_engine = family
     generator, requests = random.Random(seed), [object() for _ in range(8)]
     jobs = [replace(random_job(generator, n), request=generator.choice(requests)) for n in range(30)]
     jobs = [

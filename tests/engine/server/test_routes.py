@@ -35,7 +35,15 @@ def reference(tiny_model):
 def test_the_model_list_says_what_really_runs(client, tiny_model):
     (model,) = client.models.list()
     assert (model.id, model.max_model_len) == (tiny_model, 1024)
-    assert model.extensions == ["truncation_strategy", "detokenize", "detokenize_candidates"]
+    assert model.extensions == [
+        "truncation_strategy",
+        "detokenize",
+        "detokenize_candidates",
+        "beam_width",
+        "beam_width_array",
+        "catalog",
+        "structured_outputs",
+    ]
     assert [model.setup[name] for name in ("device", "dtype", "weights")] == ["cpu", "float32", "pretrained"]
 
 
