@@ -57,13 +57,13 @@ class Unit(ABC):
         return [*prompt[start:end], *self.generated[max(start - len(prompt), 0) : max(end - len(prompt), 0)]]
 
     def page_key(self, page: int) -> bytes:
-        """The name of a full page. Pages are asked for in order."""
+        """The name of a full page, which depends on those of all pages before it."""
         shared = len(self.job.prompt) // PAGE_TOKENS
-        keys, place = (self.prefix.keys, page) if page < shared else (self._keys, page - shared)
-        if place == len(keys):
-            before = self.page_key(page - 1) if page else self.prefix.salt
-            keys.append(page_key(before, self.tokens(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)))
-        return keys[place]
+        for new in range(len(self.prefix.keys) + len(self._keys), page + 1):
+            before = self.page_key(new - 1) if new else self.prefix.salt
+            key = page_key(before, self.tokens(new * PAGE_TOKENS, (new + 1) * PAGE_TOKENS))
+            (self.prefix.keys if new < shared else self._keys).append(key)
+        return self.prefix.keys[page] if page < shared else self._keys[page - shared]
 
     def next_sibling(self) -> "Unit | None":
         """The job's next unit. It is made only once this one starts, so a job that waits takes no memory."""
