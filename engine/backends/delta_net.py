@@ -161,7 +161,7 @@ class _Trails:
 
     def folded(self, steps_ago: int) -> Tensor:
         matrices = self._floats.read(self._matrix_offsets(steps_ago), self._delta.matrix)
-        return matrices.unflatten(-1, (self._delta.key_dim, -1))
+        return torch.unflatten(matrices, -1, (self._delta.key_dim, -1))
 
     def fold(self, shared: Tensor) -> None:
         """Give each beam matrices of its own, so that the entries can be written over."""

@@ -42,7 +42,7 @@ class BuiltinCore:
     def __init__(self, runner: Runner, max_prefill_tokens: int, *, prefix_caching: bool) -> None:
         self._runner = runner
         self._pool = PagePool(runner.pages, keep_released=prefix_caching)
-        states = runner.state_sizes and States(self._pool, runner.state_sizes)
+        states = States(self._pool, runner.state_sizes) if runner.state_sizes else None
         self._scheduler = Scheduler(self._pool, runner.max_rows, max_prefill_tokens, states)
         self._in_flight: Step | None = None
         self._heap = Heap()

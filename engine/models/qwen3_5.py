@@ -1,5 +1,6 @@
 """Qwen3.5's dense text models: Gated DeltaNet layers, and between them gated attention."""
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -48,6 +49,7 @@ def as_the_layers_take(stored: Weights, shape: Shape) -> Weights:
             tensor = stored(name, size)
         if part in ("q_proj", "k_proj", "q_norm", "k_norm"):
             tensor = tensor.unflatten(0, (-1, shape.head_dim))[:, order].flatten(0, 1)
-        return tensor.float() + 1 if part.endswith("norm") and block != "linear_attn" else tensor
+        is_less_one = part.endswith("norm") and block != "linear_attn"
+        return torch.add(tensor.float(), 1) if is_less_one else tensor
 
     return load

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import ClassVar, Literal
 from urllib.parse import urlsplit
 
-from inferlab import Handle, Record, Run
+from inferlab import Handle, Record, Request, Run
 from inferlab.engine import Limits, SetupError, measure_limits
 from inferlab.plugins.metrics.counters import growth
 
@@ -29,6 +29,9 @@ class Efficiency:
     model: str | None = None
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+
+    def expected_names(self, requests: Sequence[Request]) -> list[str]:
+        return ["efficiency", "floor_s", "peak_gflop_per_s", "peak_read_gb_per_s"]
 
     @contextmanager
     def watch(self, handle: Handle) -> Iterator[Watched]:

@@ -123,7 +123,7 @@ class CpuBackend(PlainBackend):
             self._call(kernel, self.dtype, sizes, *layer, floats.cells, *arguments)
 
         for runs in recurrence.runs:
-            states = runs.sources and runs.sources.pages, runs.targets.pages, state_at, runs.stride
+            states = runs.sources.pages if runs.sources else None, runs.targets.pages, state_at, runs.stride
             call("delta_runs", runs.targets, *states, runs.firsts, len(runs.firsts), runs.length)
         for search in recurrence.searches:
             sizes, pages = search.sizes, (search.prompt.pages, search.trails.pages)

@@ -142,7 +142,8 @@ struct Search {
     const long before = layer.conv_width - 1, size = layer.block_size(from);
     Scratch window(layer.conv_width * CHANNELS);
     auto input = [&](long steps_ago) {
-      if (steps_ago <= depth) return inputs + (place(beam, steps_ago, layer.conv_width) * layer.channels() + from);
+      if (steps_ago <= depth)
+        return inputs + (place(beam, steps_ago, layer.conv_width) * layer.channels() + from);
       return prompt + (layer.history_at() + (before + depth - steps_ago) * layer.channels() + from);
     };
     for (long age = 0; age < before; age++) input(before - age).read(&window[age * CHANNELS], size);
@@ -204,10 +205,10 @@ extern "C" Status delta_runs(long threads, long is_bfloat, const long* sizes, co
                              long state_at, long stride, const int* firsts, long runs, long length) {
   return with_type(is_bfloat, [&](auto type) {
     using T = ELEMENT(type);
-    const Layer<T> layer{read<Sizes>(sizes), (const T*)projected, conv, decay, norm, float(eps), mixed, (T*)out};
+    const Layer<T> layer{read<Sizes>(sizes), (T*)projected, conv, decay, norm, float(eps), mixed, (T*)out};
     auto run = [&](long n) {
-      const long start = n * stride + state_at;
-      return Run<T>{layer, firsts[n], length, {cache, layer.cells, sources, start}, {cache, layer.cells, targets, start}};
+      auto state = [&](const int* pages) { return Paged{cache, layer.cells, pages, n * stride + state_at}; };
+      return Run<T>{layer, firsts[n], length, state(sources), state(targets)};
     };
     const long blocks = layer.blocks(), heads = layer.value_heads;
     parallel_for(threads_for(ELEMENT_COST * runs * length * layer.channels(), threads), runs * blocks,
@@ -225,9 +226,10 @@ extern "C" Status delta_beams(long threads, long is_bfloat, const long* sizes, c
                               long reach) {
   return with_type(is_bfloat, [&](auto type) {
     using T = ELEMENT(type);
-    const Layer<T> layer{read<Sizes>(sizes), (const T*)projected, conv, decay, norm, float(eps), mixed, (T*)out};
+    const Layer<T> layer{read<Sizes>(sizes), (T*)projected, conv, decay, norm, float(eps), mixed, (T*)out};
     const Paged state{cache, layer.cells, prompt, state_at}, own{cache, layer.cells, trails, inputs_at};
-    const Search<T> search{layer, first, beams, depth, rows, fold_steps, ancestors, reach, state, own, own + entries_at, own + folded_at};
+    const Search<T> search{layer, first, beams, depth, rows, fold_steps, ancestors, reach,
+                           state, own, own + entries_at, own + folded_at};
     const long blocks = layer.blocks();
     parallel_for(threads_for(ELEMENT_COST * beams * layer.channels(), threads), beams * blocks,
                  [&](long item) { search.convolve(item / blocks, item % blocks * CHANNELS); });

@@ -76,7 +76,7 @@ def test_recurrent_layers_agree(hybrid, kernels, monkeypatch, dtype, tolerance):
     twin = small_engine(hybrid, kernels="plain")
     jobs = Job(0, prompt_of(40), 20, Beams(), 3, logprobs=0), Job(1, prompt_of(50), 5, logprobs=0)
     found = answer(engine, *jobs)
-    for job, one in [(job, one) for job in jobs for one in found[job.id]]:
+    for job, one in [(asked, one) for asked in jobs for one in found[asked.id]]:
         (scored,) = answer(twin, Job(0, job.prompt + one.token_ids, 0, score_prompt=True))[0]
         expected = [logprob.value for logprob in scored.first.prompt_logprobs[-job.max_tokens :]]
         assert [logprob.value for logprob in one.logprobs] == pytest.approx(expected, abs=tolerance)

@@ -50,6 +50,7 @@ def test_random_traffic_gets_the_answers_given_alone(family, monkeypatch, seed):
     model, roomy_engine = family
     generator = random.Random(seed)
     jobs = [random_job(generator, job_id) for job_id in range(30)]
+    jobs.insert(20, Job(30, prompt_of(15), 70, Sampling(1.0, seed=0), 12))  # which outgrows the cache
     alone = {job.id: answer(roomy_engine, job).ids(job.id) for job in jobs}
     # Odd seeds take results a step late, as a GPU does.
     monkeypatch.setattr(PlainBackend, "queues_ahead", bool(seed % 2))
