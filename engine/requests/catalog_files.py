@@ -64,7 +64,8 @@ def _items_in(text: str, suffix: str) -> list[Any]:
         lines = enumerate(text.split("\n"), 1)
         return [_parse(line, number) for number, line in lines if line.strip()]
     if suffix != ".json" and not STARTS_AS_JSON.match(text):
-        return [line for line in text.split("\n") if line.strip()]
+        # A space at a line's end cannot be seen, and would be a token of the item.
+        return [line.rstrip() for line in text.split("\n") if line.strip()]
     whole = _parse(text, 1)
     if isinstance(whole, list):
         return whole

@@ -20,6 +20,7 @@ FILES = {
     "object.json": json.dumps({f"sku-{9 - index}": item for index, item in enumerate(ITEMS)}),
     "lines.jsonl": "\n\n".join(map(json.dumps, ITEMS)) + "\n",
     "lines.txt": "\n".join(ITEMS),
+    "spaces.txt": " \t\n".join(ITEMS),
     "windows.txt": "\ufeff" + "\r\n".join(ITEMS) + "\r\n \r\n\r\n",
     "lines.txt.gz": gzip.compress("\n".join(ITEMS).encode()),
 }
