@@ -15,7 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from inferlab.engine.backends.batch import Batch, buffer_length
-from inferlab.engine.backends.cuda.backend import CudaBackend
+from inferlab.engine.backends.cuda import backend as cuda
+from inferlab.engine.backends.cuda.tiling import Card
 from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.trie import DeviceTrie
 
@@ -30,6 +31,7 @@ def compile_in_place_of_launching(capability):
         get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
+    cuda.card_of = lambda device: Card(capability // 10, processors=132)
     run, kernels = triton.JITFunction.run, []
     triton.JITFunction.run = lambda self, *arguments, warmup, **options: kernels.append(
         run(self, *arguments, warmup=True, **options)
@@ -38,7 +40,7 @@ def compile_in_place_of_launching(capability):
 
 
 def launch_all(shape, dtype):
-    backend = CudaBackend(shape, torch.device("cpu"), dtype)
+    backend = cuda.CudaBackend(shape, torch.device("cpu"), dtype)
 
     def values(*size, dtype=dtype):
         return torch.empty(size, dtype=dtype)
@@ -69,7 +71,18 @@ def resources(kernel):
         "registers": int(usage["REG"]),
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),  # for each thread
         "shared_bytes": kernel.metadata.shared,
+        "copies_in_flight": copies_in_flight(kernel.asm["ttgir"]),
     }
+
+
+def copies_in_flight(code):
+    """For each innermost loop with a matrix product: the copies still under way once its block has come."""
+    loops = [part.partition("scf.yield")[0] for part in code.split("scf.for")[1:]]
+    return [
+        min(map(int, re.findall(r"async_wait .*num = (\d+)", loop)), default=0)
+        for loop in loops
+        if re.search(r"tt\.dot|warp_group_dot |gen5_mma", loop)
+    ]
 
 
 def main(capability, *settings):

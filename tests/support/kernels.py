@@ -34,6 +34,7 @@ BATCHES = {
     ],
     "one long sample": [("sample", 700)],
     "few beams on a long prompt": [("beams", 333, 3, 0)],
+    "beams on long trails": [("sample", 3), ("beams", 5, 9, 30), ("sample", 40)],
     "wide beams": [("beams", 31, 200, 2)],
 }
 
@@ -195,6 +196,12 @@ def far_cache(backend, folder):
     return torch.from_numpy(np.memmap(folder / "cache", np.int16, "w+", shape=size)).view(backend.dtype)
 
 
+def batch_of(entries, backend, pages=PAGES):
+    scheduled, trails = _scheduled(entries, pages)
+    tokens = sum(entry.count for entry in scheduled)
+    return Batch.view(torch.from_numpy(pack(scheduled, tokens, backend.tile_tokens, 0)), tokens, trails)
+
+
 def _seen_slots(batch):
     slots = set()
     for first, count, start in batch.tiles[: int(batch.tile_count)].tolist():
@@ -205,10 +212,10 @@ def _seen_slots(batch):
     return slots
 
 
-def _scheduled(entries):
+def _scheduled(entries, page_count=PAGES):
     """Scheduled tokens on scattered pages, and beams' trails that cross at random."""
     generator = random.Random(0)
-    pages, seats = generator.sample(range(PAGES), PAGES), generator.sample(range(256), 256)
+    pages, seats = generator.sample(range(page_count), page_count), generator.sample(range(256), 256)
     trails = torch.zeros(256, 32, dtype=torch.int32)
     scheduled = []
     for kind, position, *more in entries:

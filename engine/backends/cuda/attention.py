@@ -1,7 +1,9 @@
-"""Attention in two kernels: tiles of queries over their pages, then each token's merge with its trail.
+"""Attention in one kernel, whose programs share a step's keys equally.
 
-The work is read from the batch on the device, so one recorded launch serves prompts, samples and beams.
-Scores are in base 2.
+A tile's keys are those of its pages, and then its tokens' trails. The tiles' keys are laid end to end and cut
+into equal runs, one for each program. Of a tile that is cut, each program writes a part, and the last to
+finish merges them. All is read from the batch on the device, so one recorded launch serves any mix of
+prompts, samples and beams. Scores are in base 2.
 """
 
 import triton
@@ -12,144 +14,196 @@ from inferlab.engine.jobs import PAGE_TOKENS
 PAGE = tl.constexpr(PAGE_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
 NOTHING = tl.constexpr(-1e30)  # finite, so that two of them can be subtracted
+FEW_ROWS = tl.constexpr(8)
 
 
-@triton.jit
-def _shares(
-    tile_count: tl.tensor, max_shares: int, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr
-) -> tl.tensor:
-    """Keys are split among programs only where the tiles alone would leave the GPU idle."""
-    return tl.minimum(tl.maximum(PROGRAMS // tl.maximum(tl.load(tile_count) * KV_HEADS, 1), 1), max_shares)
-
-
-@triton.jit(do_not_specialize=["max_shares", "group"])
-def attend_pages(
+@triton.jit(do_not_specialize=["part_rows", "group"])
+def attend(
     queries: tl.tensor,
     cache: tl.tensor,
-    parts: tl.tensor,  # [max_shares, tokens, heads, head_dim]
-    log_totals: tl.tensor,  # [max_shares, tokens, heads]
+    out: tl.tensor,
+    parts: tl.tensor,  # scratch, [kv_heads, part_rows, head_dim]
+    log_totals: tl.tensor,  # scratch, [kv_heads, part_rows]
+    arrivals: tl.tensor,  # [kv_heads, programs]: zeros, before and after
     tile_count: tl.tensor,
     tiles: tl.tensor,
+    tile_ends: tl.tensor,
     pages: tl.tensor,
-    visible: tl.tensor,
-    tokens: int,
-    slots: int,
-    max_shares: int,
-    group: int,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PROGRAMS: tl.constexpr,
-    BLOCK_QUERIES: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-) -> None:
-    """A tile's queries, be they a prompt's or beams', meet each block of keys as one matrix product."""
-    heads = group * KV_HEADS
-    shares = _shares(tile_count, max_shares, KV_HEADS, PROGRAMS)
-    works = tl.load(tile_count) * KV_HEADS * shares
-    rows, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, DIM)[None, :]
-    for done in range(tl.program_id(0), works, tl.num_programs(0)):
-        work = works - 1 - done  # a prompt's last tiles take longest, so they start first
-        tile, kv_head, share = work // (KV_HEADS * shares), work // shares % KV_HEADS, work % shares
-        first, count = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1)
-        own_pages = pages + tl.load(tiles + 3 * tile + 2)
-        inside = rows // group < count
-        token = first + rows // group
-        head_row = token * heads + kv_head * group + rows % group
-        query = tl.load(queries + head_row[:, None] * DIM + dims, inside[:, None], 0)
-        length = tl.load(visible + first + count - 1)
-        each = tl.cdiv(length, shares * BLOCK_KEYS) * BLOCK_KEYS
-        end = tl.minimum(length, (share + 1) * each)
-        seen = tl.load(visible + token, inside, 0)
-        keys = cache + kv_head.to(tl.int64) * slots * DIM
-        values = cache + (KV_HEADS + kv_head).to(tl.int64) * slots * DIM
-
-        top = tl.full([BLOCK_QUERIES], NOTHING, tl.float32)
-        total = tl.zeros([BLOCK_QUERIES], tl.float32)
-        out = tl.zeros([BLOCK_QUERIES, DIM], tl.float32)
-        for start in range(share * each, end, BLOCK_KEYS):
-            key = start + tl.arange(0, BLOCK_KEYS)
-            slot = tl.load(own_pages + key // PAGE, key < end, 0) * PAGE + key % PAGE
-            at = slot.to(tl.int64)[:, None] * DIM + dims
-            scores = tl.dot(query, tl.load(keys + at, key[:, None] < end, 0).T, input_precision="ieee")
-            scores = tl.where(key[None, :] < seen[:, None], scores * (LOG2_E / DIM**0.5), -float("inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1))
-            weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-            top, total = new_top, total * kept + tl.sum(weights, 1)
-            value = tl.load(values + at, key[:, None] < end, 0)
-            out = tl.dot(weights.to(value.dtype), value, out * kept[:, None], input_precision="ieee")
-
-        total = tl.maximum(total, 1.0)  # it is less only where no key was seen
-        part = share * tokens * heads + head_row
-        tl.store(parts + part[:, None] * DIM + dims, out / total[:, None], inside[:, None])
-        tl.store(log_totals + part, top + tl.log2(total), inside)
-
-
-@triton.jit(do_not_specialize=["max_shares", "group"])
-def merge_trails(
-    queries: tl.tensor,
-    cache: tl.tensor,
-    parts: tl.tensor,
-    log_totals: tl.tensor,
-    tile_count: tl.tensor,
     visible: tl.tensor,
     trail_lengths: tl.tensor,
     seats: tl.tensor,
     trails: tl.tensor,
     trail_capacity: int,
-    tokens: int,
     slots: int,
-    max_shares: int,
+    part_rows: int,
     group: int,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    PROGRAMS: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """Merge a token's shares and its trail by their log-sum-exp, into the first of `parts`.
-
-    A program takes only a few heads of a group, so that they fit in its registers.
-    """
-    heads = group * KV_HEADS
-    token, kv_head = tl.program_id(0), tl.program_id(1)
-    shares = _shares(tile_count, max_shares, KV_HEADS, PROGRAMS)
-    length = tl.load(trail_lengths + token)
-    trail = trails + tl.load(seats + token).to(tl.int64) * trail_capacity
-    if (length == 0) & ((shares == 1) | (tl.load(visible + token) == 0)):
-        return
-    # Blocks are [keys, heads, head_dim].
-    head = tl.program_id(2) * BLOCK_GROUP + tl.arange(0, BLOCK_GROUP)[None, :, None]
-    dims = tl.arange(0, DIM)[None, None, :]
-    steps = tl.arange(0, BLOCK_KEYS)[:, None, None]
-    inside = head < group
-    head_row = token * heads + kv_head * group + head
-    query = tl.load(queries + head_row * DIM + dims, inside, 0).to(tl.float32) * (LOG2_E / DIM**0.5)
+    """A tile's queries, be they a prompt's or beams', meet each block of keys as one matrix product."""
+    program, kv_head = tl.program_id(0), tl.program_id(1)
     keys = cache + kv_head.to(tl.int64) * slots * DIM
     values = cache + (KV_HEADS + kv_head).to(tl.int64) * slots * DIM
+    rows, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, DIM)[None, :]
+    run, first_tile, end_tile = _own_run(tile_ends, tl.load(tile_count), BLOCK_KEYS // PAGE)
 
-    top = tl.full([1, BLOCK_GROUP, 1], NOTHING, tl.float32)
-    total = tl.zeros([1, BLOCK_GROUP, 1], tl.float32)
-    out = tl.zeros([1, BLOCK_GROUP, DIM], tl.float32)
-    for start in range(0, shares, BLOCK_KEYS):
-        part = (start + steps) * tokens * heads + head_row
-        present = inside & (start + steps < shares)
-        scores = tl.load(log_totals + part, present, -float("inf"))
-        top, total, out = _absorb(top, total, out, scores, tl.load(parts + part * DIM + dims, present, 0))
-    for start in range(0, length, BLOCK_KEYS):
-        on_trail = start + steps < length
-        at = tl.load(trail + start + steps, on_trail, 0).to(tl.int64) * DIM + dims
-        key, value = tl.load(keys + at, on_trail, 0), tl.load(values + at, on_trail, 0)
-        scores = tl.where(on_trail, tl.sum(query * key.to(tl.float32), 2, keep_dims=True), -float("inf"))
-        top, total, out = _absorb(top, total, out, scores, value)
-    tl.store(parts + head_row * DIM + dims, out / tl.maximum(total, 1.0), inside)
+    for tile in tl.range(first_tile, end_tile, disable_licm=True):  # hoisted addresses would spill
+        first, count = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1)
+        tile_start, tile_end = tl.load(tile_ends + tile - 1, tile > 0, 0), tl.load(tile_ends + tile)
+        start = tl.maximum(program * run - tile_start, 0) * PAGE
+        end = (tl.minimum((program + 1) * run, tile_end) - tile_start) * PAGE
+        token, inside = rows // group, rows < count * group
+        head_row = _head_row(first, rows, group, KV_HEADS)
+        query = tl.load(queries + head_row[:, None] * DIM + dims, inside[:, None], 0)
+        softmax = (
+            tl.full([BLOCK_QUERIES], NOTHING, tl.float32),
+            tl.zeros([BLOCK_QUERIES], tl.float32),
+            tl.zeros([BLOCK_QUERIES, DIM], tl.float32),
+        )
+
+        paged = tl.load(visible + first + count - 1)
+        table = (pages + tl.load(tiles + 3 * tile + 2),)
+        seen = 0 * rows, tl.load(visible + first + token, inside, 0)
+        span = start, tl.minimum(end, paged)
+        softmax = _attend_to(softmax, query, keys, values, _page_slots, table, span, seen, BLOCK_KEYS)
+
+        steps, skipped = tl.load(trail_lengths + first), tl.cdiv(paged, PAGE) * PAGE
+        if (steps > 0) & (end > skipped):
+            own_trails = trails, trail_capacity, seats + first, steps
+            seen = token * steps, (token + 1) * steps
+            span = tl.maximum(start - skipped, 0), tl.minimum(end - skipped, count * steps)
+            softmax = _attend_to(
+                softmax, query, keys, values, _trail_slots, own_trails, span, seen, BLOCK_KEYS
+            )
+
+        top, total, weighted = softmax
+        total = tl.maximum(total, 1.0)  # it is less only where no key was seen
+        result = (weighted / total[:, None]).to(out.dtype.element_ty)
+        first_program, last_program = tile_start // run, (tile_end - 1) // run
+        if first_program == last_program:
+            tl.store(out + head_row[:, None] * DIM + dims, result, inside[:, None])
+        else:
+            # Both terms only grow along the keys, so no two parts overlap.
+            first_part = kv_head * part_rows + first_program * BLOCK_QUERIES + first * group
+            part = first_part + (program - first_program) * BLOCK_QUERIES + rows
+            tl.store(parts + part[:, None] * DIM + dims, result, inside[:, None])
+            tl.store(log_totals + part, top + tl.log2(total), inside)
+            part_count = last_program - first_program + 1
+            if _is_last(arrivals + kv_head * tl.num_programs(0) + first_program, part_count):
+                source = parts + first_part * DIM, log_totals + first_part, part_count
+                # A sample has few rows and may have many parts, so several of those are read at once.
+                if count * group <= FEW_ROWS:
+                    _merge(out, source, first, count, group, KV_HEADS, DIM, BLOCK_QUERIES, FEW_ROWS)
+                else:
+                    _merge(out, source, first, count, group, KV_HEADS, DIM, BLOCK_QUERIES, BLOCK_QUERIES)
 
 
 @triton.jit
-def _absorb(
-    top: tl.tensor, total: tl.tensor, out: tl.tensor, scores: tl.tensor, values: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add a block of keys, along the first axis, to a running softmax."""
-    new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
-    weights, kept = tl.exp2(scores - new_top), tl.exp2(top - new_top)
-    total = total * kept + tl.sum(weights, 0, keep_dims=True)
-    return new_top, total, out * kept + tl.sum(weights * values.to(tl.float32), 0, keep_dims=True)
+def _own_run(tile_ends: tl.tensor, tile_count: tl.tensor, BLOCK_PAGES: tl.constexpr) -> tl.tuple:
+    """How many pages each program takes, in whole blocks, and the range of tiles that this one meets."""
+    total = tl.load(tile_ends + tile_count - 1, tile_count > 0, 0)
+    run = tl.cdiv(total, tl.num_programs(0) * BLOCK_PAGES) * BLOCK_PAGES
+    start = tl.program_id(0) * run
+    before, within = 0, 0
+    for block in range(0, tile_count, 256):
+        tile = block + tl.arange(0, 256)
+        ends = tl.load(tile_ends + tile, tile < tile_count, 2**31 - 1)
+        before += tl.sum((ends <= start).to(tl.int32))
+        within += tl.sum((ends < start + run).to(tl.int32))
+    return run, before, tl.minimum(within + 1, tile_count)
+
+
+@triton.jit
+def _head_row(first: tl.tensor, rows: tl.tensor, group: int, KV_HEADS: tl.constexpr) -> tl.tensor:
+    """Where a tile's rows lie among the queries. They are its tokens' heads in this program's group."""
+    return ((first + rows // group) * KV_HEADS + tl.program_id(1)) * group + rows % group
+
+
+@triton.jit
+def _page_slots(table: tl.tuple, key: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return tl.load(table[0] + key // PAGE, key < end, 0) * PAGE + key % PAGE
+
+
+@triton.jit
+def _trail_slots(table: tl.tuple, key: tl.tensor, end: tl.tensor) -> tl.tensor:
+    trails, capacity, seats, steps = table
+    seat = tl.load(seats + key // steps, key < end, 0)
+    return tl.load(trails + seat.to(tl.int64) * capacity + key % steps, key < end, 0)
+
+
+@triton.jit
+def _attend_to(
+    softmax: tl.tuple,
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots_of: tl.constexpr,
+    table: tl.tuple,
+    span: tl.tuple,
+    seen: tl.tuple,
+    BLOCK_KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Add the keys in `span` to a running softmax. Each row sees those between its two bounds in `seen`."""
+    top, total, weighted = softmax
+    start, end = span
+    DIM: tl.constexpr = query.shape[1]
+    block = tl.arange(0, BLOCK_KEYS)
+    lowest, beyond = seen[0][:, None], tl.minimum(seen[1], end)[:, None]
+    slot = slots_of(table, start + block, end)
+    for first_key in range(start, end, BLOCK_KEYS):
+        key = first_key + block
+        at = slot.to(tl.int64)[:, None] * DIM + tl.arange(0, DIM)[None, :]
+        # With the slots known an iteration early, the compiler can fetch keys and values ahead.
+        slot = slots_of(table, key + BLOCK_KEYS, end)
+        scores = tl.dot(query, tl.load(keys + at, key[:, None] < end, 0).T, input_precision="ieee")
+        is_seen = (lowest <= key[None, :]) & (key[None, :] < beyond)
+        scores = tl.where(is_seen, scores * (LOG2_E / DIM**0.5), -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * kept + tl.sum(weights, 1)
+        value = tl.load(values + at, key[:, None] < end, 0)
+        weighted = tl.dot(weights.to(value.dtype), value, weighted * kept[:, None], input_precision="ieee")
+    return top, total, weighted
+
+
+@triton.jit
+def _is_last(arrived: tl.tensor, expected: tl.tensor) -> tl.tensor:
+    """Count this program in. The last to arrive sees what the others have stored, and nobody waits."""
+    tl.debug_barrier()  # one thread counts for all of the program's
+    is_last = tl.atomic_add(arrived, 1, sem="acq_rel") == expected - 1
+    tl.store(arrived, 0, is_last)
+    return is_last
+
+
+@triton.jit
+def _merge(
+    out: tl.tensor,
+    source: tl.tuple,
+    first: tl.tensor,
+    count: tl.tensor,
+    group: int,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Weigh a tile's parts by their log-sum-exp, always in one order. Blocks are [parts, rows, head_dim]."""
+    parts, log_totals, part_count = source
+    AT_ONCE: tl.constexpr = BLOCK_QUERIES // ROWS
+    rows, dims = tl.arange(0, ROWS)[None, :, None], tl.arange(0, DIM)[None, None, :]
+    inside = rows < count * group
+    top = tl.full([1, ROWS, 1], NOTHING, tl.float32)
+    total = tl.zeros([1, ROWS, 1], tl.float32)
+    weighted = tl.zeros([1, ROWS, DIM], tl.float32)
+    for start in tl.range(0, part_count, AT_ONCE, num_stages=3):
+        part = start + tl.arange(0, AT_ONCE)[:, None, None]
+        at, present = part * BLOCK_QUERIES + rows, inside & (part < part_count)
+        scores = tl.load(log_totals + at, present, -float("inf"))
+        results = tl.load(parts + at * DIM + dims, present, 0).to(tl.float32)
+        new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
+        weights, kept = tl.exp2(scores - new_top), tl.exp2(top - new_top)
+        top, total = new_top, total * kept + tl.sum(weights, 0, keep_dims=True)
+        weighted = weighted * kept + tl.sum(weights * results, 0, keep_dims=True)
+    tl.store(out + _head_row(first, rows, group, KV_HEADS) * DIM + dims, weighted / total, inside)

@@ -6,12 +6,13 @@ from triton import cdiv, next_power_of_2
 
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.cuda import attention, rows, selection
+from inferlab.engine.backends.cuda.tiling import card_of, usual_tiling
 from inferlab.engine.backends.plain import Candidates, Continuations, PlainBackend
 from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.trie import DeviceTrie
+from inferlab.engine.jobs import PAGE_TOKENS
 
 MAX_GROUP = 64
-MAX_SHARES = 16
 SELECT_BLOCK = 8192
 BRANCH_BLOCK = 1024
 SUMMARY_CHUNKS = 128
@@ -29,15 +30,11 @@ class CudaBackend(PlainBackend):
                 "its GPU kernels need a head size that is a power of two from 16 to 256, "
                 f"and at most {MAX_GROUP} query heads for each key-value head."
             )
-        on_gpu = device.type == "cuda"  # Triton's interpreter runs the kernels on the CPU
-        if on_gpu and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
-            raise NotImplementedError(
-                "its GPU kernels need compute capability 8.0 (Ampere) or later, and this GPU has "
-                f"{capability[0]}.{capability[1]}."
-            )
-        self._tiling = _tiling(sizes, dtype)
-        self.tile_tokens = self._tiling["BLOCK_QUERIES"] // sizes.group
-        self._programs = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 8
+        self._card = card_of(device)
+        self._tiling = usual_tiling(sizes, dtype, self._card)
+        self.tile_tokens = self._tiling.queries // sizes.group
+        counters = max(self._tiling.programs(self._card), sizes.kv_heads)
+        self._arrivals = torch.zeros(counters, dtype=torch.int32, device=device)
         self._heads = {"KV_HEADS": sizes.kv_heads, "DIM": sizes.head_dim}
 
     def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
@@ -75,30 +72,22 @@ class CudaBackend(PlainBackend):
         return queries
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        sizes, tokens = self.sizes, len(queries)
-        fewest_works = cdiv(tokens, self.tile_tokens) * sizes.kv_heads
-        max_shares = min(max(self._programs // fewest_works, 1), MAX_SHARES)
-        parts = queries.new_empty(max_shares, *queries.shape)
-        log_totals = queries.new_empty(parts.shape[:3], dtype=torch.float32)
-        tensors = queries, cache, parts, log_totals, batch.tile_count
-        counts = tokens, cache.shape[2], max_shares, sizes.group
-        attention.attend_pages[(fewest_works + 2 * self._programs,)](
-            *(*tensors, batch.tiles, batch.pages, batch.visible, *counts),
+        sizes, tiling = self.sizes, self._tiling
+        programs = max(tiling.programs(self._card) // sizes.kv_heads, 1)  # for each key-value head
+        part_rows = programs * tiling.queries + len(queries) * sizes.group
+        out, parts = torch.empty_like(queries), queries.new_empty(sizes.kv_heads, part_rows, sizes.head_dim)
+        attention.attend[(programs, sizes.kv_heads)](
+            *(queries, cache, out, parts, self._floats(sizes.kv_heads, part_rows), self._arrivals),
+            *(batch.tile_count, batch.tiles, _tile_ends(batch), batch.pages, batch.visible),
+            *(batch.trail_lengths, batch.seats, batch.trails, batch.trails.shape[1]),
+            *(cache.shape[2], part_rows, sizes.group),
             **self._heads,
-            PROGRAMS=self._programs,
-            **self._tiling,
+            BLOCK_QUERIES=tiling.queries,
+            BLOCK_KEYS=tiling.keys,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
         )
-        block_group = min(next_power_of_2(sizes.group), 4)
-        attention.merge_trails[(tokens, sizes.kv_heads, cdiv(sizes.group, block_group))](
-            *(*tensors, batch.visible, batch.trail_lengths, batch.seats, batch.trails),
-            *(batch.trails.shape[1], *counts),
-            **self._heads,
-            PROGRAMS=self._programs,
-            BLOCK_GROUP=block_group,
-            BLOCK_KEYS=16 if sizes.group <= 2 else 8,
-            num_warps=1,
-        )
-        return parts[0].flatten(1)
+        return out.flatten(1)
 
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         count, vocab = logits.shape
@@ -161,12 +150,8 @@ class CudaBackend(PlainBackend):
         return torch.empty(size, dtype=torch.float32, device=self.device)
 
 
-def _tiling(sizes: Sizes, dtype: torch.dtype) -> dict[str, int]:
-    """Blocks for `attend_pages` that fit in registers and shared memory on every card."""
-    if dtype == torch.float32:  # exact products get no help from the tensor cores
-        queries, keys, warps, stages = max(32, next_power_of_2(sizes.group)), 16, 8, 1
-    elif sizes.head_dim == 256:
-        queries, keys, warps, stages = 64, 32, 8, 1
-    else:
-        queries, keys, warps, stages = 64, 32 if sizes.head_dim == 128 else 64, 4, 3
-    return {"BLOCK_QUERIES": queries, "BLOCK_KEYS": keys, "num_warps": warps, "num_stages": stages}
+def _tile_ends(batch: Batch) -> Tensor:
+    """The tiles' keys, in pages, up to and including each tile's."""
+    first, count, _ = batch.tiles.T
+    keys = torch.stack([batch.visible[first + count - 1], count * batch.trail_lengths[first]])
+    return ((keys + PAGE_TOKENS - 1) // PAGE_TOKENS).sum(0).cumsum(0, dtype=torch.int32)

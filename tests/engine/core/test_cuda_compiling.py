@@ -53,3 +53,11 @@ def test_every_kernel_compiles_within_the_cards_registers_and_shared_memory(comp
     for kernel in kernels:
         assert kernel["shared_bytes"] <= 1024 * SHARED_KIB[capability], kernel
         assert kernel["spilled_bytes"] <= MOST_SPILLED_BYTES[kernel["setting"].partition(":")[0]], kernel
+
+
+def test_on_hopper_the_next_blocks_keys_and_values_are_on_their_way_during_each_product(compiled):
+    kernels = [json.loads(line) for line in compiled[90].stdout.splitlines()]
+    # One loop is over pages, and one over trails.
+    assert {tuple(kernel["copies_in_flight"]) for kernel in kernels if kernel["kernel"] == "attend"} == {
+        (2, 2)
+    }

@@ -27,7 +27,7 @@ without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="kernels are 
 
 KERNELS = {
     cuda.rows: ["add_norm", "gate", "rotate_and_store"],
-    cuda.attention: ["attend_pages", "merge_trails"],
+    cuda.attention: ["attend"],
     cuda.selection: ["summarize", "find_candidates", "find_continuations", "pick_beams"],
 }
 ENDS = frozenset(range(0, 512, 9))

@@ -1,11 +1,15 @@
 """The Triton kernels against their twins: on the GPU where there is one, and else in Triton's interpreter."""
 
+import random
+from collections import Counter
+
 import pytest
 import torch
 
-from support.kernels import BATCHES, HEAD_LAYOUTS, Twins, far_cache, shape_with
+from support.kernels import BATCHES, HEAD_LAYOUTS, Twins, batch_of, far_cache, shape_with
 
-CudaBackend = pytest.importorskip("inferlab.engine.backends.cuda.backend").CudaBackend
+cuda = pytest.importorskip("inferlab.engine.backends.cuda.backend")
+tiling = pytest.importorskip("inferlab.engine.backends.cuda.tiling")
 pytestmark = pytest.mark.usefixtures("triton_kernels")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter's bfloat16 arithmetic is wrong.
@@ -13,7 +17,7 @@ DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytes
 
 
 def twins(dtype, *layout):
-    return Twins(CudaBackend(shape_with(*layout), DEVICE, dtype))
+    return Twins(cuda.CudaBackend(shape_with(*layout), DEVICE, dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -30,6 +34,30 @@ def test_attention_agrees_on_a_ragged_batch(layout, dtype):
 @pytest.mark.parametrize("name", sorted(BATCHES.keys() - {"ragged"}))
 def test_attention_agrees_on_split_keys_and_wide_beams(name):
     twins(torch.float32, 2, 1, 128).check_attention(BATCHES[name], head_norms=False)
+
+
+@pytest.mark.parametrize("sequences", [1, 2, 9, 20, 64])
+def test_no_program_gets_twice_its_share_of_uneven_sequences(sequences, triton_kernels, monkeypatch):
+    if triton_kernels is None:
+        pytest.skip("only the interpreter's programs can be watched")
+    keys_of = Counter()
+
+    def count_keys(softmax, query, keys, values, slots_of, table, span, seen, block):
+        start, end = (bound.handle.data.item() for bound in span)
+        keys_of[triton_kernels.interpreter_builder.grid_idx] += max(end - start, 0)
+        return softmax
+
+    monkeypatch.setattr(cuda.attention, "_attend_to", count_keys)
+    monkeypatch.setattr(cuda.attention, "_merge", lambda *_: None)
+    programs = 33  # that an H100 has for each of Qwen3-1.7B's key-value heads
+    monkeypatch.setattr(tiling.Tiling, "programs", lambda *_: programs)
+    backend = twins(torch.float16, 2, 1, 128).backend
+    generator = random.Random(sequences)
+    lengths = [int(2 ** generator.uniform(1, 11)) for _ in range(sequences - 1)] + [8000]
+    batch = batch_of([("sample", length - 1) for length in lengths], backend, pages=4000)
+    backend.attend(torch.zeros(sequences, 2, 128).half(), torch.zeros(2, 1, 16, 128).half(), batch)
+    assert keys_of.total() == sum(lengths)
+    assert max(keys_of.values()) <= 2 * sum(lengths) / programs
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -84,7 +112,7 @@ def hostile_order(triton_kernels, monkeypatch):
 def test_no_kernel_depends_on_the_order_of_its_programs_or_on_unwritten_memory(hostile_order):
     pair = twins(torch.float32, 7, 1, 32)
     pair.check_rows(5)
-    for name in ("ragged", "one long sample", "few beams on a long prompt"):
+    for name in ("ragged", "one long sample", "few beams on a long prompt", "beams on long trails"):
         pair.check_attention(BATCHES[name], head_norms=True)
     pair.check_candidates(9000, [40, 2, 300])
     pair.check_continuations(300, 40, 20)
