@@ -27,18 +27,20 @@ class Batch:
     trail_lengths: Tensor  # [tokens]
     seats: Tensor  # [tokens]
     tiles: Tensor  # [tokens, 3]: first token, token count, start in `pages`
+    tile_ends: Tensor  # [tokens]: the keys that a tile and those before it read, in pages
     pages: Tensor  # the units' page lists, end to end
     trails: Tensor  # [seats, steps], each beam's slots; not part of the buffer
+    prompt_tiles: bool  # whether its tiles are of the backend's size for prompts
 
     @classmethod
-    def view(cls, buffer: Tensor, tokens: int, trails: Tensor) -> "Batch":
-        sizes = [HEADER, *[tokens] * TOKEN_FIELDS, tokens * TILE_FIELDS]
-        header, ids, positions, slots, visible, lengths, seats, tiles, pages = buffer.split(
+    def view(cls, buffer: Tensor, tokens: int, trails: Tensor, prompt_tiles: bool = False) -> "Batch":
+        sizes = [HEADER, *[tokens] * TOKEN_FIELDS, tokens * TILE_FIELDS, tokens]
+        header, ids, positions, slots, visible, lengths, seats, tiles, ends, pages = buffer.split(
             [*sizes, len(buffer) - sum(sizes)]
         )
-        tiles = tiles.view(tokens, TILE_FIELDS)
-        return cls(header[:1], ids, positions, slots, visible, lengths, seats, tiles, pages, trails)
+        by_token, tiles = (ids, positions, slots, visible, lengths, seats), tiles.view(tokens, TILE_FIELDS)
+        return cls(header[:1], *by_token, tiles, ends, pages, trails, prompt_tiles)
 
 
 def buffer_length(tokens: int, pages: int) -> int:
-    return HEADER + tokens * (TOKEN_FIELDS + TILE_FIELDS) + pages
+    return HEADER + tokens * (TOKEN_FIELDS + TILE_FIELDS + 1) + pages

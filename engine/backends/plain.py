@@ -48,6 +48,7 @@ class Continuations(Candidates):
 class PlainBackend:
     name = "plain"
     tile_tokens = 256
+    prompt_tile_tokens: int | None = None  # if a step that is mostly prompts has larger tiles
     logit_rows = 120  # whose logits are held at once, so that their memory does not grow with the batch
     # Whether no operation waits for the device, so that steps can be queued ahead and replayed as graphs.
     queues_ahead = False

@@ -1,52 +1,78 @@
 """Lays a step's scheduled tokens out in the buffer of a `Batch`."""
 
+from array import array
+
 import numpy as np
 from numpy.typing import NDArray
 
 from inferlab.engine.backends.batch import HEADER, NEWEST_PICK, TILE_FIELDS, TOKEN_FIELDS, buffer_length
-from inferlab.engine.core.search.beam import BeamSearch
+from inferlab.engine.core.search.beam import BeamSearch, Ints
+from inferlab.engine.core.search.sample import Sample
 from inferlab.engine.core.search.unit import Scheduled
 from inferlab.engine.jobs import PAGE_TOKENS
 
 
-def pack(scheduled: list[Scheduled], tokens: int, tile_tokens: int, spare_slot: int) -> NDArray[np.int32]:
+def pack(scheduled: list[Scheduled], tokens: int, tile_tokens: int, spare_slot: int) -> Ints:
     """The buffer that `Batch.view` reads, padded to `tokens` with tokens that write to a spare slot."""
     fields = np.zeros((TOKEN_FIELDS, tokens), np.int32)
     fields[2] = spare_slot
+    samples: list[int] = []  # are described together, as a call to NumPy for each would take most of a step
     tiles: list[int] = []
-    pages: list[int] = []
+    pages = array("i")
     first = 0
     for entry in scheduled:
-        end = first + entry.count
-        _describe(entry, fields[:, first:end])
-        for start in range(first, end, tile_tokens):
-            tiles += (start, min(tile_tokens, end - start), len(pages))
-        pages += entry.unit.pages
+        unit, end = entry.unit, first + entry.count
+        if entry.from_seats and isinstance(unit, Sample):
+            samples += (first, entry.position, unit.pages[entry.position // PAGE_TOKENS], unit.seats[0])
+            tiles += (first, 1, len(pages))
+        else:
+            (_describe_beams if entry.from_seats else _describe_prompt)(entry, fields[:, first:end])
+            for start in range(first, end, tile_tokens):
+                tiles += (start, min(tile_tokens, end - start), len(pages))
+        pages += unit.pages
         first = end
+    if samples:
+        _describe_samples(np.array(samples, np.int32).reshape(-1, 4), fields)
+    return _joined(fields, np.array(tiles, np.int32).reshape(-1, TILE_FIELDS), pages)
+
+
+def _describe_prompt(entry: Scheduled, fields: Ints) -> None:
+    token_ids, positions, slots, visible, _, _ = fields
+    start, end = entry.position, entry.position + entry.count
+    positions[:] = np.arange(start, end)
+    token_ids[:], visible[:] = entry.unit.tokens(start, end), positions + 1
+    slots[:] = np.array(entry.unit.pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+
+
+def _describe_beams(entry: Scheduled, fields: Ints) -> None:
+    token_ids, positions, slots, visible, trail_lengths, seats = fields
+    search, depth = entry.unit, entry.position - entry.unit.computed
+    assert isinstance(search, BeamSearch)
+    token_ids[:], positions[:], seats[:] = NEWEST_PICK, entry.position, search.seats[: entry.count]
+    slots[:] = search.trail_slots(depth, entry.count)
+    visible[:], trail_lengths[:] = search.computed, depth + 1
+
+
+def _describe_samples(samples: Ints, fields: Ints) -> None:
+    token_ids, positions, slots, visible, _, seats = fields
+    token, position, page, seat = samples.T
+    token_ids[token], positions[token], seats[token] = NEWEST_PICK, position, seat
+    slots[token], visible[token] = page * PAGE_TOKENS + position % PAGE_TOKENS, position + 1
+
+
+def _joined(fields: Ints, tiles: Ints, pages: "array[int]") -> Ints:
+    tokens = fields.shape[1]
     buffer = np.zeros(buffer_length(tokens, len(pages)), np.int32)
-    buffer[0] = len(tiles) // TILE_FIELDS
-    buffer[HEADER : HEADER + fields.size] = fields.ravel()
-    buffer[HEADER + fields.size :][: len(tiles)] = tiles
+    tiles_at = HEADER + fields.size
+    buffer[0], buffer[HEADER:tiles_at] = len(tiles), fields.ravel()
+    buffer[tiles_at:][: tiles.size] = tiles.ravel()
+    buffer[tiles_at + tokens * TILE_FIELDS :][: len(tiles)] = _pages_read(fields, tiles).cumsum()
     buffer[len(buffer) - len(pages) :] = pages
     return buffer
 
 
-def _describe(entry: Scheduled, fields: NDArray[np.int32]) -> None:
-    unit, position = entry.unit, entry.position
-    token_ids, positions, slots, visible, trail_lengths, seats = fields
-    if not entry.from_seats:
-        positions[:] = np.arange(position, position + entry.count)
-        token_ids[:], visible[:] = unit.tokens(position, position + entry.count), positions + 1
-        slots[:] = np.array(unit.pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-    elif isinstance(unit, BeamSearch):
-        depth = position - unit.computed
-        token_ids[:], positions[:], seats[:] = NEWEST_PICK, position, unit.seats[: entry.count]
-        slots[:], visible[:], trail_lengths[:] = (
-            unit.trail_slots(depth, entry.count),
-            unit.computed,
-            depth + 1,
-        )
-    else:
-        page, offset = divmod(position, PAGE_TOKENS)
-        token_ids[0], positions[0], seats[0] = NEWEST_PICK, position, unit.seats[0]
-        slots[0], visible[0] = unit.pages[page] * PAGE_TOKENS + offset, position + 1
+def _pages_read(fields: Ints, tiles: Ints) -> NDArray[np.integer]:
+    """By each tile: those that its last token sees, and as many as its trails would fill."""
+    first, count, visible, trail_lengths = tiles[:, 0], tiles[:, 1], fields[3], fields[4]
+    shared, own = visible.take(first + count - 1), count * trail_lengths.take(first)
+    return (shared + (PAGE_TOKENS - 1)) // PAGE_TOKENS + (own + (PAGE_TOKENS - 1)) // PAGE_TOKENS

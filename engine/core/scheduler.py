@@ -1,5 +1,6 @@
 """Decides what runs in each step: continuous batching, chunked prefill, admission and preemption."""
 
+from array import array
 from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import islice
@@ -140,9 +141,10 @@ class Scheduler:
         self.pool.share(shared)
         if self._states:
             self._states.start(unit, reuse)
-        unit.pages, unit.published, unit.computed = shared, len(shared), len(shared) * PAGE_TOKENS
+        unit.pages.extend(shared)
+        unit.published, unit.computed = len(shared), len(shared) * PAGE_TOKENS
         unit.decoding = False
-        unit.seats = [self._free_seats.pop() for _ in range(unit.rows)]
+        unit.seats.extend(self._free_seats.pop() for _ in range(unit.rows))
         if unit.prefix.cached_tokens is None:
             unit.prefix.cached_tokens = unit.computed
         self.running[unit] = None
@@ -168,8 +170,8 @@ class Scheduler:
             self._preempt(surplus or next(reversed(self.running)), to_front=surplus is None)
             if unit not in self.running:
                 return
-        unit.pages += self.pool.take(pages - len(unit.pages))
-        unit.trail_pages += self.pool.take(trail_pages - len(unit.trail_pages))
+        unit.pages.extend(self.pool.take(pages - len(unit.pages)))
+        unit.trail_pages.extend(self.pool.take(trail_pages - len(unit.trail_pages)))
 
     def _surplus_unit(self) -> Unit | None:
         """The youngest unit that is beyond its request's share, or is paused and would lose no tokens."""
@@ -208,7 +210,7 @@ class Scheduler:
             self._states.release(unit)
         self.pool.release(unit.pages + unit.trail_pages)
         self._free_seats += unit.seats
-        unit.pages, unit.trail_pages, unit.seats = [], [], []
+        unit.pages, unit.trail_pages, unit.seats = array("i"), array("i"), array("i")
         del self.running[unit]
         self._rows_of[unit.request] -= unit.rows
         if not self._rows_of[unit.request]:

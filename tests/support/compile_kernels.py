@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -53,6 +54,7 @@ def launch_all(shape, dtype):
     qkv = values(16, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
     queries = backend.rotate_and_store(qkv, norms, values(64, shape.head_dim).float(), cache, batch)
     backend.attend(queries, cache, batch)
+    backend.attend(queries, cache, replace(batch, prompt_tiles=True))
     found = backend.candidates(values(2, VOCAB_SIZE), values(2).long(), 4)
     backend.pick_beams(found, values(2).float(), values(1, 6).long(), values(1).long(), 2)
     trie = DeviceTrie(*(values(4).int() for _ in range(3)), values(4).short())

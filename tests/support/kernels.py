@@ -70,15 +70,16 @@ class Twins:
         gate_up[0, :2] = plain_gate_up[0, :2] = torch.tensor([-80.0, 80.0])
         self.assert_close(self.backend.gate(gate_up), self.plain.gate(plain_gate_up))
 
-    def check_attention(self, entries, head_norms, far_cache=None):
+    def check_attention(self, entries, head_norms, far_cache=None, prompt_tiles=False):
         """The slots that no token sees hold NaN. With `far_cache`, the pages lie at the end of that one."""
         shape, device = self.shape, self.backend.device
         scheduled, trails = _scheduled(entries)
         tokens = sum(entry.count for entry in scheduled)
         padded = tokens + 3 * self.backend.queues_ahead
         spare = PAGES * PAGE_TOKENS
-        buffer = torch.from_numpy(pack(scheduled, padded, self.backend.tile_tokens, spare))
-        batch = Batch.view(buffer.to(device), padded, trails.to(device))
+        tile_tokens = self.backend.prompt_tile_tokens if prompt_tiles else self.backend.tile_tokens
+        buffer = torch.from_numpy(pack(scheduled, padded, tile_tokens, spare))
+        batch = Batch.view(buffer.to(device), padded, trails.to(device), prompt_tiles)
         plain_batch = Batch.view(torch.from_numpy(pack(scheduled, tokens, 256, spare)), tokens, trails)
         cache, plain_cache = self.random(2, shape.kv_heads, spare + PAGE_TOKENS, shape.head_dim)
         unseen = sorted(set(range(spare + PAGE_TOKENS)) - _seen_slots(plain_batch))
@@ -223,17 +224,17 @@ def _scheduled(entries, page_count=PAGES):
             width, depth = more
             unit = BeamSearch(Job(0, [0] * position, 99, Beams(), width), Prefix(b""), Beams())
             unit.computed = position
-            unit.trail_pages = [pages.pop() for _ in range(pages_for(width * (depth + 1)))]
+            unit.trail_pages.extend(pages.pop() for _ in range(pages_for(width * (depth + 1))))
             entry = Scheduled(unit, position + depth, width, from_seats=True)
         else:
             count = more[0] if more else 1
             unit = Sample(Job(0, [0] * (position + count), 99), Prefix(b""), Sampling(), 0)
             entry = Scheduled(unit, position, count, from_seats=kind == "sample")
-        unit.pages = [pages.pop() for _ in range(pages_for(unit.length))]
-        unit.seats = [seats.pop() for _ in range(unit.rows)]
+        unit.pages.extend(pages.pop() for _ in range(pages_for(unit.length)))
+        unit.seats.extend(seats.pop() for _ in range(unit.rows))
         for step in range(depth + 1 if kind == "beams" else 0):
             slots = unit.trail_slots(step, width).tolist()
-            trails[unit.seats, step] = torch.tensor(
+            trails[list(unit.seats), step] = torch.tensor(
                 slots if step == depth else generator.choices(slots, k=width)
             ).int()
         scheduled.append(entry)

@@ -6,11 +6,10 @@ from triton import cdiv, next_power_of_2
 
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.cuda import attention, rows, selection
-from inferlab.engine.backends.cuda.tiling import card_of, usual_tiling
+from inferlab.engine.backends.cuda.tiling import card_of, prompt_tiling, usual_tiling
 from inferlab.engine.backends.plain import Candidates, Continuations, PlainBackend
 from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.trie import DeviceTrie
-from inferlab.engine.jobs import PAGE_TOKENS
 
 MAX_GROUP = 64
 SELECT_BLOCK = 8192
@@ -33,7 +32,10 @@ class CudaBackend(PlainBackend):
         self._card = card_of(device)
         self._tiling = usual_tiling(sizes, dtype, self._card)
         self.tile_tokens = self._tiling.queries // sizes.group
-        counters = max(self._tiling.programs(self._card), sizes.kv_heads)
+        self._prompt_tiling = prompt_tiling(sizes, dtype, self._card)
+        if self._prompt_tiling != self._tiling:
+            self.prompt_tile_tokens = self._prompt_tiling.queries // sizes.group
+        counters = max(self._tiling.programs(self._card), sizes.kv_heads)  # larger tiles have fewer programs
         self._arrivals = torch.zeros(counters, dtype=torch.int32, device=device)
         self._heads = {"KV_HEADS": sizes.kv_heads, "DIM": sizes.head_dim}
 
@@ -72,13 +74,13 @@ class CudaBackend(PlainBackend):
         return queries
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        sizes, tiling = self.sizes, self._tiling
+        sizes, tiling = self.sizes, self._prompt_tiling if batch.prompt_tiles else self._tiling
         programs = max(tiling.programs(self._card) // sizes.kv_heads, 1)  # for each key-value head
         part_rows = programs * tiling.queries + len(queries) * sizes.group
         out, parts = torch.empty_like(queries), queries.new_empty(sizes.kv_heads, part_rows, sizes.head_dim)
         attention.attend[(programs, sizes.kv_heads)](
             *(queries, cache, out, parts, self._floats(sizes.kv_heads, part_rows), self._arrivals),
-            *(batch.tile_count, batch.tiles, _tile_ends(batch), batch.pages, batch.visible),
+            *(batch.tile_count, batch.tiles, batch.tile_ends, batch.pages, batch.visible),
             *(batch.trail_lengths, batch.seats, batch.trails, batch.trails.shape[1]),
             *(cache.shape[2], part_rows, sizes.group),
             **self._heads,
@@ -148,10 +150,3 @@ class CudaBackend(PlainBackend):
 
     def _floats(self, *size: int) -> Tensor:
         return torch.empty(size, dtype=torch.float32, device=self.device)
-
-
-def _tile_ends(batch: Batch) -> Tensor:
-    """The tiles' keys, in pages, up to and including each tile's."""
-    first, count, _ = batch.tiles.T
-    keys = torch.stack([batch.visible[first + count - 1], count * batch.trail_lengths[first]])
-    return ((keys + PAGE_TOKENS - 1) // PAGE_TOKENS).sum(0).cumsum(0, dtype=torch.int32)

@@ -47,3 +47,10 @@ def usual_tiling(sizes: Sizes, dtype: torch.dtype, card: Card) -> Tiling:
     if sizes.head_dim == 256:
         return Tiling(64, 32, 8, stages_of_large_blocks)
     return Tiling(64, 32 if sizes.head_dim == 128 else 64, 4, 3)
+
+
+def prompt_tiling(sizes: Sizes, dtype: torch.dtype, card: Card) -> Tiling:
+    """With twice the queries, a prompt's keys are read half as often. A sample would leave more rows idle."""
+    if dtype == torch.float32 or sizes.head_dim == 256:  # the registers are full already
+        return usual_tiling(sizes, dtype, card)
+    return Tiling(128, 64 if card.generation == HOPPER else 32, 8, 3)

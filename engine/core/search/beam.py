@@ -153,7 +153,7 @@ class BeamSearch(Unit):
             return self.job.width(self.step)
         live = np.flatnonzero(np.isfinite(self._sums()))
         self._levels[-1] = self._levels[-1].only(live)
-        self.seats = [*np.take(self.seats, live).tolist(), *np.delete(self.seats, live).tolist()]
+        self.seats = array("i", np.take(self.seats, live).tolist() + np.delete(self.seats, live).tolist())
         return len(live)
 
     def _sums(self) -> Floats:

@@ -22,9 +22,10 @@ class Unit(ABC):
         self.rows = rows
         self.choice = choice
         self.generated = array("i")  # the tokens that follow the prompt in `pages`
-        self.pages: list[int] = []
-        self.trail_pages: list[int] = []  # for the tokens that beams do not share
-        self.seats: list[int] = []  # where the device keeps each row's newest token
+        # These are arrays, which go into each step's buffer as blocks of memory.
+        self.pages = array("i")
+        self.trail_pages = array("i")  # for the tokens that beams do not share
+        self.seats = array("i")  # where the device keeps each row's newest token
         self.computed = 0  # tokens in `pages` whose keys and values are computed or scheduled
         self.published = 0  # leading pages that others can find
         self.picks = 0  # steps scheduled that pick a token
@@ -89,7 +90,7 @@ class Unit(ABC):
         """Schedule a step on the newest pick, which only the device may know yet."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes four times as long to make
 class Scheduled:
     """One unit's share of a step."""
 
