@@ -199,6 +199,10 @@ class PlainBackend:
             picked[first_pick : first_pick + len(best)] = best
         return places, picked
 
+    def inherit_trails(self, trails: Tensor, seats: Tensor, parents: Tensor, steps: Tensor) -> None:
+        """Give each seat the first `steps[0]` slots that its parent's trail had before any was changed."""
+        trails[seats, : int(steps)] = trails[parents, : int(steps)]
+
     def _norm(self, vectors: Tensor, weight: Tensor) -> Tensor:
         return functional.rms_norm(vectors.float(), weight.shape, weight, self.sizes.norm_eps).to(self.dtype)
 

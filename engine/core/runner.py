@@ -3,24 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from inferlab.engine.backends.batch import Batch, buffer_length
 from inferlab.engine.backends.clock import StepClock
-from inferlab.engine.backends.graphs import Graphs, bucket_of
-from inferlab.engine.backends.transfer import staged, upload
+from inferlab.engine.backends.graphs import Graphs, Recorder, bucket_of, buckets
+from inferlab.engine.backends.transfer import upload, upload_into
 from inferlab.engine.core.packing import pack
 from inferlab.engine.core.recurrence import RecurrencePlanner
-from inferlab.engine.core.search.beam import BeamSearch
+from inferlab.engine.core.search.beam import BeamSearch, Ints
 from inferlab.engine.core.search.catalog_beams import CatalogSelector
 from inferlab.engine.core.search.logprobs import report
+from inferlab.engine.core.search.open_beams import BeamSelector
 from inferlab.engine.core.search.sample import Sample
 from inferlab.engine.core.search.sampler import Sampler
 from inferlab.engine.core.search.seats import Seats
-from inferlab.engine.core.search.selection import BeamSelector
 from inferlab.engine.core.search.unit import Scheduled, Unit
 from inferlab.engine.jobs import PAGE_TOKENS, Update, pages_for
 from inferlab.engine.models.decoder import Decoder
@@ -28,13 +28,21 @@ from inferlab.engine.models.layers import Context
 from inferlab.engine.models.shape import Shape
 from inferlab.engine.state.recurrent import StateSizes
 
-U = TypeVar("U", bound=Unit)
+LEAST_FOR_PROMPT_TILES = 256  # prompt tokens in a step
+
 Deliver = Callable[[], list[Update]]  # to be called once the step is done
 Interlude = Callable[[], object]
 
 
 def _nothing() -> None:
     pass
+
+
+class Form(NamedTuple):
+    """All that a forward pass's launches depend on."""
+
+    tokens: int
+    prompt_tiles: bool
 
 
 @dataclass(frozen=True)
@@ -64,19 +72,26 @@ class Runner:
         self._caches = list(cache)
         self.state_sizes = state_sizes(shape, cache.dtype)
         self._planner = self.state_sizes and RecurrencePlanner(self.state_sizes, cache)
-        self._seats = Seats(max_rows, shape.context_len, device)
-        self._sampler = Sampler(backend, self._seats)
+        self._seats = Seats(max_rows, shape.context_len, backend)
+        self._sampler = Sampler(decoder, self._seats)
         self._selector = BeamSelector(decoder, self._seats)
         self._catalog_selector = CatalogSelector(decoder, self._seats)
-        # Every step's input goes to this one buffer, because a graph replays on fixed addresses.
         length = buffer_length(bucket_of(max_tokens), max_rows * pages_for(shape.context_len))
         self._buffer = torch.empty(length, dtype=torch.int32, device=device)
         self._max_tokens = max_tokens
-        self._graphs: Graphs | None = None
+        self._graphs: Graphs[Form] | None = None
         self.queues_ahead = backend.queues_ahead
 
     def record_graphs(self) -> None:
-        self._graphs = Graphs(self._load_padding, self._forward, self._max_tokens)
+        """Of the forward pass and of the picks after it: all of them, or none."""
+        recorder, forms = Recorder(), [Form(tokens, False) for tokens in buckets(self._max_tokens)]
+        if self._backend.prompt_tile_tokens:
+            forms += [Form(form.tokens, True) for form in forms if form.tokens >= LEAST_FOR_PROMPT_TILES]
+        graphs = recorder.record(self._forward, self._buffer, {form: self._pack([], form) for form in forms})
+        hidden = graphs.outputs[forms[0]]
+        greedy = self._sampler.record(recorder, hidden, self.max_rows)
+        beams = self._selector.record(recorder, hidden, self.max_rows)
+        self._graphs, self._sampler.graphs, self._selector.graphs = graphs, greedy, beams
 
     def launch(
         self,
@@ -88,62 +103,70 @@ class Runner:
 
         Units may end in either interlude. The first may also raise, as a forward pass can be made again.
         """
-        backend, firsts = self._backend, [0, *accumulate(entry.count for entry in scheduled)]
-        tokens = bucket_of(firsts[-1]) if backend.queues_ahead else firsts[-1]
-        packed = pack(scheduled, tokens, backend.tile_tokens, self._spare_slot)
+        backend, ends = self._backend, list(accumulate(entry.count for entry in scheduled))
+        prefills = [(entry, end) for entry, end in zip(scheduled, ends, strict=True) if not entry.from_seats]
+        form = self._form(ends[-1], sum(entry.count for entry, _ in prefills))
+        packed = self._pack(scheduled, form)
 
         clock = StepClock(backend.device)
         with backend.threads():
-            self._buffer[: len(packed)].copy_(staged(packed, backend.device), non_blocking=True)
-            hidden = (
-                self._graphs.replay(tokens)
-                if self._graphs
-                else self._forward(tokens, scheduled, between_layers)
-            )
+            if self._graphs:
+                hidden = self._graphs.replay(form, packed)
+            else:
+                upload_into(self._buffer, packed)
+                hidden = self._forward(form, scheduled, between_layers)
             deliveries = [
-                self._score_prompt(entry, hidden[first:], between_blocks)
-                for entry, first in zip(scheduled, firsts, strict=False)
-                if entry.unit.scores_prompt and not entry.from_seats
+                self._score_prompt(entry, hidden[end - entry.count :], between_blocks)
+                for entry, end in prefills
+                if entry.unit.scores_prompt
             ]
-            deliveries += self._sample(hidden, *_picking(Sample, scheduled, firsts), between_blocks)
-            for selector, has_catalog in ((self._selector, False), (self._catalog_selector, True)):
-                searches, rows = _picking(BeamSearch, scheduled, firsts, has_catalog)
-                if searches:
-                    states = self._rows(hidden, rows)
-                    deliveries.append(selector.launch(states, searches, clock, between_blocks))
+            picking = {entry.unit: end for entry, end in zip(scheduled, ends, strict=True) if entry.picks}
+            deliveries += self._sample(hidden, picking, between_blocks)
+            deliveries += self._select(hidden, picking, clock, between_blocks)
         clock.mark()
         return Step(scheduled, clock, deliveries)
 
-    def _sample(
-        self, hidden: Tensor, samples: list[Sample], rows: list[int], between: Interlude
-    ) -> list[Deliver]:
+    def _form(self, tokens: int, prompt_tokens: int) -> Form:
+        is_mostly_prompts = prompt_tokens >= max(LEAST_FOR_PROMPT_TILES, tokens - prompt_tokens)
+        padded = bucket_of(tokens) if self.queues_ahead else tokens
+        return Form(padded, is_mostly_prompts and self._backend.prompt_tile_tokens is not None)
+
+    def _pack(self, scheduled: list[Scheduled], form: Form) -> Ints:
+        larger = self._backend.prompt_tile_tokens if form.prompt_tiles else None
+        return pack(scheduled, form.tokens, larger or self._backend.tile_tokens, self._spare_slot)
+
+    def _sample(self, hidden: Tensor, ends: dict[Unit, int], between: Interlude) -> list[Deliver]:
+        """ends: where the tokens of each unit that picks end in `hidden`."""
+        samples = [unit for unit in ends if type(unit) is Sample]
         deliveries, size = [], self._backend.logit_rows
         for start in range(0, len(samples), size):
-            block = zip(samples[start : start + size], rows[start : start + size], strict=True)
-            if live := {sample: row for sample, row in block if not sample.ended}:
-                logits = self._decoder.head(self._rows(hidden, list(live.values())))
-                deliveries.append(self._sampler.launch(logits, list(live)))
+            if live := [sample for sample in samples[start : start + size] if not sample.ended]:
+                deliveries.append(self._sampler.launch(hidden, live, [ends[sample] - 1 for sample in live]))
                 between()
         return deliveries
 
-    def _rows(self, hidden: Tensor, rows: list[int]) -> Tensor:
-        return hidden.index_select(0, upload(rows, self._backend.device))
+    def _select(
+        self, hidden: Tensor, ends: dict[Unit, int], clock: StepClock, between: Interlude
+    ) -> list[Deliver]:
+        searches, deliveries = [unit for unit in ends if type(unit) is BeamSearch], []
+        for selector, has_catalog in ((self._selector, False), (self._catalog_selector, True)):
+            if own := [
+                one for one in searches if (one.job.catalog is not None) == has_catalog and not one.ended
+            ]:
+                deliveries.append(selector.launch(hidden, own, [ends[one] for one in own], clock, between))
+        return deliveries
 
     def _forward(
-        self, tokens: int, scheduled: Sequence[Scheduled] = (), between_layers: Interlude = _nothing
+        self, form: Form, scheduled: Sequence[Scheduled] = (), between_layers: Interlude = _nothing
     ) -> Tensor:
         seats = self._seats
-        batch = Batch.view(self._buffer, tokens, seats.trails)
+        batch = Batch.view(self._buffer, form.tokens, seats.trails, form.prompt_tiles)
         seats.extend_trails(batch.seats, batch.trail_lengths, batch.slots)
         token_ids = seats.resolve(batch.token_ids, batch.seats)
         context = Context(
             batch, self._caches, self._planner.plan(scheduled, batch) if self._planner else None
         )
         return self._decoder.forward(token_ids, context, between_layers)
-
-    def _load_padding(self, tokens: int) -> None:
-        packed = torch.from_numpy(pack([], tokens, self._backend.tile_tokens, self._spare_slot))
-        self._buffer[: len(packed)] = packed
 
     def _score_prompt(self, entry: Scheduled, hidden: Tensor, between: Interlude) -> Deliver:
         unit, reads, size = entry.unit, [], self._backend.logit_rows
@@ -168,18 +191,3 @@ def state_sizes(shape: Shape, cache_dtype: torch.dtype) -> StateSizes | None:
     """A recurrent state is float32, whatever the type of the pages that hold it."""
     page_floats = PAGE_TOKENS * shape.token_bytes(cache_dtype.itemsize) // torch.float32.itemsize
     return StateSizes(shape.delta, len(shape.recurrent_layers), page_floats) if shape.delta else None
-
-
-def _picking(
-    kind: type[U], scheduled: list[Scheduled], firsts: list[int], has_catalog: bool | None = None
-) -> tuple[list[U], list[int]]:
-    """The units of a kind that pick a token in this step, and the tokens whose logits they need."""
-    units: list[U] = []
-    rows: list[int] = []
-    for entry, end in zip(scheduled, firsts[1:], strict=True):
-        unit = entry.unit
-        is_wanted = has_catalog in (None, unit.job.catalog is not None)
-        if entry.picks and isinstance(unit, kind) and is_wanted and not unit.ended:
-            units.append(unit)
-            rows += range(end - (entry.count if entry.from_seats else 1), end)
-    return units, rows

@@ -4,7 +4,7 @@ It also compiles them, so that no request waits for that.
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -96,18 +96,22 @@ def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: b
     def search(job_id: int, prompt: list[int], steps: int, catalog: Catalog | None = None) -> Job:
         return Job(job_id, prompt, steps, Beams(), WIDTH, logprobs=0, catalog=catalog)
 
-    def scoring(beam: Update) -> Job:
-        prompt = [*(long if beam.job_id == 2 else short), *beam.token_ids]
-        return Job(WIDTH * beam.job_id + beam.choice, prompt, 0, score_prompt=True)
+    def scoring(job_id: int, prompt: list[int], answer: Sequence[int]) -> Job:
+        return Job(job_id, [*prompt, *answer], 0, logprobs=1, score_prompt=True)
 
     items = np.random.default_rng(0).integers(8, size=(40, STEPS), dtype=np.int32)
     catalog = Catalog(build_trie(items.ravel(), np.full(len(items), STEPS, np.int32)))
     longer = [search(1, short, STEPS), search(2, long, STEPS), search(3, short, STEPS, catalog)]
-    beams = run(type(backend), [search(0, short, 1), *longer])
+    updates = run(type(backend), [search(0, short, 1), *longer, Job(4, short[::-1], STEPS)])
+    beams, greedy = updates[:-STEPS], [token for update in updates[-STEPS:] for token in update.token_ids]
     if any(beam.item is None or [*beam.token_ids] != [*items[beam.item]] for beam in beams[-WIDTH:]):
         raise OtherAnswers
-    # Rounding may choose other beams, so the twins score the longer ones instead of searching for them.
-    twins = run(PlainBackend, [search(0, short, 1), *map(scoring, beams[WIDTH:])])
+    # Rounding may choose other tokens, so the twins score the longer answers instead of searching for them.
+    answers = [(long if beam.job_id == 2 else short, beam.token_ids) for beam in beams[WIDTH:]]
+    scorings = [scoring(job_id, *pair) for job_id, pair in enumerate([*answers, (short[::-1], greedy)], 1)]
+    *twins, greedy_twin = run(PlainBackend, [search(0, short, 1), *scorings])
+    if any(one.value < one.top_values[0] - TOLERANCE for one in (greedy_twin.prompt_logprobs or [])[-STEPS:]):
+        raise OtherAnswers
     found = [logprob.value for beam in beams for logprob in beam.logprobs or ()]
     expected = [
         logprob.value for twin in twins for logprob in twin.logprobs or (twin.prompt_logprobs or [])[-STEPS:]

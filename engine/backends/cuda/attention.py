@@ -206,4 +206,5 @@ def _merge(
         weights, kept = tl.exp2(scores - new_top), tl.exp2(top - new_top)
         top, total = new_top, total * kept + tl.sum(weights, 0, keep_dims=True)
         weighted = weighted * kept + tl.sum(weights * results, 0, keep_dims=True)
-    tl.store(out + _head_row(first, rows, group, KV_HEADS) * DIM + dims, weighted / total, inside)
+    result = weighted / tl.maximum(total, 1.0)
+    tl.store(out + _head_row(first, rows, group, KV_HEADS) * DIM + dims, result, inside)

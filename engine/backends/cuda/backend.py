@@ -139,6 +139,13 @@ class CudaBackend(PlainBackend):
         )
         return places, picked
 
+    def inherit_trails(self, trails: Tensor, seats: Tensor, parents: Tensor, steps: Tensor) -> None:
+        programs, block = self._card.processors, 8  # so many slots fill a sector of the GPU's cache
+        held = trails.new_empty(programs, len(seats), block)
+        selection.inherit_trails[(programs,)](
+            trails, seats, parents, steps, held, len(seats), trails.shape[1], 256, block
+        )
+
     def _summarize(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The maxima of each row's chunks, and the log-sum-exps of its blocks."""
         count, vocab = logits.shape

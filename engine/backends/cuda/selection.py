@@ -62,15 +62,16 @@ def find_candidates(
     count = tl.load(counts + row).to(tl.int32)
     chunk_count = tl.minimum(count, CHUNKS)
 
-    _select(maxima + row * CHUNKS, CHUNKS, chunk_count, best_chunks, BLOCK)
-    for start in range(0, chunk_count, BLOCK // CHUNK):
-        rank = start + tl.arange(0, BLOCK // CHUNK)[:, None]
-        within = tl.arange(0, CHUNK)[None, :]
-        token = tl.load(best_chunks + rank, rank < chunk_count, CHUNKS) * CHUNK + within
-        values = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf"))
-        tl.store(shortlist + rank * CHUNK + within, values, rank < chunk_count)
-    tl.debug_barrier()
-    _select(shortlist, chunk_count * CHUNK, count, ids, BLOCK)
+    if count > 0:  # a row of padding wants none
+        _select(maxima + row * CHUNKS, CHUNKS, chunk_count, best_chunks, BLOCK)
+        for start in range(0, chunk_count, BLOCK // CHUNK):
+            rank = start + tl.arange(0, BLOCK // CHUNK)[:, None]
+            within = tl.arange(0, CHUNK)[None, :]
+            token = tl.load(best_chunks + rank, rank < chunk_count, CHUNKS) * CHUNK + within
+            values = tl.load(logits + row * VOCAB + token, token < VOCAB, -float("inf"))
+            tl.store(shortlist + rank * CHUNK + within, values, rank < chunk_count)
+        tl.debug_barrier()
+        _select(shortlist, chunk_count * CHUNK, count, ids, BLOCK)
 
     blocks = tl.arange(0, BLOCKS_PADDED)
     totals = tl.load(log_totals + row * BLOCKS + blocks, blocks < BLOCKS, -float("inf"))
@@ -163,6 +164,8 @@ def pick_beams(
     first, size = tl.load(search).to(tl.int32) * most, tl.load(search + 1).to(tl.int32) * most
     places, picked = places + tl.load(search + 2), picked + tl.load(search + 2)
     width, ends = tl.load(search + 3).to(tl.int32), end_ids + tl.load(search + 4)
+    if width == 0:
+        return
 
     for start in range(0, size, BLOCK):
         at = first + start + tl.arange(0, BLOCK)
@@ -182,6 +185,35 @@ def pick_beams(
         tl.store(picked + pick, tl.load(totals + place, found, -float("inf")), pick < width)
         tl.debug_barrier()
         tl.store(places + pick, place, pick < width)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["seats", "parents", "steps"])
+def inherit_trails(
+    trails: tl.tensor,
+    seats: tl.tensor,
+    parents: tl.tensor,
+    steps: tl.tensor,
+    held: tl.tensor,  # scratch, [programs, count, BLOCK_STEPS]
+    count: int,
+    capacity: int,
+    BLOCK_SEATS: tl.constexpr,
+    BLOCK_STEPS: tl.constexpr,
+) -> None:
+    """A program takes some steps of all the trails, so that it can read every parent before it writes."""
+    length, columns = tl.load(steps).to(tl.int32), tl.arange(0, BLOCK_STEPS)[None, :]
+    held += tl.program_id(0) * count * BLOCK_STEPS + columns
+    for first in range(tl.program_id(0) * BLOCK_STEPS, length, tl.num_programs(0) * BLOCK_STEPS):
+        step = first + columns
+        for start in range(0, count, BLOCK_SEATS):
+            beam = start + tl.arange(0, BLOCK_SEATS)[:, None]
+            inside, parent = (beam < count) & (step < length), tl.load(parents + beam, beam < count)
+            tl.store(held + beam * BLOCK_STEPS, tl.load(trails + parent * capacity + step, inside), inside)
+        tl.debug_barrier()
+        for start in range(0, count, BLOCK_SEATS):
+            beam = start + tl.arange(0, BLOCK_SEATS)[:, None]
+            inside, seat = (beam < count) & (step < length), tl.load(seats + beam, beam < count)
+            tl.store(trails + seat * capacity + step, tl.load(held + beam * BLOCK_STEPS, inside), inside)
+        tl.debug_barrier()
 
 
 @triton.jit

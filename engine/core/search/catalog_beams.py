@@ -23,10 +23,15 @@ from inferlab.engine.trie import Catalog
 
 class CatalogSelector(Selector):
     def launch(
-        self, hidden: Tensor, searches: list[BeamSearch], clock: StepClock, between: Callable[[], object]
+        self,
+        hidden: Tensor,
+        searches: list[BeamSearch],
+        ends: list[int],
+        clock: StepClock,
+        between: Callable[[], object],
     ) -> Callable[[], list[Update]]:
-        backend, seats, rows = self._backend, self._seats, len(hidden)
-        contests, row_list, pick_list = self._lay_out(searches)
+        contests, row_list, pick_list = self._lay_out(searches, ends)
+        backend, seats, rows = self._backend, self._seats, len(row_list)
         rule_list: list[int] = []
         table_list: list[int] = []
         finishing = []  # each search's picks that finish, which follow all those that live on
@@ -39,18 +44,25 @@ class CatalogSelector(Selector):
             finishing.append(slice(total, total + wanted))
             total += wanted
         most = max(*rule_list[2::RULE_FIELDS], *rule_list[3::RULE_FIELDS], 1)
-        lists = [row_list * 2, pick_list, rule_list, table_list]
-        row_seats, pick_seats, rules, table = upload_together(lists, backend.device)
+        token_list = [token for contest in contests for token in contest.tokens]
+        lists = [
+            row_list * 2,
+            pick_list,
+            token_list,
+            rule_list,
+            table_list,
+            [max(one.step for one in searches)],
+        ]
+        row_seats, pick_seats, row_tokens, rules, table, longest = upload_together(lists, backend.device)
 
-        nodes = seats.nodes[row_seats[:rows]]
-        found = self._continuations(hidden, contests, nodes, rules.view(rows, RULE_FIELDS), most, between)
+        states, nodes = hidden.index_select(0, row_tokens), seats.nodes[row_seats[:rows]]
+        found = self._continuations(states, contests, nodes, rules.view(rows, RULE_FIELDS), most, between)
         candidates = Candidates(found.ids.flatten(0, 1), found.logprobs.flatten(0, 1))
         places, sums = backend.pick_beams(
             candidates, seats.sums[row_seats], table.view(-1, SEARCH_FIELDS), table[:0], total
         )
         tokens, logprobs, nodes = (part.view(-1)[places] for part in (found.ids, found.logprobs, found.nodes))
         parents, live = places // most, slice(len(pick_list))
-        longest = max(search.step for search in searches)
         seats.inherit(pick_seats, row_seats[parents[live]], longest, tokens[live], sums[live])
         seats.nodes[pick_seats] = nodes[live]
 

@@ -26,7 +26,9 @@ class Sample(Unit):
         self.picks += 1
         return Scheduled(self, self.computed - 1, 1, from_seats=True)
 
-    def accept(self, token: int, logprob: Logprob | None, node: int, is_item: bool) -> Update:
+    def accept(
+        self, token: int, logprob: Logprob | None = None, node: int = ROOT, is_item: bool = False
+    ) -> Update:
         job = self.job
         is_first = not self.generated
         new = [token] if job.max_tokens else []

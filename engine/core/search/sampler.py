@@ -1,12 +1,14 @@
 """Draws the samples' next tokens on the device: penalties, temperature, filters, then the draw."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.backends.graphs import Graphs, Recorder, bucket_of, buckets
 from inferlab.engine.backends.transfer import download, upload
 from inferlab.engine.core.search.catalog_samples import Walk
 from inferlab.engine.core.search.logprobs import report, rows_at_once
@@ -14,11 +16,15 @@ from inferlab.engine.core.search.penalties import Penalties, is_penalized
 from inferlab.engine.core.search.sample import Sample
 from inferlab.engine.core.search.seats import Seats
 from inferlab.engine.jobs import GREEDY_BELOW, Sampling, Update
+from inferlab.engine.models.decoder import Decoder
 
 
 class Sampler:
-    def __init__(self, backend: PlainBackend, seats: Seats) -> None:
-        self._backend = backend
+    graphs: Graphs[int] | None = None  # by rows, for steps whose samples all just take the likeliest token
+
+    def __init__(self, decoder: Decoder, seats: Seats) -> None:
+        self._backend = decoder.backend
+        self._head = decoder.head
         self._seats = seats
         self._device = seats.tokens.device
         self._penalties = Penalties(self._device)
@@ -26,8 +32,36 @@ class Sampler:
         self._unseeded = torch.Generator(self._device)
         self._unseeded.seed()
 
-    def launch(self, logits: Tensor, samples: list[Sample]) -> Callable[[], list[Update]]:
-        """Pick a token for each row. Call the result once the step is done."""
+    def launch(self, hidden: Tensor, samples: list[Sample], rows: list[int]) -> Callable[[], list[Update]]:
+        """Pick each sample's token from its row of `hidden`. Call the result once the step is done."""
+        if self.graphs and all(map(_takes_likeliest, samples)):
+            size = bucket_of(len(rows))
+            tokens = download(self.graphs.replay(size, self._pack(size, samples, rows)))
+            return lambda: [
+                sample.accept(token)
+                for sample, token in zip(samples, tokens.tolist(), strict=False)
+                if not sample.ended
+            ]
+        return self._sample(self._head(hidden.index_select(0, upload(rows, self._device))), samples)
+
+    def record(self, recorder: Recorder, hidden: Tensor, most_rows: int) -> Graphs[int]:
+        """The graphs for steps whose hidden states are in `hidden`."""
+        sizes = buckets(min(most_rows, self._backend.logit_rows))
+        buffer = hidden.new_empty(2 * sizes[0], dtype=torch.int64)
+        padding = {size: self._pack(size, [], []) for size in sizes}
+        return recorder.record(partial(self._seat_likeliest, hidden, buffer), buffer, padding)
+
+    def _pack(self, size: int, samples: list[Sample], rows: list[int]) -> NDArray[np.int64]:
+        seats, padding = [sample.seats[0] for sample in samples], size - len(samples)
+        return np.array(rows + [0] * padding + seats + [self._seats.spare] * padding, np.int64)
+
+    def _seat_likeliest(self, hidden: Tensor, packed: Tensor, size: int) -> Tensor:
+        rows, seats = packed[: 2 * size].view(2, size)
+        tokens = self._backend.argmax(self._head(hidden.index_select(0, rows))).int()
+        self._seats.tokens[seats] = tokens
+        return tokens
+
+    def _sample(self, logits: Tensor, samples: list[Sample]) -> Callable[[], list[Update]]:
         size = rows_at_once(logits)
         blocks = [self._pick(logits[at:][:size], samples[at:][:size]) for at in range(0, len(samples), size)]
         picks = torch.cat(blocks, dim=1)
@@ -83,6 +117,12 @@ class Sampler:
                 self._seeded.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
                 noise[row].uniform_(generator=self._seeded)
         return self._backend.argmax(weights.div_(noise.clamp_(min=1e-30).log_().neg_()))
+
+
+def _takes_likeliest(sample: Sample) -> bool:
+    """And asks nothing else of its logits."""
+    is_plain = sample.job.catalog is None and sample.job.logprobs is None
+    return is_plain and sample.sampling.temperature < GREEDY_BELOW and not is_penalized(sample)
 
 
 def filtered_weights(logits: Tensor, settings: list[Sampling]) -> Tensor:
