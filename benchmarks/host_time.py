@@ -6,11 +6,13 @@ Each workload runs twice. The first time, PyTorch's operators do the work of eac
 The second time is timed, and a replay only gives what the first gave. CUDA's own calls are not in the figures.
 """
 
+import gc
 import random
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,6 +27,7 @@ from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.backends.transfer import upload_into
 from inferlab.engine.core import runner
 from inferlab.engine.core.builtin import BuiltinCore
+from inferlab.engine.core.search.logprobs import GPU_ROWS_AT_ONCE
 from inferlab.engine.jobs import Beams, Job, Sampling
 from inferlab.engine.models.decoder import Decoder
 from inferlab.engine.models.shape import Shape
@@ -57,6 +60,9 @@ class StandIn(PlainBackend):
     """Is planned for as the GPU's backend is, with Qwen3-1.7B's two queries for each key."""
 
     queues_ahead, tile_tokens, logit_rows = True, 32, 1024
+
+    def threads(self) -> Any:
+        return nullcontext()
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         return queries.flatten(1)
@@ -105,6 +111,7 @@ def step_times_ms(workload: Workload, tape: Tape) -> list[float]:
         prompt = generator.choices(range(shape.vocab_size), k=PROMPT_TOKENS)
         core.add(Job(job_id, prompt, workload.steps, workload.search, workload.width, workload.end_ids))
 
+    gc.collect()  # what the round before has left
     times_ms = []
     while core.busy():
         started = time.perf_counter()
@@ -115,6 +122,7 @@ def step_times_ms(workload: Workload, tape: Tape) -> list[float]:
 
 
 @torch.inference_mode()
+@patch("inferlab.engine.core.search.sampler.rows_at_once", lambda logits: GPU_ROWS_AT_ONCE)
 def main() -> None:
     torch.set_num_threads(1)
     for name, workload in WORKLOADS.items():

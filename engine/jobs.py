@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,10 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    @cached_property
+    def minds_repeats(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
 @dataclass(frozen=True)
@@ -112,8 +116,7 @@ def logprob_bytes(alternatives: int) -> int:
     return 340 + 8 * alternatives
 
 
-@dataclass(frozen=True, slots=True)
-class Update:
+class Update(NamedTuple):  # made for each token, in a third of the time that a frozen dataclass takes
     """New tokens of one choice. A beam search sends each choice whole when it ends, best first.
 
     A choice that ends on one of `end_ids` has that id last in `token_ids`, a beam too.

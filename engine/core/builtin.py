@@ -11,7 +11,7 @@ from inferlab.engine.core.runner import Runner, Step
 from inferlab.engine.core.scheduler import Scheduler
 from inferlab.engine.core.search.beam import BeamSearch
 from inferlab.engine.core.search.sample import Sample
-from inferlab.engine.core.search.unit import Scheduled, Unit
+from inferlab.engine.core.search.unit import Scheduled
 from inferlab.engine.core.states import States
 from inferlab.engine.errors import RequestError, is_out_of_memory
 from inferlab.engine.host.heap import Heap
@@ -53,7 +53,7 @@ class BuiltinCore:
     def step(self, meanwhile: Meanwhile = lambda: False) -> list[Update]:
         """On a GPU this queues the next step and then returns the updates of the one before."""
         earlier = self._in_flight
-        if earlier is not None and any(_is_screened(entry.unit) for entry in earlier.scheduled):
+        if earlier is not None and any(entry.unit.is_screened for entry in earlier.scheduled):
             self._in_flight = None
             return self._update(earlier)  # a screen is shown the beams, so the host must know them first
         scheduled = self._scheduler.schedule()
@@ -185,7 +185,3 @@ class BuiltinCore:
         self._decode_rows += sum(entry.count for entry in step.scheduled if entry.from_seats)
         self._model_s += step.clock.seconds()
         return updates
-
-
-def _is_screened(unit: Unit) -> bool:
-    return isinstance(unit, BeamSearch) and unit.beams.screen is not None

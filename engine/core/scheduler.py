@@ -39,7 +39,7 @@ class Scheduler:
         """Every running unit advances, oldest first. The prompt tokens left over go to new units."""
         self._just_preempted.clear()
         self._make_way()
-        ready = [unit for unit in self.running if not unit.all_scheduled and unit.request not in self.paused]
+        ready = [one for one in self.running if one.picks < one.most_picks and one.request not in self.paused]
         for unit in ready:
             if unit in self.running:
                 self._make_room(unit)
@@ -81,7 +81,8 @@ class Scheduler:
         if unit.decoding or count:
             entry = unit.prefill(count) if count else unit.decode()
             scheduled.append(self._states.advance(entry) if self._states else entry)
-        self._publish(unit)
+        if unit.computed // PAGE_TOKENS > unit.published:
+            self._publish(unit)
         return count
 
     def _admit(self, budget: int, scheduled: list[Scheduled]) -> None:

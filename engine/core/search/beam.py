@@ -11,13 +11,14 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from inferlab.engine.core.search.ranking import Ranking
+from inferlab.engine.core.search.ranking import Ranking, among
 from inferlab.engine.core.search.unit import Scheduled, Unit
 from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Logprob, Update, pages_for
 from inferlab.engine.state.prefix import Prefix
 
 # Beams start over when preempted, so they reserve this many steps, and twice as many as they last got.
 RESERVED_STEPS = 32
+WITHIN_PAGE = np.arange(PAGE_TOKENS, dtype=np.int32)
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -66,6 +67,7 @@ class BeamSearch(Unit):
     def __init__(self, job: Job, prefix: Prefix, beams: Beams) -> None:
         super().__init__(job, prefix, rows=job.rows)
         self.beams = beams
+        self.is_screened = beams.screen is not None
         self.end_ids = np.array(sorted(job.end_ids), np.int32)
         self._ranking = Ranking(job)
         self.live = 0  # beams in the newest step that was scheduled; they have the first seats
@@ -99,8 +101,7 @@ class BeamSearch(Unit):
         """Where the beams' keys and values of one step go."""
         first_page, start = divmod(self.job.beam_tokens(depth), PAGE_TOKENS)
         pages = np.array(self.trail_pages[first_page : first_page + pages_for(start + beams)], np.int32)
-        places = np.arange(start, start + beams)
-        return (pages[places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS).astype(np.int32)
+        return (pages[:, None] * PAGE_TOKENS + WITHIN_PAGE).ravel()[start : start + beams]
 
     def screen(self, ids: Ints, logprobs: Floats) -> NDArray[np.bool_] | None:
         """Show the live beams and their candidates to the job's screen, and mark those that it finishes."""
@@ -116,12 +117,8 @@ class BeamSearch(Unit):
 
     def accept(self, step: BeamStep) -> list[Update]:
         """Take in a step with no catalog, and give the answer if the search is over."""
-        ending = np.isin(step.ids, self.end_ids) if self.end_ids.size else np.zeros(step.ids.shape, bool)
-        if step.screened is not None:
-            ending |= step.screened
-        if ending.any():
-            sums = (self._sums()[:, None] + step.logprobs)[ending]
-            self.finish(_level(step, np.flatnonzero(ending).astype(np.int32), sums), "stop")
+        if self.end_ids.size or step.screened is not None:
+            self._finish_ending(step)
         live = _level(step, step.places, step.sums)
         if len(self._levels) + 1 == self.job.max_tokens:
             self.finish(live, "length")
@@ -146,6 +143,14 @@ class BeamSearch(Unit):
             self._shown = np.column_stack([self._shown[live.parents], live.tokens])
         self.ended = len(self._levels) == self.job.max_tokens or not self._can_improve()
         return self._answer() if self.ended else []
+
+    def _finish_ending(self, step: BeamStep) -> None:
+        ending = among(step.ids, self.end_ids)
+        if step.screened is not None:
+            ending |= step.screened
+        if (places := ending.ravel().nonzero()[0].astype(np.int32)).size:
+            sums = self._sums()[places // step.ids.shape[1]] + step.logprobs.take(places)
+            self.finish(_level(step, places, sums), "stop")
 
     def _seat_live_beams(self) -> int:
         """How many rows the next step needs. In a catalog, fewer beams may be left than could exist."""
@@ -210,6 +215,5 @@ class BeamSearch(Unit):
 
 
 def _level(step: BeamStep, places: Ints, sums: Floats) -> Level:
-    parents, columns = np.divmod(places, step.ids.shape[1])
-    tokens, logprobs = step.ids[parents, columns], step.logprobs[parents, columns]
-    return Level(parents, tokens, logprobs, sums, step.alternatives)
+    parents = places // step.ids.shape[1]
+    return Level(parents, step.ids.take(places), step.logprobs.take(places), sums, step.alternatives)

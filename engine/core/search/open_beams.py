@@ -83,7 +83,7 @@ class BeamSelector(Selector):
             bucket_of(max(layout.rows, layout.picks)), self._padded_candidates(layout.most)
         )
         fits = padded in graphs.graphs and sum(len(search.end_ids) for search in searches) <= RECORDED_END_IDS
-        return padded if fits and not any(search.beams.screen for search in searches) else None
+        return padded if fits and not any(search.is_screened for search in searches) else None
 
     def _wanted(self, width: int) -> int:
         """The candidates of each row."""
@@ -156,13 +156,13 @@ class BeamSelector(Selector):
         self, contests: list[Contest], clock: StepClock, between: Callable[[], object], found: Candidates
     ) -> Candidates:
         """Mark the candidates that end on a stop string, so that they are not chosen as live beams."""
-        if not any(contest.search.beams.screen for contest in contests):
+        if not any(contest.search.is_screened for contest in contests):
             return found
         ids, logprobs = download(found.ids).numpy(), download(found.logprobs).numpy()
         finished = np.zeros(ids.shape, bool)
         with clock.paused():
             for contest in contests:
-                if contest.search.beams.screen and not contest.search.ended:
+                if contest.search.is_screened and not contest.search.ended:
                     rows = contest.rows
                     contest.screened = contest.search.screen(ids[rows], logprobs[rows])
                     finished[rows] = False if contest.screened is None else contest.screened

@@ -15,11 +15,7 @@ from inferlab.engine.state.prefix import Prefix
 
 def is_penalized(sample: Sample) -> bool:
     sampling = sample.sampling
-    return bool(sampling.logit_bias or _minds_repeats(sampling) or sample.picks <= sampling.min_tokens)
-
-
-def _minds_repeats(sampling: Sampling) -> bool:
-    return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
+    return bool(sampling.logit_bias or sampling.minds_repeats or sample.picks <= sampling.min_tokens)
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,7 @@ class Penalties:
             logits.index_fill_(0, state.end_ids, -torch.inf)
 
     def count(self, sample: Sample, token: Tensor) -> None:
-        if _minds_repeats(sample.sampling):
+        if sample.sampling.minds_repeats:
             state = self._states[sample]
             state.generated = torch.cat([state.generated, token])
 

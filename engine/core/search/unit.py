@@ -14,6 +14,7 @@ class Unit(ABC):
     """Counters move when a step is scheduled, tokens when its results arrive, which may be a step later."""
 
     resumes: bool  # whether it goes on after a preemption, or starts over
+    is_screened = False  # whether the host must see each step's candidates before the next step
 
     def __init__(self, job: Job, prefix: Prefix, rows: int, choice: int = 0) -> None:
         self.job = job
@@ -29,6 +30,7 @@ class Unit(ABC):
         self.computed = 0  # tokens in `pages` whose keys and values are computed or scheduled
         self.published = 0  # leading pages that others can find
         self.picks = 0  # steps scheduled that pick a token
+        self.most_picks = max(job.max_tokens, 1)
         self.decoding = False  # the model has read all of its tokens, and continues from the seats
         self.overtaken = 0
         self.has_run = False
@@ -43,10 +45,6 @@ class Unit(ABC):
     @property
     def unread(self) -> int:
         return self.length - self.computed
-
-    @property
-    def all_scheduled(self) -> bool:
-        return self.picks >= max(self.job.max_tokens, 1)
 
     @property
     def scores_prompt(self) -> bool:
