@@ -145,6 +145,12 @@ class PlainBackend:
     def argmax(self, rows: Tensor) -> Tensor:
         return rows.argmax(dim=-1)
 
+    def draw(self, logits: Tensor, temperatures: Tensor, seed: Tensor) -> Tensor:
+        """A token for each row, the likeliest at temperature 0. Backends draw differently from one seed."""
+        generator = torch.Generator(self.device).manual_seed(int(seed))
+        clocks = torch.empty(logits.shape, device=self.device).exponential_(generator=generator)
+        return self.argmax(logits - temperatures.float()[:, None] * clocks.clamp_(min=1e-30).log_()).int()
+
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         """The `counts[row]` likeliest tokens of each row. `most` is the largest count."""
         best, ids = logits.topk(most)

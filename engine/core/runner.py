@@ -89,9 +89,9 @@ class Runner:
             forms += [Form(form.tokens, True) for form in forms if form.tokens >= LEAST_FOR_PROMPT_TILES]
         graphs = recorder.record(self._forward, self._buffer, {form: self._pack([], form) for form in forms})
         hidden = graphs.outputs[forms[0]]
-        greedy = self._sampler.record(recorder, hidden, self.max_rows)
+        draws = self._sampler.record(recorder, hidden, self.max_rows)
         beams = self._selector.record(recorder, hidden, self.max_rows)
-        self._graphs, self._sampler.graphs, self._selector.graphs = graphs, greedy, beams
+        self._graphs, self._sampler.graphs, self._selector.graphs = graphs, draws, beams
 
     def launch(
         self,

@@ -4,7 +4,7 @@ It also compiles them, so that no request waits for that.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.core.builtin import BuiltinCore
 from inferlab.engine.core.runner import Runner
 from inferlab.engine.errors import SetupError, is_out_of_memory
-from inferlab.engine.jobs import Beams, Job, Update
+from inferlab.engine.jobs import Beams, Job, Sampling, Update
 from inferlab.engine.models.decoder import Decoder
 from inferlab.engine.models.shape import Shape
 from inferlab.engine.models.weights import random_weights
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 # After a short prompt the beams' trails weigh most. A long one spans many blocks and shares of keys.
 SHORT_PROMPT, LONG_PROMPT = 5, 1200
 PAGES, ROWS, WIDTH, STEPS = 96, 16, 3, 3
+NEARLY_GREEDY = 1e-3  # a temperature at which a draw is within the tolerance of the likeliest token
 TOLERANCE = 0.25  # of a log-probability: several times bfloat16's rounding, and well under a fault's effect
 
 
@@ -96,21 +97,23 @@ def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: b
     def search(job_id: int, prompt: list[int], steps: int, catalog: Catalog | None = None) -> Job:
         return Job(job_id, prompt, steps, Beams(), WIDTH, logprobs=0, catalog=catalog)
 
-    def scoring(job_id: int, prompt: list[int], answer: Sequence[int]) -> Job:
-        return Job(job_id, [*prompt, *answer], 0, logprobs=1, score_prompt=True)
+    def scoring(job_id: int, answer: Update) -> Job:
+        prompt = [*(long if answer.job_id == 2 else short), *answer.token_ids]
+        return Job(job_id, prompt, 0, logprobs=1, score_prompt=True)
 
     items = np.random.default_rng(0).integers(8, size=(40, STEPS), dtype=np.int32)
     catalog = Catalog(build_trie(items.ravel(), np.full(len(items), STEPS, np.int32)))
     longer = [search(1, short, STEPS), search(2, long, STEPS), search(3, short, STEPS, catalog)]
-    updates = run(type(backend), [search(0, short, 1), *longer, Job(4, short[::-1], STEPS)])
-    beams, greedy = updates[:-STEPS], [token for update in updates[-STEPS:] for token in update.token_ids]
+    samples = [Job(4, short, 1), Job(5, short, 1, Sampling(temperature=NEARLY_GREEDY))]
+    updates = run(type(backend), [search(0, short, 1), *longer, *samples])
+    beams, picks = updates[: -len(samples)], updates[-len(samples) :]
     if any(beam.item is None or [*beam.token_ids] != [*items[beam.item]] for beam in beams[-WIDTH:]):
         raise OtherAnswers
-    # Rounding may choose other tokens, so the twins score the longer answers instead of searching for them.
-    answers = [(long if beam.job_id == 2 else short, beam.token_ids) for beam in beams[WIDTH:]]
-    scorings = [scoring(job_id, *pair) for job_id, pair in enumerate([*answers, (short[::-1], greedy)], 1)]
-    *twins, greedy_twin = run(PlainBackend, [search(0, short, 1), *scorings])
-    if any(one.value < one.top_values[0] - TOLERANCE for one in (greedy_twin.prompt_logprobs or [])[-STEPS:]):
+    # Rounding may choose other tokens, so the twins score the answers instead of searching for them.
+    answers = enumerate([*beams[WIDTH:], *picks], start=1)
+    scored = run(PlainBackend, [search(0, short, 1), *(scoring(*pair) for pair in answers)])
+    twins, picked = scored[: len(beams)], [(twin.prompt_logprobs or [])[-1] for twin in scored[len(beams) :]]
+    if any(logprob.value < logprob.top_values[0] - TOLERANCE for logprob in picked):
         raise OtherAnswers
     found = [logprob.value for beam in beams for logprob in beam.logprobs or ()]
     expected = [

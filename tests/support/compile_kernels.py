@@ -57,6 +57,8 @@ def launch_all(shape, dtype):
     backend.attend(queries, cache, replace(batch, prompt_tiles=True))
     found = backend.candidates(values(2, VOCAB_SIZE), values(2).long(), 4)
     backend.pick_beams(found, values(2).float(), values(1, 6).long(), values(1).long(), 2)
+    backend.inherit_trails(batch.trails, values(2).long(), values(2).long(), values(1).long())
+    backend.draw(values(2, VOCAB_SIZE), values(2).double(), values(1).long())
     trie = DeviceTrie(*(values(4).int() for _ in range(3)), values(4).short())
     where = trie, values(2).int(), values(2, 4).long()
     backend.continuations(values(2, VOCAB_SIZE), values(2).float(), *where, 3, 4)

@@ -187,6 +187,18 @@ class Twins:
         assert places.min() >= 0
         assert places.max() < rows * most
 
+    def check_inherit_trails(self, beams, steps):
+        """The parents are among the seats that change."""
+        trails, seats = (
+            torch.randint(10**6, (beams + 3, 80), dtype=torch.int32),
+            torch.randperm(beams + 3)[:beams],
+        )
+        others = seats, seats[torch.randint(beams, (beams,))], torch.tensor([steps])
+        found = trails.to(self.backend.device, copy=True)
+        self.backend.inherit_trails(found, *(tensor.to(self.backend.device) for tensor in others))
+        self.plain.inherit_trails(trails, *others)
+        assert torch.equal(found.cpu(), trails)
+
 
 def far_cache(backend, folder):
     """A cache in which each head alone has over 2**31 numbers. On the CPU it is a file with holes."""

@@ -5,7 +5,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from inferlab.engine.backends.batch import Batch
-from inferlab.engine.backends.cuda import attention, rows, selection
+from inferlab.engine.backends.cuda import attention, drawing, rows, selection
 from inferlab.engine.backends.cuda.tiling import card_of, prompt_tiling, usual_tiling
 from inferlab.engine.backends.plain import Candidates, Continuations, PlainBackend
 from inferlab.engine.backends.sizes import Sizes
@@ -15,6 +15,7 @@ MAX_GROUP = 64
 SELECT_BLOCK = 8192
 BRANCH_BLOCK = 1024
 SUMMARY_CHUNKS = 128
+DRAW_BLOCK = 1024
 
 
 class CudaBackend(PlainBackend):
@@ -90,6 +91,13 @@ class CudaBackend(PlainBackend):
             num_stages=tiling.stages,
         )
         return out.flatten(1)
+
+    def draw(self, logits: Tensor, temperatures: Tensor, seed: Tensor) -> Tensor:
+        count, vocab = logits.shape
+        scores = self._floats(count, cdiv(vocab, DRAW_BLOCK))
+        winners = torch.empty_like(scores, dtype=torch.int32)
+        drawing.race[tuple(scores.shape)](logits, temperatures, seed, scores, winners, vocab, DRAW_BLOCK)
+        return winners.gather(1, scores.argmax(dim=1, keepdim=True))[:, 0]
 
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         count, vocab = logits.shape

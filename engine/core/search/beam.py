@@ -1,6 +1,6 @@
 """The host's record of a beam search: who descends from whom, the finished beams, and when to stop.
 
-The device picks the beams (`open_beams.py`, `catalog_beams.py`). Nothing here is needed to start the next step.
+The device picks the beams (`selection.py`). Nothing here is needed to start the next step.
 """
 
 import math

@@ -9,12 +9,10 @@ from torch import Tensor
 from inferlab.engine.backends.transfer import download
 from inferlab.engine.jobs import Logprob
 
-CPU_ROWS_AT_ONCE, GPU_ROWS_AT_ONCE = 32, 128
-
 
 def rows_at_once(logits: Tensor) -> int:
     """Bounds the memory of work that holds several copies of each row. A GPU needs larger blocks."""
-    return CPU_ROWS_AT_ONCE if logits.is_cpu else GPU_ROWS_AT_ONCE
+    return 32 if logits.is_cpu else 128
 
 
 def report(logits: Tensor, tokens: Tensor, counts: list[int]) -> Callable[[], list[Logprob]]:

@@ -1,5 +1,6 @@
 """Draws the samples' next tokens on the device: penalties, temperature, filters, then the draw."""
 
+import secrets
 from collections.abc import Callable
 from functools import partial
 
@@ -20,7 +21,7 @@ from inferlab.engine.models.decoder import Decoder
 
 
 class Sampler:
-    graphs: Graphs[int] | None = None  # by rows, for steps whose samples all just take the likeliest token
+    graphs: Graphs[int] | None = None  # by rows, for steps whose samples are all simple
 
     def __init__(self, decoder: Decoder, seats: Seats) -> None:
         self._backend = decoder.backend
@@ -34,7 +35,7 @@ class Sampler:
 
     def launch(self, hidden: Tensor, samples: list[Sample], rows: list[int]) -> Callable[[], list[Update]]:
         """Pick each sample's token from its row of `hidden`. Call the result once the step is done."""
-        if self.graphs and all(map(_takes_likeliest, samples)):
+        if self.graphs and all(map(_is_simple, samples)):
             size = bucket_of(len(rows))
             tokens = download(self.graphs.replay(size, self._pack(size, samples, rows)))
             return lambda: [
@@ -47,17 +48,23 @@ class Sampler:
     def record(self, recorder: Recorder, hidden: Tensor, most_rows: int) -> Graphs[int]:
         """The graphs for steps whose hidden states are in `hidden`."""
         sizes = buckets(min(most_rows, self._backend.logit_rows))
-        buffer = hidden.new_empty(2 * sizes[0], dtype=torch.int64)
         padding = {size: self._pack(size, [], []) for size in sizes}
-        return recorder.record(partial(self._seat_likeliest, hidden, buffer), buffer, padding)
+        buffer = hidden.new_empty(len(padding[sizes[0]]), dtype=torch.int64)
+        return recorder.record(partial(self._draw_and_seat, hidden, buffer), buffer, padding)
 
     def _pack(self, size: int, samples: list[Sample], rows: list[int]) -> NDArray[np.int64]:
-        seats, padding = [sample.seats[0] for sample in samples], size - len(samples)
-        return np.array(rows + [0] * padding + seats + [self._seats.spare] * padding, np.int64)
+        """The input of `_draw_and_seat`."""
+        places, temperatures, count = np.zeros((2, size), np.int64), np.zeros(size), len(samples)
+        places[1] = self._seats.spare
+        places[:, :count] = rows, [sample.seats[0] for sample in samples]
+        temperatures[:count] = [sample.sampling.temperature for sample in samples]
+        temperatures[temperatures < GREEDY_BELOW] = 0
+        return np.concatenate([places.ravel(), temperatures.view(np.int64), [secrets.randbits(63)]])
 
-    def _seat_likeliest(self, hidden: Tensor, packed: Tensor, size: int) -> Tensor:
-        rows, seats = packed[: 2 * size].view(2, size)
-        tokens = self._backend.argmax(self._head(hidden.index_select(0, rows))).int()
+    def _draw_and_seat(self, hidden: Tensor, packed: Tensor, size: int) -> Tensor:
+        (rows, seats, temperatures), seed = packed[: 3 * size].view(3, size), packed[3 * size]
+        logits = self._head(hidden.index_select(0, rows))
+        tokens = self._backend.draw(logits, temperatures.view(torch.float64), seed)
         self._seats.tokens[seats] = tokens
         return tokens
 
@@ -119,10 +126,13 @@ class Sampler:
         return self._backend.argmax(weights.div_(noise.clamp_(min=1e-30).log_().neg_()))
 
 
-def _takes_likeliest(sample: Sample) -> bool:
-    """And asks nothing else of its logits."""
-    is_plain = sample.job.catalog is None and sample.job.logprobs is None
-    return is_plain and sample.sampling.temperature < GREEDY_BELOW and not is_penalized(sample)
+def _is_simple(sample: Sample) -> bool:
+    """Whether it needs only its temperature: no filter, seed, penalty, catalog or log-probabilities."""
+    job, sampling = sample.job, sample.sampling
+    if job.catalog is not None or job.logprobs is not None or is_penalized(sample):
+        return False
+    is_filtered = sampling.top_k or sampling.min_p or sampling.top_p < 1
+    return sampling.temperature < GREEDY_BELOW or (sampling.seed is None and not is_filtered)
 
 
 def filtered_weights(logits: Tensor, settings: list[Sampling]) -> Tensor:

@@ -46,7 +46,7 @@ def test_every_kernel_compiles_within_the_cards_registers_and_shared_memory(comp
     kernels = [json.loads(line) for line in compiled[capability].stdout.splitlines()]
     assert {kernel["kernel"] for kernel in kernels} == {
         name
-        for module in (cuda.rows, cuda.attention, cuda.selection)
+        for module in (cuda.rows, cuda.attention, cuda.drawing, cuda.selection)
         for name, value in vars(module).items()
         if isinstance(value, triton.KernelInterface) and not name.startswith("_")
     }

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import fields
 from functools import cache
 
@@ -28,7 +29,8 @@ without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="kernels are 
 KERNELS = {
     cuda.rows: ["add_norm", "gate", "rotate_and_store"],
     cuda.attention: ["attend"],
-    cuda.selection: ["summarize", "find_candidates", "find_continuations", "pick_beams"],
+    cuda.drawing: ["race"],
+    cuda.selection: ["summarize", "find_candidates", "find_continuations", "pick_beams", "inherit_trails"],
 }
 ENDS = frozenset(range(0, 512, 9))
 EVERY_SETTING = Sampling(0.8, 0.9, 20, 0.01, 1, 2, 0.1, 0.1, 1.1, {7: 1.0})
@@ -74,6 +76,7 @@ def test_replayed_kernels_give_the_cpus_answers_and_start_up_has_compiled_them_a
         *CATALOG_JOBS,
         Job(3, prompt_of(1), 2, Beams(), 1),
         Job(4, prompt_of(16), 2, Beams(), 8, logprobs=1),
+        Job(5, prompt_of(8), 3),
     ]
     expected = answer(small_engine(model), *jobs)
     stand_in_for_graphs(monkeypatch, triton_kernels)
@@ -88,6 +91,58 @@ def test_replayed_kernels_give_the_cpus_answers_and_start_up_has_compiled_them_a
     found = answer(engine, *jobs)
     assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
     assert variants == compiled
+
+
+class CountedOperators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not operator.is_view or operator.__name__.startswith("to."):
+            self.names[operator.__name__.partition(".")[0]] += 1
+        return operator(*args, **kwargs or {})
+
+
+@without_gpu
+@pytest.mark.parametrize(
+    "job", [Job(0, prompt_of(9), 9, Beams(), 5, ENDS), Job(0, prompt_of(9), 9, Sampling(0.7), 5)]
+)
+@torch.inference_mode()
+def test_a_step_is_two_replays_and_three_copies(model, job, monkeypatch, triton_kernels):
+    launches, replays = skip_kernels(monkeypatch), []
+    stand_in_for_graphs(monkeypatch, triton_kernels)
+    # Kernels that are skipped leave indices unwritten.
+    monkeypatch.setattr(torch, "empty", torch.zeros)
+    engine = engine_on(cuda.CudaBackend, model, monkeypatch, max_prefill_tokens=64)
+    monkeypatch.setattr(StandInGraph, "replay", lambda graph: replays.append(graph))
+    engine.add(job)
+    engine._runner.launch(engine._scheduler.schedule())
+    launches.clear(), replays.clear()
+    with CountedOperators() as operators:
+        engine._runner.launch(engine._scheduler.schedule())
+    assert (len(replays), launches, operators.names) == (2, [], {"copy_": 2, "to": 1})
+
+
+@torch.inference_mode()
+def test_only_a_step_that_is_mostly_prompts_has_their_tiles_and_a_layer_attends_in_one_launch(
+    model, monkeypatch
+):
+    launches, steps = skip_kernels(monkeypatch), []
+    attend = cuda.CudaBackend.attend
+
+    def watched(self, queries, cache, batch):
+        launches.clear()
+        out = attend(self, queries, cache, batch)
+        steps.append((int(batch.tiles[:, 1].max()) * self.sizes.group, batch.prompt_tiles, len(launches)))
+        return out
+
+    monkeypatch.setattr(cuda.CudaBackend, "attend", watched)
+    engine = engine_on(cuda.CudaBackend, model, monkeypatch, dtype="float16", max_prefill_tokens=300)
+    engine.add(Job(0, prompt_of(400), 1))
+    for _ in range(2):
+        engine._runner.launch(engine._scheduler.schedule())
+    assert steps == [(128, True, 1)] * 2 + [(64, False, 1)] * 2
 
 
 def record_variants(monkeypatch, interpreter):
@@ -186,11 +241,11 @@ def test_decode_steps_read_buffers_of_the_same_shapes_and_addresses(model, monke
     def forward(self, token_ids, context, between_layers):
         batch, caches = context.batch, context.caches
         tensors = [*(getattr(batch, field.name) for field in fields(batch)), *caches]
-        layouts.append([(tensor.data_ptr(), tensor.shape) for tensor in tensors])
+        layouts.append([(tensor.data_ptr(), tensor.shape) for tensor in filter(torch.is_tensor, tensors)])
         return torch.zeros(len(token_ids), 64)
 
     monkeypatch.setattr(Decoder, "forward", forward)
-    monkeypatch.setattr("inferlab.engine.core.search.selection.BeamSelector.launch", lambda *_: list)
+    monkeypatch.setattr("inferlab.engine.core.search.open_beams.BeamSelector.launch", lambda *_: list)
     engine = engine_on(cuda.CudaBackend, model, monkeypatch)
     engine.add(Job(0, prompt_of(30), 40, Beams(), 5))
     engine.add(Job(1, prompt_of(9), 5))

@@ -36,8 +36,17 @@ def test_attention_agrees_on_split_keys_and_wide_beams(name):
     twins(torch.float32, 2, 1, 128).check_attention(BATCHES[name], head_norms=False)
 
 
-@pytest.mark.parametrize("sequences", [1, 2, 9, 20, 64])
-def test_no_program_gets_twice_its_share_of_uneven_sequences(sequences, triton_kernels, monkeypatch):
+@pytest.mark.parametrize("layout", [(2, 1, 128), (7, 1, 32)])
+def test_attention_agrees_with_the_tiles_for_prompts(layout):
+    pair = twins(torch.float16, *layout)
+    assert pair.backend.prompt_tile_tokens == 128 // layout[0]
+    pair.check_attention([("prompt", 100, 150), *BATCHES["ragged"][3:]], head_norms=False, prompt_tiles=True)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "longest"), [(1, 8000), (2, 3000), (9, 8000), (20, 600), (64, 8000), (64, 60)]
+)
+def test_no_program_gets_twice_its_share_of_uneven_sequences(sequences, longest, triton_kernels, monkeypatch):
     if triton_kernels is None:
         pytest.skip("only the interpreter's programs can be watched")
     keys_of = Counter()
@@ -53,11 +62,40 @@ def test_no_program_gets_twice_its_share_of_uneven_sequences(sequences, triton_k
     monkeypatch.setattr(tiling.Tiling, "programs", lambda *_: programs)
     backend = twins(torch.float16, 2, 1, 128).backend
     generator = random.Random(sequences)
-    lengths = [int(2 ** generator.uniform(1, 11)) for _ in range(sequences - 1)] + [8000]
+    lengths = [1 + int(longest ** generator.random()) for _ in range(sequences - 1)] + [longest]
     batch = batch_of([("sample", length - 1) for length in lengths], backend, pages=4000)
     backend.attend(torch.zeros(sequences, 2, 128).half(), torch.zeros(2, 1, 16, 128).half(), batch)
     assert keys_of.total() == sum(lengths)
-    assert max(keys_of.values()) <= 2 * sum(lengths) / programs
+    # Runs are whole blocks of 32 keys, which counts where the share is under two of them.
+    share = sum(lengths) / programs
+    assert max(keys_of.values()) <= (2 * share if share >= 64 else 96)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_at_temperature_0_the_first_of_the_likeliest_tokens_is_drawn(dtype):
+    pair = twins(dtype)
+    logits, plain_logits = (tensor.round() for tensor in pair.random(3, 2500))
+    logits[2, -1] = plain_logits[2, -1] = 9
+    found = pair.backend.draw(logits, torch.zeros(3).double().to(DEVICE), torch.tensor(1, device=DEVICE))
+    assert found.tolist() == plain_logits.argmax(dim=1).tolist()
+
+
+@pytest.mark.parametrize("side", ["backend", "plain"])
+def test_tokens_are_drawn_as_often_as_the_softmax_says(side, monkeypatch):
+    monkeypatch.setattr(cuda, "DRAW_BLOCK", 4)
+    backend, draws = getattr(twins(torch.float32), side), 100
+    logits = torch.tensor([0, 4, -torch.inf, 0, 2, 3], device=backend.device)
+    temperatures = torch.full((draws,), 2.0, dtype=torch.float64, device=backend.device)
+    seed = torch.tensor(2**62 + 1, device=backend.device)
+    counts = backend.draw(logits.repeat(draws, 1), temperatures, seed).bincount(minlength=6)
+    expected = draws * (logits / 2).softmax(0)
+    assert ((counts - expected).abs() <= 2.5 * expected.sqrt()).all()
+    assert not torch.equal(*(backend.draw(logits.repeat(9, 1), temperatures[:9], seed + n) for n in (1, 2)))
+
+
+@pytest.mark.parametrize(("beams", "steps"), [(5, 0), (300, 70)])
+def test_inherited_trails_agree(beams, steps):
+    twins(torch.float32).check_inherit_trails(beams, steps)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -114,6 +152,7 @@ def test_no_kernel_depends_on_the_order_of_its_programs_or_on_unwritten_memory(h
     pair.check_rows(5)
     for name in ("ragged", "one long sample", "few beams on a long prompt", "beams on long trails"):
         pair.check_attention(BATCHES[name], head_norms=True)
-    pair.check_candidates(9000, [40, 2, 300])
+    pair.check_candidates(9000, [40, 0, 2, 300])
+    pair.check_inherit_trails(20, 11)
     pair.check_continuations(300, 40, 20)
-    pair.check_pick_beams([(1, 1, []), (4, 4, [0, 3]), (2, 0, []), (1, 20, [5])], 40)
+    pair.check_pick_beams([(1, 1, []), (4, 4, [0, 3]), (2, 0, []), (1, 20, [5]), (0, 3, [])], 40)

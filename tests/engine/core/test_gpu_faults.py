@@ -45,6 +45,11 @@ class ShortSighted(Kernels):
         return super().attend(queries, cache, replace(batch, visible=batch.visible.clamp(max=64)))
 
 
+class Forgetful(Kernels):
+    def inherit_trails(self, trails, seats, parents, steps):
+        super().inherit_trails(trails, seats, seats.roll(1), steps)
+
+
 class Unbuildable(Kernels):
     def gate(self, gate_up):
         raise RuntimeError("no C compiler")
@@ -59,7 +64,12 @@ def assert_warns_and_answers(engine, model, backend, cause):
 
 @pytest.mark.parametrize(
     ("broken", "cause"),
-    [(WithoutTrails, "other answers"), (ShortSighted, "other answers"), (Unbuildable, "no C compiler")],
+    [
+        (WithoutTrails, "other answers"),
+        (ShortSighted, "other answers"),
+        (Forgetful, "other answers"),
+        (Unbuildable, "no C compiler"),
+    ],
 )
 def test_kernels_that_are_wrong_here_give_way_to_the_twins_loudly(
     model, monkeypatch, with_graphs, broken, cause
