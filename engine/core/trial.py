@@ -105,7 +105,10 @@ def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: b
     catalog = Catalog(build_trie(items.ravel(), np.full(len(items), STEPS, np.int32)))
     longer = [search(1, short, STEPS), search(2, long, STEPS), search(3, short, STEPS, catalog)]
     samples = [Job(4, short, 1), Job(5, short, 1, Sampling(temperature=NEARLY_GREEDY))]
-    updates = run(type(backend), [search(0, short, 1), *longer, *samples])
+    try:
+        updates = run(type(backend), [search(0, short, 1), *longer, *samples])
+    except IndexError as error:  # a pick descends from no beam of its search
+        raise OtherAnswers from error
     beams, picks = updates[: -len(samples)], updates[-len(samples) :]
     if any(beam.item is None or [*beam.token_ids] != [*items[beam.item]] for beam in beams[-WIDTH:]):
         raise OtherAnswers

@@ -46,6 +46,8 @@ class StandInGraph(TorchDispatchMode):
             raise RuntimeError(NOT_PERMITTED)
         call = partial(operator, *args, **kwargs or {})
         outputs = call()
+        if "empty" in operator.__name__:  # no kernel runs in a capture, and what it writes may be indices
+            outputs.zero_()
 
         def again():
             for kept, new in zip(tree_leaves(outputs), tree_leaves(call()), strict=True):

@@ -51,6 +51,6 @@ def usual_tiling(sizes: Sizes, dtype: torch.dtype, card: Card) -> Tiling:
 
 def prompt_tiling(sizes: Sizes, dtype: torch.dtype, card: Card) -> Tiling:
     """With twice the queries, a prompt's keys are read half as often. A sample would leave more rows idle."""
-    if dtype == torch.float32 or sizes.head_dim == 256:  # the registers are full already
-        return usual_tiling(sizes, dtype, card)
-    return Tiling(128, 64 if card.generation == HOPPER else 32, 8, 3)
+    if card.generation != HOPPER or dtype == torch.float32 or sizes.head_dim == 256:
+        return usual_tiling(sizes, dtype, card)  # the registers are full already
+    return Tiling(128, 64, 8, 3)

@@ -155,4 +155,4 @@ def test_no_kernel_depends_on_the_order_of_its_programs_or_on_unwritten_memory(h
     pair.check_candidates(9000, [40, 0, 2, 300])
     pair.check_inherit_trails(20, 11)
     pair.check_continuations(300, 40, 20)
-    pair.check_pick_beams([(1, 1, []), (4, 4, [0, 3]), (2, 0, []), (1, 20, [5]), (0, 3, [])], 40)
+    pair.check_pick_beams([(0, 3, []), (1, 1, []), (4, 4, [0, 3]), (2, 0, []), (1, 20, [5])], 40)
