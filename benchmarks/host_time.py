@@ -95,8 +95,9 @@ class Tape:
             if self._playing:
                 outputs[key] = next(self._playing)
             else:
-                self._results.append(result := work(key))
-                outputs[key] = memory[: len(result)].copy_(result)
+                outputs[key] = result = work(key)
+                memory[: len(result)] = result  # where later graphs read it
+                self._results.append(result)
 
         graphs: Any = {key: SimpleNamespace(replay=partial(replay, key)) for key in padding}
         return Graphs(buffer, graphs, outputs)
@@ -128,6 +129,7 @@ def mean_step_ms(workload: Workload, tape: Tape) -> float:
 
 
 @torch.inference_mode()
+@patch("inferlab.engine.core.search.open_beams.download", lambda results: results)  # the device copies them
 def main() -> None:
     torch.set_num_threads(1)
     gc.freeze()  # as the server does
