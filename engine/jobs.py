@@ -148,6 +148,8 @@ class Setup:
     weights: str
     notes: tuple[str, ...] = ()  # what the user should be told, such as that no compiler was found
     threads: int = 1  # the cores that it works on, when they are free
+    quantization: str = "none"
+    cache_dtype: str = "auto"  # auto: the same as dtype
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,19 @@ class Limits:
     weight_bytes: float
     token_bytes: float  # keys and values
     state_floats: float = 0  # of a sequence's recurrent state
+    attention_operations_per_s: float | None = None  # where it is not in the type of the weights' products
 
 
-def measure_limits(model: str, device: str = "auto", dtype: str = "auto") -> Limits:
+def measure_limits(
+    model: str,
+    device: str = "auto",
+    dtype: str = "auto",
+    quantization: str = "none",
+    cache_dtype: str = "auto",
+) -> Limits:
     """It takes seconds, in a process of its own, so that the caller never holds torch."""
-    command = [sys.executable, "-P", "-m", "inferlab.engine.peaks", model, device, dtype]
+    settings = device, dtype, quantization, cache_dtype
+    command = [sys.executable, "-P", "-m", "inferlab.engine.peaks", model, *settings]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]

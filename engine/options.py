@@ -21,9 +21,16 @@ class EngineOptions:
     max_prefill_tokens: int | None = None  # prompt tokens per step
     cache_gb: float | None = None
     catalogs: dict[str, str] = field(default_factory=dict, hash=False)  # each name's file
+    # On a CPU these two trade exact answers for speed.
+    quantization: Literal["none", "int8"] = "none"
+    cache_dtype: Literal["auto", "float16"] = "auto"  # auto: the same as dtype
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_batch_rows", "max_prefill_tokens", "cache_gb"):
             value = getattr(self, name)
             if value is not None and not 0 < value < float("inf"):
                 raise SetupError(f"{name} must be a positive number, not {value}")
+        if self.quantization not in ("none", "int8"):
+            raise SetupError(f"quantization must be none or int8, not {self.quantization!r}")
+        if self.cache_dtype not in ("auto", "float16"):
+            raise SetupError(f"cache_dtype must be auto or float16, not {self.cache_dtype!r}")

@@ -1,6 +1,6 @@
 """Measures what the hardware can do, and prints it with a model's sizes as JSON.
 
-    python -m inferlab.engine.peaks MODEL DEVICE DTYPE
+    python -m inferlab.engine.peaks MODEL DEVICE DTYPE QUANTIZATION CACHE_DTYPE
 
 `limits.measure_limits` runs it.
 """
@@ -10,15 +10,17 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
-from inferlab.engine.backends.choice import choose_backend, choose_dtype, open_device
+from inferlab.engine.backends.choice import choose_backend, choose_precision, open_device
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.errors import SetupError
 from inferlab.engine.models.families import read_config, saved_dtype, shape_of
 from inferlab.engine.models.files import ModelFiles
+from inferlab.engine.options import EngineOptions
 
 # Rows, inputs and outputs of products that suit each kind of device.
 PRODUCTS = {"cpu": [(96, 512, 4096), (1536, 1024, 2048)], "cuda": [(8192, 4096, 8192)]}
@@ -27,26 +29,33 @@ TRY_S = 0.25
 ROUNDS = 4  # spread over seconds, as a shared machine's speed comes and goes
 
 
-def measure(model: str, device_name: str, dtype_name: str) -> dict[str, float]:
+def measure(model: str, options: EngineOptions) -> dict[str, float]:
     """Each peak is the best of PyTorch's libraries and our own kernels, at their best moment."""
-    device = open_device(device_name)
-    dtype = choose_dtype(dtype_name, device)
+    device = open_device(options.device)
+    dtype, storage = choose_precision(options, device)
     config = read_config(ModelFiles(model).folder)
     shape = shape_of(config)
     tuned, _ = choose_backend("auto", shape, device, dtype)
-    backends = [PlainBackend(shape, device, dtype), tuned]
-    products = PRODUCTS[device.type] * ROUNDS
+    stored, _ = choose_backend("auto", shape, device, dtype, storage)
+    float_rate = _best_matrix_rate(PlainBackend(shape, device, dtype), tuned)
+    # Weights that were saved in 16 bits need never be read as more.
+    float_bytes = min(dtype.itemsize, (saved_dtype(config) or dtype).itemsize)
     return {
-        "operations_per_s": max(_matrix_rate(backend, *size) for size in products for backend in backends),
+        "operations_per_s": _best_matrix_rate(stored) if storage.int8_weights else float_rate,
+        "attention_operations_per_s": float_rate,
         "bytes_per_s": _read_rate(tuned),
         "layer_weights": shape.layer_weights,
         "head_weights": shape.vocab_size * shape.width,
         "attention_width": shape.attention_layers * shape.heads * shape.head_dim,
-        # Weights that were saved in 16 bits need never be read as more.
-        "weight_bytes": min(dtype.itemsize, (saved_dtype(config) or dtype).itemsize),
-        "token_bytes": shape.token_bytes(dtype.itemsize),
+        "weight_bytes": 1 if storage.int8_weights else float_bytes,
+        "token_bytes": shape.token_bytes(stored.cache_dtype.itemsize),
         "state_floats": shape.state_floats,
     }
+
+
+def _best_matrix_rate(*backends: PlainBackend) -> float:
+    products = PRODUCTS[backends[0].device.type] * ROUNDS
+    return max(_matrix_rate(backend, *size) for size in products for backend in backends)
 
 
 def _matrix_rate(backend: PlainBackend, rows: int, inputs: int, outputs: int) -> float:
@@ -74,8 +83,11 @@ def _fastest_s(work: Callable[[], object], device: torch.device) -> float:
 
 
 if __name__ == "__main__":
+    settings: dict[str, Any] = dict(
+        zip(("device", "dtype", "quantization", "cache_dtype"), sys.argv[2:], strict=True)
+    )
     try:
         with torch_threads(Cores().most):
-            print(json.dumps(measure(*sys.argv[1:])))
+            print(json.dumps(measure(sys.argv[1], EngineOptions(**settings))))
     except SetupError as error:
         sys.exit(str(error))

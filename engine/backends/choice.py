@@ -7,7 +7,9 @@ import torch
 
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.backends.sizes import Sizes
+from inferlab.engine.backends.storage import EXACT, Storage
 from inferlab.engine.errors import SetupError
+from inferlab.engine.options import EngineOptions
 
 
 def open_device(name: str) -> torch.device:
@@ -51,12 +53,28 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
+def choose_precision(options: EngineOptions, device: torch.device) -> tuple[torch.dtype, Storage]:
+    """The type to compute in, and what to keep in fewer bits."""
+    storage = Storage(options.quantization == "int8", options.cache_dtype == "float16")
+    dtype = choose_dtype(options.dtype, device)
+    if storage == EXACT or (dtype == torch.float16 and not storage.int8_weights):
+        return dtype, EXACT
+    asked = "quantization=int8" if storage.int8_weights else "cache_dtype=float16"
+    if device.type != "cpu":
+        raise SetupError(
+            f"{asked} is for a CPU, and the device is {device}. Leave it out, or set device=cpu."
+        )
+    if options.dtype not in ("auto", "float32"):
+        raise SetupError(f"{asked} computes in float32, and dtype is {options.dtype}. Set dtype=auto.")
+    return torch.float32, storage
+
+
 def choose_backend(
-    kernels: str, sizes: Sizes, device: torch.device, dtype: torch.dtype
+    kernels: str, sizes: Sizes, device: torch.device, dtype: torch.dtype, storage: Storage = EXACT
 ) -> tuple[PlainBackend, tuple[str, ...]]:
     """The fastest backend that works here, and what to tell the user if that is the plain one."""
     if kernels == "plain":
-        return PlainBackend(sizes, device, dtype), ()
+        return PlainBackend(sizes, device, dtype, storage), ()
     try:
         if device.type == "cuda":
             from inferlab.engine.backends.cuda.backend import CudaBackend
@@ -64,7 +82,7 @@ def choose_backend(
             return CudaBackend(sizes, device, dtype), ()
         from inferlab.engine.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(sizes, device, dtype), ()
+        return CpuBackend(sizes, device, dtype, storage), ()
     except (ImportError, NotImplementedError) as reason:
         note = f"The engine runs on plain PyTorch operators, which is slower: {reason}"
-        return PlainBackend(sizes, device, dtype), (note,)
+        return PlainBackend(sizes, device, dtype, storage), (note,)

@@ -14,8 +14,10 @@ from torch.nn import functional
 
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.delta_net import DeltaLayer
+from inferlab.engine.backends.int8 import int8_linear
 from inferlab.engine.backends.recurrence import DeltaWeights, Recurrence
 from inferlab.engine.backends.sizes import Sizes
+from inferlab.engine.backends.storage import EXACT, Storage
 from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.backends.trie import DeviceTrie
 from inferlab.engine.jobs import PAGE_TOKENS, pages_for
@@ -53,10 +55,14 @@ class PlainBackend:
     # Whether no operation waits for the device, so that steps can be queued ahead and replayed as graphs.
     queues_ahead = False
 
-    def __init__(self, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, sizes: Sizes, device: torch.device, dtype: torch.dtype, storage: Storage = EXACT
+    ) -> None:
         self.sizes = sizes
         self.device = device
         self.dtype = dtype
+        self.storage = storage
+        self.cache_dtype = torch.float16 if storage.float16_cache else dtype
         self.cores = Cores()
 
     @contextmanager
@@ -74,6 +80,8 @@ class PlainBackend:
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The layer for a weight of [outputs, inputs], which comes in the checkpoint's own type."""
+        if self.storage.int8_weights:
+            return int8_linear(weight, bias)
         bias = None if bias is None else bias.to(self.dtype)
         return partial(functional.linear, weight=weight.to(self.dtype), bias=bias)
 
@@ -105,7 +113,7 @@ class PlainBackend:
             low, high = vectors.chunk(2, dim=-1)
             return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(self.dtype)
 
-        cache[:, :, batch.slots] = torch.stack([rotate(keys), values]).transpose(1, 2)
+        cache[:, :, batch.slots] = torch.stack([rotate(keys), values]).transpose(1, 2).to(cache.dtype)
         return rotate(queries)
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
@@ -116,12 +124,14 @@ class PlainBackend:
         for first, count, start in batch.tiles[: int(batch.tile_count)].tolist():
             rows = slice(first, first + count)
             pages = batch.pages[start : start + pages_for(visible[first + count - 1])]
-            shared = paged.index_select(2, pages).flatten(2, 3)  # [2, kv_heads, keys, head_dim]
+            shared = (
+                paged.index_select(2, pages).flatten(2, 3).to(self.dtype)
+            )  # [2, kv_heads, keys, head_dim]
             shared = shared[:, :, : visible[first + count - 1]]  # the rest of the page may hold anything
             seen = torch.arange(shared.shape[2], device=self.device) < batch.visible[rows, None]
             if trail_lengths[first]:
                 own = cache[:, :, batch.trails[batch.seats[rows], : trail_lengths[first]]]
-                out[rows] = self._attend_as_beams(queries[rows], shared, own)
+                out[rows] = self._attend_as_beams(queries[rows], shared, own.to(self.dtype))
             else:
                 out[rows] = functional.scaled_dot_product_attention(
                     queries[None, rows].transpose(1, 2), shared[:1], shared[1:], seen, enable_gqa=True

@@ -22,6 +22,11 @@ CACHE_SHARE = 0.3  # of free memory: `generate` copies its cache as it grows, an
 
 def load(files: ModelFiles, options: EngineOptions) -> tuple[Any, Setup, int]:
     """The model, what it runs with, and how many tokens its cache has room for."""
+    for name, exact in (("quantization", "none"), ("cache_dtype", "auto")):
+        if (value := getattr(options, name)) != exact:
+            raise SetupError(
+                f"{name}={value} needs the built-in engine. Leave it out, or set engine=builtin."
+            )
     device = open_device(options.device)
     dtype = choose_dtype(options.dtype, device)
     on_gpu = device.type == "cuda"
@@ -37,6 +42,7 @@ def load(files: ModelFiles, options: EngineOptions) -> tuple[Any, Setup, int]:
         backend="transformers",
         dtype=str(dtype).removeprefix("torch."),
         weights=options.weights,
+        cache_dtype=str(dtype).removeprefix("torch."),
         threads=1 if on_gpu else Cores().most,
     )
     free = torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory_bytes()

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from inferlab.engine.backends.choice import choose_backend, choose_dtype, name_of, open_device
+from inferlab.engine.backends.choice import choose_backend, choose_precision, name_of, open_device
 from inferlab.engine.backends.graphs import can_record
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.backends.threads import Cores, torch_threads
@@ -39,7 +39,7 @@ def start(files: ModelFiles, options: EngineOptions) -> BuiltinCore:
 
 
 def _start(files: ModelFiles, options: EngineOptions, device: torch.device, faults: Faults) -> BuiltinCore:
-    dtype = choose_dtype(options.dtype, device)
+    dtype, storage = choose_precision(options, device)
     config = read_config(files.folder)
     shape = shape_of(config, options.max_model_len)
     if options.weights == "random":
@@ -52,7 +52,7 @@ def _start(files: ModelFiles, options: EngineOptions, device: torch.device, faul
         f"the weights do not fit in the free memory of {device}. Use a 16-bit dtype, a smaller model or "
         "another device, or stop what else uses this one."
     ):
-        backend, notes = choose_backend(options.kernels, shape, device, dtype)
+        backend, notes = choose_backend(options.kernels, shape, device, dtype, storage)
         rope = rotations(config, shape)
         trial = partial(try_out, shape, backend, rope)
         # A graph is chosen by the count of tokens alone, and a recurrent layer's launches depend on more.
@@ -85,6 +85,8 @@ def _start(files: ModelFiles, options: EngineOptions, device: torch.device, faul
         backend=backend.name + ("+graphs" if graphs else ""),
         dtype=str(dtype).removeprefix("torch."),
         weights=options.weights,
+        quantization=options.quantization,
+        cache_dtype=str(backend.cache_dtype).removeprefix("torch."),
         notes=notes,
         threads=Cores().most if device.type == "cpu" else 1,
     )
@@ -102,7 +104,7 @@ def _if_out_of_memory(advice: str) -> Iterator[None]:
 
 
 def _cache_pages(shape: Shape, backend: PlainBackend, options: EngineOptions, max_prefill_tokens: int) -> int:
-    rows, page_bytes = options.max_batch_rows, PAGE_TOKENS * shape.token_bytes(backend.dtype.itemsize)
+    rows, page_bytes = options.max_batch_rows, PAGE_TOKENS * shape.token_bytes(backend.cache_dtype.itemsize)
     context_pages = pages_for(shape.context_len)
     if backend.device.type == "cuda":
         torch.cuda.empty_cache()
@@ -124,7 +126,7 @@ def _cache_pages(shape: Shape, backend: PlainBackend, options: EngineOptions, ma
         )
     else:
         pages = int(options.cache_gb * GIB) // page_bytes
-    if (states := state_sizes(shape, backend.dtype)) and pages < (least := 2 * states.state_pages + 2):
+    if (states := state_sizes(shape, backend.cache_dtype)) and pages < (least := 2 * states.state_pages + 2):
         raise SetupError(
             f"a recurrent state of this model takes {states.state_pages * page_bytes / GIB:.2g} GiB, and a "
             f"request needs room for two. Set cache_gb to {1.05 * least * page_bytes / GIB:.2g} or more; "

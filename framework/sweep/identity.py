@@ -36,7 +36,11 @@ LATER_KEYS: dict[tuple[str, ...], dict[str, Any]] = {
     ("random",): {"dataset.turns": 1, "dataset.images": 0, "dataset.image_size": 512},
     ("timed_trace",): {"dataset.label_session_id": "session_id", "dataset.history": "auto"},
     ("completions", "chat"): {"client.max_tokens_field": "max_tokens"},
-    ("builtin", "transformers"): {"engine.catalogs": {}},
+    ("builtin", "transformers"): {
+        "engine.catalogs": {},
+        "engine.quantization": "none",
+        "engine.cache_dtype": "auto",
+    },
     ("remote", "command"): {"engine.max_model_len": None, "engine.cache": "auto"},
 }
 API_KEY = re.compile(r"api[-_]?key$", re.IGNORECASE)

@@ -14,7 +14,7 @@ from pydantic import Field
 from inferlab import ConfigError, EngineError, Handle, Launch
 from inferlab.plugins.engines.routes import call, reset_cache
 
-FACTS = ("device", "device_name", "backend", "dtype", "weights", "threads")
+FACTS = ("device", "device_name", "backend", "dtype", "weights", "threads", "quantization", "cache_dtype")
 KNOWN_SERVERS = ("vllm", "sglang", "llamacpp")  # by their `owned_by`
 TAKE_CACHE_SALT = ("vllm", "sglang")
 CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "n_ctx")

@@ -118,6 +118,9 @@ class Transformers(OwnServer):
     max_batch_rows: int = EngineOptions.max_batch_rows
     cache_gb: float | None = None
     catalogs: dict[str, str] = field(default_factory=dict, hash=False)
+    # Only to be refused: a sweep of both engines would otherwise apply them to one, and say nothing.
+    quantization: Literal["none", "int8"] = EngineOptions.quantization
+    cache_dtype: Literal["auto", "float16"] = EngineOptions.cache_dtype
 
 
 @contextmanager

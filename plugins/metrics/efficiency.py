@@ -44,7 +44,9 @@ class Efficiency:
             yield Watched("the engine is not on this machine")
             return
         device, dtype = handle.facts.get("device", self.device), handle.facts.get("dtype", self.dtype)
-        limits = _limits(self.model or handle.model, device, dtype)
+        quantization = handle.facts.get("quantization", "none")
+        cache_dtype = "float16" if handle.facts.get("cache_dtype") == "float16" else "auto"
+        limits = _limits(self.model or handle.model, device, dtype, quantization, cache_dtype)
         with growth(handle) as counters:
             yield Watched(limits, counters)
 
@@ -78,7 +80,7 @@ def floor_s(
     `decode_rows` is what ran after the prompts' own passes. If it is not given, each answer ran in each step.
     """
     weights = limits.layer_weights + limits.head_weights
-    operations = tokens_read = states_read = 0.0
+    operations = attention_operations = tokens_read = states_read = 0.0
     steps = []
     for record in records:
         prompt, cached = record.prompt_tokens or 0, record.cached_tokens or 0
@@ -88,16 +90,17 @@ def floor_s(
         rows = width * later if decode_rows is None else decode_rows / len(records)
         pairs = (prompt**2 - cached**2) / 2 + rows * (prompt + steps[-1] / 2)
         operations += 2 * limits.layer_weights * (prompt - cached) + 2 * weights * rows
-        operations += 4 * limits.attention_width * pairs
+        attention_operations += 4 * limits.attention_width * pairs
         # Each token's key and query meet the recurrent state. A prompt's tokens also update it.
-        operations += limits.state_floats * (6 * (prompt - cached) + 4 * rows)
+        attention_operations += limits.state_floats * (6 * (prompt - cached) + 4 * rows)
         # At best, a request's answers share all but their newest tokens.
         states_read += later
         tokens_read += later * (prompt + steps[-1] / 2)
     passes = max(*steps, sum(steps) / most_at_once)
     traffic = passes * weights * limits.weight_bytes + tokens_read * limits.token_bytes
     traffic += states_read * limits.state_floats * 4  # it is always float32
-    return max(operations / limits.operations_per_s, traffic / limits.bytes_per_s)
+    attention_s = attention_operations / (limits.attention_operations_per_s or limits.operations_per_s)
+    return max(operations / limits.operations_per_s + attention_s, traffic / limits.bytes_per_s)
 
 
 def _in_flight(records: Sequence[Record]) -> tuple[float, int]:
@@ -109,9 +112,9 @@ def _in_flight(records: Sequence[Record]) -> tuple[float, int]:
 
 
 @cache  # one yardstick for all of a sweep's points
-def _limits(model: str, device: str, dtype: str) -> Limits | str:
+def _limits(model: str, *settings: str) -> Limits | str:
     """The limits, or why there are none."""
     try:
-        return measure_limits(model, device, dtype)
+        return measure_limits(model, *settings)
     except SetupError as error:
         return str(error)

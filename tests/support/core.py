@@ -24,7 +24,9 @@ def engine_on(backend, model, monkeypatch, device=None, trial=False, **options):
     """An engine with a backend of the test's choice, on the CPU or on `device`."""
     with monkeypatch.context() as patch:
         patch.setattr(
-            startup, "choose_backend", lambda _, shape, cpu, dtype: (backend(shape, device or cpu, dtype), ())
+            startup,
+            "choose_backend",
+            lambda _, shape, cpu, dtype, storage: (backend(shape, device or cpu, dtype), ()),
         )
         if not trial:
             patch.setattr(startup, "try_out", lambda *_, graphs: None)

@@ -47,7 +47,7 @@ struct Prefetcher {
   void one_more() {
     if (done >= coming.count) return;
     const long offset = coming.offsets[done++];
-    for (long d = 0; d < head_dim; d += 64 / sizeof(T)) {
+    for (long d = 0; d < head_dim; d += LINE_BYTES / sizeof(T)) {
       __builtin_prefetch(keys + offset + d, 0, 2);
       __builtin_prefetch(values + offset + d, 0, 2);
     }
@@ -55,8 +55,8 @@ struct Prefetcher {
 };
 
 // One head against a few keys, by dot products. The head size is a multiple of VECTORS vectors.
-template <int VECTORS, class T>
-INLINE void attend_few(const T* query, const FewKeys& few, Prefetcher<T>& memory, Running state) {
+template <int VECTORS, class T, class C>
+INLINE void attend_few(const T* query, const FewKeys& few, Prefetcher<C>& memory, Running state) {
   const long dim = state.head_dim;
   float weights[PAGE];
   for (int key = 0; key < few.count; key += 4) {
@@ -84,7 +84,7 @@ INLINE void attend_few(const T* query, const FewKeys& few, Prefetcher<T>& memory
     Floats out[VECTORS];
     for (int v = 0; v < VECTORS; v++) out[v] = load(state.values(0) + d + v * LANES) * kept;
     for (int key = 0; key < few.count; key++) {
-      const T* value = memory.values + few.offsets[key] + d;
+      const C* value = memory.values + few.offsets[key] + d;
       for (int v = 0; v < VECTORS; v++) out[v] += weights[key] * load(value + v * LANES);
       if (key % 4 == 0) memory.one_more();
     }
@@ -93,8 +93,8 @@ INLINE void attend_few(const T* query, const FewKeys& few, Prefetcher<T>& memory
 }
 
 // One token's group of heads against keys `begin` to `end`, which lie in the slots that `slot_of` gives.
-template <class T, class F>
-void attend_token(const Sizes& n, const T* queries, const T* keys, const T* values, int begin, int end,
+template <class T, class C, class F>
+void attend_token(const Sizes& n, const T* queries, const C* keys, const C* values, int begin, int end,
                   F slot_of, Running state) {
   auto few_from = [&](int first) {
     FewKeys few;
@@ -107,7 +107,7 @@ void attend_token(const Sizes& n, const T* queries, const T* keys, const T* valu
   for (int first = begin; first < end; first += PAGE) {
     const FewKeys few = coming;
     coming = few_from(first + PAGE);
-    Prefetcher<T> memory = {keys, values, coming, n.head_dim};
+    Prefetcher<C> memory = {keys, values, coming, n.head_dim};
     for (int head = 0; head < n.group; head++) {
       const T* query = queries + head * n.head_dim;
       if (n.head_dim % (8 * LANES) == 0)
@@ -190,9 +190,9 @@ INLINE void gather(const BFloat* keys, const BFloat* values, long dim, int count
 }
 
 // A tile of tokens against keys `begin` to `end` of its pages, each of which is read once for all of them.
-template <class T>
-void attend_tile(const Sizes& n, const T* queries, const int* visible, int tokens, const T* keys,
-                 const T* values, const int* pages, int begin, int end, Running state) {
+template <class T, class C>
+void attend_tile(const Sizes& n, const T* queries, const int* visible, int tokens, const C* keys,
+                 const C* values, const int* pages, int begin, int end, Running state) {
   using O = Operand<T>;
   constexpr bool IN_PAIRS = std::is_same_v<O, Pair>;
   const long rows = tokens * n.group, dim = n.head_dim, depth = dim >> IN_PAIRS, panel = dim * TILE_COLUMNS;
@@ -228,7 +228,7 @@ void attend_tile(const Sizes& n, const T* queries, const int* visible, int token
     auto prefetch = [&] {
       if (coming >= last) return;
       const long at = (long(pages[coming / PAGE]) * PAGE + coming % PAGE) * dim;
-      for (long d = 0; d < dim; d += 64 / sizeof(T)) {
+      for (long d = 0; d < dim; d += LINE_BYTES / sizeof(C)) {
         __builtin_prefetch(keys + at + d, 0, 2);
         __builtin_prefetch(values + at + d, 0, 2);
       }
@@ -259,11 +259,11 @@ INLINE void merge(Running into, Running other, long row) {
 
 }  // namespace
 
-extern "C" Status attend(long threads, long is_bfloat, const void* all_queries, const void* cache,
+extern "C" Status attend(long threads, long is_bfloat, const void* all_queries, const Cached* cache,
                          void* all_out, const int* tile_count, const int* tiles, const int* pages,
                          const int* visible, const int* trail_lengths, const int* seats, const int* trails,
                          long trail_capacity, long tokens, long heads, long kv_heads, long head_dim,
-                         long slots) {
+                         long slots, long cache_is_float16) {
   const Sizes n = {heads, kv_heads, head_dim, slots, heads / kv_heads};
   const long keys_seen = std::accumulate(visible, visible + tokens, 0L);
   const long trail_keys = std::accumulate(trail_lengths, trail_lengths + tokens, 0L);
@@ -272,15 +272,16 @@ extern "C" Status attend(long threads, long is_bfloat, const void* all_queries, 
   const long shares = std::clamp(6 * (page_threads - 1) / (*tile_count * kv_heads), 1L, 16L);
   const long merge_threads = threads_for(16 * (trail_keys + shares * tokens) * heads * head_dim, threads);
 
-  return with_type(is_bfloat, [&](auto type) {
+  return with_types(is_bfloat, cache_is_float16, [&](auto type, auto cache_type) {
     using T = ELEMENT(type);
+    using C = ELEMENT(cache_type);
     thread_local std::vector<float> memory;
     memory.resize(std::max<size_t>(memory.size(), shares * tokens * heads * (head_dim + LANES)));
     const Running all = {memory.data(), head_dim};
     auto state_of = [&](long share, long kv_head, long token) {
       return all.from(((share * kv_heads + kv_head) * tokens + token) * n.group);
     };
-    auto keys_of = [&](long kv_head) { return (const T*)cache + kv_head * slots * head_dim; };
+    auto keys_of = [&](long kv_head) { return (const C*)cache + kv_head * slots * head_dim; };
     auto start_of = [&](long kv_head, long token) { return (token * heads + kv_head * n.group) * head_dim; };
 
     parallel_for(page_threads, *tile_count * kv_heads * shares, 1, [&](long item) {
@@ -290,7 +291,7 @@ extern "C" Status attend(long threads, long is_bfloat, const void* all_queries, 
       const int length = visible[first + count - 1], each = (length / PAGE / shares + 1) * PAGE;
       const int begin = share * each, end = std::min(length, begin + each);
       const T* queries = (const T*)all_queries + start_of(kv_head, first);
-      const T *keys = keys_of(kv_head), *values = keys_of(kv_heads + kv_head);
+      const C *keys = keys_of(kv_head), *values = keys_of(kv_heads + kv_head);
       const Running state = state_of(share, kv_head, first);
       if (count > 1 || n.group >= LANES)
         return attend_tile(n, queries, visible + first, count, keys, values, own, begin, end, state);

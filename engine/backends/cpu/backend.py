@@ -6,14 +6,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.cpu.build import load_kernels
 from inferlab.engine.backends.cpu.calls import Argument, kernels_of
+from inferlab.engine.backends.cpu.panels import pack_floats, pack_int8
 from inferlab.engine.backends.plain import Candidates, Continuations, Linear, PlainBackend
 from inferlab.engine.backends.recurrence import DeltaWeights, Paged, Recurrence
 from inferlab.engine.backends.sizes import Sizes
+from inferlab.engine.backends.storage import EXACT, Storage
 from inferlab.engine.backends.threads import OPENMP, torch_threads
 from inferlab.engine.backends.trie import DeviceTrie
 
@@ -25,9 +26,14 @@ class CpuBackend(PlainBackend):
     name = "cpu"
 
     def __init__(
-        self, sizes: Sizes, device: torch.device, dtype: torch.dtype, kernels: ctypes.CDLL | None = None
+        self,
+        sizes: Sizes,
+        device: torch.device,
+        dtype: torch.dtype,
+        storage: Storage = EXACT,
+        kernels: ctypes.CDLL | None = None,
     ) -> None:
-        super().__init__(sizes, device, dtype)
+        super().__init__(sizes, device, dtype, storage)
         if dtype == torch.float16:
             raise NotImplementedError("its CPU kernels take float32 and bfloat16, not float16.")
         self._library = kernels or load_kernels()
@@ -66,18 +72,23 @@ class CpuBackend(PlainBackend):
         if self.dtype == torch.bfloat16:
             return self._onednn_linear(weight, bias)
         outputs, inputs = weight.shape
-        padding = -outputs % (2 * self._lanes)
-        panels = functional.pad(weight, (0, 0, 0, padding)).view(-1, 2, self._lanes, inputs)
-        if weight.dtype == torch.bfloat16:
-            panels = panels.permute(0, 3, 2, 1).contiguous()  # [panels, inputs, lanes, 2]
-        else:
-            panels = panels.permute(0, 3, 1, 2).float().contiguous()  # [panels, inputs, 2, lanes]
-        biases = functional.pad(torch.zeros(outputs) if bias is None else bias.float(), (0, padding))
+        pack = pack_int8 if self.storage.int8_weights else pack_floats
+        panels = pack(weight, torch.zeros(outputs) if bias is None else bias.float(), self._lanes)
 
         def multiply(x: Tensor) -> Tensor:
             rows = x.shape[0]
             out = torch.empty(rows, outputs)
-            self._call("linear", panels.dtype, x, panels, biases, out, rows, inputs, outputs)
+            self._call(
+                panels.kernel,
+                panels.weights.dtype,
+                x,
+                panels.weights,
+                *panels.columns,
+                out,
+                rows,
+                inputs,
+                outputs,
+            )
             return out
 
         return multiply
@@ -171,7 +182,8 @@ class CpuBackend(PlainBackend):
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
     def _sizes(self, rows: Tensor, cache: Tensor) -> tuple[int, ...]:
-        return rows.shape[0], self.sizes.heads, self.sizes.kv_heads, self.sizes.head_dim, cache.shape[2]
+        heads = self.sizes.heads, self.sizes.kv_heads, self.sizes.head_dim
+        return rows.shape[0], *heads, cache.shape[2], cache.dtype is torch.float16
 
     def _call(self, kernel: str, dtype: torch.dtype, *arguments: Argument) -> None:
         self._kernels[kernel](self._threads, dtype, *arguments)

@@ -11,10 +11,12 @@ from inferlab.engine.backends.cpu.build import SOURCES
 
 Argument = Tensor | int | float | None
 NUMBERS = {"long": ctypes.c_long, "double": ctypes.c_double}
-# `void*` points to the type that the call names.
+# `void*` points to the type that the call names. So does `Cached*`, or to float16.
 POINTEES = {
     "void": None,
+    "Cached": None,
     "float": torch.float32,
+    "int8_t": torch.int8,
     "int16_t": torch.int16,
     "int": torch.int32,
     "long": torch.int64,
@@ -29,20 +31,19 @@ class Kernel:
         parameters = _signatures()[name]
         self._function = getattr(library, name)
         self._function.argtypes = [ctypes.c_void_p if star else NUMBERS[kind] for kind, star in parameters]
-        self._pointers = [
-            (place, POINTEES[kind]) for place, (kind, star) in enumerate(parameters[2:]) if star
-        ]
+        self._pointers = [(place, kind) for place, (kind, star) in enumerate(parameters[2:]) if star]
 
     def __call__(self, threads: int, dtype: torch.dtype, *arguments: Argument) -> None:
         values = list(arguments)
-        for place, pointee in self._pointers:
+        for place, kind in self._pointers:
             if (tensor := values[place]) is not None:
+                pointee = POINTEES[kind] or dtype
                 if (
                     type(tensor) is not Tensor
-                    or tensor.dtype is not (pointee or dtype)
+                    or (tensor.dtype is not pointee and (kind, tensor.dtype) != ("Cached", torch.float16))
                     or not tensor.is_contiguous()
                 ):
-                    raise TypeError(f"argument {place} of {self._name} must be contiguous {pointee or dtype}")
+                    raise TypeError(f"argument {place} of {self._name} must be contiguous {pointee}")
                 values[place] = tensor.data_ptr()
         if self._function(threads, dtype is torch.bfloat16, *values):
             raise MemoryError(f"the kernel {self._name} could not allocate its scratch memory")

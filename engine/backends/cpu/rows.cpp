@@ -5,7 +5,8 @@
 namespace {
 
 template <class T>
-INLINE void rotate(const T* head, const float* norm, const float* rotation, T* out, long dim, float eps) {
+template <class T, class O>
+INLINE void rotate(const T* head, const float* norm, const float* rotation, O* out, long dim, float eps) {
   const long half = dim / 2;
   const float scale = norm ? inverse_rms(head, dim, eps) : 1;
   for (long d = 0; d < half; d += LANES) {
@@ -49,9 +50,9 @@ extern "C" Status gate(long threads, long is_bfloat, const void* gate_up, void* 
 
 extern "C" Status rotate_and_store(long threads, long is_bfloat, const void* qkv, const float* norms,
                                    const float* rotations, const int* positions, const int* token_slots,
-                                   void* cache, void* queries, long tokens, long heads, long kv_heads,
-                                   long dim, long slots, double eps) {
-  return with_type(is_bfloat, [&](auto type) {
+                                   Cached* cache, void* queries, long tokens, long heads, long kv_heads,
+                                   long dim, long slots, long cache_is_float16, double eps) {
+  return with_types(is_bfloat, cache_is_float16, [&](auto type, auto cache_type) {
     using T = ELEMENT(type);
     parallel_for(threads_for(ELEMENT_COST * tokens * heads * dim, threads), tokens, [=](long token) {
       const T* in = (const T*)qkv + token * (heads + 2 * kv_heads) * dim;
@@ -59,11 +60,11 @@ extern "C" Status rotate_and_store(long threads, long is_bfloat, const void* qkv
       for (long head = 0; head < heads; head++, in += dim)
         rotate(in, norms, rotation, (T*)queries + (token * heads + head) * dim, dim, eps);
       for (long head = 0; head < 2 * kv_heads; head++, in += dim) {
-        T* slot = (T*)cache + (head * slots + token_slots[token]) * dim;
+        auto* slot = (decltype(cache_type))cache + (head * slots + token_slots[token]) * dim;
         if (head < kv_heads)
           rotate(in, norms ? norms + dim : nullptr, rotation, slot, dim, eps);
         else
-          memcpy(slot, in, dim * sizeof(T));
+          for (long d = 0; d < dim; d += LANES) store(slot + d, load(in + d));
       }
     });
   });

@@ -6,8 +6,10 @@
 #include <cstring>
 #include <new>
 #include <type_traits>
-#ifdef __AVX512BF16__
+#if defined(__AVX__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #if defined(__AVX512F__)
@@ -18,6 +20,8 @@ constexpr int LANES = 8, TILE_ROWS = 6;
 constexpr int LANES = 4, TILE_ROWS = 6;
 #endif
 constexpr int TILE_COLUMNS = 2 * LANES;  // with TILE_ROWS, this fills the vector registers
+constexpr int LINE_BYTES = 64;           // of the processor's caches
+constexpr float ROUND = 12582912.f;      // adding 1.5 * 2^23 leaves the nearest integer in the low bits
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef float Four __attribute__((vector_size(16)));
@@ -25,6 +29,9 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 struct BFloat {
+  uint16_t bits;
+};
+struct Float16 {
   uint16_t bits;
 };
 
@@ -45,6 +52,7 @@ template <class T>
 INLINE T smaller(T a, T b) {
   return a < b ? a : b;
 }
+INLINE long parts_of(long count, long part) { return (count + part - 1) / part; }
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const BFloat* from) {
@@ -56,6 +64,33 @@ INLINE void store(BFloat* to, Floats v) {  // rounds to nearest even
   Halves halves = __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, Halves);
   memcpy(to, &halves, sizeof halves);
 }
+
+#if defined(__AVX512F__) && defined(__F16C__)
+INLINE Floats widened(Halves h) { return (Floats)_mm512_cvtph_ps((__m256i)h); }
+INLINE Halves narrowed(Floats v) { return (Halves)_mm512_cvtps_ph((__m512)v, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__F16C__)
+INLINE Floats widened(Halves h) { return (Floats)_mm256_cvtph_ps((__m128i)h); }
+INLINE Halves narrowed(Floats v) { return (Halves)_mm256_cvtps_ph((__m256)v, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__aarch64__)
+INLINE Floats widened(Halves h) { return (Floats)vcvt_f32_f16((float16x4_t)h); }
+INLINE Halves narrowed(Floats v) { return (Halves)vcvt_f16_f32((float32x4_t)v); }
+#else
+// The exponents' biases differ by 112, and a product moves subnormal numbers too.
+INLINE Floats widened(Halves h) {
+  const Words bits = __builtin_convertvector(h, Words);
+  return (Floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}
+INLINE Halves narrowed(Floats v) {
+  const Words bits = (Words)(v * 0x1p-112f), size = ((bits & 0x7fffffff) + 0xfff + (bits >> 13 & 1)) >> 13;
+  return __builtin_convertvector((bits >> 16 & 0x8000) | smaller(size, Words{} + 0x7c00), Halves);
+}
+#endif
+INLINE Floats load(const Float16* from) { return widened(read<Halves>(from)); }
+INLINE void store(Float16* to, Floats v) {
+  const Halves halves = narrowed(v);
+  memcpy(to, &halves, sizeof halves);
+}
+
 INLINE float scalar(float x) { return x; }
 INLINE float scalar(BFloat x) {
   uint32_t bits = uint32_t(x.bits) << 16;
@@ -84,7 +119,6 @@ INLINE float largest(Floats v) {
 
 // e^x to within a few units in the last place: 2^n times a Taylor series on what is left. 0 below e^-87.
 INLINE Floats exponential(Floats x) {
-  const float ROUND = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
   Floats shifted = x * 1.44269504f + ROUND, n = shifted - ROUND;
   Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
   Floats series = splat(1.f / 720);
@@ -193,14 +227,29 @@ INLINE void for_each_tile(int count, F&& run) {
 // What every kernel returns: no exception may reach Python.
 enum Status { DONE, OUT_OF_MEMORY };
 
-// Calls run(a null pointer of the element type).
 template <class F>
-INLINE Status with_type(long is_bfloat, F&& run) {
+INLINE Status guarded(F&& run) {
   try {
-    is_bfloat ? run((BFloat*)nullptr) : run((float*)nullptr);
+    run();
     return DONE;
   } catch (const std::bad_alloc&) {
     return OUT_OF_MEMORY;
   }
+}
+
+// Calls run(a null pointer of the element type).
+template <class F>
+INLINE Status with_type(long is_bfloat, F&& run) {
+  return guarded([&] { is_bfloat ? run((BFloat*)nullptr) : run((float*)nullptr); });
+}
+
+// Keys and values are of the element type, or float16 beside float32.
+using Cached = void;
+
+// Calls run(a null pointer of the element type, and one of the cache's).
+template <class F>
+INLINE Status with_types(long is_bfloat, long cache_is_float16, F&& run) {
+  if (cache_is_float16) return guarded([&] { run((float*)nullptr, (Float16*)nullptr); });
+  return with_type(is_bfloat, [&](auto type) { run(type, type); });
 }
 #define ELEMENT(pointer) std::remove_pointer_t<decltype(pointer)>

@@ -33,7 +33,9 @@ def kernels(request):
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
 def twins(request, kernels):
-    return lambda *layout: Twins(CpuBackend(shape_with(*layout), torch.device("cpu"), request.param, kernels))
+    return lambda *layout: Twins(
+        CpuBackend(shape_with(*layout), torch.device("cpu"), request.param, kernels=kernels)
+    )
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
