@@ -3,7 +3,7 @@
 It runs on any device, and is the twin that every faster backend is tested against.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +23,7 @@ from inferlab.engine.backends.trie import DeviceTrie
 from inferlab.engine.jobs import PAGE_TOKENS, pages_for
 
 Linear = Callable[[Tensor], Tensor]
+Layers = Callable[..., Tensor]  # takes its inputs, and then what to call before each layer
 SEARCH_FIELDS = 6
 RULE_FIELDS = 4
 
@@ -78,12 +79,30 @@ class PlainBackend:
         """Surrounds torch's own operators on so many rows of logits, inside a step."""
         return nullcontext()
 
+    def zeroed_cache(self, size: tuple[int, ...]) -> Tensor:
+        return torch.zeros(size, dtype=self.cache_dtype, device=self.device)
+
+    def repeat(
+        self,
+        layers: Layers,
+        inputs: Sequence[Tensor],
+        context: Sequence[Tensor],
+        between: Callable[[], object],
+    ) -> Tensor:
+        """Run layers that make the same calls to this backend, and no others, while `context` stays in place."""
+        return layers(*inputs, between)
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The layer for a weight of [outputs, inputs], which comes in the checkpoint's own type."""
         if self.storage.int8_weights:
             return int8_linear(weight, bias)
         bias = None if bias is None else bias.to(self.dtype)
         return partial(functional.linear, weight=weight.to(self.dtype), bias=bias)
+
+    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """The same, with `gate` on its outputs."""
+        gate_up = self.linear(weight, bias)
+        return lambda x: self.gate(gate_up(x))
 
     def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""

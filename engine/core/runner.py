@@ -68,7 +68,7 @@ class Runner:
         self._spare_slot = pages * PAGE_TOKENS
         size = (shape.attention_layers, 2, shape.kv_heads, self._spare_slot + PAGE_TOKENS, shape.head_dim)
         # Zeroed, so that all of the memory is taken now and no page is first touched while being timed.
-        cache = torch.zeros(size, dtype=backend.cache_dtype, device=device)
+        cache = backend.zeroed_cache(size)
         self._caches = list(cache)
         self.state_sizes = state_sizes(shape, cache.dtype)
         self._planner = self.state_sizes and RecurrencePlanner(self.state_sizes, cache)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,9 +34,18 @@ class Decoder:
 
     def forward(self, token_ids: Tensor, context: Context, between_layers: Callable[[], object]) -> Tensor:
         """The hidden states that `head` turns into logits: [tokens, width]."""
+        update = self._embedding.index_select(0, token_ids).to(self.backend.dtype)  # [tokens, width]
+        layers, inputs = partial(self._run_layers, context), (update, torch.zeros_like(update))
+        # A recurrent layer's calls change from step to step, and attention's gate is torch's own operator.
+        if context.recurrence or self.shape.attention_gate:
+            return layers(*inputs, between_layers)
+        in_place = context.batch.slots, context.batch.trails, context.caches[0]
+        return self.backend.repeat(layers, inputs, in_place, between_layers)
+
+    def _run_layers(
+        self, context: Context, update: Tensor, residual: Tensor, between_layers: Callable[[], object]
+    ) -> Tensor:
         ops = self.backend
-        update = self._embedding.index_select(0, token_ids).to(ops.dtype)  # [tokens, width]
-        residual = torch.zeros_like(update)
         for layer in self._layers:
             between_layers()
             update = layer.mixer(ops.add_norm(update, residual, layer.mixer_norm), context)

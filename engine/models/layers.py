@@ -28,13 +28,16 @@ class Loader:
         return self.weights(f"{self.name}.{name}", size).float()
 
     def linear(self, inputs: int, has_bias: bool, **outputs: int) -> Linear:
-        """Projections of one input become one matrix product."""
+        return self.backend.linear(*self.joined(inputs, has_bias, **outputs))
+
+    def joined(self, inputs: int, has_bias: bool, **outputs: int) -> tuple[Tensor, Tensor | None]:
+        """Projections of one input become one weight and one bias."""
         parts = [(f"{self.name}.{name}", size) for name, size in outputs.items()]
         weight = torch.cat([self.weights(f"{name}.weight", (size, inputs)) for name, size in parts])
         bias = (
             torch.cat([self.weights(f"{name}.bias", (size,)) for name, size in parts]) if has_bias else None
         )
-        return self.backend.linear(weight, bias)
+        return weight, bias
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,9 @@ class GatedDeltaNet:
 class FeedForward:
     def __init__(self, load: Loader) -> None:
         shape, inner = load.shape, load.shape.feed_forward
-        self._ops = load.backend
-        self._gate_up = load.linear(shape.width, shape.mlp_bias, gate_proj=inner, up_proj=inner)
+        gate_up = load.joined(shape.width, shape.mlp_bias, gate_proj=inner, up_proj=inner)
+        self._gated = load.backend.gated_linear(*gate_up)
         self._down = load.linear(inner, shape.mlp_bias, down_proj=shape.width)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._ops.gate(self._gate_up(x)))
+        return self._down(self._gated(x))

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "pool.h"
-#include "vector.h"
+#include "tape.h"
 
 namespace {
 
@@ -315,3 +315,4 @@ extern "C" Status attend(long threads, long is_bfloat, const void* all_queries, 
     });
   });
 }
+REPLAYABLE(attend)

@@ -1,7 +1,7 @@
 """The CPU backend: calls into the C++ kernels beside this file."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.cpu.build import load_kernels
 from inferlab.engine.backends.cpu.calls import Argument, kernels_of
-from inferlab.engine.backends.cpu.panels import pack_floats, pack_int8
-from inferlab.engine.backends.plain import Candidates, Continuations, Linear, PlainBackend
+from inferlab.engine.backends.cpu.panels import gates_beside_values, pack_floats, pack_int8
+from inferlab.engine.backends.cpu.tape import Tape
+from inferlab.engine.backends.cpu.huge_pages import zeros_in_huge_pages
+from inferlab.engine.backends.plain import Candidates, Continuations, Layers, Linear, PlainBackend
 from inferlab.engine.backends.recurrence import DeltaWeights, Paged, Recurrence
 from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.storage import EXACT, Storage
@@ -48,6 +50,8 @@ class CpuBackend(PlainBackend):
             )
         self._threads = self.cores.most
         self.tile_tokens = max(QUERIES_PER_TILE // sizes.group, 1)
+        self._tape: Tape | None = None  # the last pass's, since most steps are as large as the one before
+        self._recording: Tape | None = None
 
     @contextmanager
     def threads(self) -> Iterator[None]:
@@ -68,33 +72,42 @@ class CpuBackend(PlainBackend):
     def torch_work(self, rows: int) -> AbstractContextManager[None]:
         return torch_threads(self.cores.free()) if rows >= ROWS_WORTH_THREADS else nullcontext()
 
+    def zeroed_cache(self, size: tuple[int, ...]) -> Tensor:
+        return zeros_in_huge_pages(size, self.cache_dtype)
+
+    def repeat(
+        self,
+        layers: Layers,
+        inputs: Sequence[Tensor],
+        context: Sequence[Tensor],
+        between: Callable[[], object],
+    ) -> Tensor:
+        if self.dtype == torch.bfloat16:  # its matrix products are not our kernels
+            return layers(*inputs, between)
+        if self._tape and self._tape.fits(context):
+            self._tape.replay(self._library, inputs, between)
+            return self._tape.output.clone()
+        self._tape = None
+        self._recording = tape = Tape(inputs, context)
+        try:
+            tape.output = layers(*inputs, lambda: (tape.start_layer(), between()))
+        finally:
+            self._recording = None
+        self._tape = tape
+        return tape.output.clone()
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         if self.dtype == torch.bfloat16:
             return self._onednn_linear(weight, bias)
-        outputs, inputs = weight.shape
-        pack = pack_int8 if self.storage.int8_weights else pack_floats
-        panels = pack(weight, torch.zeros(outputs) if bias is None else bias.float(), self._lanes)
+        return self._packed_linear(weight, bias, gated=False)
 
-        def multiply(x: Tensor) -> Tensor:
-            rows = x.shape[0]
-            out = torch.empty(rows, outputs)
-            self._call(
-                panels.kernel,
-                panels.weights.dtype,
-                x,
-                panels.weights,
-                *panels.columns,
-                out,
-                rows,
-                inputs,
-                outputs,
-            )
-            return out
-
-        return multiply
+    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        if self.dtype == torch.bfloat16:
+            return super().gated_linear(weight, bias)
+        return self._packed_linear(weight, bias, gated=True)
 
     def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
-        out = torch.empty_like(update)
+        out = self._empty(*update.shape)
         self._call("add_norm", self.dtype, update, residual, weight, out, *out.shape, self.sizes.norm_eps)
         return out
 
@@ -106,13 +119,13 @@ class CpuBackend(PlainBackend):
     def rotate_and_store(
         self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
-        queries = qkv.new_empty(qkv.shape[0], self.sizes.heads, self.sizes.head_dim)
+        queries = self._empty(qkv.shape[0], self.sizes.heads, self.sizes.head_dim)
         tensors = qkv, head_norms, rotations, batch.positions, batch.slots, cache, queries
         self._call("rotate_and_store", self.dtype, *tensors, *self._sizes(qkv, cache), self.sizes.norm_eps)
         return queries
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        out = queries.new_empty(queries.shape[0], self.sizes.heads * self.sizes.head_dim)
+        out = self._empty(queries.shape[0], self.sizes.heads * self.sizes.head_dim)
         pages = batch.tile_count, batch.tiles, batch.pages, batch.visible
         trails = batch.trail_lengths, batch.seats, batch.trails, batch.trails.shape[1]
         self._call("attend", self.dtype, queries, cache, out, *pages, *trails, *self._sizes(queries, cache))
@@ -173,6 +186,21 @@ class CpuBackend(PlainBackend):
         self._call("continuations", self.dtype, *tensors, *logits.shape, fan_out, most)
         return found
 
+    def _packed_linear(self, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Linear:
+        outputs, inputs = len(weight) // (1 + gated), weight.shape[1]
+        bias = torch.zeros(len(weight)) if bias is None else bias.float()
+        if gated:
+            weight, bias = (gates_beside_values(part, self._lanes) for part in (weight, bias))
+        panels = (pack_int8 if self.storage.int8_weights else pack_floats)(weight, bias, self._lanes)
+
+        def multiply(x: Tensor) -> Tensor:
+            out = self._empty(x.shape[0], outputs)
+            tensors = x, panels.weights, *panels.columns, out
+            self._call(panels.kernel, panels.weights.dtype, *tensors, x.shape[0], inputs, outputs, gated)
+            return out
+
+        return multiply
+
     def _onednn_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """oneDNN uses the processor's bfloat16 instructions. Packing once saves it a copy on every call."""
         if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
@@ -181,9 +209,12 @@ class CpuBackend(PlainBackend):
         bias = None if bias is None else bias.to(self.dtype)
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
+    def _empty(self, *size: int) -> Tensor:
+        return self._recording.empty(*size) if self._recording else torch.empty(size, dtype=self.dtype)
+
     def _sizes(self, rows: Tensor, cache: Tensor) -> tuple[int, ...]:
         heads = self.sizes.heads, self.sizes.kv_heads, self.sizes.head_dim
         return rows.shape[0], *heads, cache.shape[2], cache.dtype is torch.float16
 
     def _call(self, kernel: str, dtype: torch.dtype, *arguments: Argument) -> None:
-        self._kernels[kernel](self._threads, dtype, *arguments)
+        self._kernels[kernel](self._threads, dtype, *arguments, tape=self._recording)

@@ -2,12 +2,14 @@
 
 import ctypes
 import re
+import struct
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from inferlab.engine.backends.cpu.build import SOURCES
+from inferlab.engine.backends.cpu.tape import Tape
 
 Argument = Tensor | int | float | None
 NUMBERS = {"long": ctypes.c_long, "double": ctypes.c_double}
@@ -32,8 +34,10 @@ class Kernel:
         self._function = getattr(library, name)
         self._function.argtypes = [ctypes.c_void_p if star else NUMBERS[kind] for kind, star in parameters]
         self._pointers = [(place, kind) for place, (kind, star) in enumerate(parameters[2:]) if star]
+        self._from_tape = ctypes.cast(getattr(library, f"{name}_from_tape", None), ctypes.c_void_p).value
+        self._words = struct.Struct("q" + "".join("d" if kind == "double" else "q" for kind, _ in parameters))
 
-    def __call__(self, threads: int, dtype: torch.dtype, *arguments: Argument) -> None:
+    def __call__(self, threads: int, dtype: torch.dtype, *arguments: Argument, tape: Tape | None) -> None:
         values = list(arguments)
         for place, kind in self._pointers:
             if (tensor := values[place]) is not None:
@@ -47,6 +51,10 @@ class Kernel:
                 values[place] = tensor.data_ptr()
         if self._function(threads, dtype is torch.bfloat16, *values):
             raise MemoryError(f"the kernel {self._name} could not allocate its scratch memory")
+        if tape:
+            assert self._from_tape, f"{self._name} is not REPLAYABLE"
+            words = [value or 0 for value in values]
+            tape.add(self._words.pack(self._from_tape, threads, dtype is torch.bfloat16, *words))
 
 
 def kernels_of(library: ctypes.CDLL) -> dict[str, Kernel]:

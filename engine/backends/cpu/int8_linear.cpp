@@ -5,6 +5,7 @@
 
 #include "dot_products.h"
 #include "panels.h"
+#include "tape.h"
 
 namespace {
 
@@ -100,7 +101,7 @@ void multiply_panel(const Quad* x, const float* x_scales, const Panel panel, lon
 
 extern "C" Status int8_linear(long threads, long type, const float* x, const int8_t* weights, const int* sums,
                               const float* scales, const float* bias, float* out, long rows, long inputs,
-                              long outputs) {
+                              long outputs, long gated) {
   return guarded([&] {
     const long padded = parts_of(inputs, MIXED) * MIXED, depth = padded / sizeof(Quad);
     thread_local std::vector<Quad> scratch;
@@ -110,10 +111,11 @@ extern "C" Status int8_linear(long threads, long type, const float* x, const int
     parallel_for(threads_for(ELEMENT_COST * rows * inputs, threads), rows, [&](long row) {
       x_scales[row] = round_row(x + row * inputs, inputs, padded, (int8_t*)(rounded + row * depth));
     });
-    for_each_patch(threads, out, rows, padded, outputs, sizeof(int8_t), [&](const Patch& patch) {
+    for_each_patch(threads, {out, rows, outputs, gated != 0}, padded, sizeof(int8_t), [&](const Patch& patch) {
       const long row = patch.first_row, column = patch.first_column;
       const Panel panel = {(const Quad*)weights + column * depth, sums + column, scales + column, bias + column};
       multiply_panel(rounded + row * depth, &x_scales[row], panel, depth, patch);
     });
   });
 }
+REPLAYABLE(int8_linear)

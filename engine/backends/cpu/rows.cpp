@@ -1,10 +1,9 @@
 // What lies between the matrix products, each in one pass over a token's row.
 #include "pool.h"
-#include "vector.h"
+#include "tape.h"
 
 namespace {
 
-template <class T>
 template <class T, class O>
 INLINE void rotate(const T* head, const float* norm, const float* rotation, O* out, long dim, float eps) {
   const long half = dim / 2;
@@ -35,6 +34,7 @@ extern "C" Status add_norm(long threads, long is_bfloat, const void* update, voi
     });
   });
 }
+REPLAYABLE(add_norm)
 
 extern "C" Status gate(long threads, long is_bfloat, const void* gate_up, void* out, long tokens, long size) {
   return with_type(is_bfloat, [&](auto type) {
@@ -69,3 +69,4 @@ extern "C" Status rotate_and_store(long threads, long is_bfloat, const void* qkv
     });
   });
 }
+REPLAYABLE(rotate_and_store)
