@@ -11,6 +11,7 @@ namespace {
 
 constexpr int PAGE = PAGE_TOKENS;  // from the command line
 constexpr int KEYS_AT_ONCE = 6 * PAGE;
+constexpr int HEADS_AT_ONCE = 3;  // of one token: their sums for four keys fit in 16 registers
 constexpr float NOTHING = -1e30f;  // finite, so that two of them can be subtracted
 
 struct Sizes {
@@ -44,51 +45,72 @@ struct Prefetcher {
   const FewKeys& coming;
   long head_dim;
   int done = 0;
-  void one_more() {
-    if (done >= coming.count) return;
-    const long offset = coming.offsets[done++];
-    for (long d = 0; d < head_dim; d += LINE_BYTES / sizeof(T)) {
-      __builtin_prefetch(keys + offset + d, 0, 2);
-      __builtin_prefetch(values + offset + d, 0, 2);
-    }
+  void two_more() {
+    for (const int end = std::min(done + 2, coming.count); done < end; done++)
+      for (long d = 0; d < head_dim; d += LINE_BYTES / sizeof(T)) {
+        __builtin_prefetch(keys + coming.offsets[done] + d, 0, 2);
+        __builtin_prefetch(values + coming.offsets[done] + d, 0, 2);
+      }
   }
 };
 
-// One head against a few keys, by dot products. The head size is a multiple of VECTORS vectors.
-template <int VECTORS, class T, class C>
-INLINE void attend_few(const T* query, const FewKeys& few, Prefetcher<C>& memory, Running state) {
-  const long dim = state.head_dim;
-  float weights[PAGE];
-  for (int key = 0; key < few.count; key += 4) {
-    Floats dots[4] = {};
-    for (long d = 0; d < dim; d += VECTORS * LANES)
-      for (int v = 0; v < VECTORS * LANES; v += LANES)
-        for (int i = 0; i < 4; i++)
-          dots[i] += load(query + d + v) * load(memory.keys + few.offsets[key + i] + d + v);
-    const Four scores = sums(dots) * (1 / std::sqrt(float(dim)));
-    memcpy(weights + key, &scores, sizeof scores);
-    memory.one_more();
+// Writes some heads' dot products with a few keys. Each key is loaded and widened once for all the heads.
+template <int HEADS, class T, class C>
+INLINE void score_few(const T* queries, const FewKeys& few, Prefetcher<C>& memory, float (*scores)[PAGE]) {
+  const long dim = memory.head_dim;
+  for (int first = 0; first < few.count; first += LANES) {
+    Floats fours[HEADS][LANES / 4] = {};
+    for (int key = first; key < std::min(first + LANES, few.count); key += 4) {
+      Floats dots[HEADS][4] = {};
+      for (long d = 0; d < dim; d += LANES)
+        for (int i = 0; i < 4; i++) {
+          const Floats part = load(memory.keys + few.offsets[key + i] + d);
+          for (int head = 0; head < HEADS; head++) dots[head][i] += load(queries + head * dim + d) * part;
+        }
+      for (int head = 0; head < HEADS; head++) fours[head][key % LANES / 4] = sums_by_lane<4>(dots[head]);
+      memory.two_more();
+    }
+    for (int head = 0; head < HEADS; head++)
+      store(scores[head] + first, sums_by_lane<LANES / 4, 4>(fours[head]) * (1 / std::sqrt(float(dim))));
   }
-  std::fill(weights + few.count, weights + PAGE, -INFINITY);
-  Floats tops = splat(state.top(0)), total = {};
-  for (int key = 0; key < PAGE; key += LANES) tops = larger(tops, load(weights + key));
-  const float top = largest(tops);
-  const Floats kept = exponential(splat(state.top(0) - top));
-  for (int key = 0; key < PAGE; key += LANES) {
-    store(weights + key, exponential(load(weights + key) - top));
-    total += load(weights + key);
+}
+
+// Turns `count` scores into weights, and returns what the earlier keys' weights are to be multiplied by.
+INLINE float weigh_few(float* scores, int count, Running state) {
+  Floats seen[PAGE / LANES], tops = splat(state.top(0)), total = {};
+  for (int v = 0; v < PAGE / LANES; v++) {
+    seen[v] = lane_numbers(EachLane()) + v * LANES < count ? load(scores + v * LANES) : splat(-INFINITY);
+    tops = larger(tops, seen[v]);
+  }
+  const float top = largest(tops), kept = top > state.top(0) ? exponential(splat(state.top(0) - top))[0] : 1;
+  for (int v = 0; v < PAGE / LANES; v++) {
+    store(scores + v * LANES, exponential(seen[v] - top));
+    total += load(scores + v * LANES);
   }
   state.top(0) = top;
-  state.total(0) = state.total(0) * kept[0] + sum(total);
-  for (long d = 0; d < dim; d += VECTORS * LANES) {
-    Floats out[VECTORS];
-    for (int v = 0; v < VECTORS; v++) out[v] = load(state.values(0) + d + v * LANES) * kept;
+  state.total(0) = state.total(0) * kept + sum(total);
+  return kept;
+}
+
+// Some heads against a few keys. The head size is a multiple of VECTORS vectors.
+template <int HEADS, int VECTORS, class T, class C>
+void attend_few(const T* queries, const FewKeys& few, Prefetcher<C>& memory, Running state) {
+  float weights[HEADS][PAGE], kept[HEADS];
+  score_few<HEADS>(queries, few, memory, weights);
+  for (int head = 0; head < HEADS; head++) kept[head] = weigh_few(weights[head], few.count, state.from(head));
+  for (long d = 0; d < state.head_dim; d += VECTORS * LANES) {
+    Floats out[HEADS][VECTORS];
+    for (int head = 0; head < HEADS; head++)
+      for (int v = 0; v < VECTORS; v++) out[head][v] = load(state.values(head) + d + v * LANES) * kept[head];
     for (int key = 0; key < few.count; key++) {
-      const C* value = memory.values + few.offsets[key] + d;
-      for (int v = 0; v < VECTORS; v++) out[v] += weights[key] * load(value + v * LANES);
-      if (key % 4 == 0) memory.one_more();
+      for (int v = 0; v < VECTORS; v++) {
+        const Floats part = load(memory.values + few.offsets[key] + d + v * LANES);
+        for (int head = 0; head < HEADS; head++) out[head][v] += weights[head][key] * part;
+      }
+      if (key % 4 == 0) memory.two_more();
     }
-    for (int v = 0; v < VECTORS; v++) store(state.values(0) + d + v * LANES, out[v]);
+    for (int head = 0; head < HEADS; head++)
+      for (int v = 0; v < VECTORS; v++) store(state.values(head) + d + v * LANES, out[head][v]);
   }
 }
 
@@ -108,13 +130,12 @@ void attend_token(const Sizes& n, const T* queries, const C* keys, const C* valu
     const FewKeys few = coming;
     coming = few_from(first + PAGE);
     Prefetcher<C> memory = {keys, values, coming, n.head_dim};
-    for (int head = 0; head < n.group; head++) {
-      const T* query = queries + head * n.head_dim;
-      if (n.head_dim % (8 * LANES) == 0)
-        attend_few<8>(query, few, memory, state.from(head));
+    for_each_tile<HEADS_AT_ONCE>(n.group, [&](auto heads, int head) {
+      if (n.head_dim % (4 * LANES) == 0)
+        attend_few<heads, 4>(queries + head * n.head_dim, few, memory, state.from(head));
       else
-        attend_few<2>(query, few, memory, state.from(head));
-    }
+        attend_few<heads, 2>(queries + head * n.head_dim, few, memory, state.from(head));
+    });
   }
 }
 

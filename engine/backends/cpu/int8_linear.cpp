@@ -15,10 +15,11 @@ typedef int8_t Bytes __attribute__((vector_size(LANES)));
 using Quad = int32_t;  // four bytes that are neighbours along a product's depth
 
 // The rounds of the Hadamard transform that stay within a vector.
-template <int DISTANCE = 1, int... LANE>
-INLINE Floats mix_lanes(Floats v, std::integer_sequence<int, LANE...> lanes) {
-  v = Floats{v[LANE ^ DISTANCE]...} + Floats{(LANE & DISTANCE ? -1.f : 1.f)...} * v;
-  if constexpr (2 * DISTANCE < LANES) return mix_lanes<2 * DISTANCE>(v, lanes);
+template <int DISTANCE = 1>
+INLINE Floats mix_lanes(Floats v) {
+  const Floats signs = (lane_numbers(EachLane()) & DISTANCE) != 0 ? splat(-1) : splat(1);
+  v = swapped<DISTANCE>(v, EachLane()) + signs * v;
+  if constexpr (2 * DISTANCE < LANES) return mix_lanes<2 * DISTANCE>(v);
   return v;
 }
 
@@ -28,7 +29,7 @@ INLINE Floats mix_block(const float* in, long count, float* out) {
   Floats v[VECTORS], top = {};
   for (int i = 0; i < VECTORS; i++) {
     const Floats inputs = i * LANES < count ? load(in + i * LANES) : Floats{};
-    v[i] = mix_lanes(inputs / std::sqrt(float(MIXED)), std::make_integer_sequence<int, LANES>());
+    v[i] = mix_lanes(inputs / std::sqrt(float(MIXED)));
   }
   for (int distance = 1; distance < VECTORS; distance *= 2)
     for (int i = 0; i < VECTORS; i++)

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <new>
 #include <type_traits>
+#include <utility>
 #if defined(__AVX__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -107,14 +108,34 @@ INLINE float sum(Floats v) {
   Four four = folded(v);
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
-INLINE Four sums(const Floats (&v)[4]) {
-  auto pairs = [](Four a, Four b) { return Four{a[0], a[2], b[0], b[2]} + Four{a[1], a[3], b[1], b[3]}; };
-  return pairs(pairs(folded(v[0]), folded(v[1])), pairs(folded(v[2]), folded(v[3])));
-}
 INLINE float largest(Floats v) {
   Four four = quarter(v, 0);
   for (int at = 4; at < LANES; at += 4) four = larger(four, quarter(v, at));
   return larger(larger(four[0], four[2]), larger(four[1], four[3]));
+}
+
+using EachLane = std::make_integer_sequence<int, LANES>;
+template <int... LANE>
+INLINE Ints lane_numbers(std::integer_sequence<int, LANE...>) {
+  return Ints{LANE...};
+}
+// Each lane trades places with the one DISTANCE away.
+template <int DISTANCE, int... LANE>
+INLINE Floats swapped(Floats v, std::integer_sequence<int, LANE...>) {
+  return Floats{v[LANE ^ DISTANCE]...};
+}
+// Given LANES vectors, lane i of the result is the sum of vector i. Given fewer, it holds a part of the sum
+// of vector i % COUNT, and a call with DONE = COUNT finishes several such results.
+template <int COUNT, int DONE = 1>
+INLINE Floats sums_by_lane(const Floats* v) {
+  if constexpr (COUNT == 1) {
+    return *v;
+  } else {
+    constexpr int HALF = COUNT / 2, DISTANCE = HALF * DONE;
+    const Floats low = sums_by_lane<HALF, DONE>(v), high = sums_by_lane<HALF, DONE>(v + HALF);
+    const Ints is_high = (lane_numbers(EachLane()) & DISTANCE) != 0;
+    return (is_high ? high : low) + swapped<DISTANCE>(is_high ? low : high, EachLane());
+  }
 }
 
 // e^x to within a few units in the last place: 2^n times a Taylor series on what is left. 0 below e^-87.
@@ -208,18 +229,18 @@ using Operand = float;
 #endif
 
 // Calls run(rows as a constant, first row) over `count` rows, in tiles of nearly equal height.
-template <int ROWS = TILE_ROWS, class F>
+template <int ROWS, class F>
 INLINE void with_height(int height, int first, F&& run) {
   if (height == ROWS)
     run(std::integral_constant<int, ROWS>(), first);
   else if constexpr (ROWS > 1)
     with_height<ROWS - 1>(height, first, run);
 }
-template <class F>
+template <int MOST = TILE_ROWS, class F>
 INLINE void for_each_tile(int count, F&& run) {
-  for (int first = 0, tiles = (count + TILE_ROWS - 1) / TILE_ROWS; tiles; tiles--) {
+  for (int first = 0, tiles = (count + MOST - 1) / MOST; tiles; tiles--) {
     int height = (count - first + tiles - 1) / tiles;
-    with_height(height, first, run);
+    with_height<MOST>(height, first, run);
     first += height;
   }
 }
