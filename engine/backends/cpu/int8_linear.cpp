@@ -56,19 +56,15 @@ float round_row(const float* row, long inputs, long padded, int8_t* out) {
   return scale;
 }
 
-template <int ROWS, bool PREFETCH>
-INLINE void multiply_tile(Ints (&tile)[ROWS][2], const Quad* a, const Quad* panel, long depth,
-                          const Quad* upcoming) {
-  for (long k = 0; k < depth; k++) {
-    const Ints low = read<Ints>(panel + k * TILE_COLUMNS), high = read<Ints>(panel + k * TILE_COLUMNS + LANES);
-    for (int line = 0; PREFETCH && line < TILE_COLUMNS; line += LINE_BYTES / sizeof(Quad))
-      __builtin_prefetch(upcoming + k * TILE_COLUMNS + line, 0, 2);
+// tile[i][:] += the products of a[i * row_step] and one row of a panel
+template <int ROWS>
+INLINE void multiply_quads(Ints (&tile)[ROWS][2], const Quad* a, long row_step, const Quad* weights) {
+  const Ints low = read<Ints>(weights), high = read<Ints>(weights + LANES);
 #pragma GCC unroll 16
-    for (int i = 0; i < ROWS; i++) {
-      const Ints x = read<Quad>(a + i * depth + k) + Ints{};
-      tile[i][0] = add_products(tile[i][0], x, low);
-      tile[i][1] = add_products(tile[i][1], x, high);
-    }
+  for (int i = 0; i < ROWS; i++) {
+    const Ints x = read<Quad>(a + i * row_step) + Ints{};
+    tile[i][0] = add_products(tile[i][0], x, low);
+    tile[i][1] = add_products(tile[i][1], x, high);
   }
 }
 
@@ -85,10 +81,9 @@ void multiply_panel(const Quad* x, const float* x_scales, const Panel panel, lon
     for (auto& row : tile)
       for (int half : {0, 1}) row[half] = -INPUT_OFFSET * read<Ints>(panel.sums + half * LANES);
     const Quad* a = x + first * depth;
-    if (first == 0)
-      multiply_tile<height, true>(tile, a, panel.weights, depth, patch.upcoming(panel.weights, depth));
-    else
-      multiply_tile<height, false>(tile, a, panel.weights, depth, nullptr);
+    patch.sweep(panel.weights, depth, first, height, [&](long k) ALWAYS_INLINE {
+      multiply_quads<height>(tile, a + k, depth, panel.weights + k * TILE_COLUMNS);
+    });
     auto scaled = [&](Ints sums, int row, int at) {
       return __builtin_convertvector(sums, Floats) * x_scales[row] * load(panel.scales + at) + load(panel.bias + at);
     };

@@ -11,10 +11,9 @@ void multiply_panel(const float* x, const W* panel, const float* bias, int input
     Floats tile[height][2];
     for (auto& row : tile) load_pair(bias, row[0], row[1]);
     const float* a = x + long(first) * inputs;
-    if (first == 0)
-      multiply_tile<height, true>(tile, a, inputs, 1, panel, inputs, patch.upcoming(panel, inputs));
-    else
-      multiply_tile<height>(tile, a, inputs, 1, panel, inputs);
+    patch.sweep(panel, inputs, first, height, [&](long k) ALWAYS_INLINE {
+      multiply_tile<height>(tile, a + k, inputs, 1, panel + k * TILE_COLUMNS, 1);
+    });
 #pragma GCC unroll 16
     for (int i = 0; i < height.value; i++) patch.store_row(first + i, tile[i][0], tile[i][1]);
   });

@@ -4,7 +4,8 @@
 #include "vector.h"
 
 constexpr long BLOCK_BYTES = 256 << 10;  // of input rows: they stay in the L2 cache as the panels go by
-constexpr long LOOK_AHEAD_BYTES = 4096;
+constexpr long FEW_ROWS = 6;             // their product waits for memory alone
+constexpr long STREAMS = 8, LOOK_AHEAD_BYTES = 512;
 
 struct Result {
   float* out;  // [rows][outputs]
@@ -18,13 +19,31 @@ struct Patch {
   int rows, columns;
   Result result;
 
-  // What to ask memory for while the first tile reads `panel`. Several tiles give time to fetch all of the
-  // next panel; a single one runs at the speed of memory.
-  template <class W>
-  const W* upcoming(const W* panel, long depth) const {
-    return panel + (rows > TILE_ROWS ? depth * TILE_COLUMNS : LOOK_AHEAD_BYTES / sizeof(W));
+  // Calls add(k) for each of a panel's rows, on behalf of one tile, and keeps the memory busy meanwhile.
+  template <class W, class F>
+  ALWAYS_INLINE void sweep(const W* panel, long depth, int first, int height, F&& add) const {
+    constexpr long ROW_BYTES = TILE_COLUMNS * sizeof(W);
+    if (height <= FEW_ROWS && height == rows) {  // memory gives several streams a quarter more than one
+      const long part = depth / STREAMS;
+      for (long start = 0; start < part; start++)
+#pragma GCC unroll 1
+        for (long k = start; k < STREAMS * part; k += part) {
+          for (long line = 0; line < ROW_BYTES; line += LINE_BYTES)
+            __builtin_prefetch((const char*)panel + k * ROW_BYTES + LOOK_AHEAD_BYTES + line);
+          add(k);
+        }
+      for (long k = STREAMS * part; k < depth; k++) add(k);
+    } else {  // each tile fetches its share of the next panel
+      const char* upcoming = (const char*)panel + depth * ROW_BYTES * (rows + first) / rows;
+      const long stride = parts_of(ROW_BYTES * height, rows);
+#pragma GCC unroll 2
+      for (long k = 0; k < depth; k++) {
+        __builtin_prefetch(upcoming + k * stride, 0, 2);
+        add(k);
+      }
+    }
   }
-  __attribute__((always_inline)) void store_row(long row, Floats low, Floats high) const {
+  ALWAYS_INLINE void store_row(long row, Floats low, Floats high) const {
     float* place = result.out + (first_row + row) * result.outputs + (first_column >> result.gated);
     if (result.gated) return store(place, silu(low) * high);
     float edge[TILE_COLUMNS];

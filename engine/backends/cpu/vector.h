@@ -36,7 +36,8 @@ struct Float16 {
   uint16_t bits;
 };
 
-#define INLINE static inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE static inline ALWAYS_INLINE
 
 template <class V>
 INLINE V read(const void* from) {
@@ -178,14 +179,13 @@ INLINE void load_pair(const BFloat* from, Floats& low, Floats& high) {
 }
 
 // tile[i][:] += sum over k of a[i * row_step + k * k_step] * panel[k][:]
-template <int ROWS, bool PREFETCH = false, class P>
+template <int ROWS, class P>
 INLINE void multiply_tile(Floats (&tile)[ROWS][2], const float* a, long row_step, long k_step, const P* panel,
-                          int depth, const P* upcoming = nullptr) {
+                          int depth) {
 #pragma GCC unroll 2  // at 4, clang runs out of registers
   for (long k = 0; k < depth; k++) {
     Floats low, high;
     load_pair(panel + k * TILE_COLUMNS, low, high);
-    if (PREFETCH) __builtin_prefetch(upcoming + k * TILE_COLUMNS, 0, 2);
 #pragma GCC unroll 16
     for (int i = 0; i < ROWS; i++) {
       float x = a[i * row_step + k * k_step];
