@@ -15,7 +15,7 @@ import openvino_genai
 def main(exported_model: str) -> None:
     scheduling = openvino_genai.SchedulerConfig()
     scheduling.cache_size = 2  # GB, which holds every workload
-    scheduling.max_num_batched_tokens = 2048  # its default of 256 is barely a step of four wide searches
+    scheduling.max_num_batched_tokens = 2048  # so that prompts are read in large chunks
     pipeline = openvino_genai.ContinuousBatchingPipeline(exported_model, scheduling, "CPU")
     for line in sys.stdin:
         prompts, output_len, width = json.loads(line)

@@ -61,7 +61,9 @@ def main() -> None:
                 times = take_turns(timers, cases[case], llm.setup.vocab_size, arguments.rounds)
                 shown = [", ".join(f"{seconds:.2f}" for seconds in each) for each in times]
                 ratio = statistics.mean(times[1]) / statistics.mean(times[0])
-                row = f"{precision:8}{case:12} inferlab {shown[0]} s; OpenVINO {shown[1]} s: {ratio:.2f} times"
+                row = (
+                    f"{precision:8}{case:12} inferlab {shown[0]} s; OpenVINO {shown[1]} s: {ratio:.2f} times"
+                )
                 print(row, flush=True)
 
 
@@ -72,7 +74,9 @@ def workloads() -> dict[str, list[int]]:
     return {name: [(shared | own).get(key, 1) for key in KEYS] for name, own in experiment["cases"].items()}
 
 
-def take_turns(timers: tuple[Timer, ...], sizes: list[int], vocab_size: int, rounds: int) -> list[list[float]]:
+def take_turns(
+    timers: tuple[Timer, ...], sizes: list[int], vocab_size: int, rounds: int
+) -> list[list[float]]:
     count, input_len, output_len, width = sizes
     times: list[list[float]] = [[] for _ in timers]
     for _ in range(rounds):

@@ -48,7 +48,7 @@ class Twins:
 
     def __init__(self, backend):
         self.backend, self.shape = backend, backend.sizes
-        self.plain = PlainBackend(backend.sizes, torch.device("cpu"), torch.float32)
+        self.plain = PlainBackend(backend.sizes, torch.device("cpu"), torch.float32, backend.storage)
         torch.manual_seed(0)
 
     def random(self, *size):
@@ -57,8 +57,8 @@ class Twins:
         return values.to(self.backend.device), values.to(torch.float32, copy=True)
 
     def assert_close(self, found, expected):
-        tolerance = TOLERANCES[self.backend.dtype]
-        assert_close(found.float().cpu(), expected, atol=tolerance, rtol=tolerance)
+        tolerance = TOLERANCES[self.backend.cache_dtype]
+        assert_close(found.float().cpu(), expected.float(), atol=tolerance, rtol=tolerance)
 
     def check_rows(self, tokens):
         (update, plain_update), (residual, plain_residual) = (self.random(tokens, 96) for _ in range(2))
@@ -82,6 +82,7 @@ class Twins:
         batch = Batch.view(buffer.to(device), padded, trails.to(device), prompt_tiles)
         plain_batch = Batch.view(torch.from_numpy(pack(scheduled, tokens, 256, spare)), tokens, trails)
         cache, plain_cache = self.random(2, shape.kv_heads, spare + PAGE_TOKENS, shape.head_dim)
+        cache, plain_cache = cache.to(self.backend.cache_dtype), plain_cache.to(self.plain.cache_dtype)
         unseen = sorted(set(range(spare + PAGE_TOKENS)) - _seen_slots(plain_batch))
         cache[:, :, unseen] = plain_cache[:, :, unseen] = torch.nan
         near = cache

@@ -10,9 +10,9 @@ from torch import Tensor
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.cpu.build import load_kernels
 from inferlab.engine.backends.cpu.calls import Argument, kernels_of
+from inferlab.engine.backends.cpu.memory import Recycler, zeros_in_huge_pages
 from inferlab.engine.backends.cpu.panels import gates_beside_values, pack_floats, pack_int8
 from inferlab.engine.backends.cpu.tape import Tape
-from inferlab.engine.backends.cpu.huge_pages import zeros_in_huge_pages
 from inferlab.engine.backends.plain import Candidates, Continuations, Layers, Linear, PlainBackend
 from inferlab.engine.backends.recurrence import DeltaWeights, Paged, Recurrence
 from inferlab.engine.backends.sizes import Sizes
@@ -52,6 +52,7 @@ class CpuBackend(PlainBackend):
         self.tile_tokens = max(QUERIES_PER_TILE // sizes.group, 1)
         self._tape: Tape | None = None  # the last pass's, since most steps are as large as the one before
         self._recording: Tape | None = None
+        self._memory, self._tape_memory = Recycler(), Recycler()  # a replay writes where results once lay
 
     @contextmanager
     def threads(self) -> Iterator[None]:
@@ -210,7 +211,9 @@ class CpuBackend(PlainBackend):
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
     def _empty(self, *size: int) -> Tensor:
-        return self._recording.empty(*size) if self._recording else torch.empty(size, dtype=self.dtype)
+        if self.dtype == torch.bfloat16:
+            return torch.empty(size, dtype=self.dtype)
+        return (self._tape_memory if self._recording else self._memory).empty(*size)
 
     def _sizes(self, rows: Tensor, cache: Tensor) -> tuple[int, ...]:
         heads = self.sizes.heads, self.sizes.kv_heads, self.sizes.head_dim

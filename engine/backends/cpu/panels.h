@@ -3,8 +3,9 @@
 #include "pool.h"
 #include "vector.h"
 
-constexpr long BLOCK_BYTES = 256 << 10;  // of input rows: they stay in the L2 cache as the panels go by
-constexpr long FEW_ROWS = 6;             // their product waits for memory alone
+constexpr long BLOCK_BYTES = 256 << 10;       // of inputs: they stay in the L2 cache as the panels go by
+constexpr long FEW_ROWS = 6;                  // their product waits for memory alone
+constexpr int FETCHING_ROWS = 2 * TILE_ROWS;  // each of their tiles fetches a share of the next panel
 constexpr long STREAMS = 8, LOOK_AHEAD_BYTES = 512;
 
 struct Result {
@@ -22,7 +23,7 @@ struct Patch {
   // Calls add(k) for each of a panel's rows, on behalf of one tile, and keeps the memory busy meanwhile.
   template <class W, class F>
   ALWAYS_INLINE void sweep(const W* panel, long depth, int first, int height, F&& add) const {
-    constexpr long ROW_BYTES = TILE_COLUMNS * sizeof(W);
+    constexpr long ROW_BYTES = TILE_COLUMNS * sizeof(W), LINES = (ROW_BYTES - 1) / LINE_BYTES + 1;
     if (height <= FEW_ROWS && height == rows) {  // memory gives several streams a quarter more than one
       const long part = depth / STREAMS;
       for (long start = 0; start < part; start++)
@@ -33,14 +34,17 @@ struct Patch {
           add(k);
         }
       for (long k = STREAMS * part; k < depth; k++) add(k);
-    } else {  // each tile fetches its share of the next panel
-      const char* upcoming = (const char*)panel + depth * ROW_BYTES * (rows + first) / rows;
-      const long stride = parts_of(ROW_BYTES * height, rows);
+    } else if (const long fetching = smaller(rows, FETCHING_ROWS); first < fetching) {
+      const char* share = (const char*)panel + depth * ROW_BYTES * (fetching + first) / fetching;
+      const long stride = parts_of(ROW_BYTES * height, fetching * LINES);
 #pragma GCC unroll 2
       for (long k = 0; k < depth; k++) {
-        __builtin_prefetch(upcoming + k * stride, 0, 2);
+        for (long line = 0; line < LINES; line++, share += stride) __builtin_prefetch(share, 0, 2);
         add(k);
       }
+    } else {
+#pragma GCC unroll 2
+      for (long k = 0; k < depth; k++) add(k);
     }
   }
   ALWAYS_INLINE void store_row(long row, Floats low, Floats high) const {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inferlab.engine.backends.cpu.huge_pages import zeros_in_huge_pages
+from inferlab.engine.backends.cpu.memory import zeros_in_huge_pages
 from inferlab.engine.backends.int8 import rounded
 
 

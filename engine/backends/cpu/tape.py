@@ -5,9 +5,7 @@ small matrix, and all that while the other threads and the memory are idle.
 """
 
 import ctypes
-import weakref
 from array import array
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -21,18 +19,9 @@ class Tape:
         """`inputs` get new values for each replay, and `context` is what the kernels read where it lies."""
         self._inputs, self._context = inputs, context
         self._layers: list[array[int]] = [array("q")]
-        self._free: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
 
     def fits(self, context: Sequence[Tensor]) -> bool:
         return _places(context) == _places(self._context)
-
-    def empty(self, *size: int) -> Tensor:
-        """Room for a result. Once Python has dropped it, a later layer's result takes the same memory."""
-        free = self._free[size]
-        memory = free.pop() if free else torch.empty(size)
-        result = memory.detach()
-        weakref.finalize(result, free.append, memory)
-        return result
 
     def add(self, call: bytes) -> None:
         self._layers[-1].frombytes(call)

@@ -11,6 +11,9 @@ import torch
 
 from inferlab.engine.backends.cpu.backend import CpuBackend
 from inferlab.engine.backends.cpu.build import NATIVE, load_kernels
+from inferlab.engine.backends.cpu.calls import Kernel
+from inferlab.engine.backends.cpu.memory import Recycler
+from inferlab.engine.backends.storage import Storage
 from inferlab.engine.backends.threads import torch_threads
 from inferlab.engine.jobs import Beams, Job
 from support.core import answer, engine_on, prompt_of, small_engine
@@ -38,6 +41,10 @@ def twins(request, kernels):
     )
 
 
+def stored_twins(kernels, storage, *layout):
+    return Twins(CpuBackend(shape_with(*layout), torch.device("cpu"), torch.float32, storage, kernels))
+
+
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_linear_layers_agree_at_every_tile_height(twins, stored):
     pair = twins()
@@ -48,6 +55,34 @@ def test_linear_layers_agree_at_every_tile_height(twins, stored):
         for rows in [*range(1, 15), 131]:
             x, plain_x = pair.random(rows, inputs)
             pair.assert_close(layer(x), plain_layer(plain_x))
+
+
+def test_a_gated_layer_agrees(twins):
+    pair = twins()
+    weight, bias = torch.randn(320, 96) / 10, torch.randn(320) / 4
+    layer, plain_layer = pair.backend.gated_linear(weight, bias), pair.plain.gated_linear(weight, bias)
+    for rows in (1, 40):
+        x, plain_x = pair.random(rows, 96)
+        pair.assert_close(layer(x), plain_layer(plain_x))
+
+
+def test_int8_layers_agree_at_every_tile_height(kernels):
+    """Rarely an input lies so near a tie that the two round it apart, and then its row differs a little."""
+    pair = stored_twins(kernels, Storage(int8_weights=True))
+    for make, inputs, outputs in [("linear", 96, 70), ("linear", 1040, 33), ("gated_linear", 64, 320)]:
+        weight, bias = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs)
+        layers = [getattr(backend, make)(weight, bias) for backend in (pair.backend, pair.plain)]
+        batches = [torch.randn(rows, inputs) for rows in [*range(1, 15), 300]]
+        batches[3][0], batches[3][1] = 0, 1
+        found, expected = (torch.cat([layer(x) for x in batches]) for layer in layers)
+        gaps = (found - expected).abs().amax(dim=1)
+        assert gaps.quantile(0.9) < 2e-5
+        assert gaps.max() < 0.03
+
+
+@pytest.mark.parametrize("layout", HEAD_LAYOUTS[:2])
+def test_attention_over_a_16_bit_cache_agrees(kernels, layout):
+    stored_twins(kernels, Storage(float16_cache=True), *layout).check_attention(BATCHES["ragged"], True)
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
@@ -82,6 +117,38 @@ def test_recurrent_layers_agree(hybrid, kernels, monkeypatch, dtype, tolerance):
         (scored,) = answer(twin, Job(0, job.prompt + one.token_ids, 0, score_prompt=True))[0]
         expected = [logprob.value for logprob in scored.first.prompt_logprobs[-job.max_tokens :]]
         assert [logprob.value for logprob in one.logprobs] == pytest.approx(expected, abs=tolerance)
+
+
+def test_avx2s_integer_products_do_not_overflow_on_the_largest_bytes():
+    """Mixing turns a lone input into a block of the largest magnitude."""
+    if not torch.cpu._is_avx2_supported():
+        pytest.skip("needs AVX2")
+    pair = stored_twins(load_kernels(["-mavx2 -mfma -mf16c -O0"]), Storage(int8_weights=True))
+    lone = torch.cat([torch.eye(64), -torch.eye(64)])
+    pair.assert_close(pair.backend.linear(lone, None)(lone), lone @ lone.T)
+
+
+def test_a_step_as_large_as_the_last_is_replayed_and_gives_the_same_answer(model, reference, monkeypatch):
+    called, call = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda *all, tape: called.append(call(*all, tape=tape)))
+    counts = []
+    for tokens in (2, 12):
+        called.clear()
+        found = answer(small_engine(model), Job(0, prompt_of(9), tokens))
+        assert found.ids(0) == [reference.greedy(prompt_of(9), tokens)]
+        counts.append(len(called))
+    assert counts[1] - counts[0] == 10  # each further step calls only the output head
+
+
+def test_a_results_memory_is_used_again_only_when_its_views_are_gone():
+    memory = Recycler()
+    with torch.inference_mode():
+        view = memory.empty(8, 4)[2:]
+        address = view.data_ptr()
+        other = memory.empty(8, 4)
+        assert other[2:].data_ptr() != address
+        del view
+        assert memory.empty(5, 4)[2:].data_ptr() == address
 
 
 def test_offsets_into_the_cache_may_pass_32_bits(tmp_path):
