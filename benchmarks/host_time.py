@@ -123,9 +123,8 @@ def mean_step_ms(workload: Workload, tape: Tape) -> float:
         core.step()
         if core.stats().running == workload.requests:
             times_s.append(time.perf_counter() - started)
-    return 1000 * statistics.fmean(
-        times_s[2:]
-    )  # the first step launches the prompts, the second updates them
+    # The first step launches the prompts, and the second updates them.
+    return 1000 * statistics.fmean(times_s[2:])
 
 
 @torch.inference_mode()

@@ -2,8 +2,8 @@
 
 python benchmarks/peers.py ENVIRONMENT [--model MODEL] [--rounds N] [--precision float32|int8] [--case CASE]
 
-ENVIRONMENT is a virtual environment with openvino-genai, optimum-intel and nncf. The model is exported into it.
-OpenVINO GenAI has no server, so both engines are called in process. They get the same prompts, and take turns.
+ENVIRONMENT is a virtual environment with openvino-genai, optimum-intel and nncf. The model is exported into
+it. OpenVINO GenAI has no server, so both engines are called in process. They get the same prompts, in turns.
 """
 
 import argparse
@@ -61,10 +61,7 @@ def main() -> None:
                 times = take_turns(timers, cases[case], llm.setup.vocab_size, arguments.rounds)
                 shown = [", ".join(f"{seconds:.2f}" for seconds in each) for each in times]
                 ratio = statistics.mean(times[1]) / statistics.mean(times[0])
-                row = (
-                    f"{precision:8}{case:12} inferlab {shown[0]} s; OpenVINO {shown[1]} s: {ratio:.2f} times"
-                )
-                print(row, flush=True)
+                print(f"{precision} {case}: {shown[0]} s, OpenVINO {shown[1]} s: {ratio:.2f}x", flush=True)
 
 
 def workloads() -> dict[str, list[int]]:

@@ -89,7 +89,7 @@ class PlainBackend:
         context: Sequence[Tensor],
         between: Callable[[], object],
     ) -> Tensor:
-        """Run layers that make the same calls to this backend, and no others, while `context` stays in place."""
+        """Run layers that only call this backend, and make the same calls while `context` stays in place."""
         return layers(*inputs, between)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
@@ -143,10 +143,9 @@ class PlainBackend:
         for first, count, start in batch.tiles[: int(batch.tile_count)].tolist():
             rows = slice(first, first + count)
             pages = batch.pages[start : start + pages_for(visible[first + count - 1])]
-            shared = (
-                paged.index_select(2, pages).flatten(2, 3).to(self.dtype)
-            )  # [2, kv_heads, keys, head_dim]
-            shared = shared[:, :, : visible[first + count - 1]]  # the rest of the page may hold anything
+            shared = paged.index_select(2, pages).flatten(2, 3)  # [2, kv_heads, keys, head_dim]
+            # The rest of the last page may hold anything.
+            shared = shared[:, :, : visible[first + count - 1]].to(self.dtype)
             seen = torch.arange(shared.shape[2], device=self.device) < batch.visible[rows, None]
             if trail_lengths[first]:
                 own = cache[:, :, batch.trails[batch.seats[rows], : trail_lengths[first]]]

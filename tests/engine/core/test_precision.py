@@ -21,11 +21,11 @@ def test_logprobs_stay_near_those_of_transformers(request, family, kernels, opti
     assert options.items() <= vars(engine.setup).items()
     jobs = Job(0, prompt_of(40), 20, Beams(), 3, logprobs=0), Job(1, prompt_of(50), 5, logprobs=0)
     found, gaps = answer(engine, *jobs), []
-    for job, one in [(job, one) for job in jobs for one in found[job.id]]:
-        rows = reference.logprobs([job.prompt + one.token_ids])[0, len(job.prompt) - 1 :]
-        triples = zip(rows, one.token_ids, one.logprobs, strict=False)
-        gaps += [abs(float(row[token]) - logprob.value) for row, token, logprob in triples]
-    print(max(gaps))
+    for job in jobs:
+        for one in found[job.id]:
+            rows = reference.logprobs([job.prompt + one.token_ids])[0, len(job.prompt) - 1 :]
+            triples = zip(rows, one.token_ids, one.logprobs, strict=False)
+            gaps += [abs(float(row[token]) - logprob.value) for row, token, logprob in triples]
     assert 1e-5 < max(gaps) < tolerance  # above float32's rounding, so the options took effect
 
 
