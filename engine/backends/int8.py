@@ -49,4 +49,4 @@ def _hadamard() -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < MIXED:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix / MIXED**0.5
+    return matrix.div(MIXED**0.5)

@@ -140,7 +140,7 @@ class Pool:
         self._keep_best()
         # A model that gives only NaN leaves no beam, and the job must still end.
         beams = self._finished or [Update(self.job.id, 0, [], finish_reason="stop")]
-        return [replace(beam, choice=rank, choices=len(beams)) for rank, beam in enumerate(beams)]
+        return [beam._replace(choice=rank, choices=len(beams)) for rank, beam in enumerate(beams)]
 
     def _finish_ends(self, logprobs: Tensor) -> Tensor:
         live, screen = list(self.live.values()), self._rules.screen

@@ -3,7 +3,6 @@
 from array import array
 
 import numpy as np
-from numpy.typing import NDArray
 
 from inferlab.engine.backends.batch import HEADER, NEWEST_PICK, TILE_FIELDS, TOKEN_FIELDS, buffer_length
 from inferlab.engine.core.search.beam import BeamSearch, Ints
@@ -71,8 +70,9 @@ def _joined(fields: Ints, tiles: Ints, pages: "array[int]") -> Ints:
     return buffer
 
 
-def _pages_read(fields: Ints, tiles: Ints) -> NDArray[np.integer]:
+def _pages_read(fields: Ints, tiles: Ints) -> Ints:
     """By each tile: those that its last token sees, and as many as its trails would fill."""
     first, count, visible, trail_lengths = tiles[:, 0], tiles[:, 1], fields[3], fields[4]
     shared, own = visible.take(first + count - 1), count * trail_lengths.take(first)
-    return (shared + (PAGE_TOKENS - 1)) // PAGE_TOKENS + (own + (PAGE_TOKENS - 1)) // PAGE_TOKENS
+    pages: Ints = (shared + (PAGE_TOKENS - 1)) // PAGE_TOKENS + (own + (PAGE_TOKENS - 1)) // PAGE_TOKENS
+    return pages

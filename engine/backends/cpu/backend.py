@@ -90,8 +90,13 @@ class CpuBackend(PlainBackend):
             return self._tape.output.clone()
         self._tape = None
         self._recording = tape = Tape(inputs, context)
+
+        def start_layer() -> None:
+            tape.start_layer()
+            between()
+
         try:
-            tape.output = layers(*inputs, lambda: (tape.start_layer(), between()))
+            tape.output = layers(*inputs, start_layer)
         finally:
             self._recording = None
         self._tape = tape

@@ -34,7 +34,7 @@ class Kernel:
         self._function = getattr(library, name)
         self._function.argtypes = [ctypes.c_void_p if star else NUMBERS[kind] for kind, star in parameters]
         self._pointers = [(place, kind) for place, (kind, star) in enumerate(parameters[2:]) if star]
-        self._from_tape = ctypes.cast(getattr(library, f"{name}_from_tape", None), ctypes.c_void_p).value
+        self._from_tape = ctypes.cast(getattr(library, f"{name}_from_tape", 0), ctypes.c_void_p).value
         self._words = struct.Struct("q" + "".join("d" if kind == "double" else "q" for kind, _ in parameters))
 
     def __call__(self, threads: int, dtype: torch.dtype, *arguments: Argument, tape: Tape | None) -> None:

@@ -37,7 +37,7 @@ def pack_int8(weight: Tensor, bias: Tensor, lanes: int) -> Panels:
 
 def gates_beside_values(rows: Tensor, lanes: int) -> Tensor:
     """So that each panel holds a vector of gates, and the vector that they gate."""
-    return rows.unflatten(0, (2, -1, lanes)).transpose(0, 1).flatten(0, 2)
+    return torch.unflatten(rows, 0, (2, -1, lanes)).transpose(0, 1).flatten(0, 2)
 
 
 def _laid_out(panels: Tensor) -> Tensor:
