@@ -1,6 +1,6 @@
-// add_products(sums, x, w) adds to each lane the four products of its signed bytes in `x` and in `w`, with the
-// best instruction that this processor has. No byte is -128. Where the instruction takes one side unsigned,
-// each byte of `x` must come with INPUT_OFFSET added.
+// add_products(sums, x, w) adds to each lane the four products of its signed bytes in `x` and in `w`, with
+// the best instruction that this processor has. No byte is -128. Where the instruction takes one side
+// unsigned, each byte of `x` must come with INPUT_OFFSET added.
 #pragma once
 #include "vector.h"
 
@@ -20,7 +20,8 @@ constexpr int INPUT_OFFSET = 0;
 INLINE Ints add_products(Ints sums, Ints x, Ints w) {
 #if defined(__AVX512BW__)
   // The signs of `x` move to `w`, so that no pair of products overflows 16 bits.
-  const __m512i signs = _mm512_mask_sub_epi8((__m512i)w, _mm512_movepi8_mask((__m512i)x), __m512i{}, (__m512i)w);
+  const __mmask64 negative = _mm512_movepi8_mask((__m512i)x);
+  const __m512i signs = _mm512_mask_sub_epi8((__m512i)w, negative, __m512i{}, (__m512i)w);
   const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)x), signs);
   return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
 #elif defined(__AVX2__) && !defined(__AVX512F__)

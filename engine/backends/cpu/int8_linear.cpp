@@ -50,7 +50,8 @@ float round_row(const float* row, long inputs, long padded, int8_t* out) {
   for (long at = 0; at < padded; at += MIXED) top = larger(top, mix_block(row + at, inputs - at, mixed + at));
   const float scale = largest(top) / LARGEST, inverse = 1 / scale;
   for (long at = 0; at < padded; at += LANES) {
-    const Bytes bytes = __builtin_convertvector((Ints)(load(mixed + at) * inverse + ROUND) + INPUT_OFFSET, Bytes);
+    const Ints nearest = (Ints)(load(mixed + at) * inverse + ROUND);
+    const Bytes bytes = __builtin_convertvector(nearest + INPUT_OFFSET, Bytes);
     memcpy(out + at, &bytes, sizeof bytes);
   }
   return scale;
@@ -85,7 +86,8 @@ void multiply_panel(const Quad* x, const float* x_scales, const Panel panel, lon
       multiply_quads<height>(tile, a + k, depth, panel.weights + k * TILE_COLUMNS);
     });
     auto scaled = [&](Ints sums, int row, int at) {
-      return __builtin_convertvector(sums, Floats) * x_scales[row] * load(panel.scales + at) + load(panel.bias + at);
+      const Floats products = __builtin_convertvector(sums, Floats);
+      return products * x_scales[row] * load(panel.scales + at) + load(panel.bias + at);
     };
 #pragma GCC unroll 16
     for (int i = 0; i < height.value; i++)
@@ -107,9 +109,11 @@ extern "C" Status int8_linear(long threads, long type, const float* x, const int
     parallel_for(threads_for(ELEMENT_COST * rows * inputs, threads), rows, [&](long row) {
       x_scales[row] = round_row(x + row * inputs, inputs, padded, (int8_t*)(rounded + row * depth));
     });
-    for_each_patch(threads, {out, rows, outputs, gated != 0}, padded, sizeof(int8_t), [&](const Patch& patch) {
+    const Result result = {out, rows, outputs, gated != 0};
+    for_each_patch(threads, result, padded, sizeof(int8_t), [&](const Patch& patch) {
       const long row = patch.first_row, column = patch.first_column;
-      const Panel panel = {(const Quad*)weights + column * depth, sums + column, scales + column, bias + column};
+      const Quad* quads = (const Quad*)weights + column * depth;
+      const Panel panel = {quads, sums + column, scales + column, bias + column};
       multiply_panel(rounded + row * depth, &x_scales[row], panel, depth, patch);
     });
   });
