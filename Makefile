@@ -4,6 +4,8 @@ GPU_ARCH ?= x86_64
 BIN := .venv/bin
 LINKS := .venv/links/inferlab
 SHELL := bash -o pipefail
+# Many images set this. Each process would then compile torch's modules anew, which takes longer than importing them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint links test-gpu gpu-wheels
 

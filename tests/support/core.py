@@ -93,11 +93,21 @@ def answer(engine, *jobs, so_far=()):
     return answers
 
 
+def rounded_by_rows(matrix):
+    """The textbook's 8 bits: each row to 255 levels, with no mixing."""
+    step = matrix.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return (matrix / step).round() * step
+
+
 class Reference:
     """transformers' forward pass with no cache, and beam search as its rules read."""
 
-    def __init__(self, model):
+    def __init__(self, model, int8=False):
         self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        for layer in self._model.modules():
+            if int8 and isinstance(layer, torch.nn.Linear):
+                layer.weight = torch.nn.Parameter(rounded_by_rows(layer.weight.detach()))
+                layer.register_forward_pre_hook(lambda _, inputs: rounded_by_rows(*inputs))
 
     @torch.inference_mode()
     def logprobs(self, sequences):

@@ -1,4 +1,4 @@
-"""Architectures that only the transformers core has, and what it refuses."""
+"""The transformers core on architectures other than Llama's, and what it refuses."""
 
 import pytest
 import torch
@@ -50,9 +50,9 @@ def test_other_architectures_answer_as_their_forward_pass(name, qwen35):
         assert status == 200 if name == qwen35 else "no chat template" in answer["error"]["message"]
 
 
-def test_the_builtin_core_points_to_it(qwen35):
+def test_the_builtin_core_points_to_it():
     with pytest.raises(SetupError, match="engine=transformers"):
-        LLM(qwen35, OPTIONS)
+        LLM("distilbert/distilgpt2", OPTIONS)
 
 
 def test_it_refuses_by_name_what_it_cannot_do(tiny_model):

@@ -1,5 +1,7 @@
 """8-bit weights and a 16-bit cache: near to transformers' float32, and refused where they cannot run."""
 
+import math
+
 import pytest
 import torch
 
@@ -7,35 +9,55 @@ from inferlab.engine import LLM, EngineOptions, SetupError
 from inferlab.engine.backends.choice import choose_dtype, choose_precision
 from inferlab.engine.backends.int8 import int8_linear
 from inferlab.engine.jobs import Beams, Job
-from support.core import Reference, answer, prompt_of, small_engine
+from support.core import Reference, answer, prompt_of, rounded_by_rows, small_engine
 
 INT8, HALF_CACHE = {"quantization": "int8"}, {"cache_dtype": "float16"}
 
 
+def answers_of(folder, kernels, options):
+    """Each answer's prompt and tokens, and all their logprobs."""
+    engine = small_engine(folder, kernels=kernels, **options)
+    assert options.items() <= vars(engine.setup).items()
+    jobs = Job(0, prompt_of(40), 20, Beams(), 3, logprobs=0), Job(1, prompt_of(50), 60, logprobs=0)
+    found = answer(engine, *jobs)
+    texts = [(job.prompt, one.token_ids) for job in jobs for one in found[job.id]]
+    return texts, torch.tensor([each.value for job in jobs for one in found[job.id] for each in one.logprobs])
+
+
+def scored_by(reference, texts):
+    rows = [reference.logprobs([prompt + tokens])[0, len(prompt) - 1 :] for prompt, tokens in texts]
+    return torch.cat([own[range(len(tokens)), tokens] for own, (_, tokens) in zip(rows, texts, strict=True)])
+
+
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
 @pytest.mark.parametrize("family", ["model", "hybrid"])
-@pytest.mark.parametrize(("options", "tolerance"), [(HALF_CACHE, 0.01), (INT8 | HALF_CACHE, 0.2)])
-def test_logprobs_stay_near_those_of_transformers(request, family, kernels, options, tolerance):
+def test_with_a_16_bit_cache_logprobs_stay_near_those_of_transformers(request, family, kernels):
     folder = request.getfixturevalue(family)
-    engine, reference = small_engine(folder, kernels=kernels, **options), Reference(folder)
-    assert options.items() <= vars(engine.setup).items()
-    jobs = Job(0, prompt_of(40), 20, Beams(), 3, logprobs=0), Job(1, prompt_of(50), 5, logprobs=0)
-    found, gaps = answer(engine, *jobs), []
-    for job in jobs:
-        for one in found[job.id]:
-            rows = reference.logprobs([job.prompt + one.token_ids])[0, len(job.prompt) - 1 :]
-            triples = zip(rows, one.token_ids, one.logprobs, strict=False)
-            gaps += [abs(float(row[token]) - logprob.value) for row, token, logprob in triples]
-    assert 1e-5 < max(gaps) < tolerance  # above float32's rounding, so the options took effect
+    texts, found = answers_of(folder, kernels, HALF_CACHE)
+    gap = (found - scored_by(Reference(folder), texts)).abs().max()
+    assert 1e-5 < gap < 0.01  # above float32's rounding, so the option took effect
+
+
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+@pytest.mark.parametrize("family", ["model", "hybrid"])
+def test_in_int8_logprobs_err_as_much_as_transformers_with_rounded_layers(request, family, kernels):
+    """Random weights make no outliers, so mixing neither helps nor hurts."""
+    folder = request.getfixturevalue(family)
+    texts, found = answers_of(folder, kernels, INT8 | HALF_CACHE)
+    exact, textbook = (scored_by(Reference(folder, int8), texts) for int8 in (False, True))
+    assert 0.5 < (found - exact).norm() / (textbook - exact).norm() < 1.5
 
 
 def test_an_outlier_among_the_inputs_leaves_the_others_their_precision():
-    """Rounded as they are, beside 300, most inputs of size 1 would become 0."""
     torch.manual_seed(0)
     x, weight = torch.randn(50, 256), torch.randn(80, 256)
     x[:, 7], weight[:, 7] = 300, 0
     exact = x @ weight.T
-    assert (int8_linear(weight, None)(x) - exact).norm() < 0.15 * exact.norm()
+    # Rounding errs by a step over the root of 12. Mixed, the inputs reach 300 / 8 + 2.5, and the weights 3.
+    of_inputs, of_weights = (40 / 127 / 12**0.5 * 256**0.5), (3 / 127 / 12**0.5 * 300)
+    error = (int8_linear(weight, None)(x) - exact).std()
+    assert error == pytest.approx(math.hypot(of_inputs, of_weights), rel=0.1)
+    assert error < (rounded_by_rows(x) @ rounded_by_rows(weight).T - exact).std() / 3
 
 
 def test_a_16_bit_cache_holds_twice_the_tokens(model):

@@ -116,12 +116,16 @@ def test_penalties_keep_nothing_of_the_vocabularys_size_for_each_sample(engine):
             {one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in tensors}.values()
         )
 
+    def held_after_a_step(sampling):
+        for job_id in range(300):
+            engine.add(Job(job_id, [5], 3, sampling, 2, request="one"))
+        engine.step()
+        assert engine.stats().running == 600
+        gc.collect()
+        held = tensor_bytes()
+        answer(engine)
+        return held
+
+    without = held_after_a_step(Sampling(1.0))  # the backend keeps its last pass's buffers
     sampling = Sampling(1.0, repetition_penalty=1.2, logit_bias=dict.fromkeys(range(512), 0.5))
-    gc.collect()
-    before = tensor_bytes()
-    for job_id in range(300):
-        engine.add(Job(job_id, [5], 3, sampling, 2, request="one"))
-    engine.step()
-    assert engine.stats().running == 600
-    assert tensor_bytes() - before < 600 * 512 / 10
-    answer(engine)
+    assert held_after_a_step(sampling) - without < 600 * 512 / 10
