@@ -8,7 +8,8 @@ from typing import Any, Literal
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten, suggestion
 from inferlab.contracts.errors import ConfigError
-from inferlab.results.folder import INDEX, PointResults, read_any, show
+from inferlab.results.files import INDEX
+from inferlab.results.folder import PointResults, read_any, show
 from inferlab.results.gate import GATE_METRICS, Gate, gated, judge_gate, read_limits
 from inferlab.results.intervals import Ratio
 from inferlab.results.pairs import Pair, pair_points, pair_with_baseline

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from inferlab.contracts.errors import ConfigError
-from inferlab.results.folder import PointResults, Result, SweepResults
+from inferlab.results.files import Result
+from inferlab.results.folder import PointResults, SweepResults
 from inferlab.results.intervals import Ratio, difference, paired_difference, ratio
 
 _LOWER_IS_BETTER = re.compile(

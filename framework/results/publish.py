@@ -11,8 +11,9 @@ from pathlib import Path
 from inferlab.config.options import DEFAULT_URI
 from inferlab.config.secrets import HIDDEN, Secrets
 from inferlab.contracts.errors import ConfigError
-from inferlab.results import folder as files
-from inferlab.results.folder import Index, PointResults, SweepResults
+from inferlab.results import files
+from inferlab.results.files import Index
+from inferlab.results.folder import PointResults, SweepResults, read_sweep
 from inferlab.results.table import markdown, write_csv
 from inferlab.results.terminal import say
 from inferlab.results.tracking import DeletedExperiment, Tracker, absolute, how_to_open
@@ -29,7 +30,7 @@ def write_summaries(sweep: SweepResults) -> Path:
 
 def sync(folder: Path, uri: str | None, experiment: str | None = None) -> bool:
     """Log a sweep's folder to MLflow, and say whether that worked."""
-    sweep = files.read_sweep(folder)
+    sweep = read_sweep(folder)
     uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or sweep.index.tracking.uri or DEFAULT_URI
     if HIDDEN in uri:
         raise ConfigError(f"the password in {uri} was not stored: give the whole address with --uri")

@@ -10,7 +10,8 @@ import jinja2
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten
 from inferlab.results.charts.sections import draw_charts
-from inferlab.results.folder import CHARTS, SweepResults, show
+from inferlab.results.files import CHARTS
+from inferlab.results.folder import SweepResults, show
 from inferlab.results.pick import fastest, pick_point
 from inferlab.results.table import remarks, short_names, summarize
 from inferlab.results.wording import title

@@ -17,7 +17,8 @@ from typing import Any
 
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten
-from inferlab.results.folder import CHARTS, INDEX, Failure, Index, PointResults, Result, SweepResults, show
+from inferlab.results.files import CHARTS, INDEX, Failure, Index, Result
+from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.pick import pick_point
 from inferlab.results.table import markdown_text
 

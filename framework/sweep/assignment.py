@@ -20,7 +20,8 @@ from inferlab.contracts.findings import Finding, Verdict
 from inferlab.contracts.protocols import ClientOfAnotherKind
 from inferlab.measure.measurement import Measurement, check
 from inferlab.measure.point import Point
-from inferlab.results import folder as files
+from inferlab.results import files
+from inferlab.results.folder import PointResults, read_point, show
 from inferlab.results.scores import SCORES
 from inferlab.results.table import short_names
 from inferlab.sweep.environment import describe_environment
@@ -50,8 +51,8 @@ class Assignment:
         measured = self.results().results
         return [n for n in range(self.repeats) if n not in measured]
 
-    def results(self) -> files.PointResults:
-        return files.read_point(self.folder, self.swept)
+    def results(self) -> PointResults:
+        return read_point(self.folder, self.swept)
 
     def store(self, repeat: int, measurement: Measurement, handle: Handle, log: str) -> None:
         """Write a measurement's files, last the one that marks it as finished."""
@@ -129,6 +130,6 @@ def make_assignment(
 def _point_folder(sweep_folder: Path, swept: dict[str, Any], digest: str) -> Path:
     """The digest finds a point's results again, whatever was swept then; the rest is for people."""
     names = short_names(list(swept))
-    label = "+".join(f"{names[key]}={Path(files.show(value)).name}" for key, value in swept.items())
+    label = "+".join(f"{names[key]}={Path(show(value)).name}" for key, value in swept.items())
     readable = re.sub(r"[^\w.=+-]+", "_", label, flags=re.ASCII)[:120] or "point"
     return next(sweep_folder.glob(f"*-{digest}"), sweep_folder / f"{readable}-{digest}")

@@ -8,7 +8,7 @@ from typing import Any
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, describe
 from inferlab.measure.measurement import check, measure
-from inferlab.results.folder import LOG
+from inferlab.results.files import LOG
 from inferlab.results.terminal import say
 from inferlab.sweep.assignment import Assignment
 from inferlab.sweep.engine_log import EngineLog

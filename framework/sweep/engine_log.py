@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from inferlab.results.folder import LOG
+from inferlab.results.files import LOG
 
 # A process of its own, because a run that gets SIGKILL can clean up nothing.
 JANITOR = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"

@@ -19,7 +19,7 @@ from inferlab.config.secrets import Secrets
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding
 from inferlab.measure.machine import usable_cores
-from inferlab.results import folder as files
+from inferlab.results import files
 from inferlab.results.terminal import say
 from inferlab.sweep.assignment import Assignment, make_assignment
 from inferlab.sweep.bench import Bench

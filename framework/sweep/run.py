@@ -15,8 +15,9 @@ from inferlab.config.compose import Composer
 from inferlab.config.schema import suggestion
 from inferlab.config.secrets import Secrets
 from inferlab.contracts.errors import ConfigError
-from inferlab.results import folder as files
-from inferlab.results.folder import Entry, Index, PointResults, SweepResults
+from inferlab.results import files
+from inferlab.results.files import Entry, Index
+from inferlab.results.folder import PointResults, SweepResults, read_sweep, show
 from inferlab.results.publish import Publisher
 from inferlab.results.terminal import print_sweep, say
 from inferlab.results.tracking import absolute
@@ -112,7 +113,7 @@ class Sweep:
 
     def publish(self) -> SweepResults:
         self._save_index()
-        sweep = files.read_sweep(self._folder)
+        sweep = read_sweep(self._folder)
         try:
             print_sweep(sweep)
             _note_what_the_table_lacks(sweep)
@@ -225,4 +226,4 @@ def _note_what_the_table_lacks(sweep: SweepResults) -> None:
         say("note: there are no figures of quality, as they need references or a baseline point")
     for key, value in (sweep.index.baseline or {}).items():
         if key in sweep.swept_keys and all(point.swept.get(key) != value for point in sweep.points):
-            say(f"note: there is no speed-up, as no point has the baseline's {key}={files.show(value)}")
+            say(f"note: there is no speed-up, as no point has the baseline's {key}={show(value)}")

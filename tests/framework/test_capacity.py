@@ -6,7 +6,8 @@ import pytest
 from inferlab import ConfigError
 from inferlab.config.options import CapacityOptions
 from inferlab.contracts.findings import Finding, Verdict
-from inferlab.results.folder import PointResults, Result
+from inferlab.results.files import Result
+from inferlab.results.folder import PointResults
 from inferlab.sweep.capacity import search_capacity
 
 
