@@ -1,7 +1,7 @@
 """One sampled or greedy answer. A job's `n` samples share their prompt's pages through the page pool."""
 
 from inferlab.engine.core.search.unit import Scheduled, Unit
-from inferlab.engine.jobs import Job, Logprob, Sampling, Update, pages_for
+from inferlab.engine.jobs import GREEDY_BELOW, Job, Logprob, Sampling, Update, pages_for
 from inferlab.engine.state.prefix import Prefix
 from inferlab.engine.trie import ROOT
 
@@ -13,6 +13,7 @@ class Sample(Unit):
         super().__init__(job, prefix, rows=1, choice=choice)
         self.sampling = sampling
         self.node = ROOT  # that `generated` leads to, in the job's catalog
+        self.is_simple = _is_simple(job, sampling)
 
     def next_sibling(self) -> Unit | None:
         choice = self.choice + 1
@@ -25,6 +26,16 @@ class Sample(Unit):
         self.computed += 1
         self.picks += 1
         return Scheduled(self, self.computed - 1, 1, from_seats=True)
+
+    def accept_simple(self, token: int) -> Update:
+        """As `accept`, in half the time for the tokens between an answer's first and its last."""
+        job = self.job
+        if not 0 < len(self.generated) < job.max_tokens - 1 or token in job.end_ids:
+            return self.accept(token)
+        self.generated.append(token)
+        return Update(
+            job.id, self.choice, [token], None, None, None, self.prefix.cached_tokens or 0, None, job.n
+        )
 
     def accept(
         self, token: int, logprob: Logprob | None = None, node: int = ROOT, is_item: bool = False
@@ -47,3 +58,11 @@ class Sample(Unit):
             choices=job.n,
             item=int(job.catalog.trie.items[node]) if job.catalog and is_item else None,
         )
+
+
+def _is_simple(job: Job, sampling: Sampling) -> bool:
+    """Past `min_tokens` it needs only its temperature: no filter, seed, penalty, catalog or logprobs."""
+    if job.catalog is not None or job.logprobs is not None or sampling.logit_bias or sampling.minds_repeats:
+        return False
+    is_filtered = sampling.top_k or sampling.min_p or sampling.top_p < 1
+    return sampling.temperature < GREEDY_BELOW or (sampling.seed is None and not is_filtered)

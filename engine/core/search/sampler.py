@@ -35,11 +35,11 @@ class Sampler:
 
     def launch(self, hidden: Tensor, samples: list[Sample], rows: list[int]) -> Callable[[], list[Update]]:
         """Pick each sample's token from its row of `hidden`. Call the result once the step is done."""
-        if self.graphs and all(map(_is_simple, samples)):
+        if self.graphs and all(one.is_simple and one.picks > one.sampling.min_tokens for one in samples):
             size = bucket_of(len(rows))
             tokens = download(self.graphs.replay(size, self._pack(size, samples, rows)))
             return lambda: [
-                sample.accept(token)
+                sample.accept_simple(token)
                 for sample, token in zip(samples, tokens.tolist(), strict=False)
                 if not sample.ended
             ]
@@ -124,15 +124,6 @@ class Sampler:
                 self._seeded.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
                 noise[row].uniform_(generator=self._seeded)
         return self._backend.argmax(weights.div_(noise.clamp_(min=1e-30).log_().neg_()))
-
-
-def _is_simple(sample: Sample) -> bool:
-    """Whether it needs only its temperature: no filter, seed, penalty, catalog or log-probabilities."""
-    job, sampling = sample.job, sample.sampling
-    if job.catalog is not None or job.logprobs is not None or is_penalized(sample):
-        return False
-    is_filtered = sampling.top_k or sampling.min_p or sampling.top_p < 1
-    return sampling.temperature < GREEDY_BELOW or (sampling.seed is None and not is_filtered)
 
 
 def filtered_weights(logits: Tensor, settings: list[Sampling]) -> Tensor:
