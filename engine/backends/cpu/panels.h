@@ -4,6 +4,7 @@
 #include "vector.h"
 
 constexpr long BLOCK_BYTES = 256 << 10;       // of inputs: they stay in the L2 cache as the panels go by
+constexpr long LEAST_TILES = 8;               // in a block, or a deep product would wait for its panels
 constexpr long FEW_ROWS = 6;                  // their product waits for memory alone
 constexpr int FETCHING_ROWS = 2 * TILE_ROWS;  // each of their tiles fetches a share of the next panel
 constexpr long STREAMS = 8, LOOK_AHEAD_BYTES = 512;
@@ -62,7 +63,8 @@ struct Patch {
 template <class F>
 void for_each_patch(long threads, Result result, long inputs, long input_bytes, const F& multiply) {
   const long rows = result.rows, outputs = result.outputs << result.gated;
-  const long most_rows = (BLOCK_BYTES / (input_bytes * inputs) / TILE_ROWS + 1) * TILE_ROWS;
+  const long tiles_in_cache = BLOCK_BYTES / (input_bytes * inputs) / TILE_ROWS + 1;
+  const long most_rows = larger(tiles_in_cache, LEAST_TILES) * TILE_ROWS;
   const long block_rows = parts_of(parts_of(rows, parts_of(rows, most_rows)), TILE_ROWS) * TILE_ROWS;
   const long blocks = parts_of(rows, block_rows), panels = parts_of(outputs, TILE_COLUMNS);
   parallel_for(threads_for(rows * inputs * outputs, threads), blocks * panels, [&](long item) {
