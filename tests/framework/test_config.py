@@ -13,6 +13,7 @@ from inferlab.config.points import build_point
 from inferlab.config.schema import defaults_of, flatten
 from inferlab.config.secrets import Secrets
 from inferlab.contracts.options import LoadOptions, RequestOptions
+from inferlab.sweep.identity import point_digest
 from support.sweeps import ROOT
 
 
@@ -246,3 +247,14 @@ def test_hydras_resolvers_work_or_are_refused_by_name():
     assert re.fullmatch(rf"{re.escape(str(Path.cwd()))}/\d{{4}}\.txt", point.dataset.path)
     with pytest.raises(ConfigError, match=r"^model: \$\{hydra:runtime\.output_dir\} has no value"):
         compose("model=${hydra:runtime.output_dir}")
+
+
+@pytest.mark.parametrize("key", ["engine.catalogs.shop", "request.choices_path"])
+def test_a_point_is_known_by_its_catalogs_items_and_not_the_files_name(key):
+    def digest(name, items):
+        Path(name).write_text(items)
+        composer = Composer(discover(), [f"{key}={name}"])
+        config = composer.point(*composer.grid()).config
+        return point_digest(build_point(config, composer.catalog), config, None)
+
+    assert digest("a.txt", "tea") == digest("b.txt", "tea") != digest("a.txt", "coffee")
