@@ -13,7 +13,7 @@ from inferlab.config.secrets import names_a_credential
 from inferlab.contracts.declarations import InputFile, declared
 from inferlab.measure.point import Point
 
-# Keys that release 0.1.0 lacked, by the plugins that have gained them, with their defaults. At those they
+# Keys that some release lacked, by the plugins that have gained them, with their defaults. At those they
 # stay out of a digest, so that its sweeps still resume.
 LATER_KEYS: dict[tuple[str, ...], dict[str, Any]] = {
     (): {

@@ -113,15 +113,17 @@ def test_its_mlflow_runs_are_found_again_and_keep_their_data(stored):
         assert data["metrics"].items() <= found.metrics.items()
 
 
-def test_keys_added_since_the_first_release_stay_out_of_digests():
+def test_keys_added_since_a_release_stay_out_of_digests():
     """Or its sweeps would be measured again, whichever plugins they use."""
 
     def options(lines):
         pairs = [line.split()[1:3] for line in lines if line.startswith("option ")]
         return {(plugin, option.partition("=")[0]) for plugin, option in pairs}
 
-    then = options((Path(__file__).parent / "0.1.0/surface.txt").read_text().splitlines())
-    added = {pair for pair in options(surface()) - then if pair[0] in dict(then)}
+    now, added = options(surface()), set()
+    for listing in Path(__file__).parent.glob("*/surface.txt"):
+        then = options(listing.read_text().splitlines())
+        added |= {pair for pair in now - then if pair[0] in dict(then)}
     later = {
         (f"{key.partition('.')[0]}={name}", key)
         for names in LATER_KEYS

@@ -1,0 +1,20 @@
+# How much faster is the built-in beam search than transformers', and how near to the hardware's limit?
+defaults:
+  - override /metric: [latency, throughput, efficiency]
+
+seed: 12345
+dataset:
+  num_prompts: 4
+  input_len: 512
+  output_len: 32
+load:
+  concurrency: 4
+
+hydra:
+  sweeper:
+    params:
+      engine: builtin,transformers
+      request.beam_width: 20,60
+
+baseline:
+  engine: transformers

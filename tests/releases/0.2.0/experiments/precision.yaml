@@ -1,0 +1,32 @@
+# What do 8-bit weights and a 16-bit cache cost, and what do they buy? For a CPU.
+# The questions are made up. An answer agrees if all of its tokens are those of float32.
+defaults:
+  - override /dataset: prompts
+  - override /metric: [latency, throughput, quality]
+
+dataset:
+  path: ${experiment_file:shop_questions.jsonl}
+  template: "Customer: I need something to {need}.\nShop assistant: Then you should buy our"
+  output_len: 8
+request:
+  temperature: 0
+  ignore_eos: true
+engine:
+  device: cpu
+  dtype: float32
+repeats: 3
+
+hydra:
+  sweeper:
+    params:
+      engine.quantization: none,int8
+      engine.cache_dtype: auto,float16
+
+baseline:
+  engine.quantization: none
+  engine.cache_dtype: auto
+
+pick:
+  highest: output_throughput
+  at_least:
+    agreement: 0.8

@@ -1,0 +1,16 @@
+# Does the server get the prompt lengths that were meant? Sent as ids it does; sent as their plain
+# decoding it does not, and that point is marked invalid with prompt_drift.
+# The four rows are from Mooncake's conversation trace (Qin et al., FAST 2025; Apache-2.0).
+defaults:
+  - override /dataset: mooncake
+
+dataset:
+  path: ${experiment_file:four_mooncake_rows.jsonl}
+  output_len: 4
+load:
+  warmups: 0
+
+hydra:
+  sweeper:
+    params:
+      client.prompt_as: ids,decoded
