@@ -12,8 +12,9 @@ unexport PYTHONDONTWRITEBYTECODE
 run: .venv/installed
 	$(BIN)/run +experiment=beam_sweep
 
+# A file's tests share models and kernels, so each file stays on one worker. The slowest come first as they are.
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: links
 	$(BIN)/ruff check .
