@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from inferlab.measure.verdict import judge, traffic
 from inferlab.results.charts.sections import Charts
 from support.scripted_server import ScriptedServer
 
@@ -16,6 +17,13 @@ def empty_folder(tmp_path, monkeypatch):
 def no_charts(monkeypatch):
     """They take a second a sweep. The summaries' own tests draw them, as do runs in another process."""
     monkeypatch.setattr("inferlab.results.report.draw_charts", lambda sweep, picked: Charts(None, []))
+
+
+@pytest.fixture(autouse=True)
+def no_client_lag(monkeypatch):
+    """A busy machine can raise it at any time on loads of milliseconds. The client's own tests provoke it."""
+    checks = tuple(check for check in judge.OF_ANY_KIND if check is not traffic.client_lag)
+    monkeypatch.setattr(judge, "OF_ANY_KIND", checks)
 
 
 @pytest.fixture
