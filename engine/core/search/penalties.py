@@ -14,8 +14,7 @@ from inferlab.engine.state.prefix import Prefix
 
 
 def is_penalized(sample: Sample) -> bool:
-    sampling = sample.sampling
-    return bool(sampling.logit_bias or sampling.minds_repeats or sample.picks <= sampling.min_tokens)
+    return sample.picks <= sample.penalized_picks
 
 
 @dataclass(frozen=True)

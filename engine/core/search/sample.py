@@ -13,6 +13,8 @@ class Sample(Unit):
         super().__init__(job, prefix, rows=1, choice=choice)
         self.sampling = sampling
         self.node = ROOT  # that `generated` leads to, in the job's catalog
+        always = sampling.logit_bias or sampling.minds_repeats
+        self.penalized_picks = self.most_picks if always else sampling.min_tokens  # counted from the first
         self.is_simple = _is_simple(job, sampling)
 
     def next_sibling(self) -> Unit | None:
@@ -28,7 +30,7 @@ class Sample(Unit):
         return Scheduled(self, self.computed - 1, 1, from_seats=True)
 
     def accept_simple(self, token: int) -> Update:
-        """As `accept`, in half the time for the tokens between an answer's first and its last."""
+        """As `accept`, with less work for the tokens between an answer's first and its last."""
         job = self.job
         if not 0 < len(self.generated) < job.max_tokens - 1 or token in job.end_ids:
             return self.accept(token)
@@ -61,8 +63,8 @@ class Sample(Unit):
 
 
 def _is_simple(job: Job, sampling: Sampling) -> bool:
-    """Past `min_tokens` it needs only its temperature: no filter, seed, penalty, catalog or logprobs."""
-    if job.catalog is not None or job.logprobs is not None or sampling.logit_bias or sampling.minds_repeats:
+    """Penalties aside, it needs only its temperature: no filter, seed, catalog or logprobs."""
+    if job.catalog is not None or job.logprobs is not None:
         return False
     is_filtered = sampling.top_k or sampling.min_p or sampling.top_p < 1
     return sampling.temperature < GREEDY_BELOW or (sampling.seed is None and not is_filtered)

@@ -35,7 +35,7 @@ class Sampler:
 
     def launch(self, hidden: Tensor, samples: list[Sample], rows: list[int]) -> Callable[[], list[Update]]:
         """Pick each sample's token from its row of `hidden`. Call the result once the step is done."""
-        if self.graphs and all(one.is_simple and one.picks > one.sampling.min_tokens for one in samples):
+        if self.graphs and all(one.is_simple and not is_penalized(one) for one in samples):
             size = bucket_of(len(rows))
             tokens = download(self.graphs.replay(size, self._pack(size, samples, rows)))
             return lambda: [
