@@ -25,7 +25,15 @@ from inferlab.config.hydra_internals import resolving_from
 from inferlab.config.options import SWEEP_KEYS, SweepOptions
 from inferlab.config.overrides import Setting, parse, setting_of
 from inferlab.config.points import check_keys
-from inferlab.config.schema import NAME_KEY, build, defaults_of, flatten, meanings_of_unset, suggestion
+from inferlab.config.schema import (
+    NAME_KEY,
+    build,
+    defaults_of,
+    flatten,
+    meanings_of_unset,
+    set_key,
+    suggestion,
+)
 from inferlab.config.secrets import is_secret
 from inferlab.config.sources import config_loader
 from inferlab.contracts.errors import ConfigError
@@ -278,7 +286,7 @@ def _apply(settings: list[Setting], config: dict[str, Any]) -> DictConfig:
             if setting.sign == "~":
                 del OmegaConf.select(node, group)[name]
             else:
-                OmegaConf.update(node, setting.key, setting.value, merge=setting.key != "baseline")
+                set_key(node, setting.key, setting.value, merge=setting.key != "baseline")
         except (OmegaConfBaseException, TypeError, ValueError):
             raise ConfigError(f"cannot change {setting.key}: there is no such key") from None
     return node

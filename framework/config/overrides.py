@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from inferlab.config.catalog import KINDS
+from inferlab.config.schema import DOTTED_METRIC
 from inferlab.contracts.errors import ConfigError
 
 
@@ -58,14 +59,17 @@ def parse(text: str, loader: ConfigLoader) -> Override:
         text = f"{key}='{value}'"
     elif key.endswith(".template") and "{" in value and not value.startswith(("'", '"', "${")):
         text = f"{key}='" + value.replace("'", "\\'") + "'"  # the shell has taken its quotes
+    stand_in = DOTTED_METRIC.sub(".metric", key)  # Hydra's grammar has no such key
     try:
-        override: Override = OverridesParser.create(loader).parse_override(text)
+        override: Override = OverridesParser.create(loader).parse_override(stand_in + text[len(key) :])
     except HydraException:
         # The value is left out, as it may be a secret.
         raise ConfigError(
             f"cannot read the override '{key}'. Write KEY=VALUE, and put text that holds a comma or "
             f"a bracket in two kinds of quotes: \"{key}='a,b'\""
         ) from None
+    if stand_in != key:
+        override.key_or_group = key.lstrip("+~")
     return override
 
 

@@ -1,12 +1,13 @@
 """Between dataclasses and config nodes: defaults one way, checked values the other."""
 
 import dataclasses
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
 from functools import cache
 from typing import Any, TypeVar, cast
 
-from omegaconf import MISSING
+from omegaconf import MISSING, DictConfig, OmegaConf
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
@@ -14,6 +15,7 @@ from inferlab.contracts.errors import ConfigError, what_is_wanted
 
 NAME_KEY = "plugin"  # in a plugin's node, the key that says whose options these are
 LIKE_ENOUGH = 0.65
+DOTTED_METRIC = re.compile(r"\.(p\d+\.\d+_\w+)$")  # the end of a key such as pick.at_most.p99.9_ttft_ms
 
 T = TypeVar("T")
 
@@ -61,6 +63,11 @@ def plain(value: Any) -> Any:
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested keys as dotted ones."""
     return dict(_leaves(node, prefix))
+
+
+def set_key(node: DictConfig, key: str, value: Any, *, merge: bool = True) -> None:
+    """Dots lead into groups, but for the one in a percentile's name."""
+    OmegaConf.update(node, DOTTED_METRIC.sub(r"[\1]", key), value, merge=merge)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -16,7 +16,7 @@ from yaml import YAMLError
 from inferlab.config.catalog import KINDS, Catalog
 from inferlab.config.hydra_internals import LAUNCHER, FileConfigSource, new_loader
 from inferlab.config.options import SweepOptions
-from inferlab.config.schema import NAME_KEY, defaults_of
+from inferlab.config.schema import NAME_KEY, defaults_of, set_key
 from inferlab.contracts.errors import ConfigError
 from inferlab.measure.point import Point
 
@@ -78,7 +78,7 @@ class ExperimentSource(FileConfigSource):
         keys: Any = OmegaConf.to_container(result.config)
         result.config = OmegaConf.create()
         for key, value in _without_empty_sections(keys).items():
-            OmegaConf.update(result.config, str(key), value)
+            set_key(result.config, str(key), value)
         result.header["package"] = "_global_"
         return result
 

@@ -258,3 +258,16 @@ def test_a_point_is_known_by_its_catalogs_items_and_not_the_files_name(key):
         return point_digest(build_point(config, composer.catalog), config, None)
 
     assert digest("a.txt", "tea") == digest("b.txt", "tea") != digest("a.txt", "coffee")
+
+
+def test_a_limit_may_be_on_a_percentile_with_a_decimal_point():
+    Path("experiments/mine.yaml").write_text("pick.lowest: mean_e2el_ms\npick.at_most.p99.5_itl_ms: 1")
+    typed = [
+        "pick.at_most.p99.9_ttft_ms=2",
+        "+pick.at_most.p97.5_ttft_ms=3",
+        "capacity.limits.p99.9_itl_ms=4",
+    ]
+    composer = Composer(discover(), ["+experiment=mine", *typed])
+    assert composer.options.pick.at_most == {"p99.5_itl_ms": 1, "p99.9_ttft_ms": 2, "p97.5_ttft_ms": 3}
+    assert composer.options.capacity.limits == {"p99.9_itl_ms": 4}
+    assert {97.5, 99.5, 99.9} <= set(composer.point([]).config["metric"]["latency"]["percentiles"])
