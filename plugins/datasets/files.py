@@ -18,6 +18,9 @@ HEADER_WITHIN_LINES = 50
 TABLE_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+FENCE = re.compile(r"\s*```\w*\s*")  # Markdown's, around what was copied from a page
+TOTAL = re.compile(r"(grand )?(totals?|sum):?\s*", re.IGNORECASE)
+SUM = re.compile(r"[\d\s.,'%]*")
 BLOCK_CHARS = 2**16
 LONGEST_CELL = 2**31 - 1
 
@@ -53,10 +56,9 @@ def _text_rows(path: str, file: TextIO, names: Collection[str], hint: str, bare:
     if suffix in JSON_SUFFIXES or (suffix not in TABLE_SUFFIXES and re.match(r'\s*(\[\s*)?\{\s*"', start)):
         return _json_rows(path, file, bare)
     if suffix in TABLE_SUFFIXES or bare is None:
-        return _table_rows(path, file, names, hint)
-    return (
-        Row(path, number, {bare: line.rstrip("\n")}) for number, line in enumerate(file, 1) if line.strip()
-    )
+        return _without_total(_table_rows(path, file, names, hint))
+    lines = ((number, line.rstrip("\n")) for number, line in enumerate(file, 1))
+    return (Row(path, number, {bare: line}) for number, line in lines if _says_something([line]))
 
 
 def _json_rows(path: str, file: TextIO, bare: str | None) -> Iterator[Row]:
@@ -125,7 +127,7 @@ def _table_rows(path: str, lines: TextIO, names: Collection[str], hint: str) -> 
             repeats_header = (
                 len(cells) > 1 and plain(cells[0]) == header[0] and [*map(plain, cells)] == header
             )
-            if any(cell.strip() for cell in cells) and not repeats_header:
+            if _says_something(cells) and not repeats_header:
                 fields, given = (
                     dict(itertools.zip_longest(keys, cells[: len(keys)])) for keys in (header, titles)
                 )
@@ -133,6 +135,23 @@ def _table_rows(path: str, lines: TextIO, names: Collection[str], hint: str) -> 
             line = header_line + reader.line_num + 1
     except csv.Error as error:
         raise ConfigError(f"{path}, line {line}: this is not a CSV row: {error}") from error
+
+
+def _says_something(cells: list[str]) -> bool:
+    text = "".join(cells)
+    return bool(text.strip()) and not FENCE.fullmatch(text)
+
+
+def _without_total(rows: Iterator[Row]) -> Iterator[Row]:
+    """Only the last row can be a spreadsheet's total, so one that looks like it waits for the next."""
+    held = None
+    for row in rows:
+        if held:
+            yield held
+        first, *others = (cell or "" for cell in row.given.values())
+        held = row if others and TOTAL.fullmatch(first) and all(map(SUM.fullmatch, others)) else None
+        if not held:
+            yield row
 
 
 def _find_header(

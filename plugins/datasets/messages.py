@@ -3,9 +3,10 @@
 import json
 from typing import Any
 
+from inferlab.plugins.datasets.anthropic import restated_tool
 from inferlab.plugins.datasets.cells import shown
 from inferlab.plugins.datasets.images import read_image
-from inferlab.plugins.datasets.rows import Row, by_plain_name, plain
+from inferlab.plugins.datasets.rows import Row, plain
 
 Message = dict[str, Any]
 
@@ -17,9 +18,10 @@ IMAGE_MARK = "<image>"
 
 
 def read_messages(row: Row, name: str, given: list[dict[str, Any]]) -> list[Message]:
+    """`given` has each message's fields by their `plain` names."""
     messages: list[Message] = []
     open_calls: list[str] = []
-    for place, fields in enumerate(map(by_plain_name, given)):
+    for place, fields in enumerate(given):
         message = _message(row, name, fields, place)
         if calls := message.get("tool_calls"):
             open_calls = [call["id"] for call in calls]
@@ -36,9 +38,8 @@ def read_tools(row: Row) -> list[dict[str, Any]]:
     tools = from_json(row, name, row.get(name) or [])
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise row.error(name, f"it must be a list of objects, not {shown(tools)}")
-    return [
-        tool if "type" in tool else {"type": "function", "function": tool} for tool in map(_filled, tools)
-    ]
+    tools = [restated_tool(_filled(tool)) for tool in tools]
+    return [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
 def read_content(row: Row, name: str, value: Any) -> str | list[dict[str, Any]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from inferlab import ConfigError
+from inferlab.plugins.datasets.anthropic import restated_messages
 from inferlab.plugins.datasets.conversations import (
     SYSTEM_ROLES,
     Conversation,
@@ -137,7 +138,8 @@ def _from_fields(row: Row, column: str | None) -> tuple[list[str], Conversation]
     has_roles = all(turn.keys() & {"role", "from"} for turn in turns)
     are_questions = plain(name) == "turns" and all(turn.get("role") in ("user", "system") for turn in turns)
     if has_roles and not are_questions:
-        return [name], Conversation(exchanges_in(row, read_messages(row, name, value), turns))
+        turns = restated_messages(turns)
+        return [name], Conversation(exchanges_in(row, read_messages(row, name, turns), turns))
     return [name], Conversation(by_role([_turn(row, name, turn) for turn in value]), is_plain=True)
 
 
@@ -164,7 +166,7 @@ def _history(row: Row) -> list[Message]:
     """LLaMA-Factory's pairs of an earlier question and its answer."""
     pairs = from_json(row, "history", row.get("history"))
     if isinstance(pairs, list) and all(isinstance(message, dict) for message in pairs):
-        return read_messages(row, "history", pairs)
+        return read_messages(row, "history", restated_messages([*map(by_plain_name, pairs)]))
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise row.error("history", "it must be a list of messages, or of pairs of a question and an answer")
     said = ((role, text) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True))

@@ -92,6 +92,53 @@ def test_tools_and_their_calls_reach_the_server(jsonl):
     assert (server.bodies[0]["messages"], server.bodies[0]["tools"]) == (history, [TOOL])
 
 
+def test_anthropics_blocks_read_as_openais_messages(jsonl, context):
+    def text(words):
+        return {"type": "text", "text": words}
+
+    use = {"type": "tool_use", "id": "t1", "name": "tide", "input": {"port": "Hull"}}
+    result = {"type": "tool_result", "tool_use_id": "t1", "content": [text("noon")]}
+    thought = {"type": "thinking", "thinking": "A port?", "signature": "x"}
+    theirs = [
+        said("user", "When?"),
+        said("assistant", [thought, text("I will look."), use]),
+        said("user", [result, text("And tomorrow?")]),
+        said("assistant", [use | {"id": "t2"}]),
+        said("user", [{"type": "tool_result", "tool_use_id": "t2"}]) | {"output_length": 7},
+    ]
+    tool = {"name": "tide", "input_schema": {"type": "object"}, "cache_control": {"type": "ephemeral"}}
+    path = jsonl({"system": [text("Be brief.")], "messages": theirs, "tools": [tool]})
+    [request] = PromptsDataset(path).requests(context)
+    assert list(request.prompt.messages) == [
+        said("system", "Be brief."),
+        said("user", "When?"),
+        said("assistant", "I will look.") | {"tool_calls": [CALL]},
+        said("tool", "noon") | {"tool_call_id": "t1"},
+        said("user", "And tomorrow?"),
+        said("assistant", None) | {"tool_calls": [CALL | {"id": "t2"}]},
+        said("tool", "") | {"tool_call_id": "t2"},
+    ]
+    assert (list(request.prompt.tools), request.output_len) == ([TOOL], 7)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("a.csv", "prompt,output_len\na,1\nb,2\nTotal,3\n\n", ["a", "b"]),
+        ("a.csv", "id;prompt;output_len\n1;a;900\n2;b;900\nGRAND TOTAL:;;1.800\n", ["a", "b"]),
+        ("a.csv", "prompt,output_len\nTotal,1\nb,2\n", ["Total", "b"]),
+        ("a.csv", "id,prompt\n1,a\nTotal,b\n", ["a", "b"]),
+        ("a.csv", "prompt\na\nTotal\n", ["a", "Total"]),
+        ("a.csv", "```csv\nprompt,output_len\na,1\nTotal,1\n```\n", ["a"]),
+        ("a.csv", 'prompt\n"Run this:\n```\nls\n```"\n```\n', ["Run this:\n```\nls\n```"]),
+        ("a.txt", "```text\na\nb\n```\n", ["a", "b"]),
+    ],
+)
+def test_what_stands_below_the_rows_is_no_prompt(tmp_path, context, name, text, prompts):
+    (tmp_path / name).write_text(text)
+    assert [request.prompt for request in PromptsDataset(str(tmp_path / name)).requests(context)] == prompts
+
+
 def test_a_field_that_is_not_sent_is_named(jsonl, context, told):
     PromptsDataset(jsonl({"prompt": "a"}, {"prompt": "b", "temperature": 1, "stop": ["."]})).requests(context)
     assert told[0].startswith("1 row, from line 2 on: not sent: temperature, stop")
