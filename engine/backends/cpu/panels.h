@@ -7,7 +7,8 @@ constexpr long BLOCK_BYTES = 256 << 10;       // of inputs: they stay in the L2 
 constexpr long LEAST_TILES = 8;               // in a block, or a deep product would wait for its panels
 constexpr long FEW_ROWS = 6;                  // their product waits for memory alone
 constexpr int FETCHING_ROWS = 2 * TILE_ROWS;  // each of their tiles fetches a share of the next panel
-constexpr long STREAMS = 8, LOOK_AHEAD_BYTES = 512;
+constexpr long STREAMS = LANES / 2;           // fewer in a narrow panel, or each would be too short
+constexpr long LOOK_AHEAD_BYTES = 512;
 
 struct Result {
   float* out;  // [rows][outputs]
@@ -27,13 +28,17 @@ struct Patch {
     constexpr long ROW_BYTES = TILE_COLUMNS * sizeof(W), LINES = (ROW_BYTES - 1) / LINE_BYTES + 1;
     if (height <= FEW_ROWS && height == rows) {  // memory gives several streams a quarter more than one
       const long part = depth / STREAMS;
-      for (long start = 0; start < part; start++)
+      for (long start = 0; start < part; start++) {
+        const char* ahead = (const char*)panel + LOOK_AHEAD_BYTES;
+        // Past its end a stream goes on in the next panel, whose first lines would otherwise come late.
+        if ((part - start) * ROW_BYTES <= LOOK_AHEAD_BYTES) ahead += (depth - part) * ROW_BYTES;
 #pragma GCC unroll 1
         for (long k = start; k < STREAMS * part; k += part) {
           for (long line = 0; line < ROW_BYTES; line += LINE_BYTES)
-            __builtin_prefetch((const char*)panel + k * ROW_BYTES + LOOK_AHEAD_BYTES + line);
+            __builtin_prefetch(ahead + k * ROW_BYTES + line);
           add(k);
         }
+      }
       for (long k = STREAMS * part; k < depth; k++) add(k);
     } else if (const long fetching = smaller(rows, FETCHING_ROWS); first < fetching) {
       const char* share = (const char*)panel + depth * ROW_BYTES * (fetching + first) / fetching;
