@@ -7,8 +7,9 @@ from inferlab.contracts.findings import Finding
 from inferlab.contracts.hookspecs import hookimpl
 from inferlab.contracts.options import RequestOptions
 from inferlab.contracts.protocols import Client, Dataset, Engine, Metric, Send
-from inferlab.contracts.records import Choice, Record, Run
+from inferlab.contracts.records import Choice, Record
 from inferlab.contracts.requests import Chat, DatasetContext, Request, Session
+from inferlab.contracts.run import Run
 from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.notebook import load_results, run_experiment
 

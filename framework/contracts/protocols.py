@@ -6,8 +6,9 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.records import Record, Run
+from inferlab.contracts.records import Record
 from inferlab.contracts.requests import DatasetContext, Request, Session
+from inferlab.contracts.run import Run
 from inferlab.contracts.tokenizer import Tokenizer
 
 # In place of a record, `send` may return a function that makes it, which is called when the client has time.

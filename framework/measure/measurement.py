@@ -13,8 +13,9 @@ from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding, Verdict
 from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.contracts.protocols import Direction
-from inferlab.contracts.records import Record, Run
+from inferlab.contracts.records import Record
 from inferlab.contracts.requests import Request
+from inferlab.contracts.run import Run
 from inferlab.contracts.tokenizer import TokenizerUnknown
 from inferlab.load.plan import Outcome, Tally
 from inferlab.load.workers import check_open_files, run_load
@@ -50,6 +51,7 @@ class Measurement:
     request: RequestOptions  # these two with the defaults that depend on the dataset decided
     load: LoadOptions
     scores: dict[int, dict[str, float]]  # by a record's index
+    fingerprints: dict[int, tuple[int, int]]  # of the prompts as they were sent, by a record's index
     started: datetime
     finished: datetime
 
@@ -114,8 +116,9 @@ def measure(
     names = [name for numbers in metrics.values() for name in numbers]
     cached = None if is_empty or salts else sent_before
     verdict = judge(Evidence(workload, run, outcome, names, meters.cores, cached), findings)
+    fingerprints = {index: prompt.fingerprint for index, prompt in outcome.summaries.items()}
     if cached is not None:
-        cached.update(prompt.fingerprint for prompt in outcome.summaries.values())
+        cached.update(fingerprints.values())
 
     failure = verdict.reasons[0].message if outcome.engine_lost or not run.completed else None
     shown = [FIGURE_OF_CODE.get(finding.code) for finding in (*verdict.reasons, *verdict.notes)]
@@ -131,6 +134,7 @@ def measure(
         request=workload.options,
         load=workload.load,
         scores=scores,
+        fingerprints=fingerprints,
         started=started,
         finished=datetime.now().astimezone(),
     )

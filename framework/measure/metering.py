@@ -18,8 +18,8 @@ from inferlab.contracts.protocols import (
     ScoringMetric,
     WatchingMetric,
 )
-from inferlab.contracts.records import Run
 from inferlab.contracts.requests import Request
+from inferlab.contracts.run import Run
 from inferlab.measure.machine import CoreUse, CoreWatch
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
-from inferlab.contracts.records import Record, Run
+from inferlab.contracts.records import Record
+from inferlab.contracts.run import Run
 from inferlab.load.plan import Outcome
 from inferlab.measure.machine import CoreUse
 from inferlab.measure.planning import Workload

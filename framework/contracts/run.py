@@ -1,0 +1,32 @@
+"""What a metric sees of a load."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.options import RequestOptions
+from inferlab.contracts.records import Record
+from inferlab.contracts.requests import Request
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished load, as a metric sees it."""
+
+    records: Sequence[Record]
+    options: RequestOptions
+    handle: Handle
+    note: Callable[[str], None]  # tells the user why a figure is missing
+    watched: Any = None  # what this metric's own `watch` yielded
+    unsent: Sequence[Request] = ()  # the turns that were left of sessions that ended early
+
+    @property
+    def completed(self) -> list[Record]:
+        """The records of the requests that succeeded."""
+        return [record for record in self.records if record.error is None]
+
+    @property
+    def duration_s(self) -> float:
+        """From the first send to the last answer."""
+        return max(r.finished_s for r in self.records) - min(r.sent_s for r in self.records)
