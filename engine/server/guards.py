@@ -1,11 +1,10 @@
-"""What surrounds every route: the API key, and turning faults into OpenAI's error object."""
+"""Turns the faults of every route into OpenAI's error object."""
 
-import hmac
 import logging
 
 import orjson
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Handler
 
 from inferlab.engine.errors import EngineStopped, RequestError
 from inferlab.engine.server.bodies import MAX_BODY_MIB
@@ -13,7 +12,12 @@ from inferlab.engine.server.replies import Json
 
 log = logging.getLogger(__name__)
 
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class Refusal(RequestError):
@@ -57,17 +61,3 @@ async def answer_errors(request: web.Request, handler: Handler) -> web.StreamRes
     except Exception as error:
         body = describe(error, request)
         return json_response(body, body["error"]["code"])
-
-
-def require_key(api_key: str) -> Middleware:
-    @web.middleware
-    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        correct = hmac.compare_digest(given.encode(errors="replace"), api_key.encode())
-        if request.path != "/health" and not (correct and scheme.lower() == "bearer"):
-            raise Refusal(
-                401, "the API key is missing or wrong. Send the header 'Authorization: Bearer KEY'."
-            )
-        return await handler(request)
-
-    return check

@@ -13,8 +13,9 @@ from inferlab.engine.llm import LLM
 from inferlab.engine.requests.generation import Generation
 from inferlab.engine.requests.params import ChatParams, CompletionParams, Tokens, parse
 from inferlab.engine.server import budget
+from inferlab.engine.server.access import Access
 from inferlab.engine.server.bodies import MAX_BODY_MIB, read_json
-from inferlab.engine.server.guards import Refusal, answer_errors, json_response, require_key
+from inferlab.engine.server.guards import Refusal, answer_errors, json_response
 from inferlab.engine.server.replies import ChatReply, Delivery, Json, Reply
 from inferlab.engine.server.sending import send_stream, send_whole
 
@@ -23,10 +24,10 @@ LARGE_BODY_BYTES = 16 * 1024
 T = TypeVar("T")
 
 
-def application(llm: LLM, api_key: str | None = None) -> web.Application:
-    routes = Routes(llm)
-    middlewares = [answer_errors, require_key(api_key)] if api_key else [answer_errors]
-    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_MIB * 2**20)
+def application(llm: LLM, access: Access | None = None) -> web.Application:
+    routes, access = Routes(llm), access or Access()
+    app = web.Application(middlewares=[answer_errors, access.check], client_max_size=MAX_BODY_MIB * 2**20)
+    app.on_response_prepare.append(access.let_page_read)
     app.add_routes(
         [
             web.post("/v1/completions", routes.completions),

@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -16,6 +17,7 @@ from aiohttp import web
 from inferlab.engine.errors import SetupError
 from inferlab.engine.llm import LLM
 from inferlab.engine.options import EngineOptions
+from inferlab.engine.server.access import Access
 from inferlab.engine.server.routes import application
 
 log = logging.getLogger(__name__)
@@ -34,15 +36,15 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     api_key: str | None = None,
+    allowed_origins: Sequence[str] = (),
+    allowed_hosts: Sequence[str] = (),
 ) -> None:
     """Serve `model` until SIGTERM or Ctrl-C. Call it from the main thread of a process of its own."""
-    with bind(host, port) as listener, LLM(model, options, core=core) as llm:
-        with suppress(ValueError):  # macOS refuses "unlimited"
-            _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each connection takes one
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        sys.setswitchinterval(SWITCH_INTERVAL_S)
-        gc.freeze()  # a full collection would walk all of torch and transformers, and stall the step loop
-        uvloop.run(_serve(llm, listener, api_key))
+    with bind(host, port) as listener:
+        access = Access(api_key, allowed_origins, allowed_hosts, host, address=listener.getsockname()[0])
+        with LLM(model, options, core=core) as llm:
+            _tune_process()
+            uvloop.run(_serve(llm, listener, access))
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -57,9 +59,9 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def listen(llm: LLM, listener: socket.socket, api_key: str | None) -> web.AppRunner:
+async def listen(llm: LLM, listener: socket.socket, access: Access) -> web.AppRunner:
     # Without handler_cancellation, aiohttp lets a request run on after its client has left.
-    runner = web.AppRunner(application(llm, api_key), handler_cancellation=True, access_log=None)
+    runner = web.AppRunner(application(llm, access), handler_cancellation=True, access_log=None)
     await runner.setup()
     site = web.SockSite(runner, listener, backlog=BACKLOG)
     await site.start()
@@ -68,11 +70,19 @@ async def listen(llm: LLM, listener: socket.socket, api_key: str | None) -> web.
     return runner
 
 
-async def _serve(llm: LLM, listener: socket.socket, api_key: str | None) -> None:
+def _tune_process() -> None:
+    with suppress(ValueError):  # macOS refuses "unlimited"
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each connection takes one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    gc.freeze()  # a full collection would walk all of torch and transformers, and stall the step loop
+
+
+async def _serve(llm: LLM, listener: socket.socket, access: Access) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    runner = await listen(llm, listener, api_key)
+    runner = await listen(llm, listener, access)
 
     await stop.wait()
     draining = asyncio.create_task(runner.cleanup())

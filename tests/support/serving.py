@@ -10,16 +10,17 @@ from contextlib import closing, contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from inferlab.engine.server.access import Access
 from inferlab.engine.server.serve import bind, listen
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
 @contextmanager
-def serving(llm, api_key=None):
+def serving(llm, **access):
     loop = asyncio.new_event_loop()
     with bind("127.0.0.1", 0) as listener:
-        runner = loop.run_until_complete(listen(llm, listener, api_key))
+        runner = loop.run_until_complete(listen(llm, listener, Access(**access)))
         thread = threading.Thread(target=loop.run_forever, daemon=True)
         thread.start()
         try:
@@ -36,11 +37,11 @@ class Caller:
         self.port, self.llm = port, llm
         self.url = f"http://127.0.0.1:{port}"
 
-    def send(self, route, body=None, headers=None):
+    def send(self, route, body=None, headers=None, method=None):
         """A connection whose request is on its way."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)
         raw = body if body is None or isinstance(body, bytes) else json.dumps(body)
-        connection.request("GET" if body is None else "POST", route, raw, headers or {})
+        connection.request(method or ("GET" if body is None else "POST"), route, raw, headers or {})
         return connection
 
     def has_answered(self, connection):
