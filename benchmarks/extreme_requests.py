@@ -33,6 +33,7 @@ EXTRA_TOKEN = "<not-in-the-model>"
 WIDE = {"prompt": "Once upon a time", "n": 1024, "max_tokens": 30, "ignore_eos": True}
 WIDE_BEAMS = WIDE | {"use_beam_search": True}
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+PLACE_FOR_TOOLS = "{{ tools or '' }}{% for message in messages %}{{ message.tool_calls }}{% endfor %}"
 AGENT = [
     {"role": "developer", "content": "Be brief."},
     {"role": "user", "content": "Add."},
@@ -174,6 +175,7 @@ def model_with_an_extra_token(folder: Path) -> str:
         (folder / name).symlink_to(source / name)
     tokenizer = AutoTokenizer.from_pretrained(source)
     tokenizer.add_tokens([EXTRA_TOKEN])
+    tokenizer.chat_template = PLACE_FOR_TOOLS + tokenizer.chat_template
     tokenizer.save_pretrained(folder)
     return str(folder)
 

@@ -69,6 +69,7 @@ class Job:
     score_prompt: bool = False
     request: object = field(default_factory=object)  # the same for all prompts of one request
     catalog: Catalog | None = None  # its shortest answer fits `max_tokens`, and its longest is no shorter
+    cache_salt: bytes = b""  # only jobs with the same one share the prefix cache
 
     @cached_property
     def widths(self) -> tuple[int, ...]:

@@ -31,7 +31,7 @@ from inferlab.engine.requests.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 # Fields that only shape an HTTP answer. They are accepted, so that one request serves both ways in.
-_HTTP_ONLY = {"model", "return_token_ids", "stream", "stream_options"}
+_HTTP_ONLY = {"model", "request_id", "return_token_ids", "stream", "stream_options"}
 
 
 class LLM:

@@ -65,7 +65,7 @@ class BuiltinCore:
 
     def add(self, job: Job) -> None:
         self.check(job)
-        prefix = Prefix(salt=b"" if self._pool.keep_released else os.urandom(16))
+        prefix = Prefix(salt=job.cache_salt if self._pool.keep_released else os.urandom(16))
         if isinstance(job.search, Beams):
             self._scheduler.add(BeamSearch(job, prefix, job.search))
         else:

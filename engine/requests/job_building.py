@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from hashlib import sha256
 
 from inferlab.engine.errors import RequestError
 from inferlab.engine.jobs import GREEDY_BELOW, Beams, Core, Job, Sampling, Screen
@@ -37,6 +38,8 @@ def build_jobs(
         logprobs=None if alternatives is None else min(alternatives, prompter.vocab_size),
         score_prompt=isinstance(params, CompletionParams) and params.echo and alternatives is not None,
         catalog=catalog,
+        # As a digest, no salt can spell the start of another prompt's page.
+        cache_salt=sha256(params.cache_salt.encode()).digest() if params.cache_salt else b"",
     )
     jobs = []
     for prompt in prompts:

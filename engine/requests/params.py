@@ -27,21 +27,36 @@ UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "bad_words": ([],),
     "chat_template": (),
     "documents": ([],),
+    "ec_transfer_params": ({},),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "guided_choice": (),
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
+    "include_reasoning": (True,),
+    "kv_transfer_params": ({},),
     "logits_processors": ([],),
+    "logprob_token_ids": ([],),
     "modalities": (["text"],),
+    "priority": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "reasoning_effort": (),
+    "repetition_detection": ({}, {"max_pattern_size": 0}),
     "response_format": ({"type": "text"},),
+    "return_prompt_text": (False,),
+    "return_token_strs": (False,),
     "return_tokens_as_token_ids": (False,),
+    "return_weight_versions": (False,),
+    "stream_interval": (1,),
+    "structural_tag": (),
     "suffix": ("",),
+    "thinking_token_budget": (-1,),
     "tool_choice": ("none", "auto"),
+    "verbosity": (),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
     "web_search_options": (),
 }
 _NOT_WITH_BEAMS = {
@@ -125,6 +140,7 @@ class Params(Fields):
     """What completions and chats have in common."""
 
     max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=1)  # its newer name, which wins
     min_tokens: int = Field(0, ge=0)
     n: Width = 1
     best_of: int = 1
@@ -163,6 +179,8 @@ class Params(Fields):
     truncation_side: Literal["left", "right"] = "left"
     truncation_strategy: Literal["tokens", "turns"] = "tokens"
 
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+
     echo: bool = False
     skip_special_tokens: bool = True
     detokenize: bool = True
@@ -171,7 +189,7 @@ class Params(Fields):
     @property
     def output_limit(self) -> int | None:
         """The most tokens that a choice may have. None: as many as there is room for."""
-        return self.max_tokens
+        return self.max_completion_tokens or self.max_tokens
 
     @property
     def alternatives(self) -> int | None:
@@ -194,14 +212,16 @@ class Params(Fields):
     @model_validator(mode="before")
     @classmethod
     def _imply(cls, given: Any) -> Any:
-        """A width turns beam search on. An item's text is all of it, so its special tokens show."""
+        """A width turns beam search on, and a catalog has defaults of its own."""
         if not isinstance(given, dict):
             return given
         given = {name: value for name, value in given.items() if value is not None}
         if given.keys() & {"beam_width", "beam_width_array"}:
             given.setdefault("use_beam_search", True)
-        if "catalog" in given or given.get("structured_outputs"):
-            given.setdefault("skip_special_tokens", False)
+        structure = given.get("structured_outputs")
+        if "catalog" in given or (isinstance(structure, dict) and structure.get("choice") is not None):
+            given.setdefault("skip_special_tokens", False)  # an item's text is all of it
+            given.setdefault("length_penalty", 0)  # items rank by their probability
         return given
 
     @model_validator(mode="after")
@@ -254,6 +274,7 @@ class CompletionParams(Params):
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = True
     tools: list[Any] = Field([])
+    top_logprobs: int = 0
 
     @property
     def alternatives(self) -> int | None:
@@ -263,19 +284,19 @@ class CompletionParams(Params):
     def _is_no_chat(self) -> Self:
         if self.tools:
             raise RequestError("tools is not supported here, only in chats. Leave it out.", "tools")
+        if self.top_logprobs:
+            raise RequestError(
+                "top_logprobs is for chats only. Here, logprobs is that count.", "top_logprobs"
+            )
         if self.truncation_strategy == "turns":
             raise RequestError("truncation_strategy=turns is for chats only", "truncation_strategy")
         return self
 
 
 class ChatParams(Params, Conversation):
-    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-
-    @property
-    def output_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+    parallel_tool_calls: bool = True
 
     @property
     def alternatives(self) -> int | None:
@@ -285,4 +306,12 @@ class ChatParams(Params, Conversation):
     def _asks_for_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs=true", "top_logprobs")
+        return self
+
+    @model_validator(mode="after")
+    def _leaves_calls_to_the_model(self) -> Self:
+        if self.tools and not self.parallel_tool_calls:
+            raise RequestError(
+                "parallel_tool_calls=false is not supported. Leave it out.", "parallel_tool_calls"
+            )
         return self

@@ -22,6 +22,7 @@ _BYTE_OF_LETTER = {
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback
 LONG_IDS = 4096  # more are decoded by the batch call, which lets go of the GIL
 _NAMES_DEVELOPER = re.compile("['\"]developer['\"]")
+_NO_PLACE = "this model's chat template has no place for them. Leave them out, or serve another model."
 
 
 class Tokenizer:
@@ -82,24 +83,38 @@ class Tokenizer:
             raise RequestError("this model has no chat template. Send it a prompt instead.", "messages")
         if reserved := self._reserved & chat.chat_template_kwargs.keys():
             raise RequestError(f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
-        tools = chat.tools or None
         try:
-            knows_developer = _NAMES_DEVELOPER.search(self._wrapper.get_chat_template(tools=tools))
-            renamed = {} if knows_developer else {"developer": "system"}
-            text: str = self._wrapper.apply_chat_template(
-                [
-                    message.for_template() | {"role": renamed.get(message.role, message.role)}
-                    for message in messages
-                ],
-                tools=tools,
-                tokenize=False,
-                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                **chat.chat_template_kwargs,
-            )
+            template = self._wrapper.get_chat_template(tools=chat.tools or None)
+            text = self._apply(template, chat, messages, chat.tools)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"messages: the chat template refuses them: {error}", "messages") from error
+        if chat.tools and text == self._without_tools(template, chat, messages):
+            raise RequestError(f"tools: {_NO_PLACE}", "tools")
+        if "tool_calls" not in template and any(message.tool_calls for message in messages):
+            raise RequestError(f"messages hold tool_calls: {_NO_PLACE}", "messages")
         return text
+
+    def _apply(
+        self, template: str, chat: Conversation, messages: list[Message], tools: list[dict[str, Any]]
+    ) -> str:
+        renamed = {} if _NAMES_DEVELOPER.search(template) else {"developer": "system"}
+        text: str = self._wrapper.apply_chat_template(
+            [one.for_template() | {"role": renamed.get(one.role, one.role)} for one in messages],
+            tools=tools or None,
+            chat_template=template,
+            tokenize=False,
+            add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+            continue_final_message=chat.continue_final_message,
+            **chat.chat_template_kwargs,
+        )
+        return text
+
+    def _without_tools(self, template: str, chat: Conversation, messages: list[Message]) -> str | None:
+        """A template may name `tools` and still leave them out, so only its text can tell."""
+        try:
+            return self._apply(template, chat, messages, tools=[])
+        except Exception:  # it cannot do without them
+            return None
 
     @cached_property
     def longest_token(self) -> int:

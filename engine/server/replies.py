@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import orjson
+from pydantic import Field
 
 from inferlab.engine.requests.choice import Draft
 from inferlab.engine.requests.fields import Fields
@@ -24,6 +25,7 @@ class Delivery(Fields):
     """The fields that say how to answer, not what."""
 
     model: str | None = None
+    request_id: str | None = Field(None, max_length=256)  # each chunk repeats it
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -41,7 +43,7 @@ class Reply:
 
     def __init__(self, model: str, generation: Generation, delivery: Delivery) -> None:
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{delivery.request_id or uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }

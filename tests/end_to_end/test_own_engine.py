@@ -40,7 +40,7 @@ def test_wider_beams_find_as_many_answers_as_the_same_search_over_transformers()
         *("dataset=prompts", f"dataset.path={SHARED_DATA}/wikidata_questions.jsonl", "dataset.output_len=16"),
         *("dataset.column=context", "dataset.reference_column=continuation", "+metric=quality"),
         *(f"request.choices_path={SHARED_DATA}/wikidata_answers.json", "request.beam_width=2,4,10"),
-        *("request.ignore_eos=true", "request.length_penalty=0", "client=direct", "load.concurrency=25"),
+        *("request.ignore_eos=true", "client=direct", "load.concurrency=25"),
         *("engine.device=cpu", "engine.dtype=float32", "engine.cache_gb=0.5", "tracking.uri=null"),
     ]
     table = inferlab.load_results(inferlab.run_experiment(None, overrides))

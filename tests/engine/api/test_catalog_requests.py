@@ -9,6 +9,8 @@ import pytest
 
 from inferlab.engine import LLM, EngineOptions, RequestError, SetupError, read_catalog
 from inferlab.engine.requests import catalogs
+from support.core import Reference
+from support.models import END_ID
 from support.serving import CHAT, COMPLETIONS, serving, text_of
 
 ITEMS = [" red", " red wine", "Grüße", " a b c d e f g h i j k l m n o p q r s t"]
@@ -79,6 +81,32 @@ def test_a_named_catalog_answers_as_its_list_does_and_every_item_fits_unless_tol
     assert [(beam.item, beam.score) for beam in inline] == [(b.item, pytest.approx(b.score)) for b in named]
     short = llm.generate("a b", catalog="drinks", beam_width=1000, n=10, max_tokens=16)
     assert [beam.item for beam in short] == [beam.item for beam in named if beam.item != 3]
+
+
+@pytest.mark.parametrize("catalog", [{"catalog": "drinks"}, {"structured_outputs": {"choice": ITEMS}}])
+def test_items_rank_by_their_probability_unless_a_length_penalty_is_set(llm, tiny_model, catalog):
+    prompt, reference = [303], Reference(tiny_model)
+    items = [llm.tokenize(prompt=item) for item in ITEMS]
+    sums = [reference.sum_of(prompt, [*ids, END_ID]) for ids in items]
+    means = [total / (1 + len(ids)) for total, ids in zip(sums, items, strict=True)]
+
+    def ranked(scores):
+        best_first = sorted(enumerate(scores), key=lambda pair: -pair[1])
+        return [(item, pytest.approx(score, abs=1e-3)) for item, score in best_first]
+
+    body = {"prompt": prompt, "beam_width": 4, "n": 4, **catalog}
+    assert [item for item, _ in ranked(sums)] != [item for item, _ in ranked(means)]
+    assert [(beam.item, beam.score) for beam in llm.generate(**body)] == ranked(sums)
+    assert [(beam.item, beam.score) for beam in llm.generate(**body, length_penalty=1)] == ranked(means)
+    with serving(llm) as server:
+        choices = server.ok(COMPLETIONS, body | {"length_penalty": None})["choices"]
+    assert [(choice["item"], choice["score"]) for choice in choices] == ranked(sums)
+
+
+def test_a_search_with_no_catalog_still_divides_by_its_length(llm):
+    fields = {"beam_width": 2, "max_tokens": 3, "ignore_eos": True, "structured_outputs": {"choice": None}}
+    (default,), (summed,) = (llm.generate([300], **fields, length_penalty=one) for one in (None, 0))
+    assert default.score == pytest.approx(summed.score / 4)
 
 
 def test_text_ids_and_token_names_are_the_same_item_and_the_first_counts(llm):

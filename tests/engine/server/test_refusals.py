@@ -12,6 +12,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 GOOD = {"prompt": "a b", "messages": HELLO, "max_tokens": 2}
 BEAMS = {"use_beam_search": True, "n": 2}
 LONG_CALL = {"function": {"arguments": "x" * 10**6}}
+TOOL = {"type": "function", "function": {"name": "add"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
@@ -46,6 +47,8 @@ ON_BOTH_ROUTES = [
     ({**BEAMS, "logit_bias": {"5": 1}}, "logit_bias", "use_beam_search"),
     ({**BEAMS, "min_tokens": 1}, "min_tokens", "use_beam_search"),
     ({"tools": [{"type": "function"}]}, "tools", "not supported"),
+    ({"cache_salt": ""}, "cache_salt", "at least 1"),
+    ({"cache_salt": 7}, "cache_salt", "string"),
     ({"n": 2, "best_of": 3}, "best_of", "equals n"),
     ({"beam_width": 1025}, "beam_width", "1024"),
     ({"beam_width": 2, "n": 3}, "n", "at most the 2 of beam_width"),
@@ -100,6 +103,11 @@ CASES = [(route, *case) for route in (COMPLETIONS, CHAT) for case in ON_BOTH_ROU
     (CHAT, {"messages": [{"role": "assistant", "content": None}]}, "messages", "0.content"),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [LONG_CALL] * 3}]}, "messages", "2,097,152"),
     (CHAT, {"tool_choice": "required"}, "tool_choice", "not supported"),
+    (CHAT, {"tools": [TOOL]}, "tools", "no place"),
+    (CHAT, {"tools": [TOOL], "parallel_tool_calls": False}, "parallel_tool_calls", "not supported"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [TOOL]}]}, "messages", "no place"),
+    ("/tokenize", {"tools": [TOOL]}, "tools", "no place"),
+    (COMPLETIONS, {"top_logprobs": 2}, "top_logprobs", "chats only"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs=true"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "chat_template"),
     (CHAT, {"truncation_strategy": "turns", "truncation_side": "right"}, "truncation_side", "left"),

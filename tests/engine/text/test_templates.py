@@ -25,9 +25,9 @@ TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
 BRIEF = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Add."}]
 
 
-def model_with(folder, roles=ROLES, extra_tokens=()):
+def model_with(folder, roles=ROLES, extra_tokens=(), template=None):
     tokenizer = AutoTokenizer.from_pretrained(write_model(folder, with_weights=False))
-    tokenizer.chat_template = TEMPLATE.replace("ROLES", repr(roles))
+    tokenizer.chat_template = template or TEMPLATE.replace("ROLES", repr(roles))
     tokenizer.add_tokens(list(extra_tokens))
     tokenizer.save_pretrained(folder)
     return str(folder)
@@ -62,6 +62,19 @@ def test_tools_and_a_history_of_calls_reach_the_template(tmp_path, arguments, sh
         ids = server.ok(CHAT, body)["prompt_token_ids"]
         assert llm.detokenize(ids) == f"(may add)[assistant]<{shown}>[tool]2[assistant]Two."
     assert inferlab.Tokenizer(model).encode_chat(messages, tools=TOOLS) == ids
+
+
+def test_tools_are_refused_just_where_the_template_leaves_them_out(tmp_path):
+    only_with_system = "{% if messages[0].role == 'system' %}{{ tools }}{% endif %}{{ messages[-1].content }}"
+    with scripted(model_with(tmp_path / "some", template=only_with_system)) as (llm, _):
+        assert "'add'" in llm.detokenize(llm.tokenize(messages=BRIEF, tools=TOOLS))
+        with pytest.raises(RequestError, match=r"tools: .* no place"):
+            llm.tokenize(messages=[{"role": "user", "content": "add"}], tools=TOOLS)
+
+    named = {"default": "{{ messages[-1].content }}", "tool_use": "{{ tools | length }} tool"}
+    with scripted(model_with(tmp_path / "named", template=named)) as (llm, _):
+        assert llm.detokenize(llm.tokenize(messages=BRIEF, tools=TOOLS)) == "1 tool"
+        assert llm.detokenize(llm.tokenize(messages=BRIEF)) == "Add."
 
 
 def test_values_that_a_template_would_indent_to_gigabytes_are_refused(tmp_path):
