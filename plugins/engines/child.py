@@ -4,11 +4,13 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 from inferlab import ConfigError, EngineError, Handle, Launch
 from inferlab.plugins.engines.attaching import attach
@@ -43,7 +45,7 @@ def serve(
         raise EngineError(f"another server already answers at {url}. Stop it, or use engine=remote.")
     launch.log_path.parent.mkdir(parents=True, exist_ok=True)
     log_start = launch.log_path.stat().st_size if launch.log_path.exists() else 0
-    with _guarded(argv, env or {}, launch.log_path) as process:
+    with launch.log_path.open("ab") as log, _guarded(argv, env or {}, log) as process:
         deadline = time.monotonic() + timeout_s
         while not is_ready(url):
             if (status := process.poll()) is not None:
@@ -56,6 +58,17 @@ def serve(
         yield replace(attach(url, launch, api_key, started_here=True), pid=process.pid)
 
 
+def output_of(argv: Sequence[str], url: str, env: Mapping[str, str], timeout_s: float) -> str:
+    """What a command prints before it ends. One that serves at `url` instead is stopped."""
+    with tempfile.TemporaryFile() as output:
+        with _guarded(argv, env, output) as process:
+            deadline = time.monotonic() + timeout_s
+            while process.poll() is None and not is_ready(url) and time.monotonic() < deadline:
+                time.sleep(0.05)
+        output.seek(0)
+        return output.read().decode(errors="replace")
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -64,26 +77,25 @@ def free_port() -> int:
 
 @contextmanager
 def _guarded(
-    argv: Sequence[str], env: Mapping[str, str], log_path: Path
+    argv: Sequence[str], env: Mapping[str, str], log: IO[bytes]
 ) -> Iterator[subprocess.Popen[bytes]]:
     # Both get sessions of their own, so that a Ctrl-C or a kill aimed at the run's group spares the watchdog.
     watch = [sys.executable, "-P", str(WATCHDOG)]
     with subprocess.Popen(watch, stdin=subprocess.PIPE, start_new_session=True) as watchdog:
         assert watchdog.stdin is not None
-        with log_path.open("ab") as log:
-            try:
-                process = subprocess.Popen(
-                    argv,
-                    env={**os.environ, **env},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise ConfigError(
-                    f"cannot run '{argv[0]}': {error.strerror}. Install it, or give its path in engine.argv."
-                ) from error
+        try:
+            process = subprocess.Popen(
+                argv,
+                env={**os.environ, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ConfigError(
+                f"cannot run '{argv[0]}': {error.strerror}. Install it, or give its path in engine.argv."
+            ) from error
         try:
             os.write(watchdog.stdin.fileno(), b"%d\n" % process.pid)
             yield process
