@@ -1,12 +1,16 @@
 """Reads NVIDIA GPUs through NVML."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
+import psutil
 import pynvml
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,7 @@ class Gpus:
     """The GPUs of one engine. A reading is None where a GPU does not offer it."""
 
     devices: list[Any]
+    pids: frozenset[int] = frozenset()
 
     def sm_share(self) -> float | None:
         """The mean share of time in which a kernel ran, over the driver's last sample period."""
@@ -22,7 +27,7 @@ class Gpus:
         )
 
     def memory_bytes(self) -> float | None:
-        return self._total(lambda device: pynvml.nvmlDeviceGetMemoryInfo(device).used)
+        return self._total(self._memory_bytes_on)
 
     def power_w(self) -> float | None:
         return self._total(lambda device: pynvml.nvmlDeviceGetPowerUsage(device) / 1000)
@@ -30,6 +35,13 @@ class Gpus:
     def energy_j(self) -> float | None:
         """Since the driver was loaded."""
         return self._total(lambda device: pynvml.nvmlDeviceGetTotalEnergyConsumption(device) / 1000)
+
+    def _memory_bytes_on(self, device: Any) -> float:
+        """The engine's own where NVML tells processes apart, and else all but the driver's reserve."""
+        if own := sum(used or 0 for pid, used in _bytes_by_pid(device).items() if pid in self.pids):
+            return own
+        memory = pynvml.nvmlDeviceGetMemoryInfo(device, pynvml.nvmlMemory_v2)
+        return float(memory.total - memory.free - memory.reserved)
 
     def _total(self, read: Callable[[Any], float]) -> float | None:
         try:
@@ -39,43 +51,55 @@ class Gpus:
 
 
 @contextmanager
-def engine_gpus(pids: set[int], device: str | None) -> Iterator[Gpus]:
-    """The GPUs that the processes use; none if there is no driver. `device` is as torch names it."""
+def engine_gpus(processes: Sequence[psutil.Process], device: str | None) -> Iterator[Gpus]:
+    """The GPUs of an engine and its children; none if there is no driver. `device` is as torch names it."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
         yield Gpus([])
         return
     try:
-        yield Gpus(_find(pids, device))
+        pids = frozenset(process.pid for process in processes)
+        yield Gpus(_find(pids, _visible_to(processes[0]), device), pids)
     finally:
         pynvml.nvmlShutdown()
 
 
-def _find(pids: set[int], device: str | None) -> list[Any]:
+def _find(pids: frozenset[int], visible: str | None, device: str | None) -> list[Any]:
     try:
         devices = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        if used := [candidate for candidate in devices if pids & _bytes_by_pid(candidate).keys()]:
+            return used
+        # In a container NVML gives the host's pids, so go by the device that the engine names or may see.
+        if visible is not None:
+            named = [_named(name.strip(), devices) for name in visible.split(",")]
+            devices = list(takewhile(lambda found: found is not None, named))  # as CUDA reads the list
     except pynvml.NVMLError:
         return []
-    if used := [candidate for candidate in devices if pids & _pids_on(candidate)]:
-        return used
-    # In a container NVML gives the host's pids, so go by the device that the engine names or may see.
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        names = [name.strip() for name in visible.split(",")]
-        devices = [
-            candidate
-            for name in names
-            for index, candidate in enumerate(devices)
-            if name == str(index) or pynvml.nvmlDeviceGetUUID(candidate).startswith(name)
-        ]
     if device is None:
         return devices if len(devices) == 1 else []
     index = int(device.partition(":")[2] or 0)
     return devices[index : index + 1]
 
 
-def _pids_on(device: Any) -> set[int]:
+def _visible_to(engine: psutil.Process) -> str | None:
+    """The engine's command or `engine.env` may have given it other GPUs than the run has."""
+    with suppress(psutil.Error, KeyError):
+        if engine.pid != os.getpid():
+            return engine.environ()[VISIBLE]
+    return os.environ.get(VISIBLE)
+
+
+def _named(name: str, devices: list[Any]) -> Any:
+    """By its index, or by the start of its UUID."""
+    for index, device in enumerate(devices):
+        if name == str(index) or (name and pynvml.nvmlDeviceGetUUID(device).startswith(name)):
+            return device
+    return None
+
+
+def _bytes_by_pid(device: Any) -> dict[int, int | None]:
     try:
-        return {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(device)}
+        return {each.pid: each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(device)}
     except pynvml.NVMLError:
-        return set()
+        return {}

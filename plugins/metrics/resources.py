@@ -41,7 +41,7 @@ class Resources:
         with ExitStack() as stack:
             gpus = Gpus([])
             if engine and (on_gpu or device is None):
-                gpus = stack.enter_context(engine_gpus({process.pid for process in engine}, device))
+                gpus = stack.enter_context(engine_gpus(engine, device))
             counters = stack.enter_context(growth(handle)) if on_gpu else {}
             sampler = _Sampler({"engine": engine, "client": client if handle.url else []}, gpus)
             with sampler.running():

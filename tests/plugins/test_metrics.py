@@ -141,16 +141,20 @@ def test_gpu_figures_come_from_the_engines_own_gpu(monkeypatch, visible, device,
         "nvmlDeviceGetHandleByIndex": lambda index: index,
         "nvmlDeviceGetUUID": lambda gpu: f"GPU-{gpu}",
         "nvmlDeviceGetComputeRunningProcesses": lambda gpu: (
-            [SimpleNamespace(pid=os.getpid())] * (gpu == pid_on)
+            [SimpleNamespace(pid=os.getpid(), usedGpuMemory=None)] * (gpu == pid_on)
         ),
         "nvmlDeviceGetUtilizationRates": lambda gpu: SimpleNamespace(gpu=80 * gpu),
-        "nvmlDeviceGetMemoryInfo": lambda gpu: SimpleNamespace(used=3e9 * gpu),
+        "nvmlDeviceGetMemoryInfo": lambda gpu, version: SimpleNamespace(
+            total=9e9, reserved=1e9, free=8e9 - 3e9 * gpu
+        ),
         "nvmlDeviceGetPowerUsage": lambda gpu: 400_000 * gpu,
         "nvmlDeviceGetTotalEnergyConsumption": lambda gpu: state.millijoules * gpu,
     }
     for name, function in nvml.items():
         monkeypatch.setattr(pynvml, name, function)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
 
     def work():
         state.millijoules, state.model_s = 15_000, 10.0
