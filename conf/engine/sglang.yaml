@@ -5,3 +5,4 @@ flags:
   dtype: auto
   enable-cache-report: true  # reports cached tokens
   enable-metrics: true
+  sampling-defaults: openai  # or the model's own sampling defaults apply

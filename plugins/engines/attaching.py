@@ -12,12 +12,15 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from inferlab import ConfigError, EngineError, Handle, Launch
-from inferlab.plugins.engines.routes import call, reset_cache
+from inferlab.plugins.engines.routes import call, is_unwell, reset_cache
 
 FACTS = ("device", "device_name", "backend", "dtype", "weights", "threads", "quantization", "cache_dtype")
 KNOWN_SERVERS = ("vllm", "sglang", "llamacpp")  # by their `owned_by`
 TAKE_CACHE_SALT = ("vllm", "sglang")
 CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "n_ctx")
+SGLANG_UNUSABLE_TOKENS = (
+    2  # of the context that it lists. Before 1.0 it cuts an answer short there, in silence
+)
 VERSION = re.compile(r"/v\d")
 
 Card = dict[str, Any]
@@ -48,23 +51,24 @@ def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool 
             f"{where} refused {'the API key' if api_key else 'a request with no API key'} (HTTP {status}). "
             "Set engine.api_key_env to the name of the environment variable that holds the key."
         )
-    if status >= 500:
+    if is_unwell(status):
         raise EngineError(f"the server is not ready: {where} gave HTTP {status}.")
     if not (cards or launch.model_is_set or started_here):
         raise EngineError(f"{where} lists no model (HTTP {status}). Check the URL, or set model=.")
     model, card = _choose_model(cards, launch, where, started_here)
 
     setup = card.get("setup") or {}
-    server = {"server": card["owned_by"]} if card.get("owned_by") in KNOWN_SERVERS else {}
+    owner = card.get("owned_by")
+    server = {"server": str(owner)} if owner in KNOWN_SERVERS else {}
     return replace(
         handle,
         model=model,
         context_len=_context_len(card),
         extensions=frozenset(card.get("extensions") or ()),
-        reset_cache=partial(reset_cache, str(handle.url), headers),
-        cache="salt" if card.get("owned_by") in TAKE_CACHE_SALT else None,
+        reset_cache=partial(reset_cache, str(handle.url), headers, images_too=owner == "vllm"),
+        cache="salt" if owner in TAKE_CACHE_SALT else None,
         facts=server | {name: str(setup[name]) for name in FACTS if name in setup},
-        notes=tuple(setup.get("notes", ())),
+        notes=_sglang_notes(handle) if owner == "sglang" else tuple(setup.get("notes", ())),
     )
 
 
@@ -130,5 +134,16 @@ def _context_len(card: Card) -> int | None:
     for name in CONTEXT_FIELDS:
         with suppress(KeyError, TypeError, ValueError, OverflowError):
             if (length := int(float(fields[name]))) > 0:
-                return length
+                return length - SGLANG_UNUSABLE_TOKENS if card.get("owned_by") == "sglang" else length
     return None
+
+
+def _sglang_notes(handle: Handle) -> tuple[str, ...]:
+    with suppress(EngineError, ValueError, AttributeError):
+        settings = json.loads(call("GET", f"{handle.url}/server_info", handle.headers)[1])
+        if settings.get("sampling_defaults") == "model":
+            return (
+                "for a chat, SGLang takes what the request leaves unset, such as top_k and top_p, "
+                "from the model's generation config. Start it with --sampling-defaults openai",
+            )
+    return ()

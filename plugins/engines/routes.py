@@ -5,23 +5,30 @@ import json
 import ssl
 from collections.abc import Mapping
 from contextlib import suppress
+from http import HTTPStatus
 from urllib.parse import urlsplit
 
 from inferlab import ConfigError, EngineError
 
 TIMEOUT_S = 10
 RESET_ROUTES = ("/reset_prefix_cache", "/flush_cache")  # inferlab's and vLLM's, and SGLang's
+IMAGE_RESET_ROUTES = ("/reset_mm_cache", "/reset_encoder_cache")  # vLLM's
 
 
 def is_ready(url: str) -> bool:
     """Whether the server has loaded its model. Some list it sooner, and say so only at /health."""
     try:
-        return all(call("GET", url + route, {})[0] < 500 for route in ("/health", "/v1/models"))
+        return not any(is_unwell(call("GET", url + route, {})[0]) for route in ("/health", "/v1/models"))
     except EngineError:
         return False
 
 
-def reset_cache(url: str, headers: Mapping[str, str]) -> bool:
+def is_unwell(status: int) -> bool:
+    """Whether a status tells of the server, rather than of a route that it lacks."""
+    return status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
+
+
+def reset_cache(url: str, headers: Mapping[str, str], *, images_too: bool = False) -> bool:
     """Empty the prefix cache, and say whether that worked. Some servers say yes to any route."""
 
     def succeeds(route: str) -> bool:
@@ -34,16 +41,19 @@ def reset_cache(url: str, headers: Mapping[str, str]) -> bool:
                 return False
         return status in (200, 204)
 
+    if images_too:
+        for route in IMAGE_RESET_ROUTES:
+            succeeds(route)  # the answer tells nothing: vLLM does not check that it worked
     return any(map(succeeds, RESET_ROUTES)) and not succeeds("/inferlab_no_such_route")
 
 
-def call(method: str, url: str, headers: Mapping[str, str]) -> tuple[int, bytes]:
+def call(method: str, url: str, headers: Mapping[str, str], body: bytes | None = None) -> tuple[int, bytes]:
     """One request's status and body. No redirect is followed, so the key goes nowhere else."""
     parts = urlsplit(url)
     kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     connection, server = kind(parts.netloc, timeout=TIMEOUT_S), f"{parts.scheme}://{parts.netloc}"
     try:
-        connection.request(method, url.removeprefix(server), headers=headers)
+        connection.request(method, url.removeprefix(server), body, headers)
         response = connection.getresponse()
         return response.status, response.read()
     except ssl.SSLCertVerificationError as error:

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from inferlab import EngineError, Handle
 from inferlab.plugins.engines.routes import call
 
-PREFIX = re.compile(r"^(.*:|sglang_|vllm_)")  # a router may write the colon as an underscore
+PREFIX = re.compile(r"^(.*:|sglang_|vllm_|llamacpp_)")  # a router may write the colon as an underscore
+# vLLM and SGLang count every token of a prompt, and llama.cpp only those that it computed.
+LLAMACPP_MEANINGS = {"prompt_tokens": "uncached_prompt_tokens", "prompt_tokens_cached": "cached_tokens"}
 
 
 @contextmanager
@@ -30,10 +32,17 @@ def _counters(handle: Handle) -> dict[str, float] | None:
         for family in text_string_to_metric_families(_page(handle)):
             for sample in family.samples:
                 if sample.name.endswith("_total"):
-                    totals[PREFIX.sub("", sample.name).removesuffix("_total")] += sample.value
+                    totals[_name(sample.name.removesuffix("_total"))] += sample.value
     except (EngineError, ValueError):
         return None
+    if {"uncached_prompt_tokens", "cached_tokens"} <= totals.keys():
+        totals.setdefault("prompt_tokens", totals["uncached_prompt_tokens"] + totals["cached_tokens"])
     return totals
+
+
+def _name(counter: str) -> str:
+    name = PREFIX.sub("", counter)
+    return LLAMACPP_MEANINGS.get(name, name) if counter.startswith("llamacpp") else name
 
 
 def _page(handle: Handle) -> str:

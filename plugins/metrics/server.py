@@ -11,11 +11,12 @@ from inferlab.plugins.metrics.counters import growth
 # Each figure, and the names of its counter: inferlab's, which follow vLLM's, then other servers'.
 FIGURES = {
     "server_prompt_tokens": ("prompt_tokens",),
+    "server_uncached_prompt_tokens": ("uncached_prompt_tokens",),
     "server_output_tokens": ("generation_tokens", "tokens_predicted"),
     "server_cache_queries": ("prefix_cache_queries",),
     "server_cache_hits": ("prefix_cache_hits", "cached_tokens"),
     "server_preemptions": ("num_preemptions", "num_retracted_requests"),
-    "server_steps": ("steps",),
+    "server_steps": ("steps", "n_decode"),
     "server_model_s": ("model_seconds",),
     "server_detokenize_s": ("detokenize_seconds",),
 }
@@ -43,7 +44,7 @@ class Server:
             run.note("the server gives no known counters at /metrics, so there are no server figures")
         if run.handle.facts.get("server") == "sglang" and numbers:
             numbers.setdefault("server_cache_hits", 0)  # it lists no counter before the first hit
-        # SGLang looks up every prompt token, and has no counter of its own for that.
+        # SGLang and llama.cpp look up every prompt token, and have no counter of their own for that.
         queries = numbers.get("server_cache_queries", grown.get("prompt_tokens"))
         if queries and "server_cache_hits" in numbers:
             numbers["server_cache_hit_share"] = numbers["server_cache_hits"] / queries

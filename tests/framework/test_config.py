@@ -100,6 +100,10 @@ def test_an_experiment_sets_options_for_each_plugin_that_it_sweeps():
     assert (ours.engine.dtype, theirs.engine.flags["dtype"]) == ("bfloat16", "bfloat16")
 
 
+def test_sglang_is_started_to_sample_as_asked():
+    assert compose("engine=sglang")[1][0].engine.flags["sampling-defaults"] == "openai"
+
+
 def test_an_experiment_may_spell_a_key_with_dots():
     _, (point,), _ = compose(
         experiment="request.beam_width: 4\nrequest: {top_p: 0.5}\nseed: ${request.beam_width}"

@@ -13,9 +13,16 @@ from aiohttp import web
 
 from inferlab import DEFAULT_MODEL, ConfigError, EngineError, Launch
 from inferlab.config.schema import build
-from inferlab.plugins import ChatClient, CommandEngine, CompletionsClient, PromptsDataset, RemoteEngine
+from inferlab.plugins import (
+    ChatClient,
+    CommandEngine,
+    CompletionsClient,
+    PromptsDataset,
+    RemoteEngine,
+    Server,
+)
 from inferlab.plugins.engines.child import free_port
-from support.measuring import notes, run
+from support.measuring import Ids, notes, run
 from support.scripted_server import ScriptedServer
 
 # Starts a helper that leaves its session, as a server's workers may, and says what it was given.
@@ -66,6 +73,46 @@ def test_remote_takes_the_model_and_context_that_the_server_lists(ending):
 def test_remote_refuses_a_model_that_is_not_served():
     with ScriptedServer(model="alias") as server, pytest.raises(ConfigError, match="It lists alias"):
         attach(server.url, "other")
+
+
+@pytest.mark.parametrize(
+    ("owner", "others"), [("vllm", ["/reset_mm_cache", "/reset_encoder_cache"]), ("someone", [])]
+)
+def test_vllms_caches_of_images_are_emptied_too(owner, others):
+    posted = []
+
+    async def note_the_route(request):
+        posted.append(request.path)
+        return web.Response(status=200 if request.path in others else 404)
+
+    with ScriptedServer(card={"owned_by": owner}, elsewhere=note_the_route) as server:
+        assert attach(server.url).reset_cache()
+    assert [route for route in posted if "cache" in route] == others
+
+
+@pytest.mark.parametrize("defaults", ["model", "openai"])
+def test_sglang_has_two_tokens_less_than_it_lists_and_may_sample_as_the_model_says(defaults):
+    async def server_info(request):
+        return web.json_response({"sampling_defaults": defaults} if request.path == "/server_info" else {})
+
+    with ScriptedServer(card={"owned_by": "sglang", "max_model_len": 64}, elsewhere=server_info) as server:
+        handle = attach(server.url)
+    assert handle.context_len == 62
+    assert ("--sampling-defaults openai" in " ".join(handle.notes)) == (defaults == "model")
+
+
+@pytest.mark.parametrize("counts_cached", [False, True])
+def test_llamacpps_prompt_tokens_are_those_that_it_computed(counts_cached):
+    def page(server):
+        each = {"prompt_tokens": 2, "tokens_predicted": 3, "n_decode": 4}
+        each |= {"prompt_tokens_cached": 6} if counts_cached else {}
+        return "".join(f"llamacpp:{name}_total {n * len(server.bodies)}\n" for name, n in each.items())
+
+    with ScriptedServer(metrics=page) as server:
+        numbers = run(server, Ids(2), metrics={"server": Server()}).metrics_by_plugin["server"]
+    always = {"server_uncached_prompt_tokens": 4, "server_output_tokens": 6, "server_steps": 8}
+    of_the_cache = {"server_prompt_tokens": 16, "server_cache_hits": 12, "server_cache_hit_share": 0.75}
+    assert numbers == always | (of_the_cache if counts_cached else {})
 
 
 def test_a_server_that_is_not_there_is_an_engine_error():
@@ -138,13 +185,16 @@ def test_a_request_holds_only_what_was_asked(tmp_path):
 
 
 def test_command_fills_in_its_arguments_with_no_shell_and_stops_the_whole_tree(argv, tmp_path):
-    flags = {"size": 3, "on": True, "off": False, "unset": None}
-    engine = CommandEngine([*argv, "{model}", '{"json": 1}'], flags, {"GIVEN": "of {model}"})
+    flags = {"size": 3, "on": True, "unset": None}
+    engine = CommandEngine([*argv, "{model}", '{"json": 1}', False], flags, {"GIVEN": "of {model}"})
     with engine.start(Launch("a; $HOME", tmp_path / "engine.log")) as handle:
         told = json.loads((tmp_path / "engine.log").read_text())
         assert running(told["pids"]) == sorted(told["pids"])
         assert (handle.pid, handle.model) == (told["pids"][0], "scripted")
-    assert (told["argv"], told["env"]) == (["a; $HOME", '{"json": 1}', "--size", "3", "--on"], "of a; $HOME")
+    assert (told["argv"], told["env"]) == (
+        ["a; $HOME", '{"json": 1}', "false", "--size", "3", "--on"],
+        "of a; $HOME",
+    )
     assert running(told["pids"]) == []
 
 
