@@ -53,6 +53,9 @@ class Record:
     items: int | None = None  # vectors or scores, where nothing is generated
     reasoning_tokens: int | None = None  # how many of `output_tokens`, shown or not
     retry_after_s: float | None = None  # if it failed and may be tried again: the wait asked for, or 0
+    cache_write_tokens: int | None = None  # how many of `prompt_tokens` were billed as written to the cache
+    # What summaries say of `error`. It holds none of the server's words, as those may quote the prompt.
+    error_kind: str | None = None  # None: what `error` has before its first ": "
 
     @property
     def hidden_tokens(self) -> int:
@@ -86,6 +89,7 @@ class Record:
             "expected_prompt_tokens": self.expected_prompt_tokens,
             "prompt_tokens": self.prompt_tokens,
             "cached_tokens": self.cached_tokens,
+            **({} if self.cache_write_tokens is None else {"cache_write_tokens": self.cache_write_tokens}),
             "output_tokens": self.output_tokens,
             "reasoning_tokens": self.reasoning_tokens,
             "outputs": [choice.text or list(choice.token_ids) or "" for choice in self.choices],

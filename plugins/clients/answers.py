@@ -9,13 +9,22 @@ from typing import Any
 
 import orjson
 
-from inferlab import Record
+from inferlab import Record, Request
 from inferlab.plugins.clients.choices import GrowingChoice
 from inferlab.plugins.clients.events import parse_events
+from inferlab.plugins.clients.usage import read_usage
+
+BROKEN_OFF = ("error", "abort", "aborted", "network_error", "insufficient_system_resource")
+REFUSED = ("content_filter", "content_filtered", "refusal", "sensitive", "guardrail_intervened")
+SERVERS_ERROR = "the server answered with an error"
 
 
 class BadAnswer(Exception):
-    """The server's answer is an error, or is not whole."""
+    """The server's answer is an error, or is not whole. Only `said` may hold the server's own words."""
+
+    def __init__(self, kind: str, said: str = "") -> None:
+        super().__init__(kind)
+        self.kind, self.said = kind, said
 
 
 @dataclass(frozen=True)
@@ -29,11 +38,11 @@ class TimedBody:
         return self.times_s[bisect_right(self.sizes, position)]
 
 
-def read_answer(body: TimedBody, sent_s: float, output_len: int) -> Record:
+def read_answer(body: TimedBody, sent_s: float, request: Request) -> Record:
     if not body.data:
         raise BadAnswer("the answer is empty")
     if body.content_type == "text/event-stream" or body.data.startswith(b"data:"):
-        return _read_stream(body, sent_s, output_len)
+        return _read_stream(body, sent_s, request.output_len)
     return _read_whole(body, sent_s)
 
 
@@ -51,7 +60,7 @@ def _read_stream(body: TimedBody, sent_s: float, output_len: int) -> Record:
     usage = finished_s = None
     for position, kind, data in parse_events(body.data):
         if kind == b"error":
-            raise BadAnswer(describe_error(data))
+            raise BadAnswer(SERVERS_ERROR, describe_error(data))
         if data == b"[DONE]":
             finished_s = body.arrival_s(position)
             break
@@ -85,16 +94,22 @@ def _read_whole(body: TimedBody, sent_s: float) -> Record:
 
 
 def parse_object(data: bytes) -> dict[str, Any]:
+    parsed = parse_json(data)
+    if not isinstance(parsed, dict):
+        raise BadAnswer("the answer is no JSON object", describe_error(data))
+    return parsed
+
+
+def parse_json(data: bytes) -> Any:
+    """None if it is no JSON. An error's object is raised."""
     parsed = None
     try:
         parsed = orjson.loads(data)
     except ValueError:
         with suppress(ValueError):  # Python's servers write -Infinity, and streams may hold broken UTF-8
             parsed = json.loads(data.decode(errors="replace"))
-    if not isinstance(parsed, dict):
-        raise BadAnswer(f"the answer is no JSON object: {describe_error(data)}")
-    if parsed.get("error") or parsed.get("object") == "error":
-        raise BadAnswer(describe_error(data))
+    if isinstance(parsed, dict) and (parsed.get("error") or parsed.get("object") == "error"):
+        raise BadAnswer(SERVERS_ERROR, describe_error(data))
     return parsed
 
 
@@ -103,25 +118,12 @@ def _record(choices: list[GrowingChoice], usage: Any, sent_s: float, finished_s:
     if not choices:
         raise BadAnswer("the answer has no choices")
     for choice in choices:
-        if choice.finish_reason in ("error", "abort"):
-            raise BadAnswer(f"the server ended the answer with '{choice.finish_reason}'")
+        ending = str(choice.finish_reason).partition(":")[0]  # a cause may follow it
+        if ending in BROKEN_OFF:
+            raise BadAnswer(f"the server ended the answer with '{ending}'")
+        if ending in REFUSED or choice.refusal:
+            sign = ending if ending in REFUSED else "refusal"
+            raise BadAnswer(f"the server refused to answer, with '{sign}'", choice.refusal)
         if choice.is_empty:
             raise BadAnswer("the answer has no token and no finish reason")
-    usage = usage or {}
-    prompt, output, total = (_count(usage, f"{name}_tokens") for name in ("prompt", "completion", "total"))
-    # OpenAI's place for it, then SGLang's.
-    reasoning = _count(usage.get("completion_tokens_details") or usage, "reasoning_tokens")
-    if prompt and total and output is not None and (apart := total - prompt - output) > 0:
-        output, reasoning = output + apart, reasoning or apart  # Gemini and xAI have it in the total alone
-    return Record(
-        sent_s,
-        finished_s,
-        prompt_tokens=prompt,
-        cached_tokens=_count(usage.get("prompt_tokens_details") or {}, "cached_tokens"),
-        output_tokens=output,
-        reasoning_tokens=reasoning,
-    )
-
-
-def _count(usage: dict[str, Any], name: str) -> int | None:
-    return None if usage.get(name) is None else int(usage[name])
+    return read_usage(usage or {}, sent_s, finished_s)

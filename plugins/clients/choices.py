@@ -23,6 +23,7 @@ class GrowingChoice:
     finish_reason: str | None = None
     score: float | None = None
     item: int | None = None
+    refusal: str = ""
 
     def add(self, choice: dict[str, Any], time_s: float) -> None:
         """Take in a chunk's choice, or a whole answer's."""
@@ -30,6 +31,7 @@ class GrowingChoice:
         thought = None
         if message:
             text, thought = _read_message(message)
+            self.refusal += message.get("refusal") or ""
         else:
             text = choice.get("text")
         is_first, self.has_begun = not self.has_begun, True

@@ -9,8 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from inferlab import Chat, Choice, ConfigError, EngineError, Handle, Record, Request, Send, Tokenizer
-from inferlab.engine import EngineStopped, Output
+from inferlab.engine import EngineStopped, Output, RequestError
 from inferlab.plugins.clients.catalogs import inline_catalog
+from inferlab.plugins.clients.refusals import kind_of
 
 if TYPE_CHECKING:
     from inferlab.engine import LLM
@@ -46,6 +47,11 @@ async def _send(llm: "LLM", request: Request) -> Record:
                     times_s[delta.index].append(time.perf_counter())
     except MemoryError:  # only this request has failed
         raise
+    except RequestError as error:
+        kind = f"the engine refused {error.param or 'the request'}"
+        return Record(
+            sent_s, time.perf_counter(), error=f"{kind}: {error}", error_kind=kind + kind_of(str(error))
+        )
     except EngineStopped as error:
         raise EngineError(str(error)) from error
     finished_s = time.perf_counter()

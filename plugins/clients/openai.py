@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -41,11 +42,7 @@ class CompletionsClient:
         return replace(request, prompt=text, meant_tokens=len(prompt))
 
     def connect(self, handle: Handle, connections: int) -> AbstractAsyncContextManager[Send]:
-        def body_of(request: Request) -> dict[str, Any]:
-            prompt = request.prompt if isinstance(request.prompt, str) else np.asarray(request.prompt)
-            return _body(request, handle, {"prompt": prompt, self.max_tokens_field: request.output_len})
-
-        return connect(handle, Route("/completions", body_of, read_answer), self.headers, connections)
+        return connect(handle, _route(handle, self.max_tokens_field), self.headers, connections)
 
 
 @dataclass(frozen=True)
@@ -83,35 +80,40 @@ class ChatClient:
         return replace(request, prompt=_said(text), meant_tokens=meant)
 
     def connect(self, handle: Handle, connections: int) -> AbstractAsyncContextManager[Send]:
-        def body_of(request: Request) -> dict[str, Any]:
-            assert isinstance(request.prompt, Chat)
-            options = request.options
-            own: dict[str, Any] = {
-                "messages": request.prompt.messages,
-                self.max_tokens_field: request.output_len,
-            }
-            own["tools"] = request.prompt.tools or None
-            if options.logprobs is not None:
-                own |= {"logprobs": True, "top_logprobs": options.logprobs}
-            if options.streamed and handle.facts.get("server") == "sglang":
-                own["return_token_ids"] = None  # it refuses them in a streamed chat
-            return _body(request, handle, own)
-
-        return connect(handle, Route("/chat/completions", body_of, read_answer), self.headers, connections)
+        return connect(handle, _route(handle, self.max_tokens_field), self.headers, connections)
 
 
-def _body(request: Request, handle: Handle, own: dict[str, Any]) -> dict[str, Any]:
-    """The route's `own` fields replace the shared ones, and `extra_body` any. None removes a field."""
+def _route(handle: Handle, limit_field: LimitField) -> Route:
+    def path_of(request: Request) -> str:
+        return "/chat/completions" if isinstance(request.prompt, Chat) else "/completions"
+
+    return Route(path_of, partial(_body, handle, limit_field), read_answer)
+
+
+def _body(handle: Handle, limit_field: LimitField, request: Request) -> dict[str, Any]:
+    """The route's own fields replace the shared ones, and `extra_body` any. None removes a field."""
     options = request.options
-    fields: dict[str, Any] = {"model": handle.model}
+    fields: dict[str, Any] = {"model": handle.model, limit_field: request.output_len}
     if options.streamed:
         fields |= {"stream": True, "stream_options": {"include_usage": True}}
     if not options.detokenize:
         fields["return_token_ids"] = True
     if catalog := inline_catalog(options):
         fields["structured_outputs"] = catalog.serialized
-    fields |= options.sent_fields() | own | options.extra_body
+    fields |= options.sent_fields() | _routes_own_fields(request, handle) | options.extra_body
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _routes_own_fields(request: Request, handle: Handle) -> dict[str, Any]:
+    prompt, options = request.prompt, request.options
+    if not isinstance(prompt, Chat):
+        return {"prompt": prompt if isinstance(prompt, str) else np.asarray(prompt)}
+    fields: dict[str, Any] = {"messages": prompt.messages, "tools": prompt.tools or None}
+    if options.logprobs is not None:
+        fields |= {"logprobs": True, "top_logprobs": options.logprobs}
+    if options.streamed and handle.facts.get("server") == "sglang":
+        fields["return_token_ids"] = None  # it refuses them in a streamed chat
+    return fields
 
 
 def _with_image_urls(request: Request) -> Request:

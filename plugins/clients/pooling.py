@@ -1,15 +1,17 @@
 """The clients of embeddings and reranking: requests that generate no text, and hold several inputs."""
 
 import json
+from base64 import b64decode
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field
 
 from inferlab import Chat, ConfigError, Finding, Handle, Record, Request, Run, Send, Tokenizer
-from inferlab.plugins.clients.answers import BadAnswer, TimedBody, parse_object
+from inferlab.plugins.clients.answers import BadAnswer, TimedBody, parse_json
 from inferlab.plugins.clients.fitting import fit_text
 from inferlab.plugins.clients.openai import CompletionsClient
 from inferlab.plugins.clients.route import Headers, Route, connect
@@ -18,6 +20,8 @@ USUAL_LIMITS = (128, 256, 384, 512, 2048, 8192)  # at which encoders cut an inpu
 MOST_CHARS_A_TOKEN = 6  # in ordinary text
 QUERY_WORDS = 16
 DOCUMENT_FIELDS = ("documents", "passages", "document", "passage")
+RESULT_FIELDS = ("embedding", "relevance_score", "score")
+OTHER_NUMBER_TYPES = {"embed_dtype", "endianness", "output_dtype"}  # without them, base64 holds float32
 
 
 @dataclass(frozen=True)
@@ -46,15 +50,16 @@ class _PoolingClient:
             fields = {"model": handle.model, **self._inputs(request), **cutting, **options.extra_body}
             return {name: value for name, value in fields.items() if value is not None}
 
-        return connect(handle, Route(self.path, body_of, self._read), self.headers, connections)
+        route = Route(lambda request: self.path, body_of, self._read)
+        return connect(handle, route, self.headers, connections)
 
     def check(self, run: Run) -> Iterator[Finding]:
         records = run.completed
-        if wrong := [record for record in records if record.items != len(record.request.parts)]:
+        if wrong := [record for record in records if record.items != _items_asked(record.request)]:
             yield Finding(
                 "ignored_setting",
-                f"{len(wrong)} of {len(records)} answers did not have a {self.item} for each input: the "
-                f"first has {wrong[0].items} for {len(wrong[0].request.parts)}",
+                f"{len(wrong)} of {len(records)} answers did not have as many {self.item}s as were asked "
+                f"for: the first has {wrong[0].items} for {_items_asked(wrong[0].request)}",
             )
         if cut := [record for record in records if _was_cut(record)]:
             yield Finding(
@@ -78,22 +83,15 @@ class _PoolingClient:
     def _inputs(self, request: Request) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _read(self, body: TimedBody, sent_s: float, output_len: int) -> Record:
-        answer = parse_object(body.data)
-        results = answer.get("results") or answer.get("data")
-        if not isinstance(results, list) or not all(isinstance(result, dict) for result in results):
+    def _read(self, body: TimedBody, sent_s: float, request: Request) -> Record:
+        answer = parse_json(body.data)  # SGLang's rerank gives a bare list
+        results = answer.get("results") or answer.get("data") if isinstance(answer, dict) else answer
+        if not results or not isinstance(results, list):
             raise BadAnswer(f"the answer has no list of {self.item}s")
-        usage = answer.get("usage") or {}
-        return Record(
-            sent_s,
-            body.arrival_s(len(body.data) - 1),
-            prompt_tokens=int(usage.get("prompt_tokens") or usage.get("total_tokens") or 0) or None,
-            items=sum(
-                bool(result.get("embedding"))
-                or result.get("relevance_score", result.get("score")) is not None
-                for result in results
-            ),
-        )
+        if not all(_is_usable(result, request) for result in results):
+            raise BadAnswer(f"the answer has a {self.item} that is null, empty or not of finite numbers")
+        finished_s = body.arrival_s(len(body.data) - 1)
+        return Record(sent_s, finished_s, prompt_tokens=_prompt_tokens(answer, request), items=len(results))
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,10 @@ class EmbeddingsClient(_PoolingClient):
     prompt_as: Literal["text", "ids"] = "text"
 
     def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
-        parts = [CompletionsClient(self.prompt_as).prepare(part, tokenizer) for part in _parts(request)]
+        parts = [
+            replace(p, prompt=_text(p.prompt)) if isinstance(p.prompt, Chat) else p for p in _parts(request)
+        ]
+        parts = [CompletionsClient(self.prompt_as).prepare(part, tokenizer) for part in parts]
         prompts = [part.prompt for part in parts]
         counts = [_count(tokenizer, _text(p)) if isinstance(p, str | Chat) else len(p) for p in prompts]
         return replace(request, prompt=prompts[0], parts=parts, meant_tokens=_total(counts, request))
@@ -165,6 +166,35 @@ def _parts(request: Request) -> Sequence[Request]:
     if request.options.choices > 1 or request.has_images:
         raise ConfigError("request.n, request.beam_width and images need a client that generates text")
     return request.parts or [request]
+
+
+def _items_asked(request: Request) -> int:
+    """A reranker scores every document, and may be asked for only the best. Voyage calls that `top_k`."""
+    fields = request.options.extra_body
+    best = fields.get("top_n") or fields.get("top_k")
+    return min(best, len(request.parts)) if isinstance(best, int) and best > 0 else len(request.parts)
+
+
+def _is_usable(result: Any, request: Request) -> bool:
+    """JSON has no NaN, so a model that overflows sends nulls."""
+    fields = result if isinstance(result, dict) else {}
+    value = next((fields[name] for name in RESULT_FIELDS if fields.get(name) is not None), [])
+    if isinstance(value, str) and request.options.extra_body.keys() & OTHER_NUMBER_TYPES:
+        return bool(value)
+    try:
+        numbers = np.frombuffer(b64decode(value), "<f4") if isinstance(value, str) else np.array(value, float)
+    except (TypeError, ValueError):
+        return False
+    return numbers.size > 0 and bool(np.isfinite(numbers).all())
+
+
+def _prompt_tokens(answer: Any, request: Request) -> int | None:
+    if isinstance(answer, dict):
+        usage = answer.get("usage") or {}
+        return int(usage.get("prompt_tokens") or usage.get("total_tokens") or 0) or None
+    # SGLang counts for each document that it returns.
+    counts = [(result.get("meta_info") or {}).get("prompt_tokens") for result in answer]
+    return sum(counts) if all(counts) and len(counts) == len(request.parts) else None
 
 
 def _text(prompt: object) -> str:

@@ -1,4 +1,4 @@
-"""Turns a server's refusal into what to do about it."""
+"""Turns a server's refusal into what kind it is and what to do about it, in words of our own."""
 
 import math
 import re
@@ -36,15 +36,29 @@ UNKNOWN = re.compile(
     r"unsupported|not supported|unknown|unrecognized|unexpected|not permitted|not allowed", re.I
 )
 NO_STRING = re.compile(r"string|array|sequence|unmarshal|deserializ|untagged|token id", re.I)
+SIGN_OF_KIND = {
+    "too long for the context": r"context.(length|window|size)|max.model.len|(prompt|input) (is )?too long",
+    "out of memory": r"out of memory|\bOOM\b",
+    "out of quota": r"quota|insufficient.balance|credit",
+    "refused by a content filter": r"content.(filter|policy|management)|moderation",
+    "no chat template": r"chat.template.*(not set|missing)|(no|provide a) chat.template",
+    "overloaded": r"overloaded",
+}
+
+
+def kind_of(message: str) -> str:
+    """What to add to a status, if the server's message is of a usual kind."""
+    return next((f", {kind}" for kind, sign in SIGN_OF_KIND.items() if re.search(sign, message, re.I)), "")
 
 
 def advice(status: int, message: str, url: str, sent: Mapping[str, Any]) -> str:
     """What to add to the server's message, for a request with the body `sent`."""
     if status in (404, 405):
-        other = ", or try client=completions" * ("messages" in sent) + ", or try client=chat" * (
-            "prompt" in sent
-        )
+        other = ", or try client=chat" * ("prompt" in sent)
+        other += ", or try client=completions with prompts of plain text" * ("messages" in sent)
         return f" (at {url}: check engine.url and model{other})"
+    if status in (401, 403):
+        return " (check engine.api_key_env and client.headers)"
     if status == 429:
         return " (lower the load, or set load.retries)"
     if status not in (400, 422, 500):

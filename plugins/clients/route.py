@@ -14,9 +14,11 @@ from inferlab.plugins.clients.answers import TimedBody
 
 @dataclass(frozen=True)
 class Route:
-    path: str
+    path_of: Callable[[Request], str]
     body_of: Callable[[Request], dict[str, Any]]
-    read: Callable[[TimedBody, float, int], Record]  # given when it was sent, and the output length asked for
+    read: Callable[
+        [TimedBody, float, Request], Record
+    ]  # given when it was sent, and what was, but the prompt
     is_openai: bool = True  # or else the server's own, at its root
 
 

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 import orjson
 
-from inferlab import Choice, ConfigError, Handle, Record, Request, Send, Tokenizer
+from inferlab import Chat, Choice, ConfigError, Handle, Record, Request, Send, Tokenizer
 from inferlab.plugins.clients.answers import BadAnswer, TimedBody, parse_object
 from inferlab.plugins.clients.events import parse_events
 from inferlab.plugins.clients.openai import CompletionsClient
@@ -43,10 +43,27 @@ class SglangClient:
                     f"client=sglang cannot send request.{name}, as /generate has no such field. "
                     f"Set request.{name}={orjson.dumps(allowed[0]).decode()}."
                 )
+        if isinstance(request.prompt, Chat):
+            return _through_the_template(request, request.prompt, tokenizer)
         return CompletionsClient(self.prompt_as).prepare(request, tokenizer)
 
     def connect(self, handle: Handle, connections: int) -> AbstractAsyncContextManager[Send]:
-        return connect(handle, Route("/generate", _body, _read, is_openai=False), self.headers, connections)
+        route = Route(lambda request: "/generate", _body, _read, is_openai=False)
+        return connect(handle, route, self.headers, connections)
+
+
+def _through_the_template(request: Request, chat: Chat, tokenizer: Tokenizer) -> Request:
+    """The route takes no messages."""
+    if request.has_images or request.options.truncation_strategy == "turns":
+        raise ConfigError("images and request.truncation_strategy=turns need client=chat")
+    if request.continues:
+        raise ConfigError(
+            "client=sglang cannot put the server's own answers into a conversation. Use client=chat, or set "
+            "dataset.history=recorded."
+        )
+    options = request.options.extra_body.get("chat_template_kwargs") or {}
+    ids = tokenizer.encode_chat(chat.messages, **{"tools": list(chat.tools) or None, **options})
+    return replace(request, prompt=ids)
 
 
 def _body(request: Request) -> dict[str, Any]:
@@ -70,7 +87,7 @@ def _body(request: Request) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _read(body: TimedBody, sent_s: float, output_len: int) -> Record:
+def _read(body: TimedBody, sent_s: float, request: Request) -> Record:
     try:
         if body.data.startswith(b"data:"):
             outputs, times_s = zip(*_read_stream(body), strict=True)
@@ -125,6 +142,6 @@ def _choice(output: Output, times_s: list[float]) -> Choice:
     if not (ending := meta.get("finish_reason")):
         raise BadAnswer("the stream ended before the answer did")
     if ending["type"] == "abort":
-        raise BadAnswer(f"the server ended the answer with 'abort': {ending.get('message')}")
+        raise BadAnswer("the server ended the answer with 'abort'", str(ending.get("message") or ""))
     text, ids = output.get("text") or "", output.get("output_ids") or ()
     return Choice(text, ids, times_s, ending["type"], score=meta.get("sequence_score"))

@@ -2,23 +2,24 @@
 
 import asyncio
 import errno
+import re
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
 import orjson
 
-from inferlab import ConfigError, EngineError, Handle, Record, Request, RequestOptions, Send
+from inferlab import ConfigError, EngineError, Handle, Record, Request, Send
 from inferlab.plugins.clients.answers import BadAnswer, TimedBody, describe_error
 from inferlab.plugins.clients.arrivals import Bound, EndlessAnswer, read_timed
 from inferlab.plugins.clients.catalogs import inline_catalog
-from inferlab.plugins.clients.refusals import advice, retry_after_s
+from inferlab.plugins.clients.refusals import advice, kind_of, retry_after_s
 from inferlab.plugins.clients.route import Route
 
 SESSION_HEADER = "X-Session-ID"  # for routers
@@ -28,6 +29,9 @@ KEEP_ALIVE_S = 600
 LONGEST_ANSWER_BYTES = 2**29
 SHORTEST_SECRET = 6  # a header's "1" stands in other texts by chance
 SERVER_GONE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
+# It only saves encoding an answer again, and servers such as TensorRT-LLM refuse any field that they lack.
+DISPENSABLE = "return_token_ids"
+TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 @asynccontextmanager
@@ -56,8 +60,9 @@ async def connect(
         with suppress(TimeoutError):
             async with asyncio.timeout(OPENING_TIMEOUT_S):
                 await asyncio.gather(*(_open(pooled, handle.address("/models")) for _ in range(connections)))
-        url = handle.address(route.path) if route.is_openai else handle.url + route.path
-        yield _Poster(url, route, pooled, fresh, secrets, load_id).send
+        root = handle.url
+        url_of = cache(handle.address) if route.is_openai else lambda path: root + path
+        yield _Poster(url_of, route, pooled, fresh, secrets, load_id).send
 
 
 @dataclass(slots=True)
@@ -74,77 +79,99 @@ class _Post:
         yield body
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Poster:
-    url: str
+    url_of: Callable[[str], str]  # a path's
     route: Route
     pooled: aiohttp.ClientSession
     fresh: aiohttp.ClientSession
     secrets: list[str]
     load_id: str | None  # keeps the sessions of different loads apart
+    refuses_dispensable: bool = False
 
     async def send(self, request: Request) -> Record | Callable[[], Record]:
+        if self.refuses_dispensable:
+            return await self._exchange(_without_dispensable(request))
+        answer = await self._exchange(request)
+        if isinstance(answer, Record) and DISPENSABLE in (answer.error_kind or ""):
+            answer = await self._exchange(_without_dispensable(request))
+            self.refuses_dispensable |= not isinstance(answer, Record)
+        return answer
+
+    async def _exchange(self, request: Request) -> Record | Callable[[], Record]:
+        """A record if it failed, and otherwise what reads the answer."""
         post = _Post(self._body(request), time.perf_counter())
         try:
             async with await self._post(request, post) as response:
                 answer = await read_timed(response, _bound(request))
             if response.status != 200:
                 return self._refusal(request, response, answer, post.sent_s)
-            return partial(self._read, answer, post.sent_s, request.output_len, request.options)
+            return partial(self._read, answer, post.sent_s, replace(request, prompt=""))
         except EndlessAnswer as error:
-            cause = f"the answer did not end: {error} came for {request.output_len} tokens"
+            kind, said = "the answer did not end", f"{error} came for {request.output_len} tokens"
         except aiohttp.ClientConnectorError as error:
             if error.errno in SERVER_GONE:
-                raise EngineError(f"the server at {self._shown_url} takes no connection") from error
-            cause = str(error)
+                raise EngineError(f"the server at {self._shown_url(request)} takes no connection") from error
+            kind, said = str(error), ""
         except aiohttp.ClientResponseError as error:
-            cause = f"the answer is not HTTP: {error.message}"
+            kind, said = "the answer is not HTTP", error.message
         except aiohttp.ClientError as error:
-            cause = f"the connection broke: {error}"
-        return Record(post.sent_s, time.perf_counter(), error=self._shown(cause))
+            kind, said = "the connection broke", str(error)
+        return self._failure(post.sent_s, time.perf_counter(), kind, said)
 
-    def _read(self, answer: TimedBody, sent_s: float, output_len: int, options: RequestOptions) -> Record:
+    def _read(self, answer: TimedBody, sent_s: float, request: Request) -> Record:
         try:
-            record = self.route.read(answer, sent_s, output_len)
+            record = self.route.read(answer, sent_s, request)
         except BadAnswer as error:
-            return Record(sent_s, answer.times_s[-1], error=self._shown(str(error)))
-        catalog = inline_catalog(options) if record.choices else None
-        return catalog.identify(record, options) if catalog else record
+            return self._failure(sent_s, answer.times_s[-1], error.kind, error.said)
+        catalog = inline_catalog(request.options) if record.choices else None
+        return catalog.identify(record, request.options) if catalog else record
 
     def _refusal(
         self, request: Request, response: aiohttp.ClientResponse, answer: TimedBody, sent_s: float
     ) -> Record:
-        status, message = response.status, self._shown(describe_error(answer.data))
-        cause = (
-            f"HTTP {status}: {message}{advice(status, message, self._shown_url, self.route.body_of(request))}"
-        )
-        wait_s = retry_after_s(status, response.headers)
-        return Record(sent_s, answer.times_s[-1], error=cause, retry_after_s=wait_s)
+        status, said = response.status, describe_error(answer.data)
+        hint = advice(status, self._shown(said), self._shown_url(request), self.route.body_of(request))
+        failure = self._failure(sent_s, answer.times_s[-1], f"HTTP {status}", said, hint)
+        return replace(failure, retry_after_s=retry_after_s(status, response.headers))
+
+    def _failure(self, sent_s: float, finished_s: float, kind: str, said: str, hint: str = "") -> Record:
+        kind, said = self._shown(kind), self._shown(said)
+        error = f"{kind}: {said}{hint}" if said else kind + hint
+        return Record(sent_s, finished_s, error=error, error_kind=kind + kind_of(said) + hint)
 
     def _shown(self, cause: str) -> str:
+        cause = TERMINAL_CODES.sub("", cause)
         for secret in self.secrets:  # a server may quote the key that it refuses
             cause = cause.replace(secret, "***")
-        return cause[:CAUSE_CHARS]
+        return "".join(char if char.isprintable() else " " for char in cause[:CAUSE_CHARS])
 
-    @property
-    def _shown_url(self) -> str:
-        return self.url.partition("?")[0]
+    def _url(self, request: Request) -> str:
+        return self.url_of(self.route.path_of(request))
+
+    def _shown_url(self, request: Request) -> str:
+        return self._url(request).partition("?")[0]
 
     async def _post(self, request: Request, post: _Post) -> aiohttp.ClientResponse:
-        headers = {"Content-Length": str(len(post.body))}
+        url, headers = self._url(request), {"Content-Length": str(len(post.body))}
         if self.load_id:
             headers[SESSION_HEADER] = f"{self.load_id}-{request.session}"
         options: dict[str, Any] = {"headers": headers, "allow_redirects": False}
         try:
-            return await self.pooled.post(self.url, data=post.writing(), trace_request_ctx=post, **options)
+            return await self.pooled.post(url, data=post.writing(), trace_request_ctx=post, **options)
         except aiohttp.ClientConnectionError:
             if not post.is_on_open_connection:
                 raise
-        # A server may close an idle connection just as it is reused. Nothing else is retried.
-        return await self.fresh.post(self.url, data=self._body(request), **options)
+        # A server may close an idle connection just as it is reused.
+        return await self.fresh.post(url, data=self._body(request), **options)
 
     def _body(self, request: Request) -> bytes:
         return orjson.dumps(self.route.body_of(request), option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _without_dispensable(request: Request) -> Request:
+    options = request.options
+    return replace(request, options=replace(options, extra_body=options.extra_body | {DISPENSABLE: None}))
 
 
 def _bound(request: Request) -> Bound:

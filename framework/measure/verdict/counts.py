@@ -34,7 +34,7 @@ def check_counts(
         )
     # Special tokens have no text. A stream still shows them, but a whole answer may hold any number.
     may_hide = bool(options.ignore_eos) and not options.streamed
-    examined = completed if options.detokenize and not handle.extensions else []
+    examined = [r for r in completed if options.detokenize or all(c.token_ids for c in r.choices)]
     witness = tokenizer if preparer.is_servers_own else None  # another may make thrice the tokens of a text
     wrong = [r for r in examined if not _lacks_output_count(r) and _cannot_be_true(r, witness)]
     if wrong:
@@ -83,7 +83,9 @@ def _cannot_be_true(record: Record, tokenizer: Tokenizer | None) -> bool:
         return False  # the markup of a call is counted and not sent
     if tokenizer or all(choice.token_ids for choice in record.choices):
         encoded = sum(_encoded(choice, tokenizer) for choice in record.choices)
-        least, most = min(encoded, chunks or encoded), FAR_OFF * max(encoded, chunks)
+        # A token that is only a part of a character comes as U+FFFD, which may encode to three.
+        fewest = encoded - 2 * sum(c.text.count("\ufffd") for c in record.choices if not c.token_ids)
+        least, most = min(fewest, chunks or fewest), FAR_OFF * max(encoded, chunks)
     else:
         # A chunk is a token at least, unless a gateway deals the text out letter by letter.
         letters = sum(len(_text(choice)) for choice in record.choices)
