@@ -16,6 +16,7 @@ from inferlab.engine.models.weights import Weights
 FAMILIES = {
     "llama": llama,
     "mistral": mistral,
+    "ministral": mistral,  # also what transformers makes of a Mistral config with layer_types
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_5": qwen3_5,
@@ -34,6 +35,8 @@ def read_config(folder: Path) -> PreTrainedConfig:
             raise unsupported(f"the architecture '{stored.get('model_type')}' (it has {', '.join(FAMILIES)})")
         whole = AutoConfig.from_pretrained(folder)
         config: PreTrainedConfig = whole.get_text_config()
+        if config.model_type not in FAMILIES:
+            raise unsupported(f"the architecture '{config.model_type}', which transformers takes this for")
         config.tie_word_embeddings |= whole.tie_word_embeddings
         config.dtype = config.dtype or whole.dtype
     except SetupError:

@@ -1,4 +1,4 @@
-"""Mistral: a Llama with a sliding window."""
+"""Mistral and Ministral: a Llama with a sliding window, in all layers or in some."""
 
 from transformers import PreTrainedConfig
 

@@ -8,7 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from inferlab.engine.models.shape import Shape
 
-# Dynamic scaling changes nothing inside the trained context, which is all that is served.
+# Dynamic scaling changes nothing inside the trained context, and no more than that is served with it.
 ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 
 

@@ -60,13 +60,25 @@ def dense_shape(config: PreTrainedConfig, **differences: Any) -> Shape:
         "kv_heads": getattr(config, "num_key_value_heads", None) or heads,
         "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
         "vocab_size": config.vocab_size,
-        "context_len": getattr(config, "max_position_embeddings", None) or 0,
+        "context_len": scaled_context(config),
         "norm_eps": float(getattr(config, "rms_norm_eps", 0)),
         "tied_head": getattr(config, "tie_word_embeddings", False),
     }
     return Shape(**common | differences)
 
 
+def scaled_context(config: PreTrainedConfig) -> int:
+    """RoPE scaling stretches the trained context by its factor. A config may state either length."""
+    stated = getattr(config, "max_position_embeddings", None) or 0
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("yarn", "linear"):
+        return stated
+    trained = rope.get("original_max_position_embeddings") or stated
+    return max(stated, int(trained * (rope.get("factor") or 1)))
+
+
 def windowed_context(config: PreTrainedConfig) -> int:
     """Inside its window, sliding attention is full attention; so the window bounds the context."""
-    return int(min(config.max_position_embeddings, getattr(config, "sliding_window", None) or 2**31))
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+    window = getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None
+    return min(scaled_context(config), window or 2**31)
