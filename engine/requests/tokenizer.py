@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from inferlab.engine.errors import RequestError, SetupError
 from inferlab.engine.requests.conversation import Conversation, Message
@@ -22,6 +22,7 @@ _BYTE_OF_LETTER = {
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's fallback
 LONG_IDS = 4096  # more are decoded by the batch call, which lets go of the GIL
 _NAMES_DEVELOPER = re.compile("['\"]developer['\"]")
+_TEKKEN_TOKENS: dict[str, Any] = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 _NO_PLACE = "this model's chat template has no place for them. Leave them out, or serve another model."
 
 
@@ -30,7 +31,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         try:
-            self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._wrapper = _load(folder)
             self._backend = self._wrapper.backend_tokenizer
         except Exception as error:  # each file format fails with a type of its own
             reason = " ".join(str(error).split())
@@ -147,6 +148,15 @@ class Pieces(dict[int, bytes]):
                 piece = name.translate(_BYTE_OF_LETTER).encode("latin-1", "replace")
         self[token_id] = piece
         return piece
+
+
+def _load(folder: Path) -> Any:
+    if not (folder / "tekken.json").is_file():
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # AutoTokenizer would hand Mistral's Tekken to mistral-common, if installed, which has no backend for us.
+    # The tokenizer.json beside it may split text by a wrong pattern, and tekken.json names no start token.
+    named = {} if (folder / "tokenizer.json").is_file() else _TEKKEN_TOKENS
+    return PreTrainedTokenizerFast.from_pretrained(folder, fix_mistral_regex=True, **named)
 
 
 def _end_ids(folder: Path, tokenizers_own: int | None) -> frozenset[int]:
