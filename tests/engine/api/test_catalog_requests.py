@@ -35,7 +35,7 @@ BAD_FILES = [
     ("label2id.json", '{"yes": 0, "no": 1}', r"item 0 \(0\) must be text"),
     ("wrapped.json", '{"name": "x", "labels": ["yes", "no"]}', "'labels' could hold all items"),
     ("hole.json", '["a", null]', r"item 1 \(None\)"),
-    ("table.csv", "label\nyes\n", "which cells"),
+    ("table.csv", "id,label\n1,yes\n", "which cells"),
     ("latin.txt", "Grüße".encode("latin-1"), "not UTF-8"),
     ("wide.txt", "yes\nno".encode("utf-16-le"), "not UTF-8"),
     ("plain.gz", "yes", "gzipped"),
