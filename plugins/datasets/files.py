@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import itertools
 import json
 import re
@@ -11,16 +12,20 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from inferlab import ConfigError
-from inferlab.plugins.datasets.rows import Row, by_plain_name, plain
+from inferlab.plugins.datasets.layouts import questions_in, rows_in
+from inferlab.plugins.datasets.rows import Row, by_plain_name
+from inferlab.plugins.datasets.tables import (
+    NO_SEPARATOR,
+    Header,
+    is_table,
+    rows_below,
+    says_something,
+    table_rows,
+)
 
-SEPARATORS = ",;\t|"
-HEADER_WITHIN_LINES = 50
 TABLE_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-FENCE = re.compile(r"\s*```\w*\s*")  # Markdown's, around what was copied from a page
-TOTAL = re.compile(r"(grand )?(totals?|sum):?\s*", re.IGNORECASE)
-SUM = re.compile(r"[\d\s.,'%]*")
 BLOCK_CHARS = 2**16
 LONGEST_CELL = 2**31 - 1
 
@@ -52,22 +57,48 @@ def _text_rows(path: str, file: TextIO, names: Collection[str], hint: str, bare:
     if "\0" in start:
         raise ConfigError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
     file.seek(0)
+    csv.field_size_limit(LONGEST_CELL)
     suffix = Path(path.lower().removesuffix(".gz")).suffix
     if suffix in JSON_SUFFIXES or (suffix not in TABLE_SUFFIXES and re.match(r'\s*(\[\s*)?\{\s*"', start)):
-        return _json_rows(path, file, bare)
+        return _json_rows(path, file, names, bare)
+    # The block's last line may be cut short.
+    first_lines = (start.rpartition("\n")[0] if len(start) == BLOCK_CHARS else start).split("\n")
     if suffix in TABLE_SUFFIXES or bare is None:
-        return _without_total(_table_rows(path, file, names, hint))
-    lines = ((number, line.rstrip("\n")) for number, line in enumerate(file, 1))
-    return (Row(path, number, {bare: line}) for number, line in lines if _says_something([line]))
+        return table_rows(path, file, names, hint)
+    if is_table(first_lines, names):
+        return table_rows(path, file, names, f"{hint} If each line is a prompt, put `{bare}` above them.")
+    if _has_quoted_cells(start):
+        return rows_below(Header(0, NO_SEPARATOR, [bare]), path, file)
+    # A space at a line's end cannot be seen, and would be a token of the prompt.
+    lines = ((number, line.rstrip()) for number, line in enumerate(file, 1))
+    return (Row(path, number, {bare: line}) for number, line in lines if says_something([line]))
 
 
-def _json_rows(path: str, file: TextIO, bare: str | None) -> Iterator[Row]:
-    for line, value in _json_values(path, file):
+def _has_quoted_cells(start: str) -> bool:
+    """Whether a spreadsheet saved this text: it quotes the lines that need it, and only those."""
+    cells = [row for row in csv.reader(io.StringIO(start), delimiter=NO_SEPARATOR) if row]
+    if len(start) == BLOCK_CHARS:
+        cells = cells[:-1]
+    for separator in ",;\t" * ('"' in start):
+        csv.writer(saved := io.StringIO(), delimiter=separator, lineterminator="\n").writerows(cells)
+        if '"' in saved.getvalue() and "".join(start.split()).startswith("".join(saved.getvalue().split())):
+            return True
+    return False
+
+
+def _json_rows(path: str, file: TextIO, names: Collection[str], bare: str | None) -> Iterator[Row]:
+    values, unit = _json_values(path, file), "line"
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1 and isinstance(whole := first[0][1], dict) and (inner := rows_in(whole, names)):
+        first, unit = list(enumerate(inner, 1)), "row"
+    for number, value in itertools.chain(first, values):
         if isinstance(value, str) and bare:
             value = {bare: value}
         if not isinstance(value, dict):
-            raise ConfigError(f"{path}, line {line}: a row must be a JSON object, not {str(value)[:40]}")
-        yield Row(path, line, by_plain_name(value), given=value)
+            raise ConfigError(f"{path}, {unit} {number}: a row must be a JSON object, not {str(value)[:40]}")
+        for place, fields in enumerate(questions_in(value), 1):
+            where = (number, unit) if fields is value else (place, f"{unit} {number}, question")
+            yield Row(path, where[0], by_plain_name(fields), unit=where[1], given=fields)
 
 
 def _json_values(path: str, file: TextIO) -> Iterator[tuple[int, Any]]:
@@ -109,65 +140,6 @@ def _json_values(path: str, file: TextIO) -> Iterator[tuple[int, Any]]:
             move_to(end)
     if in_array:
         raise ConfigError(f"{path}, line {line}: the file ends before its list does")
-
-
-def _table_rows(path: str, lines: TextIO, names: Collection[str], hint: str) -> Iterator[Row]:
-    csv.field_size_limit(LONGEST_CELL)
-    header_line, separator, titles = _find_header(path, lines, names, hint)
-    header = list(map(plain, titles))
-    for name in names:
-        if header.count(plain(name)) > 1:
-            raise ConfigError(f"{path}, line {header_line}: two columns are named '{name}'. Rename one.")
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = header_line + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(f"it has more cells than the header; quote a value that holds {separator!r}")
-            repeats_header = (
-                len(cells) > 1 and plain(cells[0]) == header[0] and [*map(plain, cells)] == header
-            )
-            if _says_something(cells) and not repeats_header:
-                fields, given = (
-                    dict(itertools.zip_longest(keys, cells[: len(keys)])) for keys in (header, titles)
-                )
-                yield Row(path, line, fields, separator, given=given)
-            line = header_line + reader.line_num + 1
-    except csv.Error as error:
-        raise ConfigError(f"{path}, line {line}: this is not a CSV row: {error}") from error
-
-
-def _says_something(cells: list[str]) -> bool:
-    text = "".join(cells)
-    return bool(text.strip()) and not FENCE.fullmatch(text)
-
-
-def _without_total(rows: Iterator[Row]) -> Iterator[Row]:
-    """Only the last row can be a spreadsheet's total, so one that looks like it waits for the next."""
-    held = None
-    for row in rows:
-        if held:
-            yield held
-        first, *others = (cell or "" for cell in row.given.values())
-        held = row if others and TOTAL.fullmatch(first) and all(map(SUM.fullmatch, others)) else None
-        if not held:
-            yield row
-
-
-def _find_header(
-    path: str, lines: Iterator[str], names: Collection[str], hint: str
-) -> tuple[int, str, list[str]]:
-    """Read past any title, to the first line with a wanted name: its number, separator and names."""
-    wanted = {key for name in map(plain, names) for key in (name, name.partition(".")[0])}
-    for number, line in enumerate(itertools.islice(lines, HEADER_WITHIN_LINES), 1):
-        for separator in SEPARATORS:
-            header = [
-                cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            ]
-            if wanted.intersection(map(plain, header)):
-                # With one column nothing separates, and a comma is part of the value.
-                return number, separator if len(header) > 1 else "\0", header
-    raise ConfigError(f"{path} has no header with a column named {' or '.join(names)}. {hint}")
 
 
 def _parquet_rows(path: str, source: Path) -> Iterator[Row]:

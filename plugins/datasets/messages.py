@@ -6,6 +6,7 @@ from typing import Any
 from inferlab.plugins.datasets.anthropic import restated_tool
 from inferlab.plugins.datasets.cells import shown
 from inferlab.plugins.datasets.images import read_image
+from inferlab.plugins.datasets.literals import read_literal
 from inferlab.plugins.datasets.rows import Row, plain
 
 Message = dict[str, Any]
@@ -98,9 +99,9 @@ def read_text(row: Row, name: str, value: Any) -> str:
 def from_json(row: Row, name: str, value: Any) -> Any:
     """A list or an object, which a table holds as text."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise row.error(name, f"it is not JSON: {error}") from error
+        return read_literal(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise row.error(name, f"it is neither JSON nor as pandas prints a list: {error}") from error
 
 
 def _image_in(part: Any) -> Any:

@@ -10,12 +10,13 @@ from typing import Literal, NamedTuple
 from inferlab import Chat, ConfigError, DatasetContext, InputFile, Request, Session
 from inferlab.plugins.datasets.cells import read_count, read_duration, read_id
 from inferlab.plugins.datasets.conversations import Conversation, Exchange, joined
+from inferlab.plugins.datasets.envelopes import opened
 from inferlab.plugins.datasets.files import read_rows
 from inferlab.plugins.datasets.limits import Count
 from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT, RowNotes
 from inferlab.plugins.datasets.questions import FIELDS, HINT, LENGTH_FIELDS, Reading, read_conversation
 from inferlab.plugins.datasets.references import read_references
-from inferlab.plugins.datasets.rows import Row, by_plain_name
+from inferlab.plugins.datasets.rows import Row
 from inferlab.plugins.datasets.templates import template_fields
 
 USUAL_OUTPUT_LEN = 128
@@ -83,6 +84,9 @@ class PromptsDataset:
             random.Random(context.seed).shuffle(groups := list(groups))
         for group in groups:
             place, first_row = group[0]
+            if self.reference_column and first_row.get("is_impossible") is True:
+                notes.add(first_row, "left out, as the question has no answer")  # in SQuAD 2.0
+                continue
             conversations = [each for _, row in group if (each := read_conversation(row, reading, notes))]
             asked = list(self._turns(conversations, notes))
             turns = [
@@ -108,9 +112,9 @@ class PromptsDataset:
     def _rows(self) -> Iterator[Row]:
         names = template_fields(self.template) if self.template else [self.column] if self.column else FIELDS
         bare = None if self.column or (self.template and names != ["prompt"] * len(names)) else "prompt"
+        kept = [*ID_FIELDS, *filter(None, (self.column, self.reference_column))]
         for row in read_rows(str(self.path), names, HINT, bare=bare):
-            body = row.get("body")  # as in a line of one of OpenAI's batch files
-            yield replace(row, fields=row.fields | by_plain_name(body)) if isinstance(body, dict) else row
+            yield opened(row, self.column, kept)
 
     def _turns(self, conversations: list[Conversation], notes: RowNotes) -> Iterator[Turn]:
         """Of the rows of one session."""
@@ -197,7 +201,7 @@ def _by_session_id(rows: Iterator[tuple[int, Row]]) -> Iterator[list[tuple[int, 
 
 
 def _id_of(row: Row, place: int) -> str | int:
-    names = (name for name in ID_FIELDS if type(row.get(name)) in (str, int))
+    names = (name for name in ID_FIELDS if type(row.get(name)) in (str, int, float))
     return next((id_ for name in names if (id_ := read_id(row, name)) is not None), place)
 
 

@@ -1,6 +1,6 @@
 """Finds in a row what is asked, turn by turn, and all else in it that bears on the requests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,12 +23,13 @@ from inferlab.plugins.datasets.messages import (
     read_tools,
 )
 from inferlab.plugins.datasets.notes import RowNotes
-from inferlab.plugins.datasets.rows import Row, by_plain_name, plain
+from inferlab.plugins.datasets.rows import Row, by_plain_name, plain, unpacked
 from inferlab.plugins.datasets.templates import fill_template, template_fields
 
 CONVERSATION_FIELDS = ("messages", "turns", "conversations", "conversation")
 FIELDS = ("prompt", "text", *CONVERSATION_FIELDS, "instruction", "query")
 INSTRUCTION_PARTS = ("instruction", "input", "context")  # Alpaca's and Dolly's
+SQUAD_PARTS = ("context", "question")
 SYSTEM_FIELDS = ("system", "system_prompt")
 LENGTH_FIELDS = (
     *("output_length", "output_len", "output_tokens", "output_tokens_count"),
@@ -41,7 +42,7 @@ UNSENT_FIELDS = (
     *("frequency_penalty", "presence_penalty", "reasoning_effort", "response_format", "tool_choice"),
     *("parallel_tool_calls", "ignore_eos", "extra_body", "audio", "audios", "video"),
     *("videos", "timestamp", "prefix", "repetition_penalty", "min_p", "instruction", "input", "context"),
-    *("image_path", "image_url"),
+    *("image_path", "image_url", "stop_sequences", "thinking"),
 )
 SESSION_FIELDS = ("delay", "session_id")  # only sessions use them
 HINT = "Name the one with the prompts in dataset.column, or make them with dataset.template."
@@ -121,26 +122,36 @@ def _from_fields(row: Row, column: str | None) -> tuple[list[str], Conversation]
         ]
         names = [name for name in names if name not in wholes]
     name = next((name for name in names if row.get(name) is not None), None)
+    if name is None and not column and all(row.get(part) is not None for part in (*SQUAD_PARTS, "answers")):
+        return list(SQUAD_PARTS), _asked(row, _joined(row, SQUAD_PARTS))
     if name is None:
         if blank := [name for name in names if plain(name) in row.fields]:
             raise row.error(blank[0], "it is empty")
         raise row.error(" or ".join(names), f"the row has only {', '.join(row.fields)}. {HINT}")
     if name == "instruction" and not column:
         parts = [part for part in INSTRUCTION_PARTS if row.get(part) is not None]
-        return parts, _asked(row, "\n\n".join(read_text(row, part, row.get(part)) for part in parts))
+        return parts, _asked(row, _joined(row, parts))
 
     value = row.get(name)
-    if isinstance(value, str) and plain(name) in CONVERSATION_FIELDS and value.lstrip().startswith("["):
+    own_name = plain(name).rpartition(".")[2]
+    if isinstance(value, str) and own_name in CONVERSATION_FIELDS and value.lstrip().startswith("["):
         value = from_json(row, name, value)
+    elif row.separator and _are_messages(inner := unpacked(value)):
+        value = inner
     if not isinstance(value, list):
         return [name], _asked(row, read_text(row, name, value))
     turns = [by_plain_name(each) if isinstance(each, dict) else {} for each in value]
     has_roles = all(turn.keys() & {"role", "from"} for turn in turns)
-    are_questions = plain(name) == "turns" and all(turn.get("role") in ("user", "system") for turn in turns)
+    are_questions = own_name == "turns" and all(turn.get("role") in ("user", "system") for turn in turns)
     if has_roles and not are_questions:
         turns = restated_messages(turns)
         return [name], Conversation(exchanges_in(row, read_messages(row, name, turns), turns))
     return [name], Conversation(by_role([_turn(row, name, turn) for turn in value]), is_plain=True)
+
+
+def _are_messages(value: Any) -> bool:
+    is_list = isinstance(value, list) and value
+    return bool(is_list) and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in value)
 
 
 def _turn(row: Row, name: str, turn: Any) -> Exchange:
@@ -171,6 +182,10 @@ def _history(row: Row) -> list[Message]:
         raise row.error("history", "it must be a list of messages, or of pairs of a question and an answer")
     said = ((role, text) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True))
     return [{"role": role, "content": read_text(row, "history", text)} for role, text in said]
+
+
+def _joined(row: Row, names: Sequence[str]) -> str:
+    return "\n\n".join(read_text(row, name, row.get(name)) for name in names)
 
 
 def _asked(row: Row, text: str) -> Conversation:

@@ -1,6 +1,5 @@
 """A row of an input file, whose fields are found however their names are spelt."""
 
-import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from inferlab import ConfigError
+from inferlab.plugins.datasets.literals import read_literal
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Row:
             value = self.fields
             for part in key.split("."):
                 value = _inside(value, part)
-        return None if isinstance(value, str) and not value.strip() else value
+        is_gap = isinstance(value, float) and value != value  # pandas fills one with NaN
+        return None if is_gap or (isinstance(value, str) and not value.strip()) else value
 
     def has(self, name: str) -> bool:
         """Whether the field is there, if only blank."""
@@ -52,10 +53,18 @@ def by_plain_name(fields: dict[str, Any]) -> dict[str, Any]:
     return {plain(name): value for name, value in fields.items()}
 
 
+def unpacked(value: Any) -> Any:
+    """The list or object that a text holds, as a table's cell may. Anything else stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError):
+            return read_literal(value)
+    return value
+
+
 def _inside(value: Any, part: str) -> Any:
-    if isinstance(value, str):  # JSON in a CSV cell
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
-        return value[int(part)]
+    value = unpacked(value)
+    if isinstance(value, list) and part.isdecimal():
+        return value[int(part)] if int(part) < len(value) else None
+    if isinstance(value, list):  # the field of each, as in SQuAD's `answers.text`
+        return [inner for each in value if (inner := _inside(each, part)) is not None] or None
     return by_plain_name(value).get(part) if isinstance(value, dict) else None

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
-from inferlab.plugins.datasets.cells import read_count, read_duration, read_id, read_times
+from inferlab.plugins.datasets.cells import read_count, read_duration, read_id
 from inferlab.plugins.datasets.files import read_rows
 from inferlab.plugins.datasets.limits import Count, Factor, Shrinking
 from inferlab.plugins.datasets.made_up import TokenSource, key_of
 from inferlab.plugins.datasets.notes import RowNotes
-from inferlab.plugins.datasets.rows import Row
+from inferlab.plugins.datasets.rows import Row, plain
+from inferlab.plugins.datasets.times import read_times
 from inferlab.plugins.datasets.traces import FAILED, Entry, Overflow, fit, read_hashes, scaled, without
 
 HINT = "Set dataset.label_timestamp, label_input_length and label_output_length to the trace's own names."
@@ -65,7 +66,8 @@ class TimedTraceDataset:
         return [self._session(turns, is_live, source) for turns in sessions]
 
     def _entries(self, notes: RowNotes) -> Iterator[tuple[Row, Entry | None]]:
-        for place, row in enumerate(read_rows(str(self.path), [self.label_input_length], HINT)):
+        rows = read_rows(str(self.path), [self.label_input_length], HINT)
+        for place, row in enumerate(_linked(rows)):
             session_id = self._session_id(row)
             times = [self.label_timestamp] if session_id is None else []  # a turn may have a delay instead
             for label in (*times, self.label_input_length):
@@ -155,10 +157,10 @@ class TimedTraceDataset:
                 "name them in dataset.label_timestamp"
             )
             return [None] * len(entries)
-        times, are_dates = read_times(list(rows.values()), label)
+        times, are_dates = read_times(list(rows.values()), label, self.sec_multiplier)
         earliest, unit_s = min(times), 1 if are_dates else self.sec_multiplier
         span = max(times) - earliest
-        unit = "dates" if are_dates else UNITS.get(unit_s, f"units of {unit_s:g} s")
+        unit = "dates or clock times" if are_dates else UNITS.get(unit_s, f"units of {unit_s:g} s")
         as_scaled = f", or {span * unit_s * self.time_scale:,.6g} s as scaled" if self.time_scale != 1 else ""
         context.announce(
             f"The trace's {len(times):,} rows span {span * unit_s:,.6g} s{as_scaled}. Its times are read as "
@@ -183,6 +185,18 @@ class TimedTraceDataset:
                 f"dataset.chunk_hash_size={self.chunk_hash_size}. Set that to the trace's block size.",
             )
         return hashes
+
+
+def _linked(rows: Iterator[Row]) -> Iterator[Row]:
+    """Bailian's rows name the turn before them. The id of the first then stands for their session."""
+    firsts: dict[object, object] = {}
+    for row in rows:
+        if row.has("parent_chat_id") and not row.has(USUAL_SESSION_LABEL):
+            own, parent = (read_id(row, name) for name in ("chat_id", "parent_chat_id"))
+            firsts[own] = firsts.get(parent, own)
+            yield replace(row, fields=row.fields | {plain(USUAL_SESSION_LABEL): firsts[own]})
+        else:
+            yield row
 
 
 def _are_timed(turns: Turns) -> bool:

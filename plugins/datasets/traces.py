@@ -10,7 +10,7 @@ from typing import Any, Literal
 from inferlab import DatasetContext, Request
 from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
 from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT
-from inferlab.plugins.datasets.rows import Row, by_plain_name, plain
+from inferlab.plugins.datasets.rows import Row, plain
 
 Overflow = Literal["error", "skip", "truncate"]
 FAILED = "left out, as a request with 0 tokens is one that failed"
@@ -47,8 +47,11 @@ def scaled(length: int, scale: float) -> int:
 
 
 def without(row: Row, name: str | None) -> Row:
-    given = {key: value for key, value in row.given.items() if plain(key) != plain(name or "")}
-    return replace(row, fields=by_plain_name(given), given=given)
+    fields, given = (
+        {key: value for key, value in each.items() if plain(key) != plain(name or "")}
+        for each in (row.fields, row.given)
+    )
+    return replace(row, fields=fields, given=given)
 
 
 def read_hashes(row: Row, name: str | None) -> "array[int]":

@@ -10,6 +10,7 @@ from inferlab.plugins import PromptsDataset, TimedTraceDataset, WekaDataset
 from support.measuring import reasons, run
 from support.models import SHARED_DATA
 from support.scripted_server import ScriptedServer
+from support.sweeps import trace_preset
 
 CALL = {"id": "t1", "type": "function", "function": {"name": "tide", "arguments": "{}"}}
 
@@ -184,6 +185,22 @@ def test_a_logs_rows_keep_their_lengths_and_times_but_wait_for_their_session(jso
         measured = run(server, TimedTraceDataset(jsonl(*rows)), tokenizer=tiny_model)
     assert [record.prompt_tokens for record in measured.records] == [20] * 3
     assert [record.sent_s for record in measured.records] == pytest.approx([0, 0.1, 1], abs=1e-6)
+
+
+def test_burstgpts_session_id_and_bailians_parent_group_rows(tmp_path, jsonl, context):
+    def lengths_by_session(preset, path):
+        found = trace_preset(preset, path).requests(context)
+        return [[len(turn.prompt) for turn in getattr(each, "turns", [each])] for each in found]
+
+    rows = [(0, "a", 5), (1, "", 6), (2, "", 7), (3, "a", 8), (4, "a", 9)]
+    header = "Timestamp,Session ID,Request tokens,Response tokens\n"
+    (tmp_path / "t.csv").write_text(header + "".join(f"{t},{id_},{n},1\n" for t, id_, n in rows))
+    chats = [
+        lengths(timestamp=t, chat_id=10 + t, parent_chat_id=parent, input_length=5 + t, hash_ids=[t])
+        for t, parent in enumerate([-1, -1, -1, 10, 13])
+    ]
+    assert lengths_by_session("burstgpt", tmp_path / "t.csv") == [[5, 8, 9], [6], [7]]
+    assert lengths_by_session("bailian", jsonl(*chats)) == [[5, 8, 9], [6], [7]]
 
 
 def test_rows_whose_hashes_repeat_the_last_are_whole(jsonl, context):
