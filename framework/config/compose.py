@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hydra.core.override_parser.types import Override
@@ -34,8 +34,9 @@ from inferlab.config.schema import (
     set_key,
     suggestion,
 )
-from inferlab.config.secrets import is_secret
+from inferlab.config.secrets import Secrets, is_secret
 from inferlab.config.sources import config_loader
+from inferlab.config.unresolved import Unresolved, find_unresolved, is_kept_unresolved
 from inferlab.contracts.errors import ConfigError
 from inferlab.measure.point import Point
 
@@ -50,6 +51,7 @@ class Composed:
 
     config: dict[str, Any]
     swept: dict[str, Any]
+    unresolved: Unresolved = field(default_factory=Unresolved)  # it holds no secret
 
 
 class Composer:
@@ -114,10 +116,10 @@ class Composer:
         ]
         settings.sort(key=lambda setting: setting.typed)
         config, settings = self._choose_plugins(settings)
-        config = self._resolve_point(settings, config)
+        config, unresolved = self._resolve_point(settings, config)
         self._add_percentiles(config)
         last = {setting.key: setting for setting in [*(s for s in swept if s.key == "case"), *settings]}
-        return Composed(config, {s.key: last[s.key].value for s in swept if s.key in last})
+        return Composed(config, {s.key: last[s.key].value for s in swept if s.key in last}, unresolved)
 
     def take_notes(self) -> list[str]:
         """What composing the points so far has to tell the user, each thing once."""
@@ -139,7 +141,7 @@ class Composer:
             raise ConfigError(
                 f"{key} holds for the whole sweep and cannot be swept. A list is written [a,b]."
             )
-        elif is_secret(key):
+        elif any(is_secret(key, value) for value in _some_values(override)):
             raise ConfigError(f"{key} is never shown, so it cannot be swept. Use cases, or quote its commas.")
         else:
             self._fixed.pop(key, None)
@@ -160,15 +162,23 @@ class Composer:
         ]
         for key in baseline.keys() - set(known):
             raise ConfigError(f"baseline: unknown key {key}.{suggestion(key, known)}")
-        return replace(options, baseline=baseline or None)
+        # It is compared with the swept values as they are shown.
+        written = _plain(node).get("baseline")
+        written = flatten(written) if isinstance(written, dict) else {}
+        baseline |= {key: value for key, value in written.items() if is_kept_unresolved(key, value)}
+        return replace(options, baseline=Secrets().hide(baseline) or None)
 
-    def _resolve_point(self, settings: list[Setting], config: dict[str, Any]) -> dict[str, Any]:
+    def _resolve_point(
+        self, settings: list[Setting], config: dict[str, Any]
+    ) -> tuple[dict[str, Any], Unresolved]:
         """The point's keys. OmegaConf takes milliseconds for a whole config, so it gets what it must."""
         own = {key: value for key, value in config.items() if key not in SWEEP_KEYS}
         if "${" not in str([own, settings]):
             touched = {re.split(r"[.\[]", setting.key)[0] for setting in settings}
             node = _apply(settings, {key: value for key, value in config.items() if key in touched})
-            return own | self._resolve(node, [str(key) for key in node if key not in SWEEP_KEYS])
+            return own | self._resolve(
+                node, [str(key) for key in node if key not in SWEEP_KEYS]
+            ), Unresolved()
         node = _apply(settings, config)
         # An interpolation gets what an unset key means, and the key itself stays unset.
         dataset = self.catalog.find("dataset", config["dataset"][NAME_KEY])
@@ -181,7 +191,10 @@ class Composer:
         resolved = self._resolve(node, [str(key) for key in node if key not in SWEEP_KEYS])
         for group, key in unset:
             (resolved[group] if group else resolved)[key] = None
-        return resolved
+        with resolving_from(self.hydra):
+            found = find_unresolved(node)
+        hide = Secrets().hide
+        return resolved, replace(found, options={key: hide(each, key) for key, each in found.options.items()})
 
     def _resolve(self, node: DictConfig, keys: list[str]) -> dict[str, Any]:
         """The values of `keys`, with their interpolations filled in."""
@@ -307,6 +320,11 @@ def _how_to_choose(kind: str) -> str:
 
 def _is_sweep_key(key: str) -> bool:
     return key.partition(".")[0] in SWEEP_KEYS
+
+
+def _some_values(sweep: Override) -> list[Any]:
+    """A range or an interval holds numbers, and one stands for all."""
+    return list(sweep.sweep_string_iterator()) if sweep.is_choice_sweep() else [2]
 
 
 def _is_for_hydra(override: Override) -> bool:

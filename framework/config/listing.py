@@ -32,9 +32,9 @@ def describe_points(arguments: Sequence[str]) -> str:
     composer = Composer(discover(), arguments)
     shown = []
     for overrides in composer.grid():
-        config = composer.point(overrides).config
-        point = build_point(config, composer.catalog)
-        shown.append(Secrets(point.secret_keys).hide(config_of(point, config)))
+        composed = composer.point(overrides)
+        point = build_point(composed.config, composer.catalog)
+        shown.append(Secrets(point.secret_keys, composed.unresolved).hide(config_of(point, composed.config)))
     notes = "".join(f"# note: {note}\n" for note in composer.take_notes())
     return notes + yaml.safe_dump_all(shown, sort_keys=False, allow_unicode=True)
 

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from inferlab.config.secrets import SEALED
 from inferlab.contracts.errors import ConfigError
 
 
@@ -19,10 +20,10 @@ class _Sealed:
 def seal(value: Any, hidden: Any) -> Any:
     if value == hidden:
         return value
-    if isinstance(value, dict):
+    if isinstance(value, dict) and isinstance(hidden, dict):
         return {key: seal(value[key], hidden[key]) for key in value}
     text = json.dumps(value)
-    variables = (f"INFERLAB_SECRET_{n}" for n in itertools.count())
+    variables = (f"{SEALED}{n}" for n in itertools.count())
     return _Sealed(next(name for name in variables if os.environ.setdefault(name, text) == text))
 
 
