@@ -61,7 +61,9 @@ def test_random_prompts_hold_the_start_token_and_no_other_special_one(tiny_model
     start = tokenizers.processors.TemplateProcessing("<|im_start|> $A", special_tokens=[("<|im_start|>", 1)])
     backend.post_processor = start
     backend.save(str(folder / "tokenizer.json"))
-    for request in RandomDataset(20, 300).requests(DatasetContext(0, Tokenizer(str(folder)))):
+    requests = list(RandomDataset(20, 300).requests(DatasetContext(0, Tokenizer(str(folder)))))
+    assert len(requests) == 20
+    for request in requests:
         first, *rest = request.prompt
         assert (first, len(rest)) == (1, 299)
         assert min(rest) >= len(SPECIAL_TOKENS)
@@ -198,11 +200,14 @@ def test_rows_share_as_many_tokens_as_their_hashes_say(write, scale, lengths, sh
 
 
 def test_hashes_in_a_csv_cell_mean_the_same_as_in_json(write, context):
-    as_json = trace_preset("bailian", write("t.jsonl", trace((1, 20, 1, [5, 6]), (3, 5, 1))))
-    as_csv = trace_preset("bailian", write("t.csv", HEADER.strip() + ',hash_ids\n1,20,1,"[5, 6]"\n3,5,1,'))
+    rows = trace((1, 20, 1, [5, 6]), (3, 5, 1), (4, 20, 1, [5, 7]))
+    as_json = trace_preset("bailian", write("t.jsonl", rows))
+    cells = ',hash_ids\n1,20,1,"[5, 6]"\n3,5,1,\n4,20,1,[5 7]'
+    as_csv = trace_preset("bailian", write("t.csv", HEADER.strip() + cells))
     first, second = ([(r.arrival_s, list(r.prompt)) for r in d.requests(context)] for d in (as_json, as_csv))
     assert first == second
     assert first[1][0] == 2
+    assert shared_start(*as_csv.requests(context)[::2]) == 16
 
 
 def test_rows_too_long_are_refused_skipped_or_cut(write, tiny_model):

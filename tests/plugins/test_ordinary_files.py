@@ -151,6 +151,10 @@ def test_parquet_reads_as_json_does(jsonl, context, tmp_path):
         PromptsDataset(path).requests(context) for path in (jsonl(*rows), str(tmp_path / "rows.parquet"))
     )
     assert one == other
+    assert [(r.prompt.messages, r.output_len) for r in other] == [
+        (rows[0]["messages"], 4),
+        (rows[1]["messages"], 128),
+    ]
     assert other[0].row == rows[0]
 
 
@@ -193,8 +197,9 @@ def test_burstgpts_failed_requests_are_left_out(tmp_path, context, told):
 
 
 def test_they_stay_out_when_the_output_length_is_replaced(jsonl, context):
-    rows = [{"timestamp": 0, "input_length": 5, "output_length": length} for length in (3, 0)]
-    assert len(TimedTraceDataset(jsonl(*rows), output_len=1).requests(context)) == 1
+    rows = [{"timestamp": 0, "input_length": 5 + length, "output_length": length} for length in (3, 0)]
+    [request] = TimedTraceDataset(jsonl(*rows), output_len=1).requests(context)
+    assert (len(request.prompt), request.output_len) == (8, 1)
 
 
 def test_times_with_a_fraction_are_doubted_as_milliseconds(jsonl, context, told):
