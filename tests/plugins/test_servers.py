@@ -22,7 +22,7 @@ from inferlab.plugins import (
     Server,
 )
 from inferlab.plugins.engines.child import free_port
-from support.measuring import Ids, notes, run
+from support.measuring import Ids, run
 from support.scripted_server import ScriptedServer
 
 # Starts a helper that leaves its session, as a server's workers may, and says what it was given.
@@ -146,9 +146,9 @@ def test_the_key_and_headers_reach_the_server_and_no_result(monkeypatch):
 
 def test_the_clients_headers_also_open_the_servers_other_routes():
     with ScriptedServer(api_key="gateway") as server:
+        server.cache.add("earlier traffic")
         measured = run(server, client=CompletionsClient(headers={"Authorization": "Bearer gateway"}))
-    assert measured.metrics["completed"] == 1
-    assert "could not be emptied" not in notes(measured)
+    assert (measured.metrics["completed"], server.cache) == (1, set())
 
 
 def test_a_key_given_in_place_of_its_variable_is_not_shown():
@@ -202,11 +202,13 @@ def test_the_server_ends_when_the_run_is_killed(argv, tmp_path):
     log = tmp_path / "engine.log"
     with subprocess.Popen([sys.executable, "-c", OWNER, log, *argv], stdout=subprocess.PIPE) as owner:
         assert owner.stdout.readline() == b"up\n"
+        pids = json.loads(log.read_text())["pids"]
+        were_running = running(pids)
         owner.send_signal(signal.SIGKILL)
-    pids, deadline = json.loads(log.read_text())["pids"], time.monotonic() + 30
+    deadline = time.monotonic() + 30
     while running(pids) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert running(pids) == []
+    assert (were_running, running(pids)) == (sorted(pids), [])
 
 
 @pytest.mark.parametrize(
