@@ -1,8 +1,11 @@
 """The files that a sweep leaves. They are the record of truth: everything else is made from them."""
 
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -22,6 +25,7 @@ INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "engine.log",
 )
 CHARTS = "charts"
+SUMMARIES = REPORT, SUMMARY_CSV, SUMMARY_MD = "report.html", "summary.csv", "summary.md"
 
 T = TypeVar("T")
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -45,6 +49,12 @@ class Result:
     scored: list[str] = field(default_factory=list, repr=False)  # the metrics that are means over prompts
     started: str | None = field(default=None, repr=False)
     finished: str | None = field(default=None, repr=False)
+    # The model's revision and the digests of input files, by the keys that name them. None before 0.3.0.
+    inputs: dict[str, str | None] | None = field(default=None, repr=False)
+
+    def finished_s(self) -> float:
+        """Since the epoch. Release 0.1.0 stored no times, and came before all others."""
+        return datetime.fromisoformat(self.finished).timestamp() if self.finished else 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +107,22 @@ def read(path: Path, form: type[T]) -> T:
 
 
 def write(path: Path, record: Result | Failure | Index) -> None:
-    """Whole or not at all, whenever the process is killed."""
-    unfinished = path.with_suffix(".part")
-    unfinished.write_text(json.dumps(asdict(record), indent=2) + "\n", encoding="utf-8")
-    unfinished.replace(path)
+    write_text(path, json.dumps(asdict(record), indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as unfinished:
+        unfinished.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields where to write. Whatever ends the writing early, `path` is as it was, and an error names it."""
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        yield unfinished
+        unfinished.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -3,8 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,17 +13,24 @@ from inferlab.contracts.errors import ConfigError
 from inferlab.results import files
 from inferlab.results.files import Index
 from inferlab.results.folder import PointResults, SweepResults, read_sweep
+from inferlab.results.interrupts import uninterrupted
 from inferlab.results.table import markdown, write_csv
 from inferlab.results.terminal import say
 from inferlab.results.tracking import DeletedExperiment, Tracker, absolute, how_to_open
+
+WAITING = (
+    "Waiting for a write to MLflow to end. The first takes some seconds. "
+    "Ctrl-\\ quits at once, and `inferlab sync` then logs the rest."
+)
 
 
 def write_summaries(sweep: SweepResults) -> Path:
     """Write summary.csv, summary.md, report.html and its charts, and return the report's path."""
     from inferlab.results.report import write_report  # matplotlib takes a second to import
 
-    write_csv(sweep, sweep.folder / "summary.csv")
-    (sweep.folder / "summary.md").write_text(markdown(sweep), encoding="utf-8")
+    with files.replacing(sweep.folder / files.SUMMARY_CSV) as unfinished:
+        write_csv(sweep, unfinished)
+    files.write_text(sweep.folder / files.SUMMARY_MD, markdown(sweep))
     return write_report(sweep)
 
 
@@ -39,8 +45,8 @@ def sync(folder: Path, uri: str | None, experiment: str | None = None) -> bool:
     if experiment:
         index = replace(sweep.index, tracking=replace(sweep.index.tracking, experiment=experiment))
         sweep = replace(sweep, index=index)
-    publisher = Publisher(uri)
-    publisher.finish(sweep)
+    with closing(Publisher(uri)) as publisher:
+        publisher.finish(sweep)
     return not publisher.failed
 
 
@@ -60,11 +66,8 @@ class Publisher:
 
     def log_point(self, folder: Path, index: Index, point: PointResults) -> None:
         if self._uri and not self.failed:
-            # Ctrl-C reaches only the main thread, which then waits: no run is left half made.
-            with self._warning_on_failure(folder), ThreadPoolExecutor(1) as thread:
-                thread.submit(
-                    lambda uri: self._connect(uri, folder, index).log_point(point), self._uri
-                ).result()
+            with self._writing(folder):
+                self._connect(self._uri, folder, index).log_point(point)
 
     def finish(self, sweep: SweepResults) -> None:
         """Write the summaries, log all that MLflow lacks, and say where things are."""
@@ -73,27 +76,40 @@ class Publisher:
         for damage in (each for point in sweep.points for each in point.damaged if each not in known):
             say(f"warning: {damage}, and is left out of the charts")
         say(f"Results: {sweep.folder}\nReport:  {report}")
+        for point in sweep.points:
+            self.log_point(sweep.folder, sweep.index, point)
         if self._uri and not self.failed:
-            with self._warning_on_failure(sweep.folder):
+            with self._writing(sweep.folder):
                 tracker = self._connect(self._uri, sweep.folder, sweep.index)
                 files.write(sweep.folder / files.INDEX, replace(sweep.index, mlflow_run_id=tracker.run_id))
                 tracker.finish(sweep)
                 say(f"MLflow:  {how_to_open(self._shown_uri)}")
+
+    def close(self) -> None:
+        """Ends the sweep's run in MLflow, if `finish` was cut short or never came."""
+        if self._tracker:
+            with uninterrupted(WAITING), suppress(Exception):  # MLflow may be what failed
+                self._tracker.abandon()
 
     def _connect(self, uri: str, folder: Path, index: Index) -> Tracker:
         self._tracker = self._tracker or Tracker(uri, folder, index)
         return self._tracker
 
     @contextmanager
-    def _warning_on_failure(self, folder: Path) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # MLflow passes on whatever its stores and their drivers raise
-            self.failed = True
-            cause = self._secrets.scrub(str(error).strip().partition("\n")[0])[:300]
-            other = " --experiment NEW_NAME" if isinstance(error, DeletedExperiment) else ""
-            say(
-                f"warning: cannot log to MLflow at {self._shown_uri}: {cause}\n"
-                f"The results are safe. Log them later with: inferlab sync {shlex.quote(str(folder))}{other}",
-                stderr=True,
-            )
+    def _writing(self, folder: Path) -> Iterator[None]:
+        """Ctrl-C waits for the block, so that no run is left half made. A failure is only a warning."""
+        with uninterrupted(WAITING):
+            try:
+                yield
+            except Exception as error:  # MLflow passes on whatever its stores and their drivers raise
+                self.failed = True
+                self._warn(error, folder)
+
+    def _warn(self, error: Exception, folder: Path) -> None:
+        cause = self._secrets.scrub(str(error).strip().partition("\n")[0])[:300]
+        other = " --experiment NEW_NAME" if isinstance(error, DeletedExperiment) else ""
+        say(
+            f"warning: cannot log to MLflow at {self._shown_uri}: {cause}\n"
+            f"The results are safe. Log them later with: inferlab sync {shlex.quote(str(folder))}{other}",
+            stderr=True,
+        )

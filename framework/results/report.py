@@ -10,7 +10,7 @@ import jinja2
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten
 from inferlab.results.charts.sections import draw_charts
-from inferlab.results.files import CHARTS
+from inferlab.results.files import CHARTS, REPORT, write_text
 from inferlab.results.folder import SweepResults, show
 from inferlab.results.pick import fastest, pick_point
 from inferlab.results.table import remarks, short_names, summarize
@@ -42,8 +42,8 @@ def write_report(sweep: SweepResults) -> Path:
         settings=_values(configs),
         environment=_values([result.environment for result in results]),
     )
-    path = sweep.folder / "report.html"
-    path.write_text(page, encoding="utf-8")
+    path = sweep.folder / REPORT
+    write_text(path, page)
     return path
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten
-from inferlab.results.files import CHARTS, INDEX, Failure, Index, Result
+from inferlab.results.files import CHARTS, INDEX, SUMMARIES, Failure, Index, Result
 from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.pick import pick_point
 from inferlab.results.table import markdown_text
@@ -26,7 +26,6 @@ SWEEP_TAG, POINT_TAG, LOGGED_TAG = "inferlab.sweep", "inferlab.point", "inferlab
 DESCRIPTION = "mlflow.note.content"  # it heads a run's page
 SQLITE = "sqlite:///"
 ARTIFACTS = "mlflow-artifacts"
-SUMMARIES = (INDEX, "report.html", "summary.csv", "summary.md")
 MAX_VALUE = 6000
 # MLflow's own retries wait for minutes on a server that is not there.
 ENVIRONMENT = {
@@ -66,6 +65,7 @@ class Tracker:
         )
         self.run_id: str = parent.info.run_id
         self._client.update_run(self.run_id, status="RUNNING")
+        self._is_running = True
 
     def log_point(self, point: PointResults) -> None:
         from mlflow.entities import Metric, Param, RunTag
@@ -113,19 +113,23 @@ class Tracker:
         self._runs[name] = self._client.get_run(run_id)
 
     def finish(self, sweep: SweepResults) -> None:
-        """Log what is missing, and close the parent."""
-        for point in sweep.points:
-            self.log_point(point)
-        for file in filter(Path.is_file, (sweep.folder / name for name in SUMMARIES)):
+        """Log the summaries, and close the parent."""
+        for file in filter(Path.is_file, (sweep.folder / name for name in (INDEX, *SUMMARIES))):
             self._client.log_artifact(self.run_id, str(file))
         if (sweep.folder / CHARTS).is_dir():
             self._client.log_artifacts(self.run_id, str(sweep.folder / CHARTS), CHARTS)
         self._log_conclusion(sweep)
         cut_short = any(len(p.results) + len(p.failures) < sweep.index.repeats for p in sweep.points)
         failed = any(point.failures for point in sweep.points)
-        self._client.set_terminated(
-            self.run_id, "KILLED" if cut_short else "FAILED" if failed else "FINISHED"
-        )
+        self._end("KILLED" if cut_short else "FAILED" if failed else "FINISHED")
+
+    def abandon(self) -> None:
+        if self._is_running:
+            self._end("KILLED")
+
+    def _end(self, status: str) -> None:
+        self._client.set_terminated(self.run_id, status)
+        self._is_running = False
 
     def _log_conclusion(self, sweep: SweepResults) -> None:
         client, pick = self._client, pick_point(sweep)
