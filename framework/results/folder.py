@@ -14,7 +14,16 @@ from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import WARNINGS, Finding
 from inferlab.results.files import FAILURE, INDEX, REQUESTS, RESULT, Damaged, Failure, Index, Result, read
 from inferlab.results.intervals import margin, margin_over_prompts
-from inferlab.results.scores import AGREEMENT, SCORES, ByPrompt, agreement, mean_by_prompt, stored_scores
+from inferlab.results.scores import (
+    AGREEMENT,
+    FINGERPRINT,
+    SCORES,
+    ByPrompt,
+    agreement,
+    mean_by_prompt,
+    stored_scores,
+    why_no_agreement,
+)
 
 # With several answers to a request, tokens count them all. Each such figure has a fairer one, by requests.
 BY_REQUESTS = {
@@ -156,7 +165,7 @@ def read_sweep(folder: Path) -> SweepResults:
     index = read(folder / INDEX, Index)
     sweep = SweepResults(folder, index, [read_point(folder / each.name, each.swept) for each in index.points])
     for point in sweep.points:
-        _add_scores(point, sweep.baseline_of(point))
+        _add_scores(point, sweep)
     return sweep
 
 
@@ -168,13 +177,12 @@ def read_any(path: Path) -> SweepResults:
     if (folder / INDEX).is_file() or not (folder.parent / INDEX).is_file() or not folder.is_dir():
         return read_sweep(folder)
     index = read(folder.parent / INDEX, Index)
-    unread = [PointResults(folder.parent / entry.name, entry.swept, {}, {}) for entry in index.points]
-    point = read_point(folder, next((each.swept for each in unread if each.folder == folder), {}))
+    points = [read_point(folder.parent / entry.name, entry.swept) for entry in index.points]
+    point = read_point(folder, next((each.swept for each in points if each.folder == folder), {}))
     if is_repeat:
         point = PointResults(folder, point.swept, {int(path.name): read(path / RESULT, Result)}, {})
-    sweep = SweepResults(folder.parent, index, unread)
-    base = sweep.baseline_of(point)
-    _add_scores(point, base and read_point(base.folder, base.swept))
+    sweep = SweepResults(folder.parent, index, points)
+    _add_scores(point, sweep)
     return replace(sweep, points=[point])
 
 
@@ -198,10 +206,13 @@ def show(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _add_scores(point: PointResults, baseline: PointResults | None) -> None:
+def _add_scores(point: PointResults, sweep: SweepResults) -> None:
     """Each prompt's scores and, where quality is measured, the agreement with the baseline's first repeat."""
     agrees = any("quality" in result.config.get("metric", ()) for result in point.results.values())
+    baseline = sweep.baseline_of(point)
     right = baseline.requests(min(baseline.results)) if agrees and baseline and baseline.results else []
+    if baseline and right and _is_unlike_baseline(point, baseline, right, sweep):
+        right = []
     repeats: dict[str, list[ByPrompt]] = defaultdict(list)
     for repeat, result in point.results.items():
         rows = point.requests(repeat) if result.scored or right else []
@@ -218,11 +229,38 @@ def _add_scores(point: PointResults, baseline: PointResults | None) -> None:
     point.scores.update({name: mean_by_prompt(each) for name, each in repeats.items()})
 
 
+def _is_unlike_baseline(
+    point: PointResults, baseline: PointResults, right: list[dict[str, Any]], sweep: SweepResults
+) -> bool:
+    """Whether the point had other prompts, which a note on its results then says."""
+
+    def why(other: PointResults) -> str | None:
+        first = baseline.results[min(baseline.results)]
+        reasons = (
+            why_no_agreement(each, other.requests(n), first, right) for n, each in other.results.items()
+        )
+        return next(filter(None, reasons), None)
+
+    if reason := why(point):
+        note = Finding("unverified", f"there is no {AGREEMENT}, as {reason}")
+        for repeat, result in point.results.items():
+            verdict = replace(result.verdict, notes=[*result.verdict.notes, note])
+            point.results[repeat] = replace(result, verdict=verdict)
+        return True
+    if point.folder != baseline.folder:
+        return False
+    # A baseline that nothing can be held against would win a pick, and fail a gate, by agreeing with itself.
+    others = [p for p in sweep.points if p is not baseline and p.results and sweep.baseline_of(p) is baseline]
+    return bool(others) and all(map(why, others))
+
+
 def _is_row(row: Any) -> bool:
     return (
         isinstance(row, dict)
         and row.keys() >= {"index", "first_token_s", "outputs", "error"}
         and all(isinstance(row.get(key), int | float) for key in ROW_TIMES)
+        and isinstance(fingerprint := row.get(FINGERPRINT, []), list)
+        and all(isinstance(part, int) for part in fingerprint)
         and isinstance(scores := row.get(SCORES, {}), dict)
         and all(isinstance(score, int | float) for score in scores.values())
     )

@@ -1,11 +1,17 @@
 """Figures that are means over prompts, from the lines of requests.jsonl."""
 
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
+from inferlab.contracts.requests import Chat, Request
+from inferlab.results.files import Result
+
 SCORES = "quality"  # the key of a line that holds them
+FINGERPRINT, QUESTION = "fingerprint", "question"  # those of its prompt as it was sent, and of what it asks
+MADE_UP = ("random", "timed_trace", "weka")  # the datasets of made-up prompts, up to release 0.2.0
 AGREEMENT = "agreement"
 
 Row = dict[str, Any]
@@ -26,12 +32,48 @@ def agreement(rows: Iterable[Row], baseline: Iterable[Row]) -> ByPrompt:
     return {prompt: float(answer == right[prompt]) for prompt, answer in answers.items()}
 
 
+def question_digest(request: Request, column: str | None) -> int:
+    """The same for a file's row under any template, system prompt, cut, client or history."""
+    if not isinstance(request.prompt, str | Chat):
+        return zlib.crc32(repr(list(map(int, request.prompt))).encode())
+    return zlib.crc32(ascii((request.row, column) if request.row else request.prompt).encode())
+
+
+def why_no_agreement(result: Result, rows: list[Row], baseline: Result, right: list[Row]) -> str | None:
+    """Answers are held against each other only if they are to the same questions."""
+    theirs = dict(_keyed(right))
+    pairs = [(row, theirs[prompt]) for prompt, row in _keyed(rows) if prompt in theirs]
+    if not all(FINGERPRINT in row for pair in pairs for row in pair):
+        if _were_drawn_alike(result, baseline):
+            return None
+        return "an earlier release stored nothing that shows its prompts to be the baseline's"
+    other = sum(all(a.get(key) != b.get(key) for key in (QUESTION, FINGERPRINT)) for a, b in pairs)
+    if not other:
+        return None
+    reason = f"{other} of {len(pairs)} prompts are not the baseline's"
+    if result.environment.get("dataset_digest") != baseline.environment.get("dataset_digest"):
+        return f"{reason}: the dataset or the seed differs"
+    return (
+        f"{reason}. Made-up ones differ with the tokenizer, and each time where the server's cache cannot be "
+        "emptied: use dataset=prompts"
+    )
+
+
 def mean_by_prompt(repeats: Iterable[Mapping[Prompt, float]]) -> ByPrompt:
     values = defaultdict(list)
     for scores in repeats:
         for prompt, score in scores.items():
             values[prompt].append(score)
     return {prompt: fmean(each) for prompt, each in values.items()}
+
+
+def _were_drawn_alike(*results: Result) -> bool:
+    """By the configs alone. Only inferlab's own engine is known to have emptied its cache."""
+    datasets = [result.config.get("dataset", {}) for result in results]
+    if not any(dataset.get("plugin") in MADE_UP for dataset in datasets):
+        return len({(dataset.get("path"), dataset.get("column")) for dataset in datasets}) == 1
+    drawn = {(result.environment.get("dataset_digest"), result.config.get("model")) for result in results}
+    return len(drawn) == 1 and all("backend" in result.environment.get("engine", ()) for result in results)
 
 
 def _keyed(rows: Iterable[Row]) -> Iterator[tuple[Prompt, Row]]:
