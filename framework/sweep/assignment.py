@@ -1,8 +1,10 @@
 """A checked point with its place in the sweep's folder, and how its measurements are stored there."""
 
+import itertools
 import re
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,13 @@ from inferlab.measure.measurement import Measurement, check
 from inferlab.measure.point import Point
 from inferlab.results import files
 from inferlab.results.folder import PointResults, read_point, show
-from inferlab.results.scores import SCORES
+from inferlab.results.scores import FINGERPRINT, QUESTION, SCORES, question_digest
 from inferlab.results.table import short_names
-from inferlab.sweep.environment import describe_environment
+from inferlab.sweep.environment import describe_environment, installed_versions
 from inferlab.sweep.identity import dataset_digest, point_digest
+from inferlab.sweep.subject import PACKAGES_OF_ENGINE, Facts, Subject, input_files, model_files, served_by
+
+TRIED = "tried"  # in a point's folder: TRIED/N/REPEAT holds an invalid measurement that was made again
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,19 @@ class Assignment:
     config: dict[str, Any]
     secrets: Secrets
     expected_metrics: set[str] | None  # None if that cannot be known ahead
+    digest: str  # the same for the same config and prompts
+    dataset_digest: str
+    inputs: Facts  # as the files were before any engine read them
+
+    @cached_property
+    def engine_settings(self) -> object:
+        """Equal for points that can share a running engine."""
+        return self.point.engine, self.point.launch(Path())
 
     @property
-    def digest(self) -> str:
-        """The same for the same config and input data."""
-        return self.folder.name.rpartition("-")[2]
+    def attaches(self) -> bool:
+        """Whether its engine is a server that runs before and after the command."""
+        return "url" in self.config["engine"]
 
     @property
     def missing_repeats(self) -> list[int]:
@@ -54,16 +67,39 @@ class Assignment:
     def results(self) -> PointResults:
         return read_point(self.folder, self.swept)
 
+    def in_each_folder(self) -> list["Assignment"]:
+        """A point gets another folder whenever what it measures has changed. The oldest comes first."""
+        folders = _point_folders(self.folder.parent, self.swept, self.digest)
+        return [replace(self, folder=folder) for folder in folders]
+
+    def next_folder(self) -> Path:
+        last = self.in_each_folder()[-1].folder
+        return last.with_name(f"{last.name.rpartition(self.digest)[0]}{self.digest}.{_number(last) + 1}")
+
+    def subject(self, served: Facts) -> Subject:
+        """What a measurement would be of now, if the engine serves `served`."""
+        packages = PACKAGES_OF_ENGINE.get(self.config["engine"]["plugin"], ())
+        versions: Facts = {name: each for name, each in installed_versions().items() if name in packages}
+        model = model_files(self.point, served, is_started_here=not self.attaches)
+        return Subject(served, versions, model | self.inputs)
+
+    def stored_name(self, model: str) -> str:
+        name: str = self.secrets.scrub_credentials(self.secrets.hide(model, ".model"))
+        return name
+
     def store(self, repeat: int, measurement: Measurement, handle: Handle, log: str) -> None:
         """Write a measurement's files, last the one that marks it as finished."""
         folder = self._folder_with_log(repeat, log)
         secrets, client = self.secrets, self.point.client
+        is_judged, column = "quality" in self.point.metrics, self.config["dataset"].get("column")
         with (folder / files.REQUESTS).open("wb") as lines:
             for record in measurement.records:
                 row = replace(record, error=record.error and secrets.scrub(record.error)).row()
                 row |= client.row(record) if isinstance(client, ClientOfAnotherKind) else {}
                 row |= {key: secrets.scrub_credentials(row[key]) for key in ("outputs", "reasoning")}
                 row |= {SCORES: scores} if (scores := measurement.scores.get(record.index)) else {}
+                row[FINGERPRINT] = measurement.fingerprints[record.index]
+                row |= {QUESTION: question_digest(record.request, column)} if is_judged else {}
                 lines.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY))
         if measurement.failure:
             self.store_failure(repeat, measurement.failure, log, measurement.started)
@@ -74,7 +110,7 @@ class Assignment:
             if isinstance(shown, int) and any(r.output_len not in (0, shown) for r in measurement.records):
                 resolved["dataset"] = self.config["dataset"] | {"output_len": None}  # the rows had their own
         findings = (*measurement.verdict.reasons, *measurement.verdict.notes)
-        environment = describe_environment(handle, dataset_digest(self.point, self.config), measurement.cores)
+        environment = describe_environment(handle, self.dataset_digest, measurement.cores)
         result = files.Result(
             config=self.config | secrets.scrub_credentials(secrets.hide(plain(resolved))),
             environment=secrets.scrub_credentials(environment),
@@ -85,6 +121,7 @@ class Assignment:
             scored=list(dict.fromkeys(name for scores in measurement.scores.values() for name in scores)),
             started=measurement.started.isoformat(),
             finished=measurement.finished.isoformat(),
+            inputs=self.subject(served_by(handle.model, handle.facts)).inputs,
         )
         files.write(folder / files.RESULT, result)
 
@@ -104,10 +141,17 @@ class Assignment:
         for failure in self.folder.glob(f"*/{files.FAILURE}"):
             failure.unlink()
 
+    def set_aside(self, repeat: int) -> Path:
+        """Makes room for another try, and returns where the files of this one now are."""
+        places = (self.folder / TRIED / str(number) / str(repeat) for number in itertools.count(1))
+        place = next(each for each in places if not each.exists())
+        place.parent.mkdir(parents=True, exist_ok=True)
+        return (self.folder / str(repeat)).rename(place)
+
     def _folder_with_log(self, repeat: int, log: str) -> Path:
         folder = self.folder / str(repeat)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / files.LOG).write_text(self.secrets.scrub(log), encoding="utf-8")
+        files.write_text(folder / files.LOG, self.secrets.scrub(log))
         return folder
 
 
@@ -122,14 +166,34 @@ def make_assignment(
     secrets = Secrets(point.secret_keys)
     config = config_of(point, composed.config)
     swept = secrets.hide(composed.swept)
-    folder = _point_folder(sweep_folder, swept, point_digest(point, config, swept.get("case")))
+    digest = point_digest(point, config, swept.get("case"))
     config = secrets.hide(config | plain(replace(options, cases={}, output_dir=str(sweep_folder))))
-    return Assignment(composed, point, folder, options.repeats, swept, config, secrets, expected_metrics)
+    return Assignment(
+        composed=composed,
+        point=point,
+        folder=_point_folders(sweep_folder, swept, digest)[-1],
+        repeats=options.repeats,
+        swept=swept,
+        config=config,
+        secrets=secrets,
+        expected_metrics=expected_metrics,
+        digest=digest,
+        dataset_digest=dataset_digest(point, config),
+        inputs=input_files(point),
+    )
 
 
-def _point_folder(sweep_folder: Path, swept: dict[str, Any], digest: str) -> Path:
+def _point_folders(sweep_folder: Path, swept: dict[str, Any], digest: str) -> list[Path]:
     """The digest finds a point's results again, whatever was swept then; the rest is for people."""
     names = short_names(list(swept))
     label = "+".join(f"{names[key]}={Path(show(value)).name}" for key, value in swept.items())
     readable = re.sub(r"[^\w.=+-]+", "_", label, flags=re.ASCII)[:120] or "point"
-    return next(sweep_folder.glob(f"*-{digest}"), sweep_folder / f"{readable}-{digest}")
+    found = [
+        path for path in sweep_folder.glob(f"*-{digest}*") if re.search(rf"{digest}(\.\d+)?$", path.name)
+    ]
+    return sorted(found, key=_number) or [sweep_folder / f"{readable}-{digest}"]
+
+
+def _number(folder: Path) -> int:
+    """A point's second folder ends in .2, and so on."""
+    return int(folder.name.rpartition("-")[2].partition(".")[2] or 1)

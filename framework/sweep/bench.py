@@ -1,16 +1,17 @@
 """Measures points in this process, keeping an engine running for as long as the next can use it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from inferlab.contracts.engines import Handle
+from inferlab.contracts.engines import DEFAULT_MODEL, Handle
 from inferlab.contracts.errors import ConfigError, describe
 from inferlab.measure.measurement import check, measure
 from inferlab.results.files import LOG
 from inferlab.results.terminal import say
 from inferlab.sweep.assignment import Assignment
+from inferlab.sweep.earlier_prompts import EarlierPrompts, Fingerprint
 from inferlab.sweep.engine_log import EngineLog
 from inferlab.sweep.progress import counted, load_progress
 
@@ -27,7 +28,8 @@ class Bench:
         self._start_failures: list[tuple[Any, str, str]] = []  # an engine's settings, the cause and the log
         self._log = EngineLog()
         self._said: set[str] = set()
-        self._sent: dict[object, set[tuple[int, int]]] = defaultdict(set)  # by the cache that may hold them
+        self._sent: dict[object, set[Fingerprint]] = defaultdict(set)  # by the cache that may hold them
+        self._earlier: dict[object, EarlierPrompts] = {}
 
     def run(self, assignments: Sequence[Assignment], on_stored: Callable[[Assignment, int], None]) -> None:
         """Measure what is missing. The points of one engine take turns, so that drift hits all alike."""
@@ -50,6 +52,18 @@ class Bench:
             self.has_begun = True
             on_stored(assignment, repeat)
 
+    def handle_of(self, assignment: Assignment) -> Handle:
+        """Starts the point's engine, unless it is running."""
+        settings = assignment.engine_settings
+        if self._running is None or self._running[0] != settings:
+            self._stop_engine()
+            say(f"Starting the {assignment.config['engine']['plugin']} engine", stderr=True)
+            starting = assignment.point.engine.start(assignment.point.launch(self._log.path))
+            self._running = settings, self._engine.enter_context(starting)
+        handle = self._running[1]
+        assignment.secrets.hide(handle.api_key, "api_key")
+        return handle
+
     def close(self) -> None:
         try:
             self._stop_engine()
@@ -58,25 +72,21 @@ class Bench:
 
     def _start(self, assignment: Assignment, repeat: int) -> Handle | None:
         """The point's engine. If that does not start, the failure is stored, and it is not tried again."""
-        launch = assignment.point.launch(self._log.path)
-        settings = assignment.point.engine, launch
+        settings = assignment.engine_settings
         for failed, cause, log in self._start_failures:
             if failed == settings:
                 assignment.store_failure(repeat, cause, log)
                 return None
-        if self._interleave or self._running is None or self._running[0] != settings:
+        if self._interleave:
             self._stop_engine()
-            say(f"Starting the {assignment.config['engine']['plugin']} engine", stderr=True)
-            try:
-                self._running = settings, self._engine.enter_context(assignment.point.engine.start(launch))
-            except Exception as error:
-                self._start_failures.append(
-                    (settings, self._cause(error, assignment, repeat), self._log.new_text())
-                )
-                return self._start(assignment, repeat)
-        handle = self._running[1]
-        assignment.secrets.hide(handle.api_key, "api_key")
-        if handle.model != launch.model:
+        try:
+            handle = self.handle_of(assignment)
+        except Exception as error:
+            self._start_failures.append(
+                (settings, self._cause(error, assignment, repeat), self._log.new_text())
+            )
+            return self._start(assignment, repeat)
+        if handle.model != (assignment.point.model or DEFAULT_MODEL):
             self._say_once(assignment.secrets.scrub(f"The model is {handle.model}, as the server names it"))
         return handle
 
@@ -86,10 +96,12 @@ class Bench:
             check(assignment.point, handle)
 
     def _measure(self, assignment: Assignment, repeat: int, handle: Handle, left: int) -> None:
-        sent_before = self._sent[handle.url, handle.pid, handle.model]
         label = f"{assignment.results().label} ({left} to go)"
         try:
-            with load_progress(label, assignment.point.load.duration_s) as advance:
+            with (
+                self._sending(assignment, handle) as sent_before,
+                load_progress(label, assignment.point.load.duration_s) as advance,
+            ):
                 measurement = measure(
                     assignment.point, handle, advance, announce=self._say_once, sent_before=sent_before
                 )
@@ -100,6 +112,19 @@ class Bench:
         assignment.store(repeat, measurement, handle, self._log.new_text())
         if any(record.error for record in measurement.records):
             self._stop_engine()  # it may be dead, or still busy with what timed out
+
+    @contextmanager
+    def _sending(self, assignment: Assignment, handle: Handle) -> Iterator[set[Fingerprint]]:
+        """Yields the prompts that the engine's cache may hold, and leaves word if the load is cut short."""
+        cache = handle.url, handle.pid, handle.model
+        if not assignment.attaches:
+            yield self._sent[cache]
+            return
+        if cache not in self._earlier:
+            self._earlier[cache] = EarlierPrompts(assignment, handle)
+        with self._earlier[cache].sending(assignment, handle) as fingerprints:
+            self._sent[cache] |= fingerprints
+            yield self._sent[cache]
 
     def _cause(self, error: Exception, assignment: Assignment, repeat: int) -> str:
         """What to store as the failure. A wrong config ends the run instead, if nothing has happened yet."""

@@ -21,7 +21,7 @@ def describe_environment(handle: Handle, dataset_digest: str, cores: CoreUse | N
     """`hardware` and its `load` are the client's machine; `engine` is what the engine says of itself."""
     load = {"other_cores": round(cores.others, 2), "engine_cores": round(cores.engine, 2)} if cores else {}
     return {
-        "versions": _versions(),
+        "versions": installed_versions(),
         "hardware": {
             "host": platform.node(),
             "system": platform.platform(),
@@ -36,7 +36,7 @@ def describe_environment(handle: Handle, dataset_digest: str, cores: CoreUse | N
 
 
 @cache
-def _versions() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
         with suppress(PackageNotFoundError):

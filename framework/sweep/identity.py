@@ -1,4 +1,4 @@
-"""Digests that tell whether a stored measurement is of the same point."""
+"""Digests that find a point's stored measurements again, by its config and its prompts."""
 
 import hashlib
 import json
@@ -54,7 +54,7 @@ def point_digest(point: Point, config: dict[str, Any], case: str | None) -> str:
             settings[f"dataset.{name}.is_set"] = True
     for key, value in settings.items():
         if _is_a_catalog(key) and (path := Path(value or "").expanduser()).is_file():
-            settings[key] = _contents(path)
+            settings[key] = file_digest(path)
     identity = json.dumps([settings, dataset_digest(point, config), case], sort_keys=True)
     return hashlib.sha256(identity.encode()).hexdigest()[:10]
 
@@ -72,9 +72,9 @@ def dataset_digest(point: Point, config: dict[str, Any]) -> str:
         is_declared = name in declared(dataset.__class__, InputFile)
         if isinstance(value, str | Path) and (is_declared or name.endswith("path")):
             if (path := Path(value).expanduser()).is_file():
-                value = _contents(path)
+                value = file_digest(path)
             elif is_declared and path.is_dir():
-                value = [_contents(file) for file in sorted(path.rglob("*")) if file.is_file()]
+                value = [file_digest(file) for file in sorted(path.rglob("*")) if file.is_file()]
         if f"dataset.{name}" not in left_out:
             digest.update(f"{name}={meanings.get(name) if value is None else value!r}".encode())
     return digest.hexdigest()
@@ -100,12 +100,12 @@ def _may_be_renewed(key: str) -> bool:
     return names_a_credential(key) and (not key.startswith("request.") or bool(API_KEY.search(key)))
 
 
-def _contents(path: Path) -> str:
+def file_digest(path: Path) -> str:
     state = path.stat()
-    return _file_digest(path.resolve(), state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+    return _cached_digest(path.resolve(), state.st_size, state.st_mtime_ns, state.st_ctime_ns)
 
 
 @lru_cache(maxsize=4096)  # a trace may have gigabytes, and a sweep a thousand points
-def _file_digest(path: Path, *state: int) -> str:
+def _cached_digest(path: Path, *state: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

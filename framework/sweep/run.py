@@ -4,7 +4,7 @@ import errno
 import fcntl
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -26,8 +26,10 @@ from inferlab.sweep import launchers, sweepers
 from inferlab.sweep.assignment import Assignment, make_assignment
 from inferlab.sweep.bench import Bench
 from inferlab.sweep.capacity import search_capacity
+from inferlab.sweep.earlier_prompts import SENDING
 from inferlab.sweep.foresight import check_question
 from inferlab.sweep.progress import counted
+from inferlab.sweep.resuming import Resumption
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,12 @@ class Ending:
 def run_sweep(arguments: Sequence[str]) -> Ending:
     """Run what the overrides describe. Whatever ends it early, the finished points are published."""
     composer = Composer(discover(), arguments)
-    with _own_folder(composer) as folder, _saying_how_to_resume(folder):
-        sweep = Sweep(composer, folder)
+    with (
+        _own_folder(composer) as folder,
+        _saying_how_to_resume(folder),
+        closing(Publisher(composer.options.tracking.uri)) as publisher,
+    ):
+        sweep = Sweep(composer, folder, publisher)
         try:
             with closing(sweep.bench):
                 sweep.run()
@@ -50,8 +56,11 @@ def run_sweep(arguments: Sequence[str]) -> Ending:
             raise
         except KeyboardInterrupt:
             if sweep.has_results:
-                sweep.publish()
-                say(f"To go on, run the same command with output_dir={folder}", stderr=True)
+                say("Stopping once the finished points are published. Ctrl-C again skips that.", stderr=True)
+                try:
+                    sweep.publish()
+                finally:
+                    say(f"To go on, run the same command with output_dir={folder}", stderr=True)
             raise
         points = sweep.publish().points
     bad = {"failed", "not run", "invalid"} if composer.options.strict else {"failed", "not run"}
@@ -61,14 +70,16 @@ def run_sweep(arguments: Sequence[str]) -> Ending:
 class Sweep:
     """Takes batches of points from a grid or a search, and keeps the folder and MLflow up to date."""
 
-    def __init__(self, composer: Composer, folder: Path) -> None:
+    def __init__(self, composer: Composer, folder: Path, publisher: Publisher) -> None:
         self.bench = Bench(interleave=composer.options.interleave)
         self._composer = composer
         self._folder = folder
         self._assignments: dict[str, Assignment] = {}
         self._findings: list[str] = []
-        self._publisher = Publisher(composer.options.tracking.uri)
+        self._publisher = publisher
         self._index = _first_index(composer, folder)
+        self._is_elsewhere = launchers.uses_other_launcher(composer)
+        self._resumption = Resumption(self.bench.handle_of, can_start_engines=not self._is_elsewhere)
 
     @property
     def has_results(self) -> bool:
@@ -91,25 +102,25 @@ class Sweep:
             make_assignment(composer.point(each), composer.catalog, composer.options, self._folder)
             for each in counted(batch, "Checking the points")
         ]
-        assignments = [
-            self._assignments.setdefault(assignment.digest, assignment) for assignment in assignments
-        ]
+        new: dict[str, Assignment] = {}
+        for assignment in assignments:
+            if assignment.digest not in self._assignments:
+                new.setdefault(assignment.digest, assignment)
+        self._keep(new.values())
         check_question(composer.options, list(self._assignments.values()), composer.catalog)
         for note in composer.take_notes():
             say(f"note: {note}", stderr=True)
-        distinct = list({assignment.digest: assignment for assignment in assignments}.values())
+        self._keep(self._resumption.place(list(new.values())))
+        distinct = [self._assignments[digest] for digest in dict.fromkeys(a.digest for a in assignments)]
         unfinished = [assignment for assignment in distinct if assignment.missing_repeats]
         if done := len(distinct) - len(unfinished):
             say(f"Already measured: {done} of {len(distinct)} points", stderr=True)
-        for assignment in unfinished:
-            for damage in assignment.results().damaged:
-                say(f"warning: {damage}. It is measured again.", stderr=True)
-            assignment.forget_failures()
-        if not launchers.uses_other_launcher(composer):
-            self.bench.run(unfinished, self._on_stored)
-        elif unfinished:
-            launchers.run_elsewhere(composer, self._folder, unfinished)
-        return [assignment.results() for assignment in assignments]
+        if unfinished:
+            self._measure_missing(unfinished)
+            if outdated := self._resumption.outdated(distinct):
+                self._keep(outdated)
+                self._measure_missing(outdated)
+        return [self._assignments[assignment.digest].results() for assignment in assignments]
 
     def publish(self) -> SweepResults:
         self._save_index()
@@ -120,6 +131,19 @@ class Sweep:
         finally:  # `run | head` closes the pipe
             self._publisher.finish(sweep)
         return sweep
+
+    def _keep(self, assignments: Iterable[Assignment]) -> None:
+        self._assignments |= {assignment.digest: assignment for assignment in assignments}
+
+    def _measure_missing(self, assignments: list[Assignment]) -> None:
+        for assignment in assignments:
+            for damage in assignment.results().damaged:
+                say(f"warning: {damage}. It is measured again.", stderr=True)
+            assignment.forget_failures()
+        if self._is_elsewhere:
+            launchers.run_elsewhere(self._composer, self._folder, assignments)
+        else:
+            self.bench.run(assignments, self._on_stored)
 
     def _on_stored(self, assignment: Assignment, repeat: int) -> None:
         """Runs between two measurements, never during one."""
@@ -188,12 +212,27 @@ def _own_folder(composer: Composer) -> Iterator[Path]:
             raise ConfigError(f"output_dir: another run is using {folder}") from None
         except OSError:
             pass  # some network file systems have no locks
+        _refuse_to_overwrite(folder)
         yield folder
     finally:
         os.close(lock)
         with suppress(OSError):
+            if not composer.options.output_dir and not (folder / files.INDEX).exists():  # nobody will resume
+                for marker in folder.glob(f"{SENDING}*"):
+                    marker.unlink()
             for path in made:
                 path.rmdir()
+
+
+def _refuse_to_overwrite(folder: Path) -> None:
+    """A sweep writes its index before any summary, so without one they are somebody else's."""
+    ours = (*files.SUMMARIES, f"{files.CHARTS}/*.svg", sweepers.BEST)
+    taken = [str(path.relative_to(folder)) for name in ours for path in sorted(folder.glob(name))]
+    if taken and not (folder / files.INDEX).exists():
+        raise ConfigError(
+            f"output_dir: {folder} holds no sweep, and a sweep could overwrite its {', '.join(taken[:4])}. "
+            "Name a new folder."
+        )
 
 
 @contextmanager

@@ -20,6 +20,8 @@ from inferlab.results.folder import PointResults, show
 from inferlab.results.wording import figure
 from inferlab.sweep.capacity import MeasureBatch
 
+BEST = "optimization_results.yaml"  # Optuna's sweeper writes it
+
 
 def uses_other_sweeper(composer: Composer) -> bool:
     return bool(composer.hydra.runtime.choices["hydra/sweeper"] != "basic")
@@ -46,7 +48,7 @@ def run_sweeper(composer: Composer, folder: Path, launch: MeasureBatch) -> list[
         if objectives and all(map(math.isnan, objectives)):
             return []  # Optuna has no best point to name; the table says why
         raise
-    best = folder / "optimization_results.yaml"
+    best = folder / BEST
     found: Any = OmegaConf.load(best) if best.exists() else {}
     if "best_params" not in found:
         return []

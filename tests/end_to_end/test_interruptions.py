@@ -42,13 +42,15 @@ def test_a_sweep_that_is_stopped_leaves_no_engine_and_resumes(small, tracked, ur
     wait_until(lambda: not any(map(is_running, engine_pids())))
     kept = finished()
     assert 2 <= len(read_results("out")) == len(kept) < 4
+    # A busy machine may have made one invalid, which is then measured again.
+    valid = {file: time for file, time in kept.items() if "client_lag" not in file.read_text()}
     if cause == signal.SIGINT:
         parent, children = mlflow_runs(uri, "out")
         assert (sweep.returncode, parent.info.status) == (130, "KILLED")
         assert [child.info.status for child in children] == ["FINISHED"] * len(kept)
 
     assert run(arguments) == 0
-    assert kept.items() < finished().items()
+    assert valid.items() < finished().items()
     parent, children = mlflow_runs(uri, "out")
     assert sorted(child.data.params["seed"] for child in children) == ["1", "2", "3", "4"]
     assert {run.info.status for run in [parent, *children]} == {"FINISHED"}

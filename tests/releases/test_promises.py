@@ -11,6 +11,7 @@ Each folder beside this file was written by its release, with paths made relativ
 import io
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pandas
@@ -19,9 +20,11 @@ from mlflow import MlflowClient
 
 import inferlab
 from inferlab.cli import main, run
+from inferlab.sweep.environment import installed_versions
 from inferlab.sweep.identity import LATER_KEYS
+from support.scripted_server import ScriptedServer
 from support.surface import points, surface
-from support.sweeps import install, mlflow_runs
+from support.sweeps import install, mlflow_runs, read_results
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda folder: folder.name)
@@ -84,11 +87,36 @@ def test_its_results_load_compare_and_report_with_every_figure(stored, capsys):
     assert measurements() == before
 
 
-def test_its_sweep_resumes_with_nothing_to_measure(stored):
+def install_engine(monkeypatch, **versions):
+    """As if the packages were those that the stored sweep ran on, but for `versions`."""
+    for package, version in (read_results("results")[0]["environment"]["versions"] | versions).items():
+        monkeypatch.setitem(installed_versions(), package, version)
+
+
+def test_its_sweep_resumes_with_nothing_to_measure_while_the_engine_is_the_same(stored, monkeypatch):
+    install_engine(monkeypatch)
     before = measurements()
     assert run(["+experiment=stored", "output_dir=results", "tracking.uri=null"]) == 0
     assert measurements() == before
     assert_holds(inferlab.load_results("results"), stored)
+
+
+def test_its_sweep_resumes_on_a_later_engine_beside_the_old_results(stored, monkeypatch, capsys):
+    install_engine(monkeypatch, inferlab="99.0")
+    monkeypatch.setattr("inferlab.results.publish.write_summaries", lambda sweep: None)  # a second of charts
+    before = measurements()
+    with ScriptedServer() as server:
+        handle = inferlab.Handle("scripted", url=server.url, cache="none")
+        monkeypatch.setattr("inferlab.plugins.Builtin.start", lambda engine, launch: nullcontext(handle))
+        assert run(["+experiment=stored", "output_dir=results", "tracking.uri=null"]) == 0
+    assert "and now runs on 99.0" in capsys.readouterr().err
+    assert [result["environment"]["versions"]["inferlab"] for result in read_results("results")] == [
+        "99.0"
+    ] * 4
+    assert before.items() < measurements().items()
+    old, new = (f"results/{table['point'][1]}" for table in (stored, inferlab.load_results("results")))
+    assert inferlab.load_results(old)["mean_e2el_ms"][0] == pytest.approx(stored["mean_e2el_ms"][1])
+    assert main(["compare", old, new]) == 0
 
 
 def test_its_mlflow_runs_are_found_again_and_keep_their_data(stored):
