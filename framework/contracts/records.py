@@ -1,9 +1,11 @@
 """What a client gives for one request."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from inferlab.contracts.reasoning import answer_spans
 from inferlab.contracts.requests import Request
 
 
@@ -19,12 +21,29 @@ class Choice:
     reasoning_chunks: int = 0  # how many of the chunks came before the answer proper
     score: float | None = None  # a beam's, by which the engine ranked it
     item: int | None = None  # its place in the catalog; None if there is none, or this is no item of it
+    calls: str = ""  # the end of `text` that is the names and arguments of tool calls
+    chunk_ends: Sequence[int] = ()  # how long `text` was after each chunk
+    starts_in_reasoning: bool | None = None  # as the prompt had opened it; None if that is not known
 
     @property
     def answer(self) -> str:
-        """The text, without the reasoning that some servers leave at its start."""
-        thinks = "</think>" in self.text or self.text.lstrip().startswith("<think>")
-        return self.text.partition("</think>")[2].lstrip() if thinks else self.text
+        """The text, without the reasoning that some servers leave in it."""
+        spans = answer_spans(self.text, self.starts_in_reasoning)
+        if spans == [(0, len(self.text))]:
+            return self.text
+        return "".join(self.text[start:end] for start, end in spans).lstrip()
+
+    def with_reasoning(self, starts_in_reasoning: bool | None = None) -> "Choice":
+        """With `reasoning_chunks` worked out from its text and `chunk_ends`."""
+        text, chunks = self.text, 0
+        spans = answer_spans(text, starts_in_reasoning)
+        if self.reasoning or spans != [(0, len(text))]:
+            firsts = (end - len(said) for start, end in spans if (said := text[start:end].lstrip()))
+            if (first := next(firsts, None)) is None:
+                chunks = len(self.chunk_times_s)
+            else:  # where reasoning is in a field of its own, its chunks add no text
+                chunks = bisect_right(self.chunk_ends, first) if self.chunk_ends else self.reasoning_chunks
+        return replace(self, starts_in_reasoning=starts_in_reasoning, reasoning_chunks=chunks)
 
 
 @dataclass(frozen=True)

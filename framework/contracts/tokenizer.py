@@ -58,9 +58,8 @@ class Tokenizer:
             raise ConfigError(f"the chat template of '{self.name}' refuses a prompt: {error}") from error
         return self._encode_rendered(rendered[0][0])
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, without special tokens."""
-        text: str = self._backend.decode_batch([list(ids)])[0]
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        text: str = self._backend.decode_batch([list(ids)], skip_special_tokens=skip_special_tokens)[0]
         return text
 
     @property

@@ -10,11 +10,13 @@ import numpy as np
 
 from inferlab.contracts.options import RequestOptions
 from inferlab.contracts.protocols import Client, ClientOfAnotherKind, PreparingClient
+from inferlab.contracts.reasoning import leaves_reasoning_open
 from inferlab.contracts.requests import Chat, Request
 from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.measure.sharing import Blocks, hash_blocks
 
 LONGEST_TEMPLATE = 1024  # tokens; only spares short texts from being counted
+LONGEST_TAG = 32  # in characters or in tokens, with the space after it
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,7 @@ class Expected:
     checksum: int | None = None  # of its ids
     follows: int | None = None  # the index of the turn whose prompt and answer it holds
     is_rewritten: bool = False  # whether its ids do not begin with those of that turn
+    opens_reasoning: bool | None = None  # whether it ends in a tag such as <think>; None if that is not known
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Preparer:
             return Expected(fingerprint, sent.meant_tokens if self.is_servers_own else None)
         if is_text:
             if not count or (encoded := self._ids(sent)) is None:
-                return Expected(fingerprint)
+                return Expected(fingerprint, opens_reasoning=self._opens_reasoning(sent, []))
             ids = np.asarray(encoded, np.int64)
         meant = sent.meant_tokens or len(ids)
         is_estimate = is_text and not self.is_servers_own and meant == len(ids)
@@ -72,8 +75,9 @@ class Preparer:
             None,
             zlib.crc32(ids[: before.tokens].data),
         )
+        checksum, opens = zlib.crc32(ids.data), self._opens_reasoning(sent, ids[-LONGEST_TAG:].tolist())
         return Expected(
-            fingerprint, meant, hash_blocks(ids), is_estimate, zlib.crc32(ids.data), None, is_rewritten
+            fingerprint, meant, hash_blocks(ids), is_estimate, checksum, None, is_rewritten, opens
         )
 
     def excess(self, request: Request, template_tokens: int) -> int | None:
@@ -101,6 +105,16 @@ class Preparer:
     @cached_property
     def _preparing(self) -> PreparingClient | None:
         return self.client if isinstance(self.client, PreparingClient) else None
+
+    def _opens_reasoning(self, sent: Request, last_ids: list[int]) -> bool | None:
+        """Only the server's own template can show that it does not."""
+        if isinstance(sent.prompt, str):
+            return leaves_reasoning_open(sent.prompt[-LONGEST_TAG:]) or None
+        is_made_up = sent.prefers_ignore_eos and not isinstance(sent.prompt, Chat)
+        if is_made_up or not (last_ids and self.counts_text):
+            return None
+        opens = leaves_reasoning_open(self.tokenizer.decode(last_ids, skip_special_tokens=False))
+        return opens or (False if self.is_servers_own and isinstance(sent.prompt, Chat) else None)
 
     def _length(self, request: Request) -> int | None:
         """A prompt's length before any truncation, if it can be counted."""

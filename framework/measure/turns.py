@@ -14,9 +14,12 @@ from inferlab.contracts.records import Choice, Record
 from inferlab.contracts.requests import Chat, Prompt, Request, Session
 from inferlab.load.plan import Script
 from inferlab.measure.preparing import Expected, Preparer, with_fields
+from inferlab.measure.reasoning import as_opened, count_witnesses
 
 BETWEEN_MESSAGES = 64  # tokens that a template adds for a turn, at most
 IMAGE_SIZE = 20_000  # an image takes about as much memory and work as this many tokens
+# Strict servers refuse an empty message, and strict templates two of the user's in a row.
+NO_ANSWER = "..."
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Turn:
     _previous: "Turn | None" = None
     _history: list[Prompt] = field(default_factory=list)  # prompts and answers, shared by a run of turns
     _history_len: int = 1  # how many of them this one sends
+    _opens_reasoning: bool | None = None  # as far as the session's first prompt and its answers show
 
     def follow(self, previous: "Turn") -> None:
         form = _form(self.request.prompt)
@@ -97,6 +101,13 @@ class Turn:
             request, self.request = self.request, replace(self.request, prompt="", parts=())
             tokens = self.expected.tokens if self.expected else None
             return request if last is None or self._fits(tokens) else None
+        before = self._previous
+        self._opens_reasoning = (
+            before.expected.opens_reasoning if before.expected else before._opens_reasoning
+        )
+        if self._opens_reasoning is None and count_witnesses(last.choices):
+            self._opens_reasoning = True
+        last = last if self._opens_reasoning is None else as_opened(last, self._opens_reasoning)
         answer = self._as_prompt(last.choices[0] if last.choices else Choice())
         self._history += [answer, self.request.prompt]
         request = self._whole()
@@ -124,11 +135,9 @@ class Turn:
             return _packed(choice.token_ids or tokenizer.encode(choice.text, add_special_tokens=False))
         if not self.request.options.detokenize and not choice.text:
             choice = Choice(tokenizer.decode(choice.token_ids))
-        return (
-            Chat([{"role": "assistant", "content": choice.answer}])
-            if form is Chat
-            else f"{choice.answer}\n\n"
-        )
+        if form is str:
+            return f"{choice.answer}\n\n"
+        return Chat([{"role": "assistant", "content": choice.answer if choice.answer.strip() else NO_ANSWER}])
 
     def _whole(self) -> Request:
         first, *_ = parts = self._history[: self._history_len]

@@ -1,6 +1,9 @@
 """Builds one choice from its chunks, and tells those with a token from those without."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from inferlab import Choice
@@ -24,13 +27,18 @@ class GrowingChoice:
     score: float | None = None
     item: int | None = None
     refusal: str = ""
+    calls: list[str] = field(default_factory=list)  # the text from its first tool call on
 
     def add(self, choice: dict[str, Any], time_s: float) -> None:
         """Take in a chunk's choice, or a whole answer's."""
         message = choice.get("delta") or choice.get("message")
-        thought = None
+        thought = call = None
         if message:
-            text, thought = _read_message(message)
+            text, thought, call = _read_message(message)
+            if call is not None:
+                text = (text or "") + call
+            if self.calls or call is not None:
+                self.calls.append((text if self.calls else call) or "")
             self.refusal += message.get("refusal") or ""
         else:
             text = choice.get("text")
@@ -42,7 +50,7 @@ class GrowingChoice:
         if isinstance(item := choice.get("item"), int):
             self.item = item
         token_ids = choice.get("token_ids")
-        if not (text or thought or token_ids or (message and message.get("tool_calls"))):
+        if not (text or thought or token_ids or call is not None):
             if text is None or was_over or (is_first and message and message.get("role")):
                 return
             self.blanks.append(len(self.texts))
@@ -59,8 +67,7 @@ class GrowingChoice:
         return self.finish_reason is None and len(self.blanks) == len(self.texts)
 
     def whole(self) -> Choice:
-        text, reasoning = _joined(self.texts), _joined(self.thoughts)
-        return Choice(text, self.token_ids, (), self.finish_reason, reasoning, 0, self.score, self.item)
+        return self._choice(self.texts, ())
 
     def streamed(self, tokens: int | None) -> Choice:
         """`tokens` is how many the stream should have shown, if that is known."""
@@ -68,11 +75,19 @@ class GrowingChoice:
         if others := self._no_tokens(tokens):
             kept = [place for place in range(len(texts)) if place not in others]
             texts, times_s = [texts[place] for place in kept], [times_s[place] for place in kept]
-        text, reasoning = _joined(texts), _joined(self.thoughts)
-        answer = Choice(text).answer
-        before = _chunks_before(texts, len(text) - len(answer.lstrip())) if reasoning or answer != text else 0
+        return self._choice(texts, times_s).with_reasoning()
+
+    def _choice(self, texts: list[str], times_s: Sequence[float]) -> Choice:
         return Choice(
-            text, self.token_ids, times_s, self.finish_reason, reasoning, before, self.score, self.item
+            _joined(texts),
+            self.token_ids,
+            times_s,
+            self.finish_reason,
+            _joined(self.thoughts),
+            score=self.score,
+            item=self.item,
+            calls=_joined(self.calls),
+            chunk_ends=array("I", accumulate(map(len, texts))) if times_s else (),
         )
 
     def _no_tokens(self, tokens: int | None) -> set[int]:
@@ -92,18 +107,19 @@ def _joined(texts: list[str]) -> str:
     return "".join(texts).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
-def _read_message(message: dict[str, Any]) -> tuple[str | None, str | None]:
-    """Its text with any tool calls, and its reasoning."""
+def _read_message(message: dict[str, Any]) -> tuple[str | None, str | None, str | None]:
+    """Its text, its reasoning, and the names and arguments of its tool calls."""
     text, thought = message.get("content"), message.get("reasoning_content") or message.get("reasoning")
     if isinstance(text, list):
         thought = thought or "".join(
             _text_of(part.get("thinking")) for part in text if isinstance(part, dict)
         )
         text = _text_of(text)
-    for call in message.get("tool_calls") or ():
-        function = call.get("function") or {}
-        text = (text or "") + (function.get("name") or "") + (function.get("arguments") or "")
-    return text, thought
+    if not (message.get("tool_calls") or message.get("function_call")):
+        return text, thought, None
+    functions = [call.get("function") or {} for call in message.get("tool_calls") or ()]
+    parts = (f.get(key) for f in functions or [message["function_call"]] for key in ("name", "arguments"))
+    return text, thought, "".join(part or "" for part in parts)
 
 
 def _text_of(content: Any) -> str:
@@ -111,12 +127,3 @@ def _text_of(content: Any) -> str:
     if isinstance(content, list):
         return "".join(map(_text_of, content))
     return _text_of(content.get("text")) if isinstance(content, dict) else content or ""
-
-
-def _chunks_before(texts: list[str], start: int) -> int:
-    """Before that character of their text. Where reasoning is in a field of its own, its chunks have none."""
-    seen = 0
-    for place, piece in enumerate(texts):
-        if (seen := seen + len(piece)) > start:
-            return place
-    return len(texts)

@@ -1,7 +1,7 @@
 """Calls the engine's Python API, with no HTTP in between."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
@@ -38,13 +38,17 @@ async def _send(llm: "LLM", request: Request) -> Record:
     fields = _fields(request)
     deltas: dict[int, list[Output]] = defaultdict(list)
     times_s: dict[int, list[float]] = defaultdict(list)
+    chunk_ends: dict[int, list[int]] = defaultdict(list)
+    lengths: Counter[int] = Counter()
     sent_s = time.perf_counter()
     try:
         async with aclosing(llm.stream(**fields)) as stream:
             async for delta in stream:
                 deltas[delta.index].append(delta)
+                lengths[delta.index] += len(delta.text)
                 if request.options.streamed and delta.token_ids:
                     times_s[delta.index].append(time.perf_counter())
+                    chunk_ends[delta.index].append(lengths[delta.index])
     except MemoryError:  # only this request has failed
         raise
     except RequestError as error:
@@ -64,7 +68,8 @@ async def _send(llm: "LLM", request: Request) -> Record:
             finish_reason=deltas[index][-1].finish_reason,
             score=deltas[index][-1].score,
             item=deltas[index][-1].item,
-        )
+            chunk_ends=chunk_ends[index],
+        ).with_reasoning()
         for index in sorted(deltas)
     ]
     record = Record(

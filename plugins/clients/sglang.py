@@ -27,6 +27,7 @@ UNSUPPORTED = {
 }
 
 Output = dict[str, Any]  # text, output_ids and meta_info
+Growth = list[tuple[float, int]]  # when each chunk came, and how long the text then was
 
 
 @dataclass(frozen=True)
@@ -90,12 +91,12 @@ def _body(request: Request) -> dict[str, Any]:
 def _read(body: TimedBody, sent_s: float, request: Request) -> Record:
     try:
         if body.data.startswith(b"data:"):
-            outputs, times_s = zip(*_read_stream(body), strict=True)
+            outputs, growths = zip(*_read_stream(body), strict=True)
         else:
             outputs = _read_whole(body.data)
-            times_s = ([],) * len(outputs)
+            growths = ([],) * len(outputs)
         counts = outputs[0]["meta_info"]
-        choices = list(map(_choice, outputs, times_s))
+        choices = list(map(_choice, outputs, growths))
         return Record(
             sent_s,
             body.arrival_s(len(body.data) - 1),
@@ -117,10 +118,10 @@ def _read_whole(data: bytes) -> tuple[Output, ...]:
     return tuple(output["meta_info"].get("beam_results") or [output])
 
 
-def _read_stream(body: TimedBody) -> Iterator[tuple[Output, list[float]]]:
-    """Each sample as a whole, with the times at which it grew."""
+def _read_stream(body: TimedBody) -> Iterator[tuple[Output, Growth]]:
+    """Each sample as a whole, and how it grew."""
     outputs: dict[int, Output] = defaultdict(lambda: {"text": "", "output_ids": []})
-    times_s = defaultdict(list)
+    growths = defaultdict(list)
     for position, _, data in parse_events(body.data):
         if data == b"[DONE]":
             break
@@ -132,16 +133,18 @@ def _read_stream(body: TimedBody) -> Iterator[tuple[Output, list[float]]]:
             event["text"] = before["text"] + (event.get("text") or "")
             event["output_ids"] = before["output_ids"] + event["output_ids"]
         if len(event["output_ids"]) > len(before["output_ids"]):
-            times_s[index].append(body.arrival_s(position))
+            growths[index].append((body.arrival_s(position), len(event.get("text") or "")))
         outputs[index] = event
-    return ((outputs[index], times_s[index]) for index in sorted(outputs))
+    return ((outputs[index], growths[index]) for index in sorted(outputs))
 
 
-def _choice(output: Output, times_s: list[float]) -> Choice:
+def _choice(output: Output, growth: Growth) -> Choice:
     meta = output["meta_info"]
     if not (ending := meta.get("finish_reason")):
         raise BadAnswer("the stream ended before the answer did")
     if ending["type"] == "abort":
         raise BadAnswer("the server ended the answer with 'abort'", str(ending.get("message") or ""))
     text, ids = output.get("text") or "", output.get("output_ids") or ()
-    return Choice(text, ids, times_s, ending["type"], score=meta.get("sequence_score"))
+    times_s, ends = [time_s for time_s, _ in growth], [length for _, length in growth]
+    choice = Choice(text, ids, times_s, ending["type"], score=meta.get("sequence_score"), chunk_ends=ends)
+    return choice.with_reasoning()

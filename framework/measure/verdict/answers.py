@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.options import RequestOptions
-from inferlab.contracts.records import Record
+from inferlab.contracts.records import Choice, Record
 from inferlab.measure.verdict.counts import most_tokens
 from inferlab.measure.verdict.evidence import Evidence
 
@@ -138,13 +138,21 @@ def outside_catalog(evidence: Evidence) -> Iterator[Finding]:
 
 
 def unanswered_calls(evidence: Evidence) -> Iterator[Finding]:
-    followed = {prompt.follows for prompt in evidence.prompts.values()}
-    answers = [record for record in evidence.completed if record.index in followed and record.choices]
-    if calls := sum(record.choices[0].finish_reason == "tool_calls" for record in answers):
+    if calls := sum(c.finish_reason == "tool_calls" or bool(c.calls) for c in _sent_back(evidence)):
         yield Finding(
             "dataset",
             f"{calls} answers were tool calls that the file has no results for, so later turns hold their "
             "names and arguments as plain text. Set dataset.history=recorded to send the file's answers",
+        )
+
+
+def unanswered_turns(evidence: Evidence) -> Iterator[Finding]:
+    has_text = evidence.workload.options.detokenize
+    if cut := sum(has_text and c.finish_reason == "length" and not c.answer for c in _sent_back(evidence)):
+        yield Finding(
+            "dataset",
+            f"{cut} turns ended while reasoning, so their sessions went on with no answer to them. Raise "
+            "dataset.output_len",
         )
 
 
@@ -157,6 +165,11 @@ def outgrown(evidence: Evidence) -> Iterator[Finding]:
             f"{evidence.run.handle.context_len} tokens, the first at turn {first.turn} of id {first.id}. "
             "To go on, set request.truncate_prompt_tokens=-1",
         )
+
+
+def _sent_back(evidence: Evidence) -> list[Choice]:
+    followed = {prompt.follows for prompt in evidence.prompts.values()}
+    return [record.choices[0] for record in evidence.completed if record.index in followed and record.choices]
 
 
 def _lengths(records: list[Record]) -> str:

@@ -79,7 +79,7 @@ def _cannot_be_true(record: Record, tokenizer: Tokenizer | None) -> bool:
     spare = SPARE_TOKENS * len(record.choices)
     if chunks and abs(claimed - chunks) <= spare:
         return False
-    if any(choice.finish_reason == "tool_calls" for choice in record.choices):
+    if any(choice.calls or choice.finish_reason == "tool_calls" for choice in record.choices):
         return False  # the markup of a call is counted and not sent
     if tokenizer or all(choice.token_ids for choice in record.choices):
         encoded = sum(_encoded(choice, tokenizer) for choice in record.choices)
