@@ -4,12 +4,15 @@ import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from statistics import fmean
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from inferlab import Choice, ConfigError, Record, Request, Run
+from inferlab import Choice, ConfigError, Record, Request, RequestOptions, Run
+from inferlab.plugins.clients.catalogs import InlineCatalog, inline_catalog
+from inferlab.plugins.metrics.marking import Reference
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,8 @@ class Quality:
 
     @property
     def headline(self) -> list[str]:
-        return ["exact_match", *["chrf"] * (self.match == "text"), f"recall_at_{max(self._cutoffs)}"]
+        of_text = ["final_answer", "chrf"] * (self.match == "text")
+        return ["exact_match", *of_text, f"recall_at_{max(self._cutoffs)}"]
 
     @property
     def better(self) -> dict[str, str]:
@@ -51,16 +55,23 @@ class Quality:
         return {name: fmean(each[name] for each in scores) for name in self._names if scores}
 
     def score_request(self, record: Record) -> dict[str, float]:
-        if not (right := set(_references(record.request))):
+        if not (references := _references(record.request)):
             return {}
         if record.error is not None or not record.choices:
             return dict.fromkeys(self._names, 0.0)
-        answers = list(map(self._answer, record.choices))
-        ranks = sorted(1 + answers.index(each) for each in right if each in answers)  # each counts once
-        scores = {"exact_match": float(answers[0] in right)}
+        answers = [_said(choice) if self.match == "text" else str(choice.item) for choice in record.choices]
+        if self.match == "item" or record.request.options.has_catalog:
+            right, meant = _items_meant(answers, references, record.request.options)
+            contains = final_answer = meant[0] is not None
+        else:
+            right, meant = _references_meant(answers, references)
+            contains = meant[0] is not None or any(Reference(each).is_in(answers[0]) for each in right)
+            final_answer = meant[0] is not None or any(Reference(r).is_final_in(answers[0]) for r in right)
+        ranks = sorted(1 + meant.index(each) for each in right if each in meant)  # each counts once
+        scores = {"exact_match": float(meant[0] is not None)}
         if self.match == "text":
-            scores["contains"] = float(any(each in answers[0] for each in right))
-            scores["chrf"] = _chrf(answers[0], sorted(right))
+            chrf = _chrf(_plain(answers[0]), sorted(map(_plain, right)))
+            scores |= {"contains": float(contains), "final_answer": float(final_answer), "chrf": chrf}
         for k in self._cutoffs:
             found, ideal = [rank for rank in ranks if rank <= k], range(1, 1 + min(k, len(right)))
             scores[f"recall_at_{k}"] = len(found) / len(right)
@@ -73,16 +84,49 @@ class Quality:
 
     @property
     def _names(self) -> list[str]:
-        of_text = ["contains", "chrf"] * (self.match == "text")
+        of_text = ["contains", "final_answer", "chrf"] * (self.match == "text")
         ranking = [f"{name}_at_{k}" for name in ("recall", "ndcg") for k in self._cutoffs]
         return ["exact_match", *of_text, *ranking, "mrr"]
 
-    def _answer(self, choice: Choice) -> str:
-        return _plain(choice.answer) if self.match == "text" else str(choice.item)
-
 
 def _references(request: Request) -> list[str]:
-    return list(filter(None, map(_plain, request.references or [request.reference or ""])))
+    return list(filter(None, map(str.strip, request.references or [request.reference or ""])))
+
+
+def _said(choice: Choice) -> str:
+    """The answer without its tool calls."""
+    if choice.finish_reason in ("tool_calls", "function_call") and not choice.calls:
+        return ""
+    return choice.answer.removesuffix(choice.calls).strip()
+
+
+def _references_meant(answers: list[str], references: list[str]) -> tuple[list[str], list[str | None]]:
+    """The distinct references, and the one that each answer is. One that is spelt the same goes first."""
+    by_spelling = {_plain(each): each for each in references}
+    right = list(map(Reference, by_spelling.values()))
+
+    def meant(answer: str) -> str | None:
+        return by_spelling.get(_plain(answer)) or next((r.text for r in right if r.equals(answer)), None)
+
+    return list(by_spelling.values()), list(map(meant, answers))
+
+
+def _items_meant(
+    answers: list[str], references: list[str], options: RequestOptions
+) -> tuple[list[str], list[str | None]]:
+    """The same for a catalog, whose items may differ by a dot or a capital, and so must be spelt alike.
+
+    Letter case is let pass only in a reference that is itself no item.
+    """
+    catalog, right = inline_catalog(options), list(dict.fromkeys(references))
+    items = _texts_of(catalog) if catalog else frozenset(answers)
+    misspelt = {_plain(each): each for each in right if each not in items}
+    return right, [answer if answer in right else misspelt.get(_plain(answer)) for answer in answers]
+
+
+@lru_cache(maxsize=2)
+def _texts_of(catalog: InlineCatalog) -> frozenset[str]:
+    return frozenset(item.strip() for item in catalog.items if isinstance(item, str))
 
 
 def _plain(text: str) -> str:

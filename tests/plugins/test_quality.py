@@ -58,7 +58,7 @@ def test_rankings_agree_with_scikit_learn():
 
 
 def test_texts_agree_with_pandas_and_with_chrf_as_published():
-    draw, words = random.Random(1), ["the", "Cat", "sat", "on", "a", "MAT"]
+    draw, words = random.Random(1), ["at", "Cat", "sat", "on", "upon", "MAT"]
     answers, references = (
         [" ".join(draw.choices(words, k=draw.randint(1, n))) for _ in range(80)] for n in (4, 2)
     )
@@ -67,7 +67,9 @@ def test_texts_agree_with_pandas_and_with_chrf_as_published():
     )
     table = pandas.DataFrame({"answer": answers, "right": references}).map(str.lower)
     assert 0 < found["exact_match"] == (table.answer == table.right).mean()
-    assert found["contains"] == (np.char.find(list(table.answer), list(table.right)) >= 0).mean()
+    spaced = " " + table + " "
+    assert found["contains"] == (np.char.find(list(spaced.answer), list(spaced.right)) >= 0).mean()
+    assert found["contains"] < (np.char.find(list(table.answer), list(table.right)) >= 0).mean()
     assert found["chrf"] == pytest.approx(np.mean(list(map(chrf_by_its_paper, table.answer, table.right))))
 
 
@@ -77,9 +79,8 @@ def test_a_failed_request_scores_0_and_an_answer_counts_once():
         record([], ["Rome"], error="503"),
     ]
     found = measured(Quality(k=2), records)
-    assert found == dict.fromkeys(["exact_match", "contains", "recall_at_2", "ndcg_at_2", "mrr"], 0.5) | {
-        "chrf": 50
-    }
+    shares = ["exact_match", "contains", "final_answer", "recall_at_2", "ndcg_at_2", "mrr"]
+    assert found == dict.fromkeys(shares, 0.5) | {"chrf": 50}
 
 
 def test_turns_that_a_failure_kept_from_being_sent_score_0():
