@@ -213,11 +213,12 @@ def test_an_answer_that_never_ends_fails(piece):
         ([], [], 0, "The model is scripted"),
         ([], ["model=HuggingFaceTB/SmolLM2-135M-Instruct"], 2, "It lists scripted"),
         (["first"], [], 2, "serves several models. It lists first, scripted"),
-        (["first"], ["model=scripted"], 0, ""),
+        (["first"], ["model=scripted"], 0, None),
     ],
 )
 def test_a_model_is_never_measured_under_another_name(small, others, typed, status, said, capsys):
     with ScriptedServer(other_models=others) as server:
         assert run_command([*small, "engine=remote", f"engine.url={server.url}", *typed]) == status
-    assert said in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert said in printed if said else "The model is" not in printed
     assert [body["model"] for body in server.bodies] == ["scripted"] * (0 if status else 3)

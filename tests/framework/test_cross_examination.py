@@ -213,15 +213,18 @@ def test_workers_keep_every_slot_busy(rate):
 
 
 @dataclass(frozen=True)
-class Calibrating:
-    """Works before the load, as `efficiency` does."""
+class Watching:
+    """Notes when its watch begins and ends."""
+
+    name: str
+    events: list
+    samples: bool = False
 
     @contextmanager
     def watch(self, handle):
-        began_s = time.process_time()
-        while time.process_time() - began_s < 0.5:
-            pass
+        self.events.append(self.name)
         yield
+        self.events.append(self.name)
 
     def measure(self, run):
         return {}
@@ -230,9 +233,11 @@ class Calibrating:
 @pytest.mark.parametrize("name", ["a", "z"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_what_one_metric_does_first_is_not_in_anothers_figures(name, order):
-    metrics = dict([("resources", Resources()), (name, Calibrating())][::order])
-    with ScriptedServer(ttft_s=0.5) as server:
-        assert run(server, metrics=metrics).metrics["client_cpu_cores"] < 0.3
+    events = []
+    sampling = Watching("resources", events, samples=Resources().samples)
+    with ScriptedServer() as server:
+        run(server, metrics=dict([("resources", sampling), (name, Watching(name, events))][::order]))
+    assert events == [name, "resources", "resources", name]
 
 
 @dataclass(frozen=True)
@@ -256,13 +261,14 @@ def test_one_late_send_among_twelve_is_no_lag():
     assert alarms(measured) == {}
 
 
-def test_a_server_may_count_a_prompt_as_cached_for_its_own_further_choices():
+@pytest.mark.parametrize(("n", "codes"), [(2, set()), (1, {"cache_contamination"})])
+def test_a_server_may_count_a_prompt_as_cached_for_its_own_further_choices(n, codes):
     async def as_sglang(request, body):
-        choices = [{"index": index, "text": "a b c", "finish_reason": "length"} for index in range(2)]
-        return web.json_response({"choices": choices, "usage": usage(64, 6, cached_tokens=63)})
+        choices = [{"index": index, "text": "a b c", "finish_reason": "length"} for index in range(n)]
+        return web.json_response({"choices": choices, "usage": usage(64, 3 * n, cached_tokens=63)})
 
     with ScriptedServer(script=as_sglang, card={"owned_by": "sglang"}) as server:
-        assert reasons(run(server, Ids(input_len=64), request={"n": 2, "stream": False})) == set()
+        assert reasons(run(server, Ids(input_len=64), request={"n": n, "stream": False})) == codes
 
 
 def answering_by_number(pieces_of, dataset):
