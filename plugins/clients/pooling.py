@@ -178,7 +178,7 @@ def _items_asked(request: Request) -> int:
 def _is_usable(result: Any, request: Request) -> bool:
     """JSON has no NaN, so a model that overflows sends nulls."""
     fields = result if isinstance(result, dict) else {}
-    value = next((fields[name] for name in RESULT_FIELDS if fields.get(name) is not None), [])
+    value: Any = next((fields[name] for name in RESULT_FIELDS if fields.get(name) is not None), [])
     if isinstance(value, str) and request.options.extra_body.keys() & OTHER_NUMBER_TYPES:
         return bool(value)
     try:
@@ -193,7 +193,7 @@ def _prompt_tokens(answer: Any, request: Request) -> int | None:
         usage = answer.get("usage") or {}
         return int(usage.get("prompt_tokens") or usage.get("total_tokens") or 0) or None
     # SGLang counts for each document that it returns.
-    counts = [(result.get("meta_info") or {}).get("prompt_tokens") for result in answer]
+    counts = [(result.get("meta_info") or {}).get("prompt_tokens", 0) for result in answer]
     return sum(counts) if all(counts) and len(counts) == len(request.parts) else None
 
 
