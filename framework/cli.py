@@ -115,7 +115,12 @@ def _exit_status(action: Callable[[argparse.Namespace], int], arguments: argpars
     except BrokenPipeError:  # as in `inferlab plugins | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (ConfigError, EngineError, OSError) as error:
+    except OSError as error:
+        say(
+            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}", stderr=True
+        )
+        return 1
+    except (ConfigError, EngineError) as error:
         say(f"error: {error}", stderr=True)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:

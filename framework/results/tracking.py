@@ -4,8 +4,10 @@ Runs are found again by their tags, so logging a folder twice, or after a crash,
 """
 
 import fcntl
+import glob
 import hashlib
 import logging
+import math
 import os
 import re
 import shlex
@@ -17,9 +19,10 @@ from typing import Any
 
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten
-from inferlab.results.files import CHARTS, INDEX, SUMMARIES, Failure, Index, Result
+from inferlab.results.files import CHARTS, INDEX, SUMMARIES, Failure, Index, Result, replacing
 from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.pick import pick_point
+from inferlab.results.scores import AGREEMENT
 from inferlab.results.table import markdown_text
 
 SWEEP_TAG, POINT_TAG, LOGGED_TAG = "inferlab.sweep", "inferlab.point", "inferlab.logged"
@@ -53,6 +56,8 @@ class Tracker:
             logging.getLogger(name).setLevel(logging.ERROR)
         database = _database(uri)
         with _alone_at(database) if database else nullcontext():
+            if database:
+                _make_if_absent(database)
             self._client = MlflowClient(uri)
             self._experiment_id = self._experiment(index.tracking.experiment or index.experiment, database)
         self._tags = {**index.tracking.tags, SWEEP_TAG: index.id}
@@ -68,7 +73,7 @@ class Tracker:
         self._is_running = True
 
     def log_point(self, point: PointResults) -> None:
-        from mlflow.entities import Metric, Param, RunTag
+        from mlflow.entities import Param, RunTag
 
         outcomes: list[Result | Failure] = [*point.results.values(), *point.failures.values()]
         state = hashlib.sha256(repr(outcomes).encode()).hexdigest()[:16]
@@ -79,6 +84,10 @@ class Tracker:
         # Results of release 0.1.0 have no times.
         started = min((_milliseconds(each.started) for each in outcomes if each.started), default=None)
         finished = max((_milliseconds(each.finished) for each in outcomes if each.finished), default=None)
+        if run and point.results and not run.data.metrics:
+            # A failure's params lack what the engine says, such as the model, and cannot be changed.
+            self._client.delete_run(run.info.run_id)
+            run = None
         if run is None:
             tags = {**self._tags, POINT_TAG: name, "mlflow.parentRunId": self.run_id}
             run = self._client.create_run(self._experiment_id, started, tags, point.label[:250])
@@ -97,13 +106,12 @@ class Tracker:
             "verdict.notes": "\n".join(f"{note.code}: {note.message}" for note in point.notes),
             "repeats": str(len(point.results)),
         }
-        when = finished or _milliseconds(datetime.now().isoformat())
-        means = {_name(metric): point.mean(metric) or 0 for metric in point.metric_names}
+        if isinstance(first := outcomes[0], Result):  # they tell a point's runs on two versions apart
+            said = {name: first.environment.get(name, {}) for name in ("engine", "versions")}
+            tags |= {_name(key): show(value) for key, value in flatten(said, "environment.").items()}
         self._client.log_batch(  # the client splits a batch that is too large
             run_id,
-            metrics=[
-                Metric(key, mean, when, 0) for key, mean in means.items() if run.data.metrics.get(key) != mean
-            ],
+            metrics=_changed_metrics(point, run, finished),
             params=[Param(key, value) for key, value in params.items() if key not in run.data.params],
             tags=[RunTag(key, value[:MAX_VALUE]) for key, value in tags.items()],
         )
@@ -178,6 +186,21 @@ class Tracker:
                 return runs
 
 
+def _changed_metrics(point: PointResults, run: Any, finished_ms: int | None) -> list[Any]:
+    """MLflow shows a metric's latest value and can delete none, so one that no longer holds becomes NaN."""
+    from mlflow.entities import Metric
+
+    logged, now_ms = run.data.metrics, _milliseconds(datetime.now().isoformat())
+    was_invalid = run.data.tags.get("verdict") == "invalid"  # and may have been measured again
+    means = {key: math.nan for key in logged if was_invalid or key == AGREEMENT}
+    means |= {_name(metric): point.mean(metric) or 0 for metric in point.metric_names}
+    return [
+        Metric(key, mean, now_ms if key in logged else finished_ms or now_ms, 0)
+        for key, mean in means.items()
+        if logged.get(key) != mean
+    ]
+
+
 def absolute(uri: str) -> str:
     """The same store, from any working directory."""
     database = _database(uri)
@@ -200,10 +223,26 @@ def _alone_at(database: Path) -> Iterator[None]:
     try:
         with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(lock, fcntl.LOCK_EX)
-        database.open("ab").close()  # fails at once where MLflow would retry for minutes
         yield
     finally:
         os.close(lock)
+
+
+def _make_if_absent(database: Path) -> None:
+    """Whole or not at all. MLflow makes its tables in many steps, and cannot go on from the middle."""
+    from mlflow import MlflowClient
+
+    if database.exists() and database.stat().st_size:
+        database.open("ab").close()  # fails at once where MLflow would retry for minutes
+        return
+    # What a killed run left. SQLite would play a journal back into the new file.
+    name = glob.escape(database.name)
+    for pattern in (f".{name}.*.part*", f"{name}-journal", f"{name}-wal"):
+        for left in database.parent.glob(pattern):
+            left.unlink()
+    with replacing(database) as unfinished:
+        unfinished.touch()
+        MlflowClient(f"{SQLITE}{unfinished}").search_experiments(max_results=1)
 
 
 def _name(key: str) -> str:

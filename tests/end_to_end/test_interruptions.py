@@ -1,3 +1,5 @@
+import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from mlflow import MlflowClient
 
 from inferlab.cli import main, run
 from support.sweeps import RUN, command_engine, engine_pids, mlflow_runs, read_results, wait_until
@@ -54,6 +57,57 @@ def test_a_sweep_that_is_stopped_leaves_no_engine_and_resumes(small, tracked, ur
     parent, children = mlflow_runs(uri, "out")
     assert sorted(child.data.params["seed"] for child in children) == ["1", "2", "3", "4"]
     assert {run.info.status for run in [parent, *children]} == {"FINISHED"}
+
+
+@pytest.fixture
+def ctrl_c_works():
+    """Tests that run as a background job ignore SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c_works")
+@pytest.mark.parametrize("third_press", [False, True])
+def test_ctrl_c_twice_in_a_write_to_mlflow_leaves_one_closed_run_of_each(
+    remote, tracked, uri, third_press, monkeypatch, capsys
+):
+    create_run = MlflowClient.create_run
+
+    def press_twice_first(*arguments):
+        for _ in range(2):
+            os.kill(os.getpid(), signal.SIGINT)
+        return create_run(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MlflowClient, "create_run", press_twice_first)
+        if third_press:
+            patch.setattr("inferlab.sweep.run.read_sweep", lambda folder: signal.raise_signal(signal.SIGINT))
+        assert run([*remote, *tracked, "seed=1,2"]) == 130
+    assert "Waiting for a write to MLflow" in (said := capsys.readouterr().err)
+    assert "To go on" in said
+    parent, children = mlflow_runs(uri, "out")
+    assert [each.info.status for each in (parent, *children)] == ["KILLED", "FINISHED"]
+
+
+class Killed(BaseException):
+    """Nothing of ours handles it."""
+
+
+def test_a_store_whose_making_is_cut_short_is_not_there_and_is_made_again(remote, monkeypatch):
+    def copy_the_disk_and_die(engine):
+        shutil.copytree("store", "at the kill")  # as SIGKILL would leave it, with the first tables made
+        raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr("mlflow.store.db.utils._upgrade_db", copy_the_disk_and_die)
+        run([*remote, "tracking.uri=sqlite:///store/mlflow.db"])
+    (half_made,) = filter(Path.is_file, Path("at the kill").iterdir())
+    assert (half_made.name != "mlflow.db", half_made.stat().st_size > 0) == (True, True)
+    store = Path("at the kill").rename("later").resolve()
+    assert main(["sync", "out", "--uri", f"sqlite:///{store}/mlflow.db"]) == 0
+    assert len(mlflow_runs(f"sqlite:///{store}/mlflow.db", "out")[1]) == 1
+    assert {path.name for path in store.iterdir()} == {"mlflow.db", "mlflow-artifacts"}
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -247,6 +248,17 @@ def test_a_repeat_that_errors_made_invalid_is_measured_again(remote, server, tra
     assert (child.data.tags["verdict"], child.data.metrics["failed"]) == ("valid", 0)
 
 
+def test_mlflow_shows_no_agreement_that_no_longer_holds(remote, server, tracked, uri):
+    def agreements(baseline):
+        assert run([*remote, *tracked, "+metric=quality", "dataset.output_len=2,3", baseline]) == 0
+        children = sorted(mlflow_runs(uri, "out")[1], key=lambda child: child.info.run_name)
+        return [str(child.data.metrics["agreement"]) for child in children]
+
+    assert agreements("baseline={dataset.output_len:2}") == ["1.0", "0.0"]
+    assert agreements("baseline={dataset.output_len:3}") == ["0.0", "1.0"]
+    assert agreements("baseline={seed:5}") == ["nan", "nan"]
+
+
 @pytest.fixture
 def stubborn(small):
     """Overrides for a server whose cache cannot be emptied."""
@@ -349,3 +361,19 @@ def test_a_folder_with_a_users_own_files_is_refused(remote, server, name, capsys
     assert name in capsys.readouterr().err
     own.rename("out/notes.txt")
     assert (run(remote), Path("out/notes.txt").read_text()) == (0, "mine")
+
+
+@pytest.mark.parametrize("name", ["summary.csv", "report.html"])
+def test_a_report_on_a_full_disk_leaves_the_old_files_and_names_one(remote, name, capsys):
+    def files():
+        return {file: file.read_bytes() for file in Path("out").iterdir() if file.is_file()}
+
+    assert run(remote) == 0
+    before, limits = files(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (Path("out", name).stat().st_size - 1, limits[1]))
+    try:
+        status = main(["report", "out"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, files()) == (1, before)
+    assert f"error: {Path('out', name).resolve()}: File too large" in capsys.readouterr().err

@@ -88,7 +88,8 @@ def test_a_failed_point_does_not_stop_the_sweep_and_is_tried_again(remote, serve
     assert run(arguments) == 0
     assert {body["max_tokens"] for body in server.bodies} == {3}
     assert not failure.exists()
-    assert [child.info.status for child in mlflow_runs(uri, "out")[1]] == ["FINISHED"] * 3
+    children = mlflow_runs(uri, "out")[1]
+    assert [(c.info.status, c.data.params["model"]) for c in children] == [("FINISHED", "scripted")] * 3
 
 
 def test_an_invalid_point_fails_the_run_only_under_strict(remote, server, capsys):
