@@ -1,6 +1,13 @@
+import json
+import os
+import platform
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
+from hydra.core.utils import JobReturn, JobStatus
+from omegaconf import OmegaConf
 
 import inferlab
 from inferlab.cli import run
@@ -27,7 +34,8 @@ def test_points_run_at_once_with_their_own_engines_and_one_parent(small, tracked
     pytest.importorskip(f"hydra_plugins.hydra_{package}_launcher")
     sweep = [*command_engine(ttft_s=0.5), "engine.env.SERVER_TOKEN=hush-env", "seed=1,2", "repeats=2"]
     command = [RUN, *small, *tracked, *launcher, *sweep]
-    done = subprocess.run(command, capture_output=True, text=True)
+    unlimited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    done = subprocess.run(command, capture_output=True, text=True, env=unlimited)
     assert done.returncode == 0, done.stdout + done.stderr
 
     results = read_results("out")
@@ -38,6 +46,47 @@ def test_points_run_at_once_with_their_own_engines_and_one_parent(small, tracked
     assert [child.data.tags["mlflow.parentRunId"] for child in children] == [parent.info.run_id] * 2
     assert files_holding("hush", ".") == []
     assert len(files_holding("] <hidden>", "out")) == 2  # each engine did get the secret, and printed it
+    assert len(files_holding("threads: None", "out")) == 2
+
+
+def causes():
+    return [json.loads(file.read_text())["cause"] for file in Path("out").glob("*/*/failure.json")]
+
+
+def test_one_killed_job_takes_nothing_from_those_that_still_run(small, monkeypatch):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    monkeypatch.setattr("submitit.Job._results_timeout_s", 0)
+
+    def note_the_loss(error, *arguments):
+        Path("noticed").touch()
+
+    # The first job's engine kills it. The second's starts only once the launcher has given up.
+    monkeypatch.setattr("submitit.core.utils.UncompletedJobError.__init__", note_the_loss)
+    script = (
+        'if [ $JOB = 1 ]; then kill -9 $PPID; exit; fi; until [ -e noticed ]; do sleep 0.05; done; exec "$@"'
+    )
+    Path("start.sh").write_text(script)
+    engine, argv = command_engine()
+    sweep = [engine, argv.replace("[", "[sh,start.sh,", 1), "engine.env.JOB=1,2"]
+    assert run([*small, *sweep, "hydra/launcher=submitit_local"]) == 1
+    assert inferlab.load_results("out")["repeats"].tolist() == [0, 1]
+    assert [cause.startswith("the job was killed") for cause in causes()] == [True]
+
+
+def test_a_machine_without_the_sweeps_disk_is_named_and_measures_nothing(remote, server, monkeypatch):
+    launchers = pytest.importorskip("hydra_plugins.hydra_submitit_launcher.submitit_launcher")
+
+    def launch_with_an_empty_disk(launcher, jobs, first):
+        shared = Path("out").rename("shared")
+        stays = [launcher.task_function(OmegaConf.create({"job": number})) for number in range(len(jobs))]
+        shutil.rmtree("out", ignore_errors=True)
+        shared.rename("out")
+        return [JobReturn(status=JobStatus.COMPLETED, _return_value=stay) for stay in stays]
+
+    monkeypatch.setattr(launchers.BaseSubmititLauncher, "launch", launch_with_an_empty_disk)
+    assert (run([*remote, "hydra/launcher=submitit_slurm"]), server.bodies) == (1, [])
+    (cause,) = causes()
+    assert f"{platform.node()}, which does not share the disk of {Path('out').resolve()}" in cause
 
 
 def test_optuna_minimizes_the_objective(small, capsys):

@@ -20,6 +20,7 @@ import os, sys, time
 sys.path.insert(0, {str(ROOT / "tests")!r})
 from support.scripted_server import ScriptedServer
 print("started with", sys.argv, os.environ.get("SERVER_TOKEN"), flush=True)
+print("threads:", os.environ.get("OMP_NUM_THREADS"), flush=True)
 with open("pids", "a") as pids:
     print(os.getpid(), file=pids)
 with ScriptedServer(ttft_s=float(sys.argv[2]), port=int(sys.argv[1])):
