@@ -44,7 +44,7 @@ def test_points_run_at_once_with_their_own_engines_and_one_parent(small, tracked
     assert len(set(engine_pids())) == 2
     parent, children = mlflow_runs(uri, "out")
     assert [child.data.tags["mlflow.parentRunId"] for child in children] == [parent.info.run_id] * 2
-    assert files_holding("hush", ".") == []
+    assert files_holding("hush", ".", Path(uri.removeprefix("sqlite:///")).parent) == []
     assert len(files_holding("] <hidden>", "out")) == 2  # each engine did get the secret, and printed it
     assert len(files_holding("threads: None", "out")) == 2
 

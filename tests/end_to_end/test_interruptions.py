@@ -42,7 +42,8 @@ def test_a_sweep_that_is_stopped_leaves_no_engine_and_resumes(small, tracked, ur
         sweep.send_signal(cause)
         sweep.send_signal(signal.SIGCONT)
         assert "Traceback" not in sweep.communicate()[1]
-    wait_until(lambda: not any(map(is_running, engine_pids())))
+    # An engine that is left alone ends by itself after 600 s.
+    wait_until(lambda: not any(map(is_running, engine_pids())), timeout_s=300)
     kept = finished()
     assert 2 <= len(read_results("out")) == len(kept) < 4
     # A busy machine may have made one invalid, which is then measured again.

@@ -115,7 +115,7 @@ def test_a_prompt_too_long_for_the_last_point_stops_the_run_before_the_first(tin
         remote = ["engine=remote", f"engine.url={server.url}", f"tokenizer={tiny_model}"]
         assert run([*remote, "dataset.input_len=10,200"]) == 2
         assert server.bodies == []
-    assert "100" in capsys.readouterr().err
+    assert "context of 100 tokens" in capsys.readouterr().err
     assert not Path("outputs").exists()
 
 
@@ -181,7 +181,7 @@ def test_what_a_command_does_not_need_may_be_missing(remote, extra, absent):
     assert "warning" not in done.stderr
 
 
-def test_a_point_is_known_by_its_files_contents_and_not_its_name(remote):
+def test_the_datasets_digest_is_of_its_files_contents_and_not_its_name(remote):
     def digest(name, text):
         Path(name).write_text(text)
         assert run([*remote, f"dataset.path={name}"]) == 0

@@ -47,7 +47,9 @@ def assert_holds(found, expected):
 
 
 def measurements():
-    return {file: file.read_bytes() for file in Path("results").glob("*/*/*")}
+    found = {file: file.read_bytes() for file in Path("results").glob("*/*/*")}
+    assert len(found) >= 2 * 2 * 3  # points, repeats and files
+    return found
 
 
 def test_all_that_was_offered_is_still_there_and_nothing_new_is_required(release):
@@ -83,7 +85,9 @@ def test_its_results_load_compare_and_report_with_every_figure(stored, capsys):
     assert "mean_e2el_ms" in capsys.readouterr().out
     assert main(["report", "results"]) == 0
     assert_holds(pandas.read_csv("results/summary.csv"), stored)
-    assert Path("results/charts/trade-off.svg").read_text() in Path("results/report.html").read_text()
+    chart = Path("results/charts/trade-off.svg").read_text()
+    assert "</svg>" in chart
+    assert chart in Path("results/report.html").read_text()
     assert measurements() == before
 
 

@@ -72,6 +72,7 @@ def mlflow_runs(uri, folder):
 
 
 def files_holding(secret, *folders):
+    assert all(Path(folder).is_dir() for folder in folders), "a folder that is not there holds nothing"
     files = (file for folder in folders for file in Path(folder).rglob("*") if file.is_file())
     return [file for file in files if secret.encode() in file.read_bytes()]
 
