@@ -34,6 +34,8 @@ class Subject:
         served = served_by(result.config.get("model"), result.environment.get("engine", {}))
         if result.inputs is None:  # releases before 0.3.0 asked an engine less
             served = {name: value for name, value in served.items() if value is not None}
+            if served.get("server") == "sglang":  # and did not take off the tokens that it cannot use
+                served.pop("context_len", None)
         return cls(served, result.environment.get("versions", {}), result.inputs or {})
 
     def changes_to(self, now: "Subject") -> Iterator[str]:

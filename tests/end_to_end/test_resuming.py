@@ -88,6 +88,19 @@ def test_a_server_that_serves_the_same_name_in_another_way_is_another(remote, se
     assert requests_of(server, *remote) == requests
 
 
+def test_what_an_earlier_release_did_not_ask_a_server_is_no_change(remote, server):
+    server.card |= {"owned_by": "sglang", "max_model_len": 4096, "root": "some/weights"}
+    assert run(remote) == 0
+    result = json.loads((file := next(Path("out").glob("*/0/result.json"))).read_text())
+    del result["inputs"]
+    result["environment"]["engine"] = {"context_len": 4096, "server": "sglang"}
+    file.write_text(json.dumps(result))
+    server.card["setup"] = {"dtype": "float16"}
+    assert requests_of(server, *remote) == 0
+    server.card["id"] = "another"
+    assert requests_of(server, *remote) == 3
+
+
 def test_the_results_of_a_server_that_is_gone_are_kept_and_not_mixed(small, capsys):
     async def refuse_one(request, body):
         return web.Response(status=503) if body["prompt"].startswith("one") else None
