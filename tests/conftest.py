@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 
@@ -13,3 +14,14 @@ def tiny_model(tmp_path_factory):
     from support.models import write_model
 
     return write_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Under xdist too this runs once, in the process that has all the reports."""
+    skipped = Counter(report.location[0] for report in terminalreporter.stats.get("skipped", ()))
+    lack_data = sorted(name for name in skipped if b"SHARED_DATA" in (config.rootpath / name).read_bytes())
+    if lack_data:
+        terminalreporter.section("NOT TESTED: ../shared/data is missing or incomplete", red=True, bold=True)
+        terminalreporter.line("The checks against public traces and recorded answers did not run:")
+        for name in lack_data:
+            terminalreporter.line(f"  {name}: {skipped[name]} skipped")
