@@ -102,8 +102,8 @@ def rounded_by_rows(matrix):
 class Reference:
     """transformers' forward pass with no cache, and beam search as its rules read."""
 
-    def __init__(self, model, int8=False):
-        self._model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    def __init__(self, model, int8=False, loader=AutoModelForCausalLM):
+        self._model = loader.from_pretrained(model, dtype=torch.float32)
         for layer in self._model.modules():
             if int8 and isinstance(layer, torch.nn.Linear):
                 layer.weight = torch.nn.Parameter(rounded_by_rows(layer.weight.detach()))

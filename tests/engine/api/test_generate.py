@@ -124,6 +124,29 @@ def test_a_stop_string_ends_only_its_own_sample(llm):
     assert {output.finish_reason for output in stopped} == {"stop", "length"}
 
 
+def test_a_sample_that_meets_a_stop_string_takes_no_more_steps(llm):
+    before = llm.parts.loop.stats.steps
+    (output,) = llm.generate(PROMPT, logit_bias={300: 100}, stop=" ", max_tokens=1000)
+    llm.generate(PROMPT, max_tokens=1)  # so that the figures below are from after the stop
+    until(lambda: llm.parts.loop.stats.running == 0)
+    assert output.finish_reason == "stop"
+    assert llm.parts.loop.stats.steps - before < 1000
+
+
+def test_a_bias_past_100_counts_as_100(llm, logprobs_of):
+    likeliest, second = logprobs_of(PROMPT)[-1].topk(2).indices.tolist()
+    (output,) = llm.generate(PROMPT, logit_bias={likeliest: 100, second: 1000}, temperature=0, max_tokens=1)
+    assert output.token_ids == [likeliest]
+
+
+def test_a_checkpoints_own_sampling_defaults_never_apply(llm, tiny_model, core, tmp_path):
+    (expected,) = llm.generate(PROMPT, temperature=0)
+    folder = Path(shutil.copytree(tiny_model, tmp_path / "model"))
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": expected.token_ids}))
+    with LLM(str(folder), OPTIONS, core=core) as other:
+        assert other.generate(PROMPT, temperature=0)[0].token_ids == expected.token_ids
+
+
 def test_each_of_a_models_end_tokens_ends_an_answer(tiny_model, core, tmp_path):
     folder = Path(shutil.copytree(tiny_model, tmp_path / "model"))
     for name, ids in (("config.json", 50), ("generation_config.json", [60, 70])):

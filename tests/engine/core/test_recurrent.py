@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from inferlab.engine.errors import RequestError, SetupError
 from inferlab.engine.jobs import Beams, Job, Sampling
 from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
+from inferlab.engine.state.pages import PagePool
+from inferlab.engine.state.recurrent import Snapshots
 from support.core import Reference, answer, catalog_job, held_pages, prompt_of, small_engine
 from support.models import TINY, TINY_HYBRID, write_hybrid_model
 
@@ -94,15 +97,18 @@ def test_the_state_matters_to_the_tiny_model(hybrid):
     assert abs(answer(engine, job)[0][0].logprobs[0].value - right) > 1e-2
 
 
-def test_a_checkpoint_with_a_vision_tower_runs_as_its_text_model(tmp_path):
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_checkpoint_with_a_vision_tower_runs_as_its_text_model(tmp_path, tied):
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
     config = AutoConfig.for_model("qwen3_5", text_config=TINY | TINY_HYBRID, vision_config=vision)
+    config.tie_word_embeddings = tied  # and not in the text model's own config
     torch.manual_seed(0)
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
     with safe_open(tmp_path / "model.safetensors", "pt") as file:
         assert {name.split(".")[1] for name in file.offset_keys()} >= {"visual", "language_model"}
     found = answer(small_engine(str(tmp_path)), Job(0, prompt_of(20), 6))
-    assert found.ids(0) == [Reference(str(tmp_path)).greedy(prompt_of(20), 6)]
+    reference = Reference(str(tmp_path), loader=AutoModelForImageTextToText)
+    assert found.ids(0) == [reference.greedy(prompt_of(20), 6)]
 
 
 @pytest.mark.parametrize("answered", [5, 28, 29, 30, 70])
@@ -137,6 +143,16 @@ def test_snapshots_are_evicted_like_pages(hybrid, uncached):
     assert [cached_tokens(engine, uncached, prompt_of(44, seed)) for seed in seeds] == [0, 32, 0, 0, 0, 0]
 
 
+def test_a_snapshot_that_lost_one_page_is_gone():
+    pool = PagePool(STATE_PAGES, keep_released=True)
+    snapshots, pages = Snapshots(pool, STATE_PAGES), pool.take(STATE_PAGES)
+    snapshots.publish(b"key", pages)
+    pool.release(pages)
+    assert snapshots.find(b"key") == pages
+    pool.take(1)
+    assert snapshots.find(b"key") == []
+
+
 @pytest.mark.parametrize("prefix_caching", [True, False])
 def test_samples_read_their_prompt_once_even_if_they_start_steps_apart(hybrid, prefix_caching):
     engine = small_engine(hybrid, prefix_caching=prefix_caching, max_prefill_tokens=170)
@@ -167,6 +183,18 @@ def test_an_abort_in_the_middle_of_a_step_leaves_no_unwritten_snapshot(hybrid, u
     assert engine.step(lambda: engine.end(0) or True) == []
     assert engine.stats().cached_pages == 0
     assert cached_tokens(engine, uncached, prompt_of(330)) == 0
+
+
+def test_an_abort_after_a_recurrent_layer_moves_no_other_state_on_twice(hybrid, uncached):
+    engine, job, layers = small_engine(hybrid), Job(0, prompt_of(5), 3, logprobs=0), count()
+    engine.add(job)
+    updates = engine.step()
+    engine.add(Job(1, prompt_of(320, 1), 2))
+    updates += engine.step(lambda: next(layers) == 2 and (engine.end(1) or True))
+    (found,), (alone,) = answer(engine, so_far=updates)[0], answer(uncached, job)[0]
+    assert [one.value for one in found.logprobs] == pytest.approx(
+        [one.value for one in alone.logprobs], abs=1e-4
+    )
 
 
 def test_a_cache_too_small_for_a_state_says_how_much_is_needed(hybrid):

@@ -3,6 +3,7 @@
 import random
 import tracemalloc
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -104,13 +105,17 @@ def test_large_requests_that_pause_leave_mid_step_or_run_out_of_memory_change_no
             engine.end(victim)
         return leaves
 
-    def fail_sometimes(*arguments):
-        if generator.random() < 0.002:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return gate(*arguments)
+    def fail_sometimes(decoder, token_ids, context, between_layers):
+        def before_a_layer():
+            between_layers()
+            if next(layers) in failing_layers:
+                raise torch.OutOfMemoryError("CUDA out of memory")
 
-    gate = type(engine._runner._backend).gate
-    monkeypatch.setattr(type(engine._runner._backend), "gate", fail_sometimes)
+        return forward(decoder, token_ids, context, before_a_layer)
+
+    # Every backend stops between layers, whichever of their operators it fuses or replays.
+    forward, layers, failing_layers, failures = Decoder.forward, count(), generator.sample(range(150), 2), 0
+    monkeypatch.setattr(Decoder, "forward", fail_sometimes)
     while arriving or paused or engine.busy():
         if arriving and generator.random() < 0.3:
             engine.add(arriving.pop())
@@ -122,10 +127,12 @@ def test_large_requests_that_pause_leave_mid_step_or_run_out_of_memory_change_no
             answers.add(engine.step(abort_sometimes))
         except StepOutOfMemory as failure:
             lost |= failure.job_ids
+            failures += 1
 
     assert {job.id: answers.ids(job.id) for job in jobs if job.id not in lost} == {
         job_id: ids for job_id, ids in alone.items() if job_id not in lost
     }
+    assert failures == 2
     assert len(lost) < 20
     assert engine.stats().preemptions > 0
     assert held_pages(engine) == engine.stats().running == engine.stats().waiting == 0
@@ -178,6 +185,15 @@ def test_samples_share_their_prompts_pages(model, prefix_caching):
     updates = engine.step()
     assert [update.cached_tokens for update in updates] == [0] * 8
     assert held_pages(engine) == 10 + 8
+
+
+@pytest.mark.parametrize(
+    ("prefix_caching", "salt", "cached"), [(True, b"", 32), (True, b"other", 0), (False, b"", 0)]
+)
+def test_jobs_that_run_together_share_pages_only_if_the_cache_may(model, prefix_caching, salt, cached):
+    jobs = Job(0, prompt_of(40), 2), Job(1, prompt_of(40), 2, cache_salt=salt)
+    found = answer(small_engine(model, prefix_caching=prefix_caching), *jobs)
+    assert found[1][0].last.cached_tokens == cached
 
 
 def test_beams_hold_the_prompt_once_and_only_their_own_tokens_besides(model):

@@ -4,7 +4,9 @@ import gc
 import json
 import random
 import socket
+import threading
 import weakref
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 
 import pytest
@@ -71,6 +73,23 @@ def test_what_strings_hold_is_not_counted_wherever_the_blocks_end(monkeypatch):
 def test_text_that_becomes_too_many_tokens_is_refused(server, monkeypatch):
     monkeypatch.setattr(budget, "MAX_PROMPT_TOKENS", 1000)
     assert "1,000 tokens" in refusal(server, {"prompt": ["x" * 100] * 11})
+
+
+def test_tokenizing_stops_when_the_client_leaves(server, monkeypatch):
+    collect, has_begun, unread = budget.collect, threading.Event(), Future()
+
+    def collect_once_it_has_left(prompts, abandoned):
+        has_begun.set()
+        abandoned.wait(600)
+        try:
+            return collect(prompts, abandoned)
+        finally:
+            unread.set_result(len(list(prompts)))
+
+    monkeypatch.setattr(budget, "collect", collect_once_it_has_left)
+    with closing(server.send(COMPLETIONS, {"prompt": ["a b " * 100] * 100})):
+        assert has_begun.wait(600)
+    assert unread.result() == 99
 
 
 def test_an_answer_too_large_to_hold_is_refused_with_the_length_that_fits(server):

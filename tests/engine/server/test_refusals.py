@@ -1,6 +1,7 @@
 """A wrong request gets a 4xx that names its fault, and harms nothing."""
 
 import random
+import re
 
 import pytest
 
@@ -26,9 +27,9 @@ ON_BOTH_ROUTES = [
     ({"max_tokens": 1.5}, "max_tokens", "integer"),
     ({"max_tokens": 1024}, "max_tokens", "context length, 1024"),
     ({"min_tokens": 3}, "min_tokens", "at most max_tokens"),
-    ({"n": 0}, "n", "1"),
+    ({"n": 0}, "n", "equal to 1"),
     ({"n": 1025}, "n", "1024"),
-    ({"temperature": -1}, "temperature", "0"),
+    ({"temperature": -1}, "temperature", "equal to 0"),
     ({"top_p": 0}, "top_p", "greater than 0"),
     ({"top_p": 1.1}, "top_p", "equal to 1"),
     ({"top_k": -2}, "top_k", "-1"),
@@ -89,6 +90,13 @@ CASES = [(route, *case) for route in (COMPLETIONS, CHAT) for case in ON_BOTH_ROU
     (COMPLETIONS, {"prompt": [True]}, "prompt", "list of token ids"),
     (COMPLETIONS, {"prompt": [[5], [512]]}, "prompt", "id 512"),
     (COMPLETIONS, {"prompt": ["a"] * 10_001}, "prompt", "10,000"),
+    (COMPLETIONS, {"prompt": ["a"] * 65, "n": 1024}, "prompt", "65,536 choices"),
+    (
+        COMPLETIONS,
+        {"prompt": [[5] * 1000] * 9, "n": 1000, "return_token_ids": True},
+        "return_token_ids",
+        "Lower n",
+    ),
     (COMPLETIONS, {"logprobs": 101}, "logprobs", "100"),
     (COMPLETIONS, {"truncation_strategy": "turns"}, "truncation_strategy", "chats only"),
     (
@@ -126,7 +134,7 @@ def test_a_wrong_field_is_named_with_its_limit_before_any_stream_starts(server, 
         "invalid_request_error",
         param,
     )
-    assert param in error["message"]
+    assert re.search(rf"\b{param}\b", error["message"])
     assert limit in error["message"]
 
 

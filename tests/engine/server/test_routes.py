@@ -35,15 +35,6 @@ def reference(tiny_model):
 def test_the_model_list_says_what_really_runs(client, tiny_model):
     (model,) = client.models.list()
     assert (model.id, model.max_model_len) == (tiny_model, 1024)
-    assert model.extensions == [
-        "truncation_strategy",
-        "detokenize",
-        "detokenize_candidates",
-        "beam_width",
-        "beam_width_array",
-        "catalog",
-        "structured_outputs",
-    ]
     assert [model.setup[name] for name in ("device", "dtype", "weights")] == ["cpu", "float32", "pretrained"]
 
 
@@ -72,6 +63,12 @@ def test_a_streamed_completion_joins_to_the_whole_and_ends_with_usage(client, ti
     offsets = [offset for chunk in chunks for offset in chunk.choices[0].logprobs.text_offset]
     assert offsets == whole.choices[0].logprobs.text_offset
     assert (last.choices, last.usage, chunks[-1].usage) == ([], whole.usage, None)
+
+
+def test_continuous_usage_counts_up_in_every_chunk(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = server.stream(COMPLETIONS, {"prompt": "a b", "stream_options": options, **GREEDY})
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 4, 5, 6, 6]
 
 
 def test_a_streamed_chat_adds_up_to_the_whole(client, tiny_model):

@@ -6,6 +6,8 @@ from contextlib import closing
 import pytest
 
 from inferlab.engine import EngineStopped
+from inferlab.engine.jobs import Stats
+from inferlab.engine.server.routes import application
 from support.scripted_core import scripted
 from support.serving import CHAT, COMPLETIONS, serving, until
 
@@ -24,13 +26,11 @@ def held(tiny_model):
 
 def test_a_key_guards_every_route_but_health(tiny_model):
     with scripted(tiny_model) as (llm, _), serving(llm, api_key="open-sesame") as server:
-        for route, body in [
-            ("/v1/models", None),
-            ("/metrics", None),
-            ("/reset_prefix_cache", {}),
-            (CHAT, {}),
-        ]:
-            for header in ({}, {"Authorization": "Bearer wrong é"}, {"Authorization": "open-sesame"}):
+        routes = {route.resource.canonical: route.method for route in application(llm).router.routes()}
+        assert routes.pop("/health") and COMPLETIONS in routes
+        for route, method in routes.items():
+            body = {} if method == "POST" else None
+            for header in ({}, {"Authorization": "Bearer wrong é"}, {"Authorization": "Basic open-sesame"}):
                 assert server.call(route, body, header)[0] == 401
         assert server.call("/v1/models", headers={"Authorization": "Bearer open-sesame"})[0] == 200
         assert server.call("/health")[0] == 200
@@ -53,6 +53,14 @@ def test_many_samples_of_a_few_prompts_do_not_fill_the_queue(server):
     until(lambda: server.metrics()["num_requests_running"] == 0)
 
 
+def test_a_core_that_counts_each_waiting_sample_does_not_fill_the_queue_either(held):
+    server, core, llm = held
+    core.stats = lambda: Stats(waiting=1000 * len(core.jobs))
+    with closing(server.send(COMPLETIONS, {"prompt": [[5]] * 20})):
+        until(lambda: llm.parts.loop.stats.waiting == 20_000)
+        assert server.metrics()["num_requests_waiting"] == 20
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_has_its_request_aborted(held, stream):
     server, core, _ = held
@@ -68,6 +76,14 @@ def test_an_aborted_request_frees_its_pages(server):
         until(lambda: server.metrics()["cache_pages.used"] > 0)
     until(lambda: server.metrics()["cache_pages.used"] == 0)
     assert server.metrics()["steps_total"] - steps < 1000
+
+
+def test_the_cache_usage_is_the_share_of_pages_that_requests_hold(held):
+    server, core, llm = held
+    core.stats = lambda: Stats(total_pages=8, free_pages=1, cached_pages=5)
+    core.gate.set()
+    llm.generate("a")
+    assert server.metrics()["kv_cache_usage_perc"] == 2 / 8
 
 
 def test_a_chats_role_comes_with_its_first_token(held):

@@ -1,8 +1,13 @@
 """Every field of vLLM 0.36's completion and chat requests is obeyed, is refused, or changes no answer."""
 
+from unittest import mock
+
 import pytest
 
-from support.serving import CHAT, COMPLETIONS
+from inferlab.engine import LLM, EngineOptions
+from inferlab.engine.requests.params import ChatParams
+from inferlab.engine.requests.tokenizer import Tokenizer
+from support.serving import CHAT, COMPLETIONS, serving
 
 HELLO = [{"role": "user", "content": "hello"}]
 ASK = {COMPLETIONS: {"prompt": "a b c d"}, CHAT: {"messages": HELLO}}
@@ -11,7 +16,6 @@ ENDS, REPEATS = {"logit_bias": {"2": 100}}, {"logit_bias": {"300": 8}, "temperat
 BEAMS, STREAMS = {"use_beam_search": True, "n": 2}, {"stream": True}
 
 # Each field, a value with which vLLM answers otherwise, and what else a request needs to show that.
-# add_special_tokens and chat_template_kwargs are in test_prompts.py, and cache_salt has its own file.
 OF_BOTH = [
     ("allowed_token_ids", [5], {}),
     ("bad_words", ["a"], {}),
@@ -73,6 +77,16 @@ OF_CHATS = [
     ("top_logprobs", 2, {"logprobs": True}),
 ]
 CASES = [(COMPLETIONS, *case) for case in OF_BOTH + OF_COMPLETIONS] + [(CHAT, *c) for c in OF_BOTH + OF_CHATS]
+ELSEWHERE = {"add_special_tokens", "cache_salt", "chat_template_kwargs", "messages"}  # other files test these
+EXTENSIONS = {
+    "beam_width": (3, {}),
+    "beam_width_array": ([1, 3], {}),
+    "catalog": ("ids", {}),
+    "detokenize": (False, {}),
+    "detokenize_candidates": (True, BEAMS),
+    "structured_outputs": ({"choice": ["a"]}, BEAMS),
+    "truncation_strategy": ("turns", {"truncate_prompt_tokens": 22, "return_token_ids": True}),
+}
 
 # They are for routers, other routes, images, experts, or decoders that put spaces between tokens.
 WITHOUT_EFFECT = {
@@ -126,6 +140,23 @@ def test_a_field_that_changes_the_answer_is_obeyed_or_refused_by_name(server, ro
 @pytest.mark.parametrize("fields", [WITHOUT_EFFECT, SWITCHED_OFF], ids=["without effect", "switched off"])
 def test_the_other_fields_are_accepted(server, route, fields):
     assert said(server, route, fields) == said(server, route, {})
+
+
+def test_the_model_list_names_the_fields_that_vllm_lacks_and_each_has_an_effect(tiny_model):
+    """A benchmark sends these only to a server that lists them."""
+    vllms = {name for _, name, *_ in CASES} | WITHOUT_EFFECT.keys() | ELSEWHERE
+    options = EngineOptions(device="cpu", dtype="float32", catalogs={"ids": "random:9x2"})
+    with LLM(tiny_model, options) as llm, serving(llm) as server:
+        listed = server.ok("/v1/models")["data"][0]["extensions"]
+        assert ChatParams.model_fields.keys() - vllms - {"best_of"} <= set(listed)
+        for name in listed:
+            value, others = EXTENSIONS[name]
+            with mock.patch.object(
+                Tokenizer, "decode", autospec=True, side_effect=Tokenizer.decode
+            ) as decode:
+                without = said(server, CHAT, others), decode.call_count
+                decode.reset_mock()
+                assert (said(server, CHAT, others | {name: value}), decode.call_count) != without, name
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_tokens": 9}])
