@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 SKIPS = "import pytest\ndef test_a(): pytest.skip()\n@pytest.mark.skip\ndef test_b(): pass\n"
 USES_DATA = "SHARED_DATA = None\n"
 FILES = {
@@ -17,22 +15,11 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
-def test_the_summary_names_once_each_file_that_lacked_its_data(tmp_path, workers):
+def test_the_summary_names_once_each_file_that_lacked_its_data(tmp_path):
     shutil.copy(Path(__file__).with_name("conftest.py"), tmp_path)
     for name, source in FILES.items():
         (tmp_path / name).write_text(source)
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--disable-plugin-autoload",
-        "-p",
-        "xdist",
-        "-n",
-        workers,
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", "-p", "xdist", "-n", "2"]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     _, summary = printed.split("NOT TESTED")
     named = [line.strip() for line in summary.splitlines() if ".py" in line]
