@@ -86,3 +86,12 @@ def choose_backend(
     except (ImportError, NotImplementedError) as reason:
         note = f"The engine runs on plain PyTorch operators, which is slower: {reason}"
         return PlainBackend(sizes, device, dtype, storage), (note,)
+
+
+def safer_backend(failed: PlainBackend) -> PlainBackend:
+    """What to try next when a backend's kernels have failed on this GPU."""
+    if failed.name != "triton":
+        return PlainBackend(failed.sizes, failed.device, failed.dtype)
+    from inferlab.engine.backends.cuda.backend import UnpipelinedBackend
+
+    return UnpipelinedBackend(failed.sizes, failed.device, failed.dtype)

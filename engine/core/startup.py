@@ -6,11 +6,18 @@ from functools import partial
 
 import torch
 
-from inferlab.engine.backends.choice import choose_backend, choose_precision, name_of, open_device
+from inferlab.engine.backends.choice import (
+    choose_backend,
+    choose_precision,
+    name_of,
+    open_device,
+    safer_backend,
+)
 from inferlab.engine.backends.graphs import can_record
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.core.builtin import BuiltinCore
+from inferlab.engine.core.reserve import StepSize, fitted_step
 from inferlab.engine.core.runner import Runner, state_sizes
 from inferlab.engine.core.trial import Faults, try_out
 from inferlab.engine.errors import SetupError, is_out_of_memory
@@ -27,7 +34,7 @@ from inferlab.engine.options import EngineOptions
 GIB = 2**30
 CPU_CACHE_BYTES = 3 * GIB // 2
 # Enough to run matrix products at full rate; more only holds up the requests that are decoding.
-PREFILL_TOKENS = {"cpu": 768, "cuda": 4096}
+CPU_PREFILL_TOKENS, GPU_PREFILL_TOKENS = 768, 4096
 
 
 @torch.inference_mode()
@@ -46,7 +53,6 @@ def _start(files: ModelFiles, options: EngineOptions, device: torch.device, faul
         weights = random_weights(device, saved_dtype(config) or dtype)
     else:
         weights = weights_of(config, shape, checkpoint_weights(files.with_weights(), device))
-    max_prefill_tokens = options.max_prefill_tokens or PREFILL_TOKENS[device.type]
 
     with _if_out_of_memory(
         f"the weights do not fit in the free memory of {device}. Use a 16-bit dtype, a smaller model or "
@@ -54,35 +60,33 @@ def _start(files: ModelFiles, options: EngineOptions, device: torch.device, faul
     ):
         backend, notes = choose_backend(options.kernels, shape, device, dtype, storage)
         rope = rotations(config, shape)
-        trial = partial(try_out, shape, backend, rope)
         # A graph is chosen by the count of tokens alone, and a recurrent layer's launches depend on more.
-        graphs = options.cuda_graphs and backend.queues_ahead and can_record(device) and not shape.delta
-        graphs = graphs and faults.passes("the CUDA graphs", partial(trial, graphs=True))
-        untried = backend.queues_ahead and not graphs
-        if untried and not faults.passes("the GPU kernels", partial(trial, graphs=False)):
-            backend = PlainBackend(shape, device, dtype)
+        wants_graphs = options.cuda_graphs and can_record(device) and not shape.delta
+        backend, graphs = _first_that_works(shape, backend, rope, wants_graphs, faults)
         decoder = Decoder(shape, backend, weights, rope)
-    pages = _cache_pages(shape, backend, options, max_prefill_tokens)
+    step, pages = _share_memory(shape, backend, options)
+    backend.logit_rows = step.logit_rows
     with _if_out_of_memory(
         f"{device} ran out of memory at start-up. Lower cache_gb, max_prefill_tokens or max_batch_rows."
     ):
-        runner = Runner(decoder, pages, options.max_batch_rows, options.max_batch_rows + max_prefill_tokens)
+        runner = Runner(decoder, pages, step.rows, step.tokens)
         graphs = graphs and faults.passes("the CUDA graphs", runner.record_graphs)
+    runs_on = backend.name + ("+graphs" if graphs else "")
     if faults.found:
         instead = (
-            "The kernels run without graphs, slower"
+            f"The backend {runs_on} runs, slower"
             if backend.queues_ahead
             else "Plain PyTorch runs, far slower"
         )
         notes = (f"WARNING: {faults.found[-1]}. {instead}.",)
 
-    core = BuiltinCore(runner, max_prefill_tokens, prefix_caching=options.prefix_caching)
+    core = BuiltinCore(runner, step.prefill_tokens, prefix_caching=options.prefix_caching)
     core.setup = Setup(
         context_len=shape.context_len,
         vocab_size=shape.vocab_size,
         device=str(device),
         device_name=name_of(device),
-        backend=backend.name + ("+graphs" if graphs else ""),
+        backend=runs_on,
         dtype=str(dtype).removeprefix("torch."),
         weights=options.weights,
         quantization=options.quantization,
@@ -91,6 +95,20 @@ def _start(files: ModelFiles, options: EngineOptions, device: torch.device, faul
         threads=Cores().most if device.type == "cpu" else 1,
     )
     return core
+
+
+def _first_that_works(
+    shape: Shape, backend: PlainBackend, rope: torch.Tensor, wants_graphs: bool, faults: Faults
+) -> tuple[PlainBackend, bool]:
+    """The fastest backend that passes the trial, and whether it does so with graphs."""
+    while backend.queues_ahead:
+        trial = partial(try_out, shape, backend, rope)
+        if wants_graphs and faults.passes("the CUDA graphs", partial(trial, graphs=True)):
+            return backend, True
+        if faults.passes("the GPU kernels", partial(trial, graphs=False)):
+            break
+        backend = safer_backend(backend)
+    return backend, False
 
 
 @contextmanager
@@ -103,19 +121,29 @@ def _if_out_of_memory(advice: str) -> Iterator[None]:
         raise
 
 
-def _cache_pages(shape: Shape, backend: PlainBackend, options: EngineOptions, max_prefill_tokens: int) -> int:
-    rows, page_bytes = options.max_batch_rows, PAGE_TOKENS * shape.token_bytes(backend.cache_dtype.itemsize)
-    context_pages = pages_for(shape.context_len)
-    if backend.device.type == "cuda":
+def _share_memory(shape: Shape, backend: PlainBackend, options: EngineOptions) -> tuple[StepSize, int]:
+    """The largest step, and the cache's pages."""
+    on_gpu = backend.device.type == "cuda"
+    prefill_tokens = options.max_prefill_tokens or (GPU_PREFILL_TOKENS if on_gpu else CPU_PREFILL_TOKENS)
+    step = StepSize(options.max_batch_rows, prefill_tokens, backend.logit_rows)
+    if on_gpu:
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(backend.device)[0]
-        # A full step's logits, activations (eager and recorded) and trails, and room for graphs and cuBLAS.
-        activations = (rows + max_prefill_tokens) * (8 * shape.width + 6 * shape.feed_forward)
-        working = 4 * (2 * rows * shape.vocab_size + activations + rows * shape.context_len) + GIB
-        default = int(0.9 * (free - working))
+        step = fitted_step(step, shape, backend.dtype, free, keep_prefill=bool(options.max_prefill_tokens))
+        default = int(0.9 * (free - step.reserve_bytes(shape, backend.dtype)))
     else:
         free = free_memory_bytes()
-        default = min(max(CPU_CACHE_BYTES, context_pages * page_bytes), free // 2)
+        context_bytes = pages_for(shape.context_len) * _page_bytes(shape, backend)
+        default = min(max(CPU_CACHE_BYTES, context_bytes), free // 2)
+    return step, _cache_pages(shape, backend, options, default, free)
+
+
+def _page_bytes(shape: Shape, backend: PlainBackend) -> int:
+    return PAGE_TOKENS * shape.token_bytes(backend.cache_dtype.itemsize)
+
+
+def _cache_pages(shape: Shape, backend: PlainBackend, options: EngineOptions, default: int, free: int) -> int:
+    page_bytes, context_pages = _page_bytes(shape, backend), pages_for(shape.context_len)
     if options.cache_gb is None:
         # A small model needs no more than a few dozen whole contexts.
         pages = min(default // page_bytes, 64 * max(context_pages, 1024))

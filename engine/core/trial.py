@@ -14,8 +14,9 @@ from torch import Tensor
 
 from inferlab.engine.backends.choice import name_of
 from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.backends.toolchain import missing_tools
 from inferlab.engine.core.builtin import BuiltinCore
-from inferlab.engine.core.runner import Runner
+from inferlab.engine.core.runner import LEAST_FOR_PROMPT_TILES, Runner
 from inferlab.engine.errors import SetupError, is_out_of_memory
 from inferlab.engine.jobs import Beams, Job, Sampling, Update
 from inferlab.engine.models.decoder import Decoder
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 # After a short prompt the beams' trails weigh most. A long one spans many blocks and shares of keys.
 SHORT_PROMPT, LONG_PROMPT = 5, 1200
+LAST_CHUNK = 200  # of the long prompt: it fills several tiles, and is too short to get those for prompts
 PAGES, ROWS, WIDTH, STEPS = 96, 16, 3, 3
 NEARLY_GREEDY = 1e-3  # a temperature at which a draw is within the tolerance of the likeliest token
 TOLERANCE = 0.25  # of a log-probability: several times bfloat16's rounding, and well under a fault's effect
@@ -50,9 +52,7 @@ class Faults:
         except Exception as error:  # compilers and drivers fail with errors of many types
             if is_out_of_memory(error):
                 raise
-            wrong = isinstance(error, OtherAnswers)
-            cause = "gave other answers than PyTorch's operators" if wrong else f"failed ({error!r})"
-            self.found.append(f"on {self._name} {what} {cause}")
+            self.found.append(f"on {self._name} {what} {_cause(error)}")
             log.warning(self.found[-1])  # at once, as the process may not live to say more
         else:
             return True
@@ -72,6 +72,12 @@ class Faults:
             ) from error
 
 
+def _cause(error: Exception) -> str:
+    if isinstance(error, OtherAnswers):
+        return "gave other answers than PyTorch's operators"
+    return ". ".join(filter(None, [f"failed ({error!r})", missing_tools()]))
+
+
 def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> None:
     """Raises if the backend is wrong on one attention layer of the model's shape with random weights."""
     shape = replace(shape, layers=1, tied_head=True, recurrent_layers=frozenset(), delta=None)
@@ -79,19 +85,21 @@ def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: b
         [place % shape.vocab_size for place in range(min(length, shape.context_len - STEPS))]
         for length in (SHORT_PROMPT, LONG_PROMPT)
     )
+    chunk = max(len(long) - LAST_CHUNK, LEAST_FOR_PROMPT_TILES)
 
-    def run(kind: type[PlainBackend], jobs: list[Job]) -> list[Update]:
+    def run(kind: type[PlainBackend], *batches: list[Job]) -> list[Update]:
         # At this scale logits spread by about 1 whatever the width, so that one tolerance serves all models.
         weights = random_weights(backend.device, backend.dtype, std=shape.width**-0.5)
         decoder = Decoder(shape, kind(shape, backend.device, backend.dtype), weights, rotations)
-        runner = Runner(decoder, PAGES, ROWS, ROWS + LONG_PROMPT)
+        runner = Runner(decoder, PAGES, ROWS, ROWS + chunk)
         if graphs and kind.queues_ahead:
             runner.record_graphs()
-        core, updates = BuiltinCore(runner, LONG_PROMPT, prefix_caching=False), []
-        for job in jobs:
-            core.add(job)
-        while core.busy():
-            updates += core.step()
+        core, updates = BuiltinCore(runner, chunk, prefix_caching=False), []
+        for jobs in batches:
+            for job in jobs:
+                core.add(job)
+            while core.busy():
+                updates += core.step()
         return sorted(updates, key=lambda update: update.job_id)
 
     def search(job_id: int, prompt: list[int], steps: int, catalog: Catalog | None = None) -> Job:
@@ -105,8 +113,10 @@ def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: b
     catalog = Catalog(build_trie(items.ravel(), np.full(len(items), STEPS, np.int32)))
     longer = [search(1, short, STEPS), search(2, long, STEPS), search(3, short, STEPS, catalog)]
     samples = [Job(4, short, 1), Job(5, short, 1, Sampling(temperature=NEARLY_GREEDY))]
+    # With one layer, what a prompt's token attended to shows only in its own logits, so all are scored.
+    reading = Job(-1, long, 0, logprobs=0, score_prompt=True)
     try:
-        updates = run(type(backend), [search(0, short, 1), *longer, *samples])
+        read, *updates = run(type(backend), [reading], [search(0, short, 1), *longer, *samples])
     except IndexError as error:  # a pick descends from no beam of its search
         raise OtherAnswers from error
     beams, picks = updates[: -len(samples)], updates[-len(samples) :]
@@ -114,7 +124,9 @@ def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: b
         raise OtherAnswers
     # Rounding may choose other tokens, so the twins score the answers instead of searching for them.
     answers = enumerate([*beams[WIDTH:], *picks], start=1)
-    scored = run(PlainBackend, [search(0, short, 1), *(scoring(*pair) for pair in answers)])
+    twin_read, *scored = run(
+        PlainBackend, [reading, search(0, short, 1), *(scoring(*pair) for pair in answers)]
+    )
     twins, picked = scored[: len(beams)], [(twin.prompt_logprobs or [])[-1] for twin in scored[len(beams) :]]
     if any(logprob.value < logprob.top_values[0] - TOLERANCE for logprob in picked):
         raise OtherAnswers
@@ -122,7 +134,9 @@ def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: b
     expected = [
         logprob.value for twin in twins for logprob in twin.logprobs or (twin.prompt_logprobs or [])[-STEPS:]
     ]
-    if len(found) != WIDTH * (1 + len(longer) * STEPS) or not np.allclose(
-        found, expected, rtol=0, atol=TOLERANCE
-    ):
+    if len(found) != WIDTH * (1 + len(longer) * STEPS):
+        raise OtherAnswers
+    found += [logprob.value for logprob in read.prompt_logprobs or ()]
+    expected += [logprob.value for logprob in twin_read.prompt_logprobs or ()]
+    if not np.allclose(found, expected, rtol=0, atol=TOLERANCE):
         raise OtherAnswers

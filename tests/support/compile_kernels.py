@@ -1,6 +1,6 @@
 """Compiles, with no GPU, every kernel just as the backend launches it. Prints a line of JSON for each.
 
-python -m support.compile_kernels CAPABILITY DTYPE:HEAD_SIZE ...
+python -m support.compile_kernels CAPABILITY DTYPE:HEAD_SIZE[:unpipelined] ...
 """
 
 import json
@@ -40,8 +40,8 @@ def compile_in_place_of_launching(capability):
     return kernels
 
 
-def launch_all(shape, dtype):
-    backend = cuda.CudaBackend(shape, torch.device("cpu"), dtype)
+def launch_all(kind, shape, dtype):
+    backend = kind(shape, torch.device("cpu"), dtype)
 
     def values(*size, dtype=dtype):
         return torch.empty(size, dtype=dtype)
@@ -75,6 +75,7 @@ def resources(kernel):
         "registers": int(usage["REG"]),
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),  # for each thread
         "shared_bytes": kernel.metadata.shared,
+        "loads_ahead": "cp.async" in kernel.asm["ptx"],
         "copies_in_flight": copies_in_flight(kernel.asm["ttgir"]),
     }
 
@@ -92,12 +93,13 @@ def copies_in_flight(code):
 def main(capability, *settings):
     kernels, seen = compile_in_place_of_launching(int(capability)), set()
     for setting in settings:
-        dtype, head_dim = setting.split(":")
+        dtype, head_dim, *unpipelined = setting.split(":")
+        kind = cuda.UnpipelinedBackend if unpipelined else cuda.CudaBackend
         for group in GROUPS:
             # Otherwise Qwen3-1.7B. Models with smaller heads have no norms on them.
             heads = {"heads": 8 * group, "kv_heads": 8, "head_dim": int(head_dim)}
             shape = Sizes(width=2048, feed_forward=6144, **heads, norm_eps=1e-6)
-            launch_all(shape, getattr(torch, dtype))
+            launch_all(kind, shape, getattr(torch, dtype))
             for kernel in kernels:
                 if kernel.hash not in seen:
                     seen.add(kernel.hash)

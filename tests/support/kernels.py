@@ -77,7 +77,7 @@ class Twins:
         tokens = sum(entry.count for entry in scheduled)
         padded = tokens + 3 * self.backend.queues_ahead
         spare = PAGES * PAGE_TOKENS
-        tile_tokens = self.backend.prompt_tile_tokens if prompt_tiles else self.backend.tile_tokens
+        tile_tokens = _tile_tokens(self.backend, prompt_tiles)
         buffer = torch.from_numpy(pack(scheduled, padded, tile_tokens, spare))
         batch = Batch.view(buffer.to(device), padded, trails.to(device), prompt_tiles)
         plain_batch = Batch.view(torch.from_numpy(pack(scheduled, tokens, 256, spare)), tokens, trails)
@@ -93,7 +93,7 @@ class Twins:
             batch.pages.add_(shift // PAGE_TOKENS)
             batch = replace(batch, trails=batch.trails + shift)
         qkv, plain_qkv = self.random(padded, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-        angles = torch.randn(1024, shape.head_dim // 2)
+        angles = torch.randn(spare, shape.head_dim // 2)
         rotations = torch.cat([angles.cos(), angles.sin()], dim=-1)
         norms = torch.rand(2, shape.head_dim) + 0.5 if head_norms else None
 
@@ -210,10 +210,16 @@ def far_cache(backend, folder):
     return torch.from_numpy(np.memmap(folder / "cache", np.int16, "w+", shape=size)).view(backend.dtype)
 
 
-def batch_of(entries, backend, pages=PAGES):
+def batch_of(entries, backend, pages=PAGES, prompt_tiles=False):
     scheduled, trails = _scheduled(entries, pages)
     tokens = sum(entry.count for entry in scheduled)
-    return Batch.view(torch.from_numpy(pack(scheduled, tokens, backend.tile_tokens, 0)), tokens, trails)
+    buffer = torch.from_numpy(pack(scheduled, tokens, _tile_tokens(backend, prompt_tiles), 0))
+    return Batch.view(buffer, tokens, trails, prompt_tiles)
+
+
+def _tile_tokens(backend, prompt_tiles):
+    """Only some cards have larger tiles for prompts."""
+    return (prompt_tiles and backend.prompt_tile_tokens) or backend.tile_tokens
 
 
 def _seen_slots(batch):

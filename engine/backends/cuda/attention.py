@@ -41,6 +41,7 @@ def attend(
     DIM: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    MERGE_STAGES: tl.constexpr,
 ) -> None:
     """A tile's queries, be they a prompt's or beams', meet each block of keys as one matrix product."""
     program, kv_head = tl.program_id(0), tl.program_id(1)
@@ -93,11 +94,12 @@ def attend(
             part_count = last_program - first_program + 1
             if _is_last(arrivals + kv_head * tl.num_programs(0) + first_program, part_count):
                 source = parts + first_part * DIM, log_totals + first_part, part_count
+                tokens = first, count, group
                 # A sample has few rows and may have many parts, so several of those are read at once.
                 if count * group <= FEW_ROWS:
-                    _merge(out, source, first, count, group, KV_HEADS, DIM, BLOCK_QUERIES, FEW_ROWS)
+                    _merge(out, source, tokens, KV_HEADS, DIM, BLOCK_QUERIES, FEW_ROWS, MERGE_STAGES)
                 else:
-                    _merge(out, source, first, count, group, KV_HEADS, DIM, BLOCK_QUERIES, BLOCK_QUERIES)
+                    _merge(out, source, tokens, KV_HEADS, DIM, BLOCK_QUERIES, BLOCK_QUERIES, MERGE_STAGES)
 
 
 @triton.jit
@@ -181,23 +183,23 @@ def _is_last(arrived: tl.tensor, expected: tl.tensor) -> tl.tensor:
 def _merge(
     out: tl.tensor,
     source: tl.tuple,
-    first: tl.tensor,
-    count: tl.tensor,
-    group: int,
+    tokens: tl.tuple,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Weigh a tile's parts by their log-sum-exp, always in one order. Blocks are [parts, rows, head_dim]."""
     parts, log_totals, part_count = source
+    first, count, group = tokens
     AT_ONCE: tl.constexpr = BLOCK_QUERIES // ROWS
     rows, dims = tl.arange(0, ROWS)[None, :, None], tl.arange(0, DIM)[None, None, :]
     inside = rows < count * group
     top = tl.full([1, ROWS, 1], NOTHING, tl.float32)
     total = tl.zeros([1, ROWS, 1], tl.float32)
     weighted = tl.zeros([1, ROWS, DIM], tl.float32)
-    for start in tl.range(0, part_count, AT_ONCE, num_stages=3):
+    for start in tl.range(0, part_count, AT_ONCE, num_stages=STAGES):
         part = start + tl.arange(0, AT_ONCE)[:, None, None]
         at, present = part * BLOCK_QUERIES + rows, inside & (part < part_count)
         scores = tl.load(log_totals + at, present, -float("inf"))

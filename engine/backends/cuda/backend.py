@@ -22,6 +22,7 @@ class CudaBackend(PlainBackend):
     name = "triton"
     queues_ahead = True
     logit_rows = 1024
+    most_stages = 3  # of a pipelined loop
 
     def __init__(self, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(sizes, device, dtype)
@@ -87,8 +88,9 @@ class CudaBackend(PlainBackend):
             **self._heads,
             BLOCK_QUERIES=tiling.queries,
             BLOCK_KEYS=tiling.keys,
+            MERGE_STAGES=min(tiling.merge_stages(self._card), self.most_stages),
             num_warps=tiling.warps,
-            num_stages=tiling.stages,
+            num_stages=min(tiling.stages, self.most_stages),
         )
         return out.flatten(1)
 
@@ -165,3 +167,10 @@ class CudaBackend(PlainBackend):
 
     def _floats(self, *size: int) -> Tensor:
         return torch.empty(size, dtype=torch.float32, device=self.device)
+
+
+class UnpipelinedBackend(CudaBackend):
+    """Its loops load nothing ahead. That is slower, but some versions of ptxas get pipelined loops wrong."""
+
+    name = "triton-unpipelined"
+    most_stages = 1

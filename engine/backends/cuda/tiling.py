@@ -27,6 +27,10 @@ class Tiling:
         """As many as run at once: a processor's registers hold eight warps of this kernel."""
         return card.processors * 8 // self.warps
 
+    def merge_stages(self, card: Card) -> int:
+        """On other cards, Triton 3.6 has no registers or shared memory left to load a tile's parts ahead."""
+        return self.stages if card.generation == HOPPER else 1
+
 
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter runs the kernels on the CPU

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from support.needing_triton import import_with_triton
+
 triton = pytest.importorskip("triton")
-cuda = pytest.importorskip("inferlab.engine.backends.cuda.backend")
+cuda = import_with_triton("inferlab.engine.backends.cuda.backend")
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # for a block, by compute capability
 # Number types and head sizes. Beyond the usual size, each is tried on two cards, to save time.
@@ -19,7 +21,7 @@ FURTHER = {
     80: ["float16:256"],
     86: ["bfloat16:64"],
     89: ["float32:128"],
-    90: ["float32:128"],
+    90: ["float32:128", "bfloat16:128:unpipelined"],
     100: ["float16:64"],
     120: ["bfloat16:256"],
 }
@@ -58,6 +60,13 @@ def test_every_kernel_compiles_within_the_cards_registers_and_shared_memory(comp
 def test_on_hopper_the_next_blocks_keys_and_values_are_on_their_way_during_each_product(compiled):
     kernels = [json.loads(line) for line in compiled[90].stdout.splitlines()]
     # One loop is over pages, and one over trails.
-    assert {tuple(kernel["copies_in_flight"]) for kernel in kernels if kernel["kernel"] == "attend"} == {
-        (2, 2)
-    }
+    attends = [one for one in kernels if one["kernel"] == "attend" and "unpipelined" not in one["setting"]]
+    assert {tuple(kernel["copies_in_flight"]) for kernel in attends} == {(2, 2)}
+
+
+def test_the_unpipelined_backend_compiles_to_kernels_that_load_nothing_ahead(compiled):
+    kernels = [json.loads(line) for line in compiled[90].stdout.splitlines()]
+    # Only attention is compiled anew for it, once for each size of tile. It shares the other kernels.
+    own = [(one["kernel"], one["loads_ahead"]) for one in kernels if "unpipelined" in one["setting"]]
+    assert own == [("attend", False)] * 2
+    assert {kernel["kernel"] for kernel in kernels if kernel["loads_ahead"]} == {"attend"}

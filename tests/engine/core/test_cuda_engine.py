@@ -1,7 +1,5 @@
-"""Whole steps through the CUDA backend: interpreted, on the meta device, and on a GPU where there is one."""
+"""Whole steps through the CUDA backend with no GPU: interpreted, and on the meta device."""
 
-import subprocess
-import sys
 from collections import Counter
 from dataclasses import fields
 from functools import cache
@@ -11,60 +9,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inferlab.engine.backends.plain import PlainBackend
-from inferlab.engine.core import startup
-from inferlab.engine.core.runner import Runner
-from inferlab.engine.errors import SetupError
 from inferlab.engine.host.collector import no_collection
 from inferlab.engine.jobs import Beams, Job, Sampling
 from inferlab.engine.models.decoder import Decoder
-from support.core import answer, catalog_job, engine_on, prompt_of, small_engine
+from support.core import answer, engine_on, prompt_of, small_engine
+from support.mixed_jobs import CATALOG_JOBS, ENDS, EVERY_SETTING, MIXED_JOBS
+from support.needing_triton import import_with_triton
+from support.skipped_kernels import KERNELS, QueuedDownloads, engine_on_meta, skip_kernels
 from support.stand_in_cuda import StandInGraph, stand_in_for_graphs
-from support.sweeps import ROOT
 
 triton = pytest.importorskip("triton")
-cuda = pytest.importorskip("inferlab.engine.backends.cuda.backend")
+cuda = import_with_triton("inferlab.engine.backends.cuda.backend")
 pytestmark = pytest.mark.usefixtures("triton_kernels")
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="kernels are not interpreted beside a GPU")
-
-KERNELS = {
-    cuda.rows: ["add_norm", "gate", "rotate_and_store"],
-    cuda.attention: ["attend"],
-    cuda.drawing: ["race"],
-    cuda.selection: ["summarize", "find_candidates", "find_continuations", "pick_beams", "inherit_trails"],
-}
-ENDS = frozenset(range(0, 512, 9))
-EVERY_SETTING = Sampling(0.8, 0.9, 20, 0.01, 1, 2, 0.1, 0.1, 1.1, {7: 1.0})
-ITEMS = [[5, 6], [5], [7, 8, 9], [7, 3], [9, 9, 9]]
-CATALOG_JOBS = [
-    catalog_job(10, prompt_of(7), ITEMS, Beams(widths=(2, 3)), 3),
-    catalog_job(11, prompt_of(6), ITEMS[:4], Beams(), 2, end_id=2),
-    catalog_job(12, prompt_of(5), ITEMS, Sampling(), end_id=2),
-]
-MIXED_JOBS = [
-    Job(0, prompt_of(35), 4, Beams(), 5, ENDS),
-    Job(1, prompt_of(18, 1), 4, Sampling(frequency_penalty=0.5), logprobs=2, score_prompt=True),
-    Job(
-        2,
-        prompt_of(3, 2),
-        3,
-        Beams(screen=lambda beams, rows: [[t % 5 == 0 for t in row] for row in rows]),
-        2,
-    ),
-]
-
-
-def skip_kernels(monkeypatch):
-    """Launches are recorded, as the devices of their tensors, and not run."""
-    launches = []
-
-    class Recorded:
-        def __getitem__(self, grid):
-            return lambda *values, **_: launches.append({v.device.type for v in values if torch.is_tensor(v)})
-
-    for module, names in KERNELS.items():
-        for name in names:
-            monkeypatch.setattr(module, name, Recorded())
-    return launches
 
 
 @without_gpu
@@ -163,33 +120,12 @@ def record_variants(monkeypatch, interpreter):
     return variants
 
 
-class QueuedDownloads(TorchDispatchMode):
-    """Lets a copy to the host through if nothing waits for it. Any other read of a meta tensor raises."""
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if (
-            args
-            and torch.is_tensor(args[0])
-            and args[0].is_meta
-            and operator.__name__.startswith(("to.", "_to_"))
-        ):
-            settings = [*args[1:], *kwargs.values()]
-            if any(value == torch.device("cpu") for value in settings) and any(v is True for v in settings):
-                return torch.empty(args[0].shape, dtype=args[0].dtype)
-        return operator(*args, **kwargs)
-
-
 @pytest.mark.parametrize("family", ["model", "hybrid"])
 @torch.inference_mode()
 def test_steps_are_queued_with_nothing_read_back_from_the_device(request, family, monkeypatch):
     model = request.getfixturevalue(family)
     launches = skip_kernels(monkeypatch)
-    monkeypatch.setattr(
-        startup, "checkpoint_weights", lambda *_: lambda _, size: torch.empty(size, device="meta")
-    )
-    monkeypatch.setattr(torch, "Generator", lambda device: torch._C.Generator())
-    engine = engine_on(cuda.CudaBackend, model, monkeypatch, torch.device("meta"))
+    engine = engine_on_meta(model, monkeypatch)
     engine.add(Job(0, prompt_of(35), 9, Beams(), 5, ENDS, logprobs=1))
     engine.add(Job(1, prompt_of(9), 9, EVERY_SETTING, 2, ENDS, logprobs=2))
     engine.add(Job(2, prompt_of(9), 9))
@@ -253,89 +189,3 @@ def test_decode_steps_read_buffers_of_the_same_shapes_and_addresses(model, monke
         engine.step()
     assert len(layouts) == 20
     assert all(layout == layouts[1] for layout in layouts[2:])
-
-
-@without_gpu
-def test_the_gpus_tests_and_timings_need_no_hydra(tiny_model):
-    code = (
-        "import sys, runpy; sys.modules |= dict.fromkeys(['hydra', 'omegaconf', 'mlflow']);"
-        "sys.path.insert(0, 'tests'); import support.core, support.kernels;"
-        "runpy.run_path('benchmarks/gpu_beams.py')['main'](sys.argv[1], 'cpu')"
-    )
-    done = subprocess.run([sys.executable, "-c", code, tiny_model], cwd=ROOT, capture_output=True, text=True)
-    assert "width 60: mean latency" in done.stdout, done.stderr
-
-
-@pytest.fixture(scope="module", params=[True, False], ids=["graphs", "no graphs"])
-def gpu_engine(request, model):
-    engine = small_engine(
-        model, device="cuda", cuda_graphs=request.param, cache_gb=0.05, max_prefill_tokens=200
-    )
-    assert engine.setup.backend == ("triton+graphs" if request.param else "triton")
-    return engine
-
-
-@pytest.mark.gpu
-def test_the_gpu_gives_the_cpus_answers(gpu_engine, model):
-    jobs = [
-        *MIXED_JOBS,
-        *CATALOG_JOBS,
-        Job(3, prompt_of(700), 40),
-        Job(4, prompt_of(50, 4), 6, Beams(), 200, ENDS),
-    ]
-    expected, found = answer(small_engine(model, kernels="plain"), *jobs), answer(gpu_engine, *jobs)
-    assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
-
-
-@pytest.mark.gpu
-def test_the_gpu_gives_the_cpus_answers_with_recurrent_layers(hybrid):
-    jobs = [*MIXED_JOBS, *CATALOG_JOBS, Job(3, prompt_of(700), 40), Job(4, prompt_of(50), 20, Beams(), 20)]
-    engine = small_engine(hybrid, device="cuda", max_prefill_tokens=200)
-    assert engine.setup.backend == "triton"
-    expected, found = answer(small_engine(hybrid), *jobs), answer(engine, *jobs)
-    assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
-
-
-@pytest.mark.gpu
-def test_a_seeded_sample_on_the_gpu_does_not_depend_on_its_batch(gpu_engine):
-    job = Job(9, prompt_of(20), 12, EVERY_SETTING, 3)
-    assert answer(gpu_engine, job, *MIXED_JOBS).ids(9) == answer(gpu_engine, job).ids(9)
-
-
-@pytest.mark.gpu
-def test_queueing_a_step_never_waits_for_the_gpu(gpu_engine, monkeypatch):
-    launch = Runner.launch
-
-    def launch_without_waiting(self, scheduled):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return launch(self, scheduled)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(Runner, "launch", launch_without_waiting)
-    found = answer(
-        gpu_engine, *MIXED_JOBS[:2], *CATALOG_JOBS, Job(2, prompt_of(9), 9, EVERY_SETTING, logprobs=1)
-    )
-    assert len(found.ids(2)[0]) == 9
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.5), ("float16", 0.06)])
-def test_beams_in_16_bits_have_the_logprobs_that_float32_gives_them(model, reference, dtype, tolerance):
-    job = Job(0, prompt_of(100), 20, Beams(), 20, logprobs=0)
-    engine = small_engine(model, device="cuda", dtype=dtype, max_prefill_tokens=64)
-    assert engine.setup.backend == "triton+graphs"
-    for beam in answer(engine, job)[0]:
-        expected = reference.logprobs([job.prompt + beam.token_ids])[0, range(99, 119), beam.token_ids]
-        assert [logprob.value for logprob in beam.logprobs] == pytest.approx(expected.tolist(), abs=tolerance)
-
-
-@pytest.mark.gpu
-def test_running_out_of_gpu_memory_at_start_up_names_the_setting(model):
-    torch.cuda.set_per_process_memory_fraction(0.02)
-    try:
-        with pytest.raises(SetupError, match="Lower cache_gb"):
-            small_engine(model, device="cuda", cache_gb=0.05 * torch.cuda.mem_get_info()[1] / 2**30)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -7,13 +7,16 @@ import pytest
 import torch
 
 from support.kernels import BATCHES, HEAD_LAYOUTS, Twins, batch_of, far_cache, shape_with
+from support.needing_triton import import_with_triton
 
-cuda = pytest.importorskip("inferlab.engine.backends.cuda.backend")
-tiling = pytest.importorskip("inferlab.engine.backends.cuda.tiling")
+cuda = import_with_triton("inferlab.engine.backends.cuda.backend")
+tiling = import_with_triton("inferlab.engine.backends.cuda.tiling")
 pytestmark = pytest.mark.usefixtures("triton_kernels")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter's bfloat16 arithmetic is wrong.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+WHOLE_LAYOUTS = [(16, 8, 128), (32, 8, 64), (16, 8, 256)]  # with as many key-value heads as models have
+MANY_BLOCKS = [("prompt", 1500, 130), ("beams", 40, 40, 30), ("sample", 700)]
 
 
 def twins(dtype, *layout):
@@ -37,27 +40,69 @@ def test_attention_agrees_on_split_keys_and_wide_beams(name):
 
 
 @pytest.mark.parametrize("layout", [(2, 1, 128), (7, 1, 32)])
-def test_attention_agrees_with_the_tiles_for_prompts(layout):
-    pair = twins(torch.float16, *layout)
-    assert pair.backend.prompt_tile_tokens == 128 // layout[0]
+@pytest.mark.parametrize("generation", [None] if DEVICE.type == "cuda" else [8, 9])
+def test_attention_agrees_with_the_tiles_for_prompts(layout, generation, monkeypatch):
+    if generation:
+        monkeypatch.setattr(cuda, "card_of", lambda device: tiling.Card(generation, processors=8))
+    pair, on_hopper = twins(torch.float16, *layout), cuda.card_of(DEVICE).generation == 9
+    assert pair.backend.prompt_tile_tokens == (128 // layout[0] if on_hopper else None)
     pair.check_attention([("prompt", 100, 150), *BATCHES["ragged"][3:]], head_norms=False, prompt_tiles=True)
+
+
+@pytest.mark.parametrize("prompt_tiles", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "dtype", "layout"),
+    [
+        (cuda.CudaBackend, torch.float16, (2, 1, 128)),
+        *(
+            pytest.param(backend, dtype, layout, marks=pytest.mark.gpu)
+            for backend in (cuda.CudaBackend, cuda.UnpipelinedBackend)
+            for dtype in (torch.float16, torch.bfloat16)
+            for layout in WHOLE_LAYOUTS
+        ),
+    ],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
+def test_attention_agrees_over_many_blocks_of_keys(backend, dtype, layout, prompt_tiles):
+    Twins(backend(shape_with(*layout), DEVICE, dtype)).check_attention(MANY_BLOCKS, True, None, prompt_tiles)
+
+
+@pytest.fixture
+def key_loops(triton_kernels, monkeypatch):
+    """Each loop over keys is noted, as (program, its kind of slots, keys, keys in a block), and not run."""
+    if triton_kernels is None:
+        pytest.skip("only the interpreter's programs can be watched")
+    loops = []
+
+    def note(softmax, query, keys, values, slots_of, table, span, seen, block):
+        start, end = (bound.handle.data.item() for bound in span)
+        loops.append((triton_kernels.interpreter_builder.grid_idx, slots_of, max(end - start, 0), int(block)))
+        return softmax
+
+    monkeypatch.setattr(cuda.attention, "_attend_to", note)
+    monkeypatch.setattr(cuda.attention, "_merge", lambda *_: None)
+    return loops
+
+
+@pytest.mark.parametrize("prompt_tiles", [False, True])
+@pytest.mark.parametrize("layout", WHOLE_LAYOUTS, ids=str)
+def test_on_132_processors_those_blocks_outlast_the_pipeline(layout, prompt_tiles, key_loops, monkeypatch):
+    heads, kv_heads, head_dim = layout
+    # All key-value heads do the same, so one is watched, on as many programs as it would have.
+    programs, h100 = tiling.Tiling.programs, tiling.Card(9, processors=132)
+    monkeypatch.setattr(tiling.Tiling, "programs", lambda self, _: programs(self, h100) // kv_heads)
+    backend = twins(torch.float16, heads // kv_heads, 1, head_dim).backend
+    batch = batch_of(MANY_BLOCKS, backend, prompt_tiles=prompt_tiles)
+    queries = torch.zeros(len(batch.slots), heads // kv_heads, head_dim).half()
+    backend.attend(queries, torch.zeros(2, 1, 16, head_dim).half(), batch)
+    outlasting = {slots_of for _, slots_of, keys, block in key_loops if keys > backend.most_stages * block}
+    assert outlasting == {cuda.attention._page_slots, cuda.attention._trail_slots}
 
 
 @pytest.mark.parametrize(
     ("sequences", "longest"), [(1, 8000), (2, 3000), (9, 8000), (20, 600), (64, 8000), (64, 60)]
 )
-def test_no_program_gets_twice_its_share_of_uneven_sequences(sequences, longest, triton_kernels, monkeypatch):
-    if triton_kernels is None:
-        pytest.skip("only the interpreter's programs can be watched")
-    keys_of = Counter()
-
-    def count_keys(softmax, query, keys, values, slots_of, table, span, seen, block):
-        start, end = (bound.handle.data.item() for bound in span)
-        keys_of[triton_kernels.interpreter_builder.grid_idx] += max(end - start, 0)
-        return softmax
-
-    monkeypatch.setattr(cuda.attention, "_attend_to", count_keys)
-    monkeypatch.setattr(cuda.attention, "_merge", lambda *_: None)
+def test_no_program_gets_twice_its_share_of_uneven_sequences(sequences, longest, key_loops, monkeypatch):
     programs = 33  # that an H100 has for each of Qwen3-1.7B's key-value heads
     monkeypatch.setattr(tiling.Tiling, "programs", lambda *_: programs)
     backend = twins(torch.float16, 2, 1, 128).backend
@@ -65,6 +110,7 @@ def test_no_program_gets_twice_its_share_of_uneven_sequences(sequences, longest,
     lengths = [1 + int(longest ** generator.random()) for _ in range(sequences - 1)] + [longest]
     batch = batch_of([("sample", length - 1) for length in lengths], backend, pages=4000)
     backend.attend(torch.zeros(sequences, 2, 128).half(), torch.zeros(2, 1, 16, 128).half(), batch)
+    keys_of = sum((Counter({program: keys}) for program, _, keys, _ in key_loops), Counter())
     assert keys_of.total() == sum(lengths)
     # Runs are whole blocks of 32 keys, which counts where the share is under two of them.
     share = sum(lengths) / programs
