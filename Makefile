@@ -1,13 +1,16 @@
+NAMED_PYTHON := $(PYTHON)
 PYTHON ?= python3
 GPU_PYTHON ?= 3.12
 GPU_ARCH ?= x86_64
+GPU_IMAGE ?= build/gpu-image
+GPU_CHECK := PYTHONPATH="$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}"
 BIN := .venv/bin
 LINKS := .venv/links/inferlab
 SHELL := bash -o pipefail
 # Many images set this. Each process would then compile torch's modules anew, which takes longer than importing them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint links test-gpu gpu-wheels
+.PHONY: run test lint links test-gpu rehearse-gpu gpu-wheels gpu-image
 
 run: .venv/installed
 	$(BIN)/run +experiment=beam_sweep
@@ -27,32 +30,24 @@ links: .venv/installed-dev
 	@rm -rf $(LINKS) && mkdir -p $(LINKS)
 	@for part in framework/* conf engine experiments plugins; do ln -s "$(CURDIR)/$$part" $(LINKS); done
 
-# Uses the Python at hand, and no network: Qwen3-1.7B is its shape with random weights. ARGS are overrides.
-test-gpu: export PYTHONPATH := $(CURDIR)/build/gpu:$(CURDIR)/tests$(PYTHONPATH:%=:%)
+# Uses the Python at hand, and no network. STAGES chooses among the stages, and ARGS are the sweeps' overrides.
 test-gpu:
-	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no CUDA GPU")'
-	rm -rf build
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu . \
-		$(wildcard wheels/*.whl)
-	$(PYTHON) -m pytest tests/engine/core/test_cuda_kernels.py tests/engine/core/test_cuda_engine.py
-	$(PYTHON) -m support.models build/qwen3-1.7b-shape
-	$(PYTHON) benchmarks/gpu_beams.py build/qwen3-1.7b-shape
-	$(PYTHON) benchmarks/catalog_search.py build/qwen3-1.7b-shape cuda
-	@if $(PYTHON) -c 'import hydra' 2>/dev/null; then \
-		for experiment in beam_sweep_qwen3 catalog_search; do \
-			build/gpu/bin/run +experiment=$$experiment model=build/qwen3-1.7b-shape \
-				engine.device=cuda engine.weights=random tracking.uri=null $(ARGS) || exit; \
-		done; \
-	else echo "The sweeps were left out, as they need Hydra: see make gpu-wheels."; fi
+	@$(GPU_CHECK) $(PYTHON) -m gpu_check $(STAGES) $(MINUTES:%=--minutes %) --overrides $(ARGS)
+
+# The same on a CPU with tiny models: in the project's environment, or with the PYTHON that is named.
+rehearse-gpu: $(if $(NAMED_PYTHON),,.venv/installed-dev)
+	@$(GPU_CHECK) $(or $(NAMED_PYTHON),$(BIN)/python) -m gpu_check $(STAGES) --rehearse --overrides $(ARGS)
 
 # Gathers in wheels/ what GPU images often lack, for `make test-gpu` on a machine with no network.
 gpu-wheels:
-	rm -rf wheels
-	$(PYTHON) -m pip wheel --quiet --wheel-dir wheels --constraint constraints.txt --no-deps \
-		hydra-core omegaconf 'antlr4-python3-runtime==4.9.*'
-	$(PYTHON) -m pip download --quiet --dest wheels --constraint constraints.txt --only-binary :all: \
-		--python-version $(GPU_PYTHON) --platform manylinux2014_$(GPU_ARCH) \
-		--platform manylinux_2_28_$(GPU_ARCH) orjson pydantic
+	$(GPU_CHECK) $(PYTHON) -m gpu_check.wheels $(GPU_PYTHON) $(GPU_ARCH)
+
+# An environment like a GPU image's, to rehearse in. It takes 5 GB.
+gpu-image:
+	@$(PYTHON) -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(GPU_PYTHON)")' || \
+		{ echo "The image has Python $(GPU_PYTHON). Name it: make $@ PYTHON=python$(GPU_PYTHON)" >&2; exit 1; }
+	$(PYTHON) -m venv $(GPU_IMAGE)
+	$(GPU_IMAGE)/bin/pip install --quiet --no-compile --requirement tests/gpu_check/image.txt
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' || \
