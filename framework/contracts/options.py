@@ -13,6 +13,7 @@ from inferlab.contracts.errors import ConfigError, what_is_wanted
 Width = Annotated[int, Field(ge=1, le=1024)]
 Positive = Annotated[FiniteFloat, Field(gt=0)]
 NonNegative = Annotated[FiniteFloat, Field(ge=0)]
+DEFAULT_CONCURRENCY = 4
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -108,9 +109,17 @@ class LoadOptions:
     retries: Annotated[int, Field(ge=0, le=100)] = 0  # of a request that the server is too busy for
     max_error_share: Annotated[float, Field(ge=0, le=1)] = 0.0  # of requests that may fail in a valid point
     think_time_s: NonNegative | tuple[NonNegative, NonNegative] | None = None  # None: the dataset's delays
+    window: Literal["auto", "steady", "all"] = "auto"  # auto: the steady state of a closed loop, else all
 
     def __post_init__(self) -> None:
         if isinstance(self.think_time_s, tuple) and self.think_time_s[0] > self.think_time_s[1]:
             raise ConfigError("load.think_time_s must be a number, or [low,high] with the lower first")
         if self.self_timed and self.rate is not None:
             raise ConfigError("load.rate and load.self_timed both say when to send: set only one")
+
+    @property
+    def users(self) -> int | None:
+        """Of a closed loop, in which each asks again once it has its answer. None for any other load."""
+        if self.rate or self.self_timed:
+            return None
+        return DEFAULT_CONCURRENCY if self.concurrency == "auto" else self.concurrency

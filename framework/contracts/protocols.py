@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Literal, Protocol, runtime_checkable
 
+from numpy.typing import ArrayLike
+
 from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record
@@ -120,6 +122,15 @@ class ForeseeingMetric(Protocol):
         """Before any load: the numbers that it may give. Raise ConfigError for requests that it cannot judge.
 
         There are no requests yet if the dataset needs the engine's tokenizer.
+        """
+
+
+@runtime_checkable
+class DistributedMetric(Protocol):
+    def distributions(self, run: Run) -> Mapping[str, ArrayLike]:
+        """The samples behind figures such as `p99_NAME` and `mean_NAME`, by NAME and in the order sent.
+
+        The pick and the capacity search then know how far to trust those figures.
         """
 
 

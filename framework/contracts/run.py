@@ -11,6 +11,22 @@ from inferlab.contracts.requests import Request
 
 
 @dataclass(frozen=True)
+class Window:
+    """The part of a load that latencies and throughputs are taken from."""
+
+    records: Sequence[Record]
+    duration_s: float  # the time that the server took for this much work
+
+    @classmethod
+    def whole(cls, records: Sequence[Record]) -> "Window":
+        return cls(records, max(r.finished_s for r in records) - min(r.sent_s for r in records))
+
+    @property
+    def completed(self) -> list[Record]:
+        return [record for record in self.records if record.error is None]
+
+
+@dataclass(frozen=True)
 class Run:
     """A finished load, as a metric sees it."""
 
@@ -20,6 +36,7 @@ class Run:
     note: Callable[[str], None]  # tells the user why a figure is missing
     watched: Any = None  # what this metric's own `watch` yielded
     unsent: Sequence[Request] = ()  # the turns that were left of sessions that ended early
+    steady: Window | None = None  # None: the load is measured whole
 
     @property
     def completed(self) -> list[Record]:
@@ -29,4 +46,9 @@ class Run:
     @property
     def duration_s(self) -> float:
         """From the first send to the last answer."""
-        return max(r.finished_s for r in self.records) - min(r.sent_s for r in self.records)
+        return Window.whole(self.records).duration_s
+
+    @property
+    def window(self) -> Window:
+        """The steady state, or else the whole load. Take times and rates from it."""
+        return self.steady or Window.whole(self.records)

@@ -26,6 +26,7 @@ class LoadGenerator:
         self._sender = Sender(send, plan.options, self._give_up)
         self._outcome = Outcome()
         self._sent: list[Turn] = []
+        self._first_round_s: list[float] = []  # when the users' first sessions ended, in order
         self._tasks = asyncio.TaskGroup()
         self._idle: set[asyncio.Task[None]] = set()  # those that wait to send, and so may be cancelled
 
@@ -44,7 +45,12 @@ class LoadGenerator:
         return replace(self._outcome, summaries={turn.index: turn.summary() for turn in in_order})
 
     async def _begin_all(self, scripts: AsyncIterator[Script]) -> None:
-        times_s, unblocked_s = self._plan.due_s, 0.0
+        times_s, unblocked_s, ramp = self._plan.due_s, 0.0, self._plan.ramp
+        phases = iter(ramp.phases if ramp else ())
+        if ramp and ramp.cycle_s is not None:
+            for phase in phases:
+                await self._slots.take()
+                self._free_slot_at(phase * ramp.cycle_s)
         for number in range(len(self._plan.sessions)):
             due_s = times_s[number] if times_s else 0.0
             if due_s >= self._end_s:
@@ -58,17 +64,27 @@ class LoadGenerator:
                 self._slots.give_back()
                 return
             free_s = max(due_s, unblocked_s)
-            self._tasks.create_task(
-                self._hold_slot(await anext(scripts), due_s if times_s else free_s, free_s)
-            )
+            script, phase = await anext(scripts), next(phases, None)
+            self._tasks.create_task(self._hold_slot(script, due_s if times_s else free_s, free_s, phase))
             if (number + 1) % STARTS_PER_TURN == 0:
                 await asyncio.sleep(0)
 
-    async def _hold_slot(self, script: Script, due_s: float, free_s: float) -> None:
+    async def _hold_slot(self, script: Script, due_s: float, free_s: float, phase: float | None) -> None:
+        """A session of the first round has a `phase`: where in the second cycle its user asks again."""
         try:
             await self._play(script, due_s, free_s)
         finally:
-            self._slots.give_back()
+            if phase is None:
+                self._slots.give_back()
+            else:
+                self._first_round_s.append(self._now_s())
+                median_s = self._first_round_s[len(self._first_round_s) // 2]
+                self._free_slot_at((1 + phase) * median_s)
+
+    def _free_slot_at(self, time_s: float) -> None:
+        if (pause_s := min(time_s, self._end_s) - self._now_s()) > 0:
+            self._outcome.ramp_end_s = max(self._outcome.ramp_end_s, time_s)
+        asyncio.get_running_loop().call_later(pause_s, self._slots.give_back)
 
     async def _play(self, script: Script, since_s: float, free_s: float) -> None:
         """`since_s` is when the session was due, and from then on when its last answer ended."""
@@ -89,6 +105,7 @@ class LoadGenerator:
                 break
             await self._wait_until(due_s)
             answer = await self._sender.ask(request)
+            self.tally.answered += 1
             if turn is script[-1]:  # nothing waits for what it says, so the slot is free at once
                 self._tasks.create_task(self._record(turn, answer, due_s, free_s, patience_s=None))
                 break
@@ -125,7 +142,7 @@ class LoadGenerator:
             self.tally.failed += 1
         self._sent.append(turn)
         self._outcome.records.append(record)
-        self._outcome.late_s.append(record.sent_s - max(due_s, free_s))
+        self._outcome.late_s[turn.index] = record.sent_s - max(due_s, free_s)
         return record
 
     async def _wait_until(self, due_s: float) -> None:

@@ -1,7 +1,7 @@
 """What the load generator is given, and what it gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, Protocol
 
 from inferlab.contracts.options import LoadOptions
@@ -35,26 +35,38 @@ class PlannedSession(Protocol):
 
 
 @dataclass(frozen=True)
+class Ramp:
+    """Spreads a closed loop's users over a cycle: the time from one session's start to the next's."""
+
+    phases: Sequence[float]  # for each user, from 0 to 1
+    # None: all begin at once, their first sessions show the cycle, and their second ones are spread over it.
+    cycle_s: float | None = None
+
+
+@dataclass(frozen=True)
 class Plan:
     client: Client
     sessions: Sequence[PlannedSession]  # in the order in which they begin
     due_s: Sequence[float] | None  # None: each begins when a slot comes free
     cap: int | None  # on the sessions under way
     options: LoadOptions
+    ramp: Ramp | None = None
 
 
 @dataclass
 class Tally:
     """How a load is going."""
 
+    answered: int = 0  # a busy client reads an answer, and so counts it below, long after it came
     completed: int = 0
     failed: int = 0
     latency_s: float = 0.0  # of the completed ones, added up
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
-            self.completed + other.completed, self.failed + other.failed, self.latency_s + other.latency_s
-        )
+        return Tally(*(one + two for one, two in zip(astuple(self), astuple(other), strict=True)))
+
+
+STARTING = Tally()  # what progress is told before each load's warm-ups
 
 
 @dataclass
@@ -64,6 +76,7 @@ class Outcome:
     records: list[Record] = field(default_factory=list)
     summaries: dict[int, Any] = field(default_factory=dict)  # by a record's index
     declined: list[int] = field(default_factory=list)  # the turns that ended their session unsent
-    late_s: list[float] = field(default_factory=list)  # from when each request could go to when it went
+    late_s: dict[int, float] = field(default_factory=dict)  # from when each request could go to when it went
     loop_lag_s: list[float] = field(default_factory=list)
+    ramp_end_s: float = 0.0  # when the last user joined in; 0 if there was no ramp
     engine_lost: bool = False

@@ -76,7 +76,7 @@ def check_open_files(plan: Plan) -> None:
 
 def _split(plan: Plan) -> list[Plan]:
     """Deal the sessions, and the slots, to the workers in turn."""
-    cap, due_s = plan.cap, plan.due_s
+    cap, due_s, ramp = plan.cap, plan.due_s, plan.ramp
     count = min(plan.options.workers, len(plan.sessions), cap or sys.maxsize)
     return [
         replace(
@@ -84,6 +84,7 @@ def _split(plan: Plan) -> list[Plan]:
             sessions=plan.sessions[worker::count],
             due_s=due_s and due_s[worker::count],
             cap=cap and len(range(worker, cap, count)),
+            ramp=ramp and replace(ramp, phases=ramp.phases[worker::count]),
         )
         for worker in range(count)
     ]
@@ -106,12 +107,15 @@ def _follow(pipes: list[Connection], progress: Callable[[Tally], None]) -> None:
 
 
 def _merge(outcomes: list[Outcome]) -> Outcome:
-    whole = Outcome(engine_lost=any(outcome.engine_lost for outcome in outcomes))
+    whole = Outcome(
+        ramp_end_s=max(outcome.ramp_end_s for outcome in outcomes),
+        engine_lost=any(outcome.engine_lost for outcome in outcomes),
+    )
     for outcome in outcomes:
         whole.records += outcome.records
         whole.summaries |= outcome.summaries
         whole.declined += outcome.declined
-        whole.late_s += outcome.late_s
+        whole.late_s |= outcome.late_s
         whole.loop_lag_s += outcome.loop_lag_s
     whole.records.sort(key=lambda record: record.index)
     return whole

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -13,6 +14,7 @@ from inferlab.contracts.engines import Handle
 
 SHORTEST_S = 0.3  # the system counts in hundredths of a second
 ENOUGH = 0.75  # of the cores that an engine would use
+MOSTLY_ASLEEP = 0.5  # an engine that would use less of a core gets one when it wakes
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,11 @@ class CoreUse:
     usable: int
     engine: float
     others: float  # neither the engine nor the client; a virtual machine's neighbours count too
-    asked: float  # what the engine would use, or else what it did
+    asked: float  # what the engine would use
 
     @property
     def is_starved(self) -> bool:
-        return self.usable - self.others < ENOUGH * self.asked
+        return self.asked >= MOSTLY_ASLEEP and self.usable - self.others < ENOUGH * self.asked
 
 
 class CoreWatch:
@@ -46,20 +48,26 @@ class CoreWatch:
 
     def use(self) -> CoreUse | None:
         after = self._read()
-        wall_s, busy_s, engine_s, client_s = (
+        wall_s, busy_s, engine_s, client_s, queued_s = (
             now - then for now, then in zip(after, self._before, strict=True)
         )
         if wall_s < SHORTEST_S or min(engine_s, client_s) < 0:  # a process has ended, with its count
             return None
         others, engine = max(0.0, busy_s - engine_s - client_s) / wall_s, engine_s / wall_s
-        # An engine that does not say is taken to want what it had, and what it had to leave of one more core.
-        asked = min(self._threads or engine + 1, len(self._cores))
+        # An engine that does not say would use what it had, and what it waited for.
+        asked = min(self._threads or engine + max(0.0, queued_s) / wall_s, len(self._cores))
         return CoreUse(len(self._cores), engine, others, asked)
 
-    def _read(self) -> tuple[float, float, float, float]:
+    def _read(self) -> tuple[float, ...]:
         times = [each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
         busy_s = sum(each.user + each.nice + each.system + getattr(each, "steal", 0) for each in times)
-        return time.perf_counter(), busy_s, _cpu_s(self._engine), _cpu_s(self._client)
+        return (
+            time.perf_counter(),
+            busy_s,
+            _cpu_s(self._engine),
+            _cpu_s(self._client),
+            _queued_s(self._engine),
+        )
 
 
 def usable_cores(pid: int = 0) -> set[int]:
@@ -72,3 +80,13 @@ def _cpu_s(processes: Iterable[psutil.Process]) -> float:
         with suppress(psutil.Error):
             total += sum(process.cpu_times()[:2])
     return total
+
+
+def _queued_s(processes: Iterable[psutil.Process]) -> float:
+    """How long their threads have been ready to run, and had no core. Only Linux tells."""
+    total_ns = 0
+    for process in processes:
+        with suppress(OSError):
+            for counts in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
+                total_ns += int(counts.read_text().split()[1])
+    return total_ns / 1e9

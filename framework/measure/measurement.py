@@ -1,12 +1,10 @@
 """One measurement, from dataset to verdict."""
 
-import secrets
-import socket
+import itertools
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from urllib.parse import urlsplit
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
@@ -14,20 +12,19 @@ from inferlab.contracts.findings import Finding, Verdict
 from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.contracts.protocols import Direction
 from inferlab.contracts.records import Record
-from inferlab.contracts.requests import Request
-from inferlab.contracts.run import Run
 from inferlab.contracts.tokenizer import TokenizerUnknown
-from inferlab.load.plan import Outcome, Tally
-from inferlab.load.workers import check_open_files, run_load
-from inferlab.measure.ideal_cache import with_ideal_cache
-from inferlab.measure.machine import CoreUse
-from inferlab.measure.metering import Meters, expected_names
-from inferlab.measure.planning import Workload, build_workload
+from inferlab.load.plan import Tally
+from inferlab.load.workers import check_open_files
+from inferlab.measure.bounds import RISK, Bounds, bounds_of
+from inferlab.measure.machine import CoreUse, usable_cores
+from inferlab.measure.metering import expected_names
+from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
-from inferlab.measure.verdict.counts import check_counts
+from inferlab.measure.probing import UNDECIDED, Decision, Look, first_look
+from inferlab.measure.sending import Sent, send_load
+from inferlab.measure.sizing import MOST_LOADS, first_size, next_size
 from inferlab.measure.verdict.evidence import Evidence
 from inferlab.measure.verdict.judge import judge
-from inferlab.measure.verdict.streams import check_streams
 
 # What a table must show beside its usual figures, where there is a finding of that code.
 FIGURE_OF_CODE = {
@@ -37,6 +34,7 @@ FIGURE_OF_CODE = {
     "slot_wait": "mean_wait_ms",
     "outgrown": "turns_not_sent",
 }
+TOO_SHORT = ("load_not_reached", "too_short")
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,11 @@ class Measurement:
     load: LoadOptions
     scores: dict[int, dict[str, float]]  # by a record's index
     fingerprints: dict[int, tuple[int, int]]  # of the prompts as they were sent, by a record's index
+    in_window: set[int]  # the indices of the records that latencies and throughputs are of
+    bounds: dict[str, Bounds]  # of the figures that have samples
+    decision: Decision | None  # if it is a probe of a capacity search
+    size: int  # the sessions that were asked of the dataset
+    next_size: int | None  # of a longer load, if this one was too short and one would help
     started: datetime
     finished: datetime
 
@@ -68,76 +71,32 @@ def measure(
     announce: Callable[[str], None] = lambda message: None,
     sent_before: set[tuple[int, int]] | None = None,
 ) -> Measurement:
-    """Empty the cache, warm up, send the load and judge it.
+    """Send the point's load, and a longer one for as long as it is too short for what is asked of it.
 
     `progress` also gets the number of all requests. `sent_before` holds the prompts that this engine has had
     while its cache could not be emptied, and gains those of this load.
     """
-    started = datetime.now().astimezone()
-    findings = [Finding("engine", note) for note in handle.notes]
-    found = findings.append
     sent_before = set() if sent_before is None else sent_before
+    places = range(planned_size(point))
+    for number in itertools.count(1):
+        started, findings = datetime.now().astimezone(), [Finding("engine", note) for note in handle.notes]
+        sent = send_load(point, handle, places, findings.append, progress, announce)
+        measurement = _judged(point, len(places), sent, findings, sent_before, started)
+        if workers := _more_workers(point, measurement):
+            point, size = replace(point, load=replace(point.load, workers=workers)), len(places)
+        elif measurement.next_size and (point.question.limits or number < MOST_LOADS):
+            size = measurement.next_size
+        else:
+            break
+        # A file's prompts that are still in the cache cannot be sent again.
+        first = 0 if sent.began_clean or point.sizes_itself else places.stop
+        places = range(first, first + size)
+    return measurement
 
-    is_empty = handle.cache == "none" or (handle.reset_cache is not None and handle.reset_cache())
-    salt = 0 if is_empty else 1 + secrets.randbits(64)
-    # A salt of the user's own stays the same from one measurement to the next.
-    salts = not is_empty and handle.cache == "salt" and "cache_salt" not in point.request.extra_body
-    workload = build_workload(point, handle, salt, lambda note: found(Finding("dataset", note)), announce)
-    workload = workload.salted(salt) if salts else workload
-    plan = workload.plan()
-    check_open_files(plan)
 
-    expected_names(point.metrics, workload.requests)  # a metric may refuse them
-
-    def report(tally: Tally) -> None:
-        progress(tally, len(workload.requests))
-
-    report(Tally())
-    warmups = Outcome()
-    if workload.load.warmups:
-        warmups = run_load(workload.warmups(salt).plan(), handle, nullcontext(), lambda tally: None)
-    meters = Meters(point.metrics_for(sessions=workload.has_turns), handle, found)
-    outcome = run_load(plan, handle, meters.watching(), report)
-
-    outcome.records = _examined(outcome, workload, handle, found)
-    if "sessions" in meters or any(record.cached_tokens for record in outcome.records):
-        outcome.records = with_ideal_cache(outcome, warmups)
-    run = Run(
-        outcome.records,
-        workload.options,
-        handle,
-        lambda note: found(Finding("unverified", note)),
-        unsent=_unsent(outcome, workload),
-    )
-    metrics = meters.measure(run) if run.completed else {}
-    scores = meters.score(run)
-
-    outcome.engine_lost |= len(run.completed) < len(run.records) and _is_gone(handle)
-    names = [name for numbers in metrics.values() for name in numbers]
-    cached = None if is_empty or salts else sent_before
-    verdict = judge(Evidence(workload, run, outcome, names, meters.cores, cached), findings)
-    fingerprints = {index: prompt.fingerprint for index, prompt in outcome.summaries.items()}
-    if cached is not None:
-        cached.update(fingerprints.values())
-
-    failure = verdict.reasons[0].message if outcome.engine_lost or not run.completed else None
-    shown = [FIGURE_OF_CODE.get(finding.code) for finding in (*verdict.reasons, *verdict.notes)]
-    headline = list(dict.fromkeys([*meters.headline(metrics), *filter(None, shown)]))
-    return Measurement(
-        records=outcome.records,
-        metrics_by_plugin=metrics,
-        headline=headline,
-        better=meters.directions(),
-        verdict=verdict,
-        failure=failure,
-        cores=meters.cores,
-        request=workload.options,
-        load=workload.load,
-        scores=scores,
-        fingerprints=fingerprints,
-        started=started,
-        finished=datetime.now().astimezone(),
-    )
+def planned_size(point: Point) -> int:
+    """The sessions of its first load, as far as the dataset leaves that open."""
+    return first_look(point) if point.question.limits else first_size(point)
 
 
 def check(point: Point, handle: Handle | None = None) -> set[str] | None:
@@ -148,46 +107,68 @@ def check(point: Point, handle: Handle | None = None) -> set[str] | None:
     if point.in_process and point.load.workers > 1:
         raise ConfigError("load.workers must be 1 for a client that calls the engine in this process")
     with suppress(TokenizerUnknown):
-        workload = build_workload(point, handle)
+        workload = build_workload(point, handle, range(planned_size(point)))
         check_open_files(workload.plan())
         return expected_names(point.metrics_for(sessions=workload.has_turns), workload.requests)
     return expected_names(point.metrics_for(sessions=True), [])
 
 
-def _examined(
-    outcome: Outcome, workload: Workload, handle: Handle, found: Callable[[Finding], None]
-) -> list[Record]:
-    """The records, each with its request, and without the counts and times that cannot be true."""
-    records = []
-    for record in outcome.records:
-        request, expected = workload.requests[record.index], outcome.summaries[record.index]
-        records.append(
-            replace(
-                record, request=request, output_len=request.output_len, expected_prompt_tokens=expected.tokens
-            )
-        )
-    if workload.preparer.generates:
-        records = check_counts(records, workload, handle, found)
-    return check_streams(records, found) if workload.options.streamed else records
+def _judged(
+    point: Point,
+    size: int,
+    sent: Sent,
+    findings: list[Finding],
+    sent_before: set[tuple[int, int]],
+    started: datetime,
+) -> Measurement:
+    run, meters, is_probe = sent.run, sent.meters, bool(point.question.limits)
+    metrics = meters.measure(run) if run.completed else {}
+    figures = {name: value for numbers in metrics.values() for name, value in numbers.items()}
+    distributions = meters.distributions(run) if run.completed else {}
+    scores = meters.score(run)
+
+    cached = None if sent.began_clean else sent_before
+    evidence = Evidence(sent.workload, run, sent.outcome, list(figures), meters.cores, cached, is_probe)
+    verdict = judge(evidence, findings)
+    fingerprints = {index: prompt.fingerprint for index, prompt in sent.outcome.summaries.items()}
+    if cached is not None:
+        cached.update(fingerprints.values())
+
+    failure = verdict.reasons[0].message if sent.outcome.engine_lost or not run.completed else None
+    decision, longer = None, None
+    if is_probe and not failure:
+        look = Look(point, size, evidence, verdict, figures, distributions)
+        decision = look.decision()
+        longer = look.next_size() if decision.outcome in UNDECIDED else None
+    elif point.sizes_itself and not failure and any(note.code in TOO_SHORT for note in verdict.notes):
+        longer = next_size(size, sent.workload.load, run)
+
+    shown = [FIGURE_OF_CODE.get(finding.code) for finding in (*verdict.reasons, *verdict.notes)]
+    return Measurement(
+        records=sent.outcome.records,
+        metrics_by_plugin=metrics,
+        headline=list(dict.fromkeys([*meters.headline(metrics), *filter(None, shown)])),
+        better=meters.directions(),
+        verdict=verdict,
+        failure=failure,
+        cores=meters.cores,
+        request=sent.workload.options,
+        load=replace(sent.workload.load, window="steady" if run.steady else "all"),
+        scores=scores,
+        fingerprints=fingerprints,
+        in_window={record.index for record in (run.steady or run).records},
+        bounds=bounds_of(figures, distributions, RISK),
+        decision=decision,
+        size=size,
+        next_size=longer,
+        started=started,
+        finished=datetime.now().astimezone(),
+    )
 
 
-def _unsent(outcome: Outcome, workload: Workload) -> list[Request]:
-    begun = {record.request.session for record in outcome.records}
-    return [
-        r
-        for index, r in enumerate(workload.requests)
-        if r.session in begun and index not in outcome.summaries
-    ]
-
-
-def _is_gone(handle: Handle) -> bool:
-    """A server that dies with every request in flight refuses no later one, so the load cannot tell."""
-    if handle.url is None:
-        return False
-    address = urlsplit(handle.url)
-    port = address.port or (443 if address.scheme == "https" else 80)
-    try:
-        socket.create_connection((address.hostname, port), timeout=2).close()
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return False
+def _more_workers(point: Point, measurement: Measurement) -> int | None:
+    """For a probe at which the client fell behind, if it can have more."""
+    if measurement.decision is None or measurement.decision.outcome != "client" or point.in_process:
+        return None
+    workers = min(2 * point.load.workers, max(2, len(usable_cores())))
+    return workers if workers > point.load.workers else None

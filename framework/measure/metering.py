@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+import numpy as np
+
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, describe
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.protocols import (
     DirectedMetric,
     Direction,
+    DistributedMetric,
     ForeseeingMetric,
     Metric,
     MetricWithHeadline,
@@ -20,6 +23,7 @@ from inferlab.contracts.protocols import (
 )
 from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
+from inferlab.measure.bounds import Samples
 from inferlab.measure.machine import CoreUse, CoreWatch
 
 
@@ -79,6 +83,15 @@ class Meters:
                         }:
                             scores.setdefault(record.index, {}).update(self._finite(given))
         return scores
+
+    def distributions(self, run: Run) -> dict[str, Samples]:
+        samples = {}
+        for name, metric in self._metrics.items():
+            if name not in self._failed and isinstance(metric, DistributedMetric):
+                with self._noting_failure(name):
+                    given = metric.distributions(replace(run, watched=self._watched.get(name)))
+                    samples |= {key: np.asarray(values, float) for key, values in given.items()}
+        return samples
 
     def headline(self, numbers: Mapping[str, Mapping[str, float]]) -> Iterator[str]:
         for name, own in numbers.items():

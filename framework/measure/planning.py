@@ -9,18 +9,18 @@ from pathlib import Path
 
 from inferlab.contracts.engines import DEFAULT_MODEL, Handle
 from inferlab.contracts.errors import ConfigError
-from inferlab.contracts.options import LoadOptions, RequestOptions
+from inferlab.contracts.options import DEFAULT_CONCURRENCY, LoadOptions, RequestOptions
 from inferlab.contracts.protocols import ClientOfAnotherKind
 from inferlab.contracts.requests import Chat, DatasetContext, Request, Session
 from inferlab.contracts.tokenizer import Tokenizer, TokenizerMissing
 from inferlab.load.arrivals import random_arrivals_s
-from inferlab.load.plan import Plan
+from inferlab.load.plan import Plan, Ramp
 from inferlab.measure.point import Point
 from inferlab.measure.preparing import Preparer
 from inferlab.measure.turns import ScriptedSession
 from inferlab.measure.warmups import shuffled
 
-DEFAULT_CONCURRENCY = 4
+TRIAL_HEAD = 8  # tokens or words
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class Workload:
     def cap(self) -> int | None:
         return self.load.concurrency if isinstance(self.load.concurrency, int) else None
 
-    def plan(self) -> Plan:
+    def plan(self, ramp: Ramp | None = None) -> Plan:
         origin_s = self.requests[0].arrival_s if self.load.self_timed else None
         firsts = (index for index, request in enumerate(self.requests) if request.turn == 0)
         sessions = [
             ScriptedSession(session, first, origin_s, self.preparer)
             for session, first in zip(self.sessions, firsts, strict=True)
         ]
-        return Plan(self.preparer.client, sessions, self.due_s, self.cap, self.load)
+        return Plan(self.preparer.client, sessions, self.due_s, self.cap, self.load, ramp)
 
     def salted(self, salt: int) -> "Workload":
         """With a `cache_salt`, under which a server finds nothing that it cached under another."""
@@ -71,36 +71,49 @@ class Workload:
     def warmups(self, salt: int) -> "Workload":
         shuffler = random.Random(salt)
         models = itertools.islice(itertools.cycle(map(_first, self.sessions)), self.load.warmups)
-        sessions = [Session([shuffled(request, shuffler)]) for request in models]
+        return self._off_the_record([shuffled(request, shuffler) for request in models])
+
+    def trial_round(self, salt: int) -> "Workload":
+        """A warm-up for each user. All are changed alike, so they share prefixes as the real prompts do."""
+        models = map(_first, self.sessions[: self.cap])
+        return self._off_the_record([shuffled(each, random.Random(salt + 1), TRIAL_HEAD) for each in models])
+
+    def _off_the_record(self, requests: list[Request]) -> "Workload":
         load = LoadOptions(
             self.cap or DEFAULT_CONCURRENCY, timeout_s=self.load.timeout_s, retries=self.load.retries
         )
-        return Workload(sessions, None, load, self.preparer)
+        return Workload([Session([request]) for request in requests], None, load, self.preparer)
 
 
 def build_workload(
     point: Point,
     handle: Handle | None,
+    places: range,
     salt: int = 0,
     note: Callable[[str], None] = lambda message: None,
     announce: Callable[[str], None] = lambda message: None,
 ) -> Workload:
-    """With no handle yet, this raises TokenizerUnknown where the model's tokenizer is first needed."""
+    """`places` are those of the sessions that are wanted, for a probe or a dataset that sizes itself.
+
+    With no handle yet, this raises TokenizerUnknown where the model's tokenizer is first needed.
+    """
     tokenizer = _tokenizer(point.tokenizer or (handle.model if handle else None), Path.cwd())
     context = DatasetContext(point.seed, tokenizer, salt=salt, note=note, announce=announce)
     try:
-        return _build(point, handle, context)
+        return _build(point, handle, places, context)
     except TokenizerMissing:
         if point.tokenizer or handle is None or handle.pid is not None:
             raise
         # Nobody has a hosted model's tokenizer. Any other makes text of about the right length, but no ids.
-        workload = _build(point, handle, replace(context, tokenizer=_tokenizer(DEFAULT_MODEL, Path.cwd())))
+        workload = _build(
+            point, handle, places, replace(context, tokenizer=_tokenizer(DEFAULT_MODEL, Path.cwd()))
+        )
         if not isinstance(workload.preparer.as_sent(workload.requests[0]).prompt, str | Chat):
             raise
         return workload
 
 
-def _build(point: Point, handle: Handle | None, context: DatasetContext) -> Workload:
+def _build(point: Point, handle: Handle | None, places: range, context: DatasetContext) -> Workload:
     preparer, options = _preparer(point, handle, context.tokenizer), point.request
     if point.tokenizer and not preparer.generates:
         context.tokenizer.encode("")  # fetches it, as such a client counts only with one that is at hand
@@ -113,7 +126,7 @@ def _build(point: Point, handle: Handle | None, context: DatasetContext) -> Work
 
     if preparer.context_len is not None and options.truncate_prompt_tokens is None:
         context = replace(context, context_len=preparer.context_len - template_tokens)
-    sessions = _as_sessions(point.dataset.requests(replace(context, excess=excess)))
+    sessions = _as_sessions(point.dataset_of(places.stop).requests(replace(context, excess=excess)))
     if not sessions:
         raise ConfigError("the dataset holds no request to send")
     if handle and handle.extensions and any(r.has_images for each in sessions for r in each.requests()):
@@ -124,7 +137,10 @@ def _build(point: Point, handle: Handle | None, context: DatasetContext) -> Work
     if options.ignore_eos is None:
         options = replace(options, ignore_eos=preparer.generates and _first(sessions[0]).prefers_ignore_eos)
 
-    load = _decide(point.load, sessions)
+    is_probe = bool(point.question.limits)
+    if is_probe:  # which may have used them all up
+        sessions = sessions[places.start : places.stop] or sessions[: len(places)]
+    load = _decide(point.load, sessions, is_probe)
     if load.think_time_s and all(len(session.turns) == 1 for session in sessions):
         context.note("load.think_time_s had no effect, as no session has a second turn")
     if load.self_timed:
@@ -136,7 +152,11 @@ def _build(point: Point, handle: Handle | None, context: DatasetContext) -> Work
     ]
     preparer.expect(preparer.as_sent(_first(sessions[0])))  # a client that cannot send these says so now
     return Workload(
-        sessions, _due_s(sessions, load, point.seed), load, preparer, point.load.concurrency != "auto"
+        sessions,
+        _due_s(sessions, load, point.seed, is_probe),
+        load,
+        preparer,
+        point.load.concurrency != "auto",
     )
 
 
@@ -173,7 +193,7 @@ def _combined(sessions: list[Session], client: ClientOfAnotherKind) -> list[Sess
     return _as_sessions(client.combine([_first(session) for session in sessions]))
 
 
-def _decide(load: LoadOptions, sessions: list[Session]) -> LoadOptions:
+def _decide(load: LoadOptions, sessions: list[Session], is_probe: bool) -> LoadOptions:
     has_times = all(_first(session).arrival_s is not None for session in sessions)
     if load.self_timed and not has_times:
         raise ConfigError("load.self_timed needs a dataset with arrival times, such as timed_trace")
@@ -181,14 +201,19 @@ def _decide(load: LoadOptions, sessions: list[Session]) -> LoadOptions:
     concurrency = load.concurrency
     if concurrency == "auto":
         concurrency = None if self_timed or load.rate else DEFAULT_CONCURRENCY
-    return replace(load, self_timed=self_timed, concurrency=concurrency)
+    load = replace(load, self_timed=self_timed, concurrency=concurrency)
+    if load.window == "auto":
+        load = replace(load, window="steady" if load.users or is_probe else "all")
+    return load
 
 
-def _due_s(sessions: list[Session], load: LoadOptions, seed: int) -> list[float] | None:
+def _due_s(sessions: list[Session], load: LoadOptions, seed: int, is_probe: bool) -> list[float] | None:
     if load.self_timed:
         times_s = [_first(session).arrival_s or 0.0 for session in sessions]
         return [time_s - times_s[0] for time_s in times_s]
-    return None if load.rate is None else random_arrivals_s(len(sessions), load.rate, load.burstiness, seed)
+    if load.rate is None:
+        return None
+    return random_arrivals_s(len(sessions), load.rate, load.burstiness, seed, exact=is_probe)
 
 
 def _think_times_s(load: LoadOptions, seed: int) -> Iterator[float]:

@@ -1,7 +1,7 @@
 """One resolved config, as plain objects."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,14 @@ from inferlab.contracts.declarations import Secret, declared
 from inferlab.contracts.engines import DEFAULT_MODEL, Launch
 from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.contracts.protocols import Client, ClientWithHeaders, Dataset, Engine, InProcessClient, Metric
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a sweep asks of its loads, which decides how long they must be."""
+
+    percent: float | None = None  # the most extreme percentile that a limit or the pick names
+    limits: Mapping[str, float] = field(default_factory=dict)  # of a capacity search, whose points are probes
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,21 @@ class Point:
     request: RequestOptions = field(default_factory=RequestOptions)
     load: LoadOptions = field(default_factory=LoadOptions)
     sessions_metric: Metric | None = None  # added where the dataset turns out to have sessions
+    question: Question = field(default_factory=Question)
+
+    @property
+    def sizes_itself(self) -> bool:
+        """Whether its dataset can make any number of prompts, and was told none."""
+        dataset: Any = self.dataset
+        may = any(
+            option.name == "num_prompts" and "unset_means" in option.metadata for option in fields(dataset)
+        )
+        return may and dataset.num_prompts is None
+
+    def dataset_of(self, size: int) -> Dataset:
+        dataset: Any = self.dataset
+        sized: Dataset = replace(dataset, num_prompts=size) if self.sizes_itself else dataset
+        return sized
 
     @property
     def in_process(self) -> bool:

@@ -154,6 +154,11 @@ def _remarks(pair: Pair) -> Iterator[str]:
         return
     if min(len(pair.a.results), len(pair.b.results)) < 2:
         yield "warning: one repeat cannot tell a difference in speed from run-to-run noise. Set repeats=5."
+    if pair.a.window != pair.b.window:
+        yield (
+            f"warning: the windows differ: A's is {pair.a.window} and B's is {pair.b.window}, so only one has "
+            "the load's ramp and drain in its figures. Measure both with the same load.window."
+        )
     one, other = _conditions(pair.a), _conditions(pair.b)
     for key in {**one, **other}:
         if one.get(key) != other.get(key):
@@ -165,7 +170,7 @@ def _conditions(point: PointResults) -> dict[str, Any]:
     result = next(iter(point.results.values()))
     settings = {key: value for key, value in result.config.items() if key not in SWEEP_KEYS}
     lasting = {key: value for key, value in result.environment.items() if key != "load"}
-    return flatten(settings) | flatten(lasting, "environment.")
+    return flatten(settings) | flatten(lasting, "environment.") | {"load.window": point.window}
 
 
 def _outputs(pair: Pair) -> str:

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-RISK = 0.05
+from inferlab.measure.bounds import RISK, t_quantile
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def margin(values: Sequence[float], risk: float = RISK) -> float | None:
     """Half the width of the 95% interval of the mean."""
     if len(values) < 2:
         return None
-    return _t_quantile(len(values) - 1, risk) * statistics.stdev(values) / math.sqrt(len(values))
+    return t_quantile(len(values) - 1, risk / 2) * statistics.stdev(values) / math.sqrt(len(values))
 
 
 def margin_over_prompts(scores: Sequence[float]) -> float | None:
@@ -82,10 +82,4 @@ def _welch_margin(variances: list[float], sides: Sequence[Sequence[float]], comp
     freedom = sum(variances) ** 2 / sum(
         v**2 / (len(side) - 1) for v, side in zip(variances, sides, strict=True)
     )
-    return _t_quantile(freedom, RISK / comparisons) * math.sqrt(sum(variances))
-
-
-def _t_quantile(freedom: float, risk: float) -> float:
-    from scipy.special import stdtrit
-
-    return float(stdtrit(freedom, 1 - risk / 2))
+    return t_quantile(freedom, RISK / 2 / comparisons) * math.sqrt(sum(variances))

@@ -1,18 +1,33 @@
 """Which point to ship, and the sentence that says why."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from inferlab.config.options import Limit, PickOptions
 from inferlab.config.schema import suggestion
-from inferlab.results.folder import PointResults, SweepResults
+from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.pairs import Pair
+from inferlab.results.support import is_told_apart, keeps, requests_measured
 from inferlab.results.wording import figure, with_unit, words
+
+
+MOST_NAMED = 3  # of the points in a tie
+QUEUEING = ("queue_grew", "slot_wait")
 
 
 @dataclass(frozen=True)
 class Pick:
     point: PointResults | None  # None if none qualifies
     sentence: str
+    tied: Sequence[
+        PointResults
+    ] = ()  # `point`, and those that the data cannot tell from it, if there are any
+
+    def mark(self, point: PointResults) -> str | None:
+        """What to call a point wherever the pick is shown."""
+        if any(point is each for each in self.tied):
+            return "tied"
+        return "picked" if point is self.point else None
 
 
 def pick_point(sweep: SweepResults) -> Pick | None:
@@ -20,31 +35,42 @@ def pick_point(sweep: SweepResults) -> Pick | None:
     options = sweep.index.pick
     if not (objective := options.objective):
         return None
-    valid = [point for point in sweep.points if point.status == "valid"]
+    valid = [point for point in sweep.points if point.status == "valid" and point.is_sustained is not False]
     candidates = [point for point in valid if all(map(point.values, options.metrics))]
     if not candidates:
         return Pick(None, _why_none(sweep, valid))
-    ranked = _ranked([p for p in candidates if not _shortfall(p, options)], objective, bool(options.lowest))
+    qualified = [point for point in candidates if all(keeps(point, limit) for limit in options.limits)]
+    ranked = _ranked(qualified, objective, bool(options.lowest))
     limits = " and ".join(map(limit_text, options.limits))
     others = len(sweep.points) - len(candidates)
-    left_out = f" ({others} left out, as not valid or lacking a figure)" if others else ""
+    causes = "not valid, not sustained" if any(p.is_sustained is False for p in sweep.points) else "not valid"
+    left_out = f" ({others} left out, as {causes} or lacking a figure)" if others else ""
+    unproven = _unproven(candidates, options)
+    if not ranked and unproven:
+        return Pick(None, f"No valid point is shown to have {limits}{left_out}: {unproven}.")
     if not ranked:
         nearest = min(candidates, key=lambda point: _shortfall(point, options))
-        has = " and ".join(
-            f"{words(each.metric)} of {_mean(nearest, each.metric)}" for each in options.limits
-        )
+        has = _figures(nearest, [limit.metric for limit in options.limits])
         return Pick(
             None, f"No valid point has {limits}{left_out}: the nearest is {nearest.label}, with {has}."
         )
+    if refusal := _needs_capacity(ranked, objective):
+        return Pick(None, refusal)
 
     winner, within = ranked[0], f" with {limits}" * bool(limits) + left_out
+    doubts = "".join(f"; {doubt}" for doubt in [*_doubts(winner, options.limits), *filter(None, [unproven])])
     if len(ranked) == 1:
-        has = " and ".join(f"{words(metric)} of {_mean(winner, metric)}" for metric in options.metrics)
-        reason = f"it is the only valid point{within}, and has {has}"
-    else:
-        lead = _lead(ranked, objective, bool(options.lowest))
-        reason = f"of the {len(ranked)} valid points{within}, it has {lead}"
-    return Pick(winner, f"Pick {winner.label}: {reason}{_doubts(winner, options.limits)}.")
+        reason = f"it is the only valid point{within}, and has {_figures(winner, options.metrics)}"
+        return Pick(winner, f"Pick {winner.label}: {reason}{doubts}.")
+    tied = _tied(ranked, objective)
+    opening, subject = f"Pick {winner.label}", "it"
+    if tied:
+        more = f" and {len(tied) - MOST_NAMED} more" * (len(tied) > MOST_NAMED)
+        opening, subject = f"A tie of {' and '.join(p.label for p in tied[:MOST_NAMED])}{more}", "the first"
+    lead = _lead(ranked, objective, bool(options.lowest))
+    return Pick(
+        winner, f"{opening}: of the {len(ranked)} valid points{within}, {subject} has {lead}{doubts}.", tied
+    )
 
 
 def fastest(sweep: SweepResults) -> str | None:
@@ -56,8 +82,7 @@ def fastest(sweep: SweepResults) -> str | None:
     if not ranked:
         return None
     shown = [name for name in (metric, "request_throughput") if ranked[0].values(name)]
-    has = " and ".join(f"{words(name)} of {_mean(ranked[0], name)}" for name in shown)
-    return f"The only valid point{f', {ranked[0].label},' * bool(ranked[0].swept)} has {has}."
+    return f"The only valid point{f', {ranked[0].label},' * bool(ranked[0].swept)} has {_figures(ranked[0], shown)}."
 
 
 def limit_text(limit: Limit) -> str:
@@ -81,34 +106,80 @@ def _lead(ranked: list[PointResults], metric: str, is_lowest: bool) -> str:
         gap = f"{percent:,.{0 if percent >= 10 else 1 if percent >= 0.1 else 3}f}% {side}"
     else:
         gap = f"{with_unit(figure(abs(best - next_best)), metric)} {side}"
-    pair = Pair(second, winner)
-    if (change := pair.change(metric, 1)) is None and not pair.is_over_prompts(metric):
-        surety = "but one repeat cannot tell them apart (set repeats=3)"
-    elif change is None or change[0] <= 0 <= change[1]:
-        surety = "but the data cannot tell them apart"
+    tied, pair = _tied(ranked, metric), Pair(second, winner)
+    whom = "them apart" if len(tied) < 2 or tied[1] is second else f"it from {tied[1].label}"
+    if pair.change(metric, 1) is None and not pair.is_over_prompts(metric):
+        surety = f"but one repeat cannot tell {whom}{'' if tied else ' for certain'} (set repeats=3)"
     else:
-        surety = "and the data can tell them apart"
+        surety = f"but the data cannot tell {whom}" if tied else "and the data can tell them apart"
     return (
         f"the {'lowest' if is_lowest else 'highest'} {words(metric)}, {_mean(winner, metric)}, {gap} the "
         f"runner-up ({second.label}), {surety}"
     )
 
 
-def _doubts(winner: PointResults, limits: list[Limit]) -> str:
-    doubts = []
+def _tied(ranked: list[PointResults], metric: str) -> list[PointResults]:
+    """The leader and all that it cannot be told from, or none."""
+    leader, *others = ranked
+    level = [other for other in others if not is_told_apart(leader, other, metric, len(others))]
+    return [leader, *level] if level else []
+
+
+def _needs_capacity(ranked: list[PointResults], objective: str) -> str | None:
+    """Servers that keep up with one offered load all serve the same requests in the same time."""
+    leader = ranked[0]
+    by_the_hour = leader.settings.get("metric.cost.usd_per_hour") is not None
+    is_cost = objective.startswith("usd_") and by_the_hour
+    if not (is_cost or objective.endswith("_throughput")) or not (offer := _offer_kept_up_with(leader)):
+        return None
+    if (count := sum(_offer_kept_up_with(point) == offer for point in ranked)) < 2:
+        return None
+    return (
+        f"Nothing is picked, as {'cost' if is_cost else 'throughput'} needs capacity: {count} points all kept "
+        f"up with {offer}, so their {words(objective)} shows that load, and not what each could serve. Set "
+        "capacity.limits to find the most that each can, or use load.concurrency in place of timed arrivals."
+    )
+
+
+def _offer_kept_up_with(point: PointResults) -> str | None:
+    if point.is_sustained or any(warning.code in QUEUEING for warning in point.warnings):
+        return None  # it is at its capacity, or past it
+    settings = point.settings
+    if settings.get("load.self_timed"):
+        return f"the trace at dataset.time_scale={show(settings.get('dataset.time_scale', 1))}"
+    return f"load.rate={show(rate)}" if (rate := settings.get("load.rate")) else None
+
+
+def _unproven(candidates: list[PointResults], options: PickOptions) -> str | None:
+    """Of the points whose figures are within the limits, and whose samples cannot show that the truth is."""
+    within = [point for point in candidates if not _shortfall(point, options)]
+    lacking = [(point, limit) for point in within for limit in options.limits if not keeps(point, limit)]
+    if not lacking:
+        return None
+    point, limit = lacking[0]
+    others = len({id(each) for each, _ in lacking}) - 1
+    likewise = f" (likewise at {others} more)" * bool(others)
+    return (
+        f"{point.label} has {_figures(point, [limit.metric])}, but its "
+        f"{requests_measured(point, min(point.results))} requests are too few to show that the true one keeps "
+        f"the limit{likewise}. Raise dataset.num_prompts"
+    )
+
+
+def _doubts(winner: PointResults, limits: list[Limit]) -> Iterator[str]:
     for limit in limits:
         mean, spread = winner.mean(limit.metric) or 0, winner.margin(limit.metric) or 0
         if limit.shortfall(mean - spread if limit.is_least else mean + spread):
             amount = with_unit(f"{figure(mean, mean)} ±{figure(spread, mean)}", limit.metric)
-            doubts.append(f"its {words(limit.metric)}, {amount}, may yet miss the limit")
+            yield f"its {words(limit.metric)}, {amount}, may yet miss the limit"
     if winner.warnings:
-        doubts.append(f"it has a warning ({', '.join(warning.code for warning in winner.warnings)})")
-    return "".join(f"; {doubt}" for doubt in doubts)
+        yield f"it has a warning ({', '.join(warning.code for warning in winner.warnings)})"
 
 
 def _why_none(sweep: SweepResults, valid: list[PointResults]) -> str:
     if not valid:
-        return "Nothing is picked, as no point is valid."
+        is_search = any(point.is_sustained is not None for point in sweep.points)
+        return f"Nothing is picked, as no point is valid{' and sustained' * is_search}."
     measured = {name for point in valid for name in point.metric_names}
     for metric in sweep.index.pick.metrics:
         if metric not in measured:
@@ -122,3 +193,7 @@ def _shortfall(point: PointResults, options: PickOptions) -> float:
 
 def _mean(point: PointResults, metric: str) -> str:
     return with_unit(figure(point.mean(metric)), metric)
+
+
+def _figures(point: PointResults, metrics: Sequence[str]) -> str:
+    return " and ".join(f"{words(metric)} of {_mean(point, metric)}" for metric in metrics)

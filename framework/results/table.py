@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from inferlab.contracts.findings import WARNINGS
+from inferlab.measure.probing import UNDECIDED
 from inferlab.results.folder import BY_REQUESTS, PointResults, SweepResults, show
 from inferlab.results.intervals import Ratio, ratio
 from inferlab.results.pick import pick_point
@@ -16,6 +17,13 @@ from inferlab.results.scores import AGREEMENT
 from inferlab.results.wording import ABSENT, figure, ratio_text
 
 SPEEDUP_METRIC = "mean_e2el_ms"
+# What a probe of a capacity search found.
+LIMITS_CELL = dict.fromkeys(UNDECIDED, "undecided") | {
+    "sustained": "met",
+    "failed": "missed",
+    "client": "not tested",
+    "invalid": "not tested",
+}
 
 
 @dataclass(frozen=True)
@@ -51,9 +59,15 @@ def summarize(sweep: SweepResults) -> Table:
         columns.append(("speed-up", cells))
         baseline = " ".join(f"{key}={show(value)}" for key, value in (sweep.index.baseline or {}).items())
         footnotes.append(f"The speed-up is in {SPEEDUP_METRIC}, over {baseline}.")
-    picked = _picked(sweep)
-    verdicts = [_verdict_cell(p, sweep.index.repeats) + ", picked" * (p is picked) for p in sweep.points]
-    columns.append(("verdict", verdicts))
+    if any(limits := [LIMITS_CELL.get(point.outcome or "") for point in sweep.points]):
+        columns.append(("limits", [cell or ABSENT for cell in limits]))
+    if len({point.window for point in sweep.points if point.results}) > 1:
+        columns.append(("window", [point.window if point.results else ABSENT for point in sweep.points]))
+    pick = pick_point(sweep)
+    verdicts = [
+        (_verdict_cell(point, sweep.index.repeats), pick and pick.mark(point)) for point in sweep.points
+    ]
+    columns.append(("verdict", [", ".join(filter(None, parts)) for parts in verdicts]))
     rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
     return Table([name for name, _ in columns], rows, range(len(keys), len(columns) - 1), footnotes)
 
@@ -96,14 +110,17 @@ def speedups(sweep: SweepResults) -> list[Ratio | None]:
 
 def records(sweep: SweepResults) -> list[dict[str, Any]]:
     """A row of plain values per point: every metric's mean and, where it has one, its margin."""
-    rows, picked = [], _picked(sweep)
+    rows, pick = [], pick_point(sweep)
     for point, gain in zip(sweep.points, speedups(sweep), strict=True):
         row = {"point": point.folder.name} | {key: point.swept.get(key) for key in sweep.swept_keys}
         row |= {"verdict": point.status, "repeats": len(point.results)}
         causes = [failure.cause for failure in point.failures.values()]
         row["reasons"] = "; ".join(dict.fromkeys([*causes, *(reason.code for reason in point.reasons)]))
         row["warnings"] = "; ".join(warning.code for warning in point.warnings)
-        row["picked"] = point is picked
+        row["picked"] = pick is not None and point is pick.point
+        row["tied"] = pick is not None and pick.mark(point) == "tied"
+        row["window"] = point.window if point.results else None
+        row |= {"limits": LIMITS_CELL[point.outcome]} if point.outcome else {}
         if gain:
             row["speedup"] = gain.value
         row |= {metric: point.mean(metric) for metric in point.metric_names}
@@ -148,12 +165,15 @@ def short_names(keys: list[str]) -> dict[str, str]:
     return {key: name if last.count(name) == 1 else key for key, name in zip(keys, last, strict=True)}
 
 
-def _picked(sweep: SweepResults) -> PointResults | None:
-    return pick.point if (pick := pick_point(sweep)) else None
-
-
 def _footnotes(sweep: SweepResults) -> Iterator[str]:
     metrics = sweep.main_metrics
+    if any(point.window == "steady" for point in sweep.points):
+        where = (
+            "Where the window is steady, times"
+            if any(p.window == "all" and p.results for p in sweep.points)
+            else "Times"
+        )
+        yield f"{where} and throughputs are of the steady state, without the load's ramp and drain."
     scored = [name for name in metrics if name in sweep.scored_metrics]
     overs = ["over repeats"] * any(len(point.results) > 1 for point in sweep.points)
     overs += [f"over prompts for {', '.join(scored)}"] * bool(scored)

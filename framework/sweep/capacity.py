@@ -1,106 +1,186 @@
-"""Finds the highest rate, or the most users, that stay within latency limits."""
+"""Finds the highest rate, or the most users, that stay within latency limits.
+
+Each load that it tries is a probe, which decides for itself how long it must be: see measure/probing.py.
+"""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from inferlab.config.options import CapacityOptions
 from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
-from inferlab.measure.verdict.trends import queue_growth
+from inferlab.measure.probing import Decision, Misses, Outcome
 from inferlab.results.folder import PointResults, show
-from inferlab.results.wording import figure
 
-LIKELY_GROWTH = 0.5
+ALONE = 1.25  # with no more requests than this in flight, a lower load cannot change much
+NO_LOWER = 0.8  # of what it was
+FURTHER = 1.5  # how far above an undecided load the search looks for one that fails
+# Of a probe's repeats, the one whose outcome comes first here stands for all.
+GRAVITY: tuple[Outcome, ...] = ("invalid", "failed", "client", "over", "near", "starved", "sustained")
 
 MeasureBatch = Callable[[Sequence[Sequence[str]]], list[PointResults]]
 
 
+@dataclass(frozen=True)
+class Probe:
+    load: float
+    point: PointResults
+    decision: Decision
+
+
 def search_capacity(options: CapacityOptions, overrides: Sequence[str], measure: MeasureBatch) -> str:
     """Halve the range of loads, on a logarithmic scale, and say what was found."""
-    over, key = options.over, f"load.{options.over}"
-    # Users are whole, so their range's own ends can be tried too.
-    low, high = (
-        (options.min_rate, options.max_rate)
-        if over == "rate"
-        else (options.min_concurrency - 0.5, options.max_concurrency + 0.5)
-    )
-    best = objection = None
-    is_untested = False  # whether the lowest load that did not pass only failed to be reached
-    while not (best or objection) or not _is_narrow(low, high, options):
-        middle = math.sqrt(low * high)
-        load = float(f"{middle:.4g}") if over == "rate" else max(math.floor(low) + 1, math.floor(middle))
+    search, key = Search(options), f"load.{options.over}"
+    while (load := search.next_load()) is not None:
         (point,) = measure([[*overrides, f"{key}={load}"]])
-        others = " ".join(f"{name}={show(value)}" for name, value in point.swept.items() if name != key)
-        subject = f"Capacity with {others}" if others else "Capacity"
-        if not point.results and not best and not objection:
-            return f"{subject}: unknown, as the first point failed."
-        fault = _objection(point, options)
-        if reason := fault or _unreached(point, options):
-            high, objection, is_untested = load, reason, not fault
-        else:
-            low, best = load, point
-    unit = "users" if over == "concurrency" else _rate_unit(best or point)
-    if best is None and is_untested:
-        return f"{subject}: unknown. At {high:g} {unit}, {objection}."
-    if best is None:
-        return f"{subject}: below {high:g} {unit}, where {objection}." + f" Lower capacity.min_{over}." * (
-            high != 1
+        search.probes.append(Probe(load, point, _decision(point, options)))
+    others = " ".join(f"{name}={show(value)}" for name, value in point.swept.items() if name != key)
+    return f"Capacity{f' with {others}' * bool(others)}: {search.answer()}"
+
+
+class Search:
+    """What the probes so far say: where to look next, and in the end the answer."""
+
+    def __init__(self, options: CapacityOptions) -> None:
+        self.probes: list[Probe] = []
+        self._options = options
+        self._is_of_users = options.over == "concurrency"
+
+    def next_load(self) -> float | None:
+        if self._stopper or self._hopeless:
+            return None
+        options, above = self._options, self._above
+        # Users are whole, so their range's own ends can be tried too.
+        lowest, highest = (options.min_rate, options.max_rate)
+        if self._is_of_users:
+            lowest, highest = options.min_concurrency - 0.5, options.max_concurrency + 0.5
+        # A higher load has more requests within load.duration_s, so the search goes up from a starved one.
+        low = max([lowest, *(probe.load for probe in self._with("sustained", "starved"))])
+        high = min([highest, *(probe.load for probe in above if probe.load > low)])
+        # A load that was nearly sustained may be under the capacity, which leaves less room below it.
+        is_near = any(probe.load == high for probe in self._with("near"))
+        tolerance = options.tolerance / 2 if is_near else options.tolerance
+        if not self.probes or self._has_room(low, high, tolerance):
+            return self._middle(low, high)
+        if self._best and above and not self._with("failed", "client"):  # the bracket still lacks its top
+            low, high = above[-1].load, min(highest, FURTHER**2 * above[-1].load)
+            return self._middle(low, high) if self._has_room(low, high, options.tolerance) else None
+        return None
+
+    def answer(self) -> str:
+        best, above, over = self._best, self._above, self._options.over
+        if stopper := self._stopper:
+            found = f"at least {self._sustained(best)}" if best else "unknown"
+            return f"{found}. At {self._amount(stopper.load)}, {stopper.decision.reason}."
+        failed = next((probe for probe in above if probe.decision.outcome == "failed"), None)
+        undecided = [above[0]] if above and above[0] is not failed else []
+        why = "".join(self._why(probe) for probe in [*undecided, *filter(None, [failed])])
+        if best and not above:
+            return f"at least {self._sustained(best)}. Raise capacity.max_{over}."
+        if best:
+            is_bracketed = failed and above[0].decision.outcome != "client"
+            return f"{'' if is_bracketed else 'at least '}{self._sustained(best)}.{why}"
+        load, limits = (
+            "number of users" if self._is_of_users else "rate",
+            "limit" + "s" * (len(self._options.set_limits) > 1),
         )
-    served = best.mean("request_throughput")
-    found = f"{low:g} {unit}" + (
-        f" ({figure(served)} {'requests/s ' * (unit != 'requests/s')}served)" if served else ""
-    )
-    if objection is None:
-        return f"{subject}: at least {found}. Raise capacity.max_{over}."
-    return f"{subject}: {'at least ' * is_untested}{found}. At {high:g}, {objection}."
+        if self._hopeless:
+            return f"no {load} meets the {limits}, as a lower one does not lower the share of misses.{why}"
+        starved = "".join(map(self._why, self._with("starved")[-1:]))
+        if not self._with("failed", "over"):
+            return f"unknown.{starved}{why}"
+        lower = f" Lower capacity.min_{over} to look further." * (not starved and above[0].load != 1)
+        return f"no {load} that was tried meets the {limits}.{starved}{why}{lower}"
+
+    def _with(self, *outcomes: Outcome) -> list[Probe]:
+        """From the lowest load to the highest."""
+        return sorted((p for p in self.probes if p.decision.outcome in outcomes), key=lambda p: p.load)
+
+    @property
+    def _best(self) -> Probe | None:
+        return next(reversed(self._with("sustained")), None)
+
+    @property
+    def _above(self) -> list[Probe]:
+        """The loads above the best that did not pass."""
+        least = self._best.load if self._best else 0
+        return [probe for probe in self._with("failed", "client", "over", "near") if probe.load > least]
+
+    @property
+    def _stopper(self) -> Probe | None:
+        """A probe that went wrong for another reason than its load."""
+        if len(self.probes) == 1 and not self.probes[0].point.results:
+            return self.probes[0]
+        return next(iter(self._with("invalid")), None)
+
+    @property
+    def _hopeless(self) -> bool:
+        """Whether requests that had the server to themselves missed a limit as they did at a higher load."""
+        if self._best or len(self._above) < 2 or not self._with("failed"):
+            return False
+        lowest, *higher = self._above
+        return lowest.decision.in_flight <= ALONE and any(
+            _is_no_lower(misses, probe.decision.misses[metric])
+            for probe in higher
+            for metric, misses in lowest.decision.misses.items()
+            if probe.load >= 2 * lowest.load and metric in probe.decision.misses
+        )
+
+    def _has_room(self, low: float, high: float, tolerance: float) -> bool:
+        return high / low > 1 + tolerance and not (self._is_of_users and math.floor(low) + 1 >= high)
+
+    def _middle(self, low: float, high: float) -> float:
+        middle = math.sqrt(low * high)
+        return max(math.floor(low) + 1, math.floor(middle)) if self._is_of_users else float(f"{middle:.4g}")
+
+    def _sustained(self, best: Probe) -> str:
+        """A rate is never more than was served."""
+        served = best.point.mean("request_throughput")
+        if served and self._unit == "requests/s":
+            return f"{self._amount(_rounded_down(min(best.load, served)))} sustained"
+        return f"{self._amount(best.load)} sustained" + (
+            f" ({served:.3g} requests/s served)" if served else ""
+        )
+
+    def _why(self, probe: Probe) -> str:
+        words = {"failed": "Failed", "client": "Not tested"}.get(probe.decision.outcome, "Undecided")
+        return f" {words} at {self._amount(probe.load)}: {probe.decision.reason.rstrip('.')}."
+
+    def _amount(self, load: float) -> str:
+        return f"{load:g} {'user' if load == 1 and self._is_of_users else self._unit}"
+
+    @property
+    def _unit(self) -> str:
+        if self._is_of_users:
+            return "users"
+        return (
+            "sessions/s" if any(p.point.values("sessions_completed") for p in self.probes) else "requests/s"
+        )
 
 
-def _is_narrow(low: float, high: float, options: CapacityOptions) -> bool:
-    return high / low <= 1 + options.tolerance or (
-        options.over == "concurrency" and math.floor(low) + 1 >= high
-    )
-
-
-def _objection(point: PointResults, options: CapacityOptions) -> str | None:
-    """Why this load is too high, if it is."""
-    limits = options.set_limits
-    if point.failures:
-        return "the point failed"
-    values = {metric: point.mean(metric) for metric in limits}
-    for metric, value in values.items():
-        if value is not None and value > limits[metric]:
-            return f"{metric} is {figure(value)}, over the limit of {limits[metric]:g}"
-    if point.reasons:
-        return f"the point is invalid ({', '.join(reason.code for reason in point.reasons)})"
-    for metric, value in values.items():
-        if value is None:
+def _decision(point: PointResults, options: CapacityOptions) -> Decision:
+    decisions = [result.decision for result in point.results.values() if result.decision]
+    if point.failures or not decisions:
+        return Decision("failed", "the point failed")
+    for metric in options.set_limits:
+        if not point.values(metric) and not point.reasons:
             hint = suggestion(metric, point.metric_names)
             causes = "".join(f" {warning.code}: {warning.message}." for warning in point.warnings)
-            raise ConfigError(f"capacity.limits.{metric}: the points have no such metric.{causes or hint}")
-    if options.over == "concurrency":
-        return None
-    if any(warning.code == "slot_wait" for warning in point.warnings):
-        return "requests waited for a slot (load.concurrency), which the limits do not see"
-    return next(filter(None, (_growth(point, repeat) for repeat in point.results)), None)
+            raise ConfigError(f"capacity.limits.{metric}: the points have no such metric.{hint}{causes}")
+    return min(decisions, key=lambda decision: GRAVITY.index(decision.outcome))
 
 
-def _unreached(point: PointResults, options: CapacityOptions) -> str | None:
-    """Users who were never there at once prove nothing. Plain requests offer their rate from the first."""
-    if options.over == "rate" and _rate_unit(point) == "requests/s":
-        return None
-    return next((warning.message for warning in point.warnings if warning.code == "load_not_reached"), None)
+def _is_no_lower(now: Misses, before: Misses) -> bool:
+    """Neither their share, within chance, nor how far they were over."""
+    most_share = (now.count + 2 * math.sqrt(now.count)) / now.out_of
+    return (
+        most_share >= NO_LOWER * before.count / before.out_of
+        and now.mean_excess >= NO_LOWER * before.mean_excess
+    )
 
 
-def _rate_unit(point: PointResults) -> str:
-    return "requests/s" if point.mean("sessions_completed") is None else "sessions/s"
-
-
-def _growth(point: PointResults, repeat: int) -> str | None:
-    """A rate within the limits only because the load ended in time is too high. Here a doubt is enough."""
-    growth = queue_growth(point.requests(repeat))
-    if growth and growth.size > LIKELY_GROWTH:
-        rates = f"{growth.offered_per_s:.3g} {_rate_unit(point)} offered, {growth.served_per_s:.3g} served"
-        return f"the queue grew ({rates})"
-    if growth and growth.backlog > 3 * LIKELY_GROWTH:
-        return "the backlog was still growing when the load ended (a longer one may settle)"
-    return None
+def _rounded_down(rate: float) -> float:
+    """To three digits."""
+    step = 10.0 ** (math.floor(math.log10(rate)) - 2)
+    return math.floor(rate / step + 1e-6) * step

@@ -10,7 +10,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from inferlab.load.plan import Tally
+from inferlab.load.plan import STARTING, Tally
 from inferlab.results.terminal import say
 from inferlab.results.wording import figure
 
@@ -40,6 +40,7 @@ def load_progress(label: str, duration_s: float | None) -> Iterator[Callable[[Ta
 
     def advance(tally: Tally, total: int) -> None:
         nonlocal calls, began_s
+        calls = 0 if tally is STARTING else calls  # a load that was too short is sent again
         if (calls := calls + 1) <= 2:  # the first call comes before the warm-ups
             began_s = time.monotonic()
         show(*_describe(tally, total, time.monotonic() - began_s, duration_s))
@@ -50,9 +51,8 @@ def load_progress(label: str, duration_s: float | None) -> Iterator[Callable[[Ta
 
 def _describe(tally: Tally, total: int, elapsed_s: float, duration_s: float | None) -> tuple[float, str]:
     """The share that is done, and the words for it."""
-    done = tally.completed + tally.failed
-    share = min(1, max(done / total, elapsed_s / (duration_s or math.inf)))
-    parts = [f"{done:,}/{total:,}", f"{tally.failed:,} failed"]
+    share = min(1, max(tally.answered / total, elapsed_s / (duration_s or math.inf)))
+    parts = [f"{tally.answered:,}/{total:,}", f"{tally.failed:,} failed"]
     if tally.completed:
         parts.append(f"mean {figure(1000 * tally.latency_s / tally.completed)} ms")
     if share and elapsed_s >= REDRAW_S:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import numpy as np
@@ -13,6 +13,8 @@ from inferlab.plugins.datasets.images import MadeUpImage
 from inferlab.plugins.datasets.limits import MAX_COUNT, Count, Length
 from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
 
+USUAL_COUNT = 32  # of prompts. Unless it is set, the framework raises it to what the load needs
+
 Pixels = Annotated[int, Field(ge=8, le=8192)]
 
 
@@ -20,7 +22,7 @@ Pixels = Annotated[int, Field(ge=8, le=8192)]
 class RandomDataset:
     """Random tokens, in the lengths that `vllm bench serve` draws from the same seed."""
 
-    num_prompts: Count = 32
+    num_prompts: Count | None = field(default=None, metadata={"unset_means": USUAL_COUNT})
     input_len: Length = 512
     output_len: Count = 32
     range_ratio: float | dict[str, float] = 0.0
@@ -35,7 +37,7 @@ class RandomDataset:
                 "dataset.range_ratio must be a number from 0 to below 1, or {input: ..., output: ...} with "
                 f"two such numbers, not {self.range_ratio}"
             )
-        if self.num_prompts * self.turns > MAX_COUNT:
+        if (self.num_prompts or 1) * self.turns > MAX_COUNT:
             raise ConfigError(f"dataset.num_prompts times dataset.turns must be at most {MAX_COUNT:,}")
         if self.input_len + self.prefix_len == 0:
             raise ConfigError("dataset.input_len must be at least 1 where there is no dataset.prefix_len")
@@ -49,10 +51,10 @@ class RandomDataset:
                 "a prompt could be empty. Raise dataset.input_len or lower dataset.range_ratio."
             )
 
-        generator = np.random.default_rng(context.seed)
-        input_lens = generator.integers(input_low, input_high + 1, size=self.num_prompts).tolist()
-        output_lens = generator.integers(output_low, output_high + 1, size=self.num_prompts).tolist()
-        offsets = generator.integers(0, context.tokenizer.vocab_size, size=self.num_prompts).tolist()
+        generator, count = np.random.default_rng(context.seed), self.num_prompts or USUAL_COUNT
+        input_lens = generator.integers(input_low, input_high + 1, size=count).tolist()
+        output_lens = generator.integers(output_low, output_high + 1, size=count).tolist()
+        offsets = generator.integers(0, context.tokenizer.vocab_size, size=count).tolist()
 
         source = TokenSource.of(context)
         start = before + source.tokens([key_of("prefix")], self.prefix_len, self.prefix_len).tolist()

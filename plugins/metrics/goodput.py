@@ -40,8 +40,9 @@ class Goodput:
             run.note(
                 "for answers that were not streamed, goodput held e2el to the ttft limit and had no tpot"
             )
-        good = sum(map(self._in_time, run.completed))
-        return {"request_goodput": good / run.duration_s, "goodput_share": good / len(run.records)}
+        window = run.window
+        good = sum(map(self._in_time, window.completed))
+        return {"request_goodput": good / window.duration_s, "goodput_share": good / len(window.records)}
 
     def _in_time(self, record: Record) -> bool:
         taken_s = [

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from inferlab import Record, Request, Run
@@ -24,30 +25,33 @@ class Latency:
         return [f"{figure}_{name}_ms" for name in ("e2el", *of_tokens, "wait") for figure in figures]
 
     def measure(self, run: Run) -> dict[str, float]:
+        numbers: dict[str, float] = {}
+        for name, ms in self.distributions(run).items():
+            figures = {"mean": ms.mean(), "median": np.median(ms), "std": ms.std()}
+            figures |= {f"p{percent:g}": np.percentile(ms, percent) for percent in self.percentiles}
+            numbers |= {f"{figure}_{name}": float(value) for figure, value in figures.items()}
         records = run.completed
-        seconds = {
-            "e2el": [e2el_s(record) for record in records],
-            "ttft": [ttft for record in records if (ttft := ttft_s(record)) is not None],
-            "ttfo": [ttfo for record in records if (ttfo := ttfo_s(record)) is not None],
-            "tpot": [tpot for record in records for tpot in tpots_s(record)],
-            "itl": [gap for r in records for c in r.choices for gap in np.diff(c.chunk_times_s).tolist()],
-            "wait": [wait_s(record) for record in records],
-        }
-        if any(map(lacks_tpot, records)):  # those that could be counted are the full ones, and no fair sample
-            seconds["tpot"] = []
-        if unanswered := len(seconds["ttft"]) - len(seconds["ttfo"]):
+        if unanswered := sum(ttft_s(record) is not None and ttfo_s(record) is None for record in records):
             run.note(
                 f"{unanswered} of {len(records)} requests ended while reasoning, and have no ttfo. "
                 "Raise dataset.output_len"
             )
-        numbers: dict[str, float] = {}
-        for name, samples in seconds.items():
-            if samples:
-                ms = np.array(samples) * 1000
-                figures = {"mean": ms.mean(), "median": np.median(ms), "std": ms.std()}
-                figures |= {f"p{percent:g}": np.percentile(ms, percent) for percent in self.percentiles}
-                numbers |= {f"{figure}_{name}_ms": float(value) for figure, value in figures.items()}
         return numbers
+
+    def distributions(self, run: Run) -> dict[str, NDArray[np.float64]]:
+        records = sorted(run.window.completed, key=lambda record: record.sent_s)
+        gaps_s = [np.diff(choice.chunk_times_s) for record in records for choice in record.choices]
+        seconds: dict[str, Sequence[float] | NDArray[np.float64]] = {
+            "e2el": [e2el_s(record) for record in records],
+            "ttft": [ttft for record in records if (ttft := ttft_s(record)) is not None],
+            "ttfo": [ttfo for record in records if (ttfo := ttfo_s(record)) is not None],
+            "tpot": [tpot for record in records for tpot in tpots_s(record)],
+            "itl": np.concatenate([[], *gaps_s]),
+            "wait": [wait_s(record) for record in records],
+        }
+        if any(map(lacks_tpot, records)):  # those that could be counted are the full ones, and no fair sample
+            seconds["tpot"] = []
+        return {f"{name}_ms": 1000 * np.array(samples) for name, samples in seconds.items() if len(samples)}
 
 
 def wait_s(record: Record) -> float:

@@ -28,14 +28,16 @@ class Sessions:
         for record in run.records:
             sessions[record.request.session].append(record)
         cut_short = {request.session for request in run.unsent}
-        lengths_s = [
-            max(record.finished_s for record in records) - min(record.sent_s for record in records)
+        lengths_s = {
+            number: max(r.finished_s for r in records) - min(r.sent_s for r in records)
             for number, records in sessions.items()
             if number not in cut_short and all(record.error is None for record in records)
-        ]
-        ttfts_ms = [(r.request.turn, 1000 * ttft) for r in run.completed if (ttft := ttft_s(r)) is not None]
+        }
+        in_window = run.window.completed
+        begun = {record.request.session for record in in_window if not record.request.turn}
+        ttfts_ms = [(r.request.turn, 1000 * ttft) for r in in_window if (ttft := ttft_s(r)) is not None]
         samples = {
-            "mean_session_s": lengths_s,
+            "mean_session_s": [length_s for number, length_s in lengths_s.items() if number in begun],
             "first_turn_mean_ttft_ms": [ms for turn, ms in ttfts_ms if not turn],
             "later_turns_mean_ttft_ms": [ms for turn, ms in ttfts_ms if turn],
         }

@@ -179,7 +179,7 @@ def test_sglang_is_flushed_and_counted_in_its_own_words():
     with ScriptedServer(**options) as server:
         measured = run(server, Words(2), ChatClient(), metrics={"m": Server()}, request={"detokenize": False})
     assert (flushes, measured.metrics["server_cache_hit_share"]) == (["POST"], 0.25)
-    assert not server.bodies[0].keys() & {"return_token_ids", "cache_salt"}
+    assert server.bodies[0].keys() & {"return_token_ids", "cache_salt"} == {"cache_salt"}
 
 
 def test_a_self_signed_certificate_names_the_variable_that_trusts_it(small, monkeypatch):

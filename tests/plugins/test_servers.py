@@ -18,6 +18,7 @@ from inferlab.plugins import (
     CommandEngine,
     CompletionsClient,
     PromptsDataset,
+    RandomDataset,
     RemoteEngine,
     Server,
 )
@@ -88,6 +89,15 @@ def test_vllms_caches_of_images_are_emptied_too(owner, others):
     with ScriptedServer(card={"owned_by": owner}, elsewhere=note_the_route) as server:
         assert attach(server.url).reset_cache()
     assert [route for route in posted if "cache" in route] == others
+
+
+def test_vllm_gets_a_new_salt_even_if_it_says_that_its_cache_is_empty(tiny_model):
+    with ScriptedServer(card={"owned_by": "vllm"}) as server:
+        for _ in range(2):
+            run(server, RandomDataset(1, 8, 2), tokenizer=tiny_model)
+    first, second = server.bodies
+    assert first["cache_salt"] != second["cache_salt"]
+    assert first["prompt"] == second["prompt"]  # so that the answers of two points can be compared
 
 
 @pytest.mark.parametrize("defaults", ["model", "openai"])

@@ -1,6 +1,6 @@
 """A scheduler that batches as vLLM's does. It has no clock: each step says what it costs.
 
-`batching_server.py` serves it in real or virtual time, and `batching_truth.py` computes a load's truth with it.
+`batching_server.py` serves it in real or virtual time, and `batching_truth.py` computes a load's truth.
 """
 
 from collections import Counter, OrderedDict, deque

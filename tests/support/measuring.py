@@ -6,7 +6,7 @@ from inferlab import Request, RequestOptions
 from inferlab.contracts.findings import WARNINGS
 from inferlab.contracts.options import LoadOptions
 from inferlab.measure.measurement import check, measure
-from inferlab.measure.point import Point
+from inferlab.measure.point import Point, Question
 from inferlab.plugins import CompletionsClient, Latency, RemoteEngine, Sessions, Throughput
 
 
@@ -48,6 +48,8 @@ def run(
     engine=None,
     log_path=None,
     sent_before=None,
+    seed=0,
+    question=None,
     **load,
 ):
     point = Point(
@@ -58,6 +60,8 @@ def run(
         model=model,
         sessions_metric=Sessions(),
         tokenizer=tokenizer,
+        seed=seed,
+        question=question or Question(),
         request=RequestOptions(**request or {}),
         load=LoadOptions(**{"warmups": 0, "timeout_s": 300, **load}),
     )

@@ -20,10 +20,16 @@ class Evidence:
     metric_names: Sequence[str]
     cores: CoreUse | None  # if the engine is on this machine
     sent_before: Set[tuple[int, int]] | None  # prompts that the cache may still hold; None if it began empty
+    is_probe: bool  # of a capacity search, for which load.duration_s is only a budget
 
     @cached_property
     def completed(self) -> list[Record]:
         return self.run.completed
+
+    @cached_property
+    def measured(self) -> list[Record]:
+        """The completed requests of the window, which the latencies are of."""
+        return self.run.window.completed
 
     @cached_property
     def first_turns(self) -> list[Record]:

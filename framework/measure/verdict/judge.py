@@ -20,6 +20,7 @@ OF_ANY_KIND = (
     traffic.client_lag,
     cache.contamination,
     traffic.not_reached,
+    traffic.too_short,
     traffic.slot_wait,
     traffic.change_over_time,
     traffic.busy_machine,

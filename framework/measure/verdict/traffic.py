@@ -9,8 +9,10 @@ import numpy as np
 
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record
+from inferlab.measure.sizing import FOR_EACH_USER
 from inferlab.measure.verdict.evidence import Evidence
-from inferlab.measure.verdict.trends import Step, clearest_step, queue_growth
+from inferlab.measure.verdict.trends import QueueGrowth, Step, clearest_step, queue_growth
+from inferlab.measure.window import FEWEST_FOR_EACH_USER
 
 NOTABLE_S = 0.020
 NOTABLE_SHARE = 0.05
@@ -21,12 +23,16 @@ CLEAR_STEPS = ((3.0, 2.3), (2.0, 3.0), (1.4, 4.0))
 
 
 def client_lag(evidence: Evidence) -> Iterator[Finding]:
-    load, completed = evidence.load, evidence.completed
+    load, completed = evidence.load, evidence.measured
     whole_s = float(np.median([r.finished_s - r.sent_s for r in completed]))
     first_s = float(np.median([(r.first_token_s or r.finished_s) - r.sent_s for r in completed]))
     # A late send changes the load, and is small beside a whole request. A late loop changes each time read.
     for what, delays_s, typical_s in (
-        ("requests were sent", load.late_s, whole_s),
+        (
+            "requests were sent",
+            [load.late_s[record.index] for record in evidence.run.window.records],
+            whole_s,
+        ),
         ("the client's event loop ran", load.loop_lag_s or [0.0], first_s),
     ):
         mean_s, tail_s = np.mean(delays_s), np.percentile(delays_s, 99)
@@ -53,20 +59,49 @@ def not_reached(evidence: Evidence) -> Iterator[Finding]:
     duration_s, ended_s = workload.load.duration_s, _session_ends_s(evidence)
     last_begun_s = max(record.sent_s for record in evidence.first_turns)
     last_s = max(ended_s) if workload.due_s is None else last_begun_s
-    if duration_s and begun == len(workload.sessions) and last_s < (1 - 2 * NOTABLE_SHARE) * duration_s:
+    if (
+        duration_s
+        and not evidence.is_probe
+        and begun == len(workload.sessions)
+        and last_s < (1 - 2 * NOTABLE_SHARE) * duration_s
+    ):
         yield Finding(
             "load_not_reached",
             f"load.duration_s is {duration_s:g}, but it was never reached: the {begun} {unit} ran "
             f"out after {last_s:.3g} s. Raise dataset.num_prompts",
         )
-    # Turns come at their full rate only once sessions end as often as they begin.
+    # The server carries what a rate leads to only once sessions end as often as they begin.
     over = sum(end_s < last_begun_s for end_s in ended_s)
-    if workload.has_turns and workload.load.rate and 2 * over < begun:
+    if workload.load.rate and 2 * over < begun and (workload.has_turns or not _growing_queue(evidence)):
         yield Finding(
             "load_not_reached",
-            f"only {over} of {begun} sessions had ended when the last began, so their turns never settled at "
-            f"what load.rate={workload.load.rate:g} leads to. Raise dataset.num_prompts and load.duration_s",
+            f"only {over} of {begun} {unit} had ended when the last began, so the load never settled at what "
+            f"load.rate={workload.load.rate:g} leads to. Raise {_key_that_ended_it(evidence)}",
         )
+
+
+def too_short(evidence: Evidence) -> Iterator[Finding]:
+    """A load that was to be measured in its steady state, and had none."""
+    workload, users, begun = evidence.workload, evidence.workload.load.users, len(evidence.first_turns)
+    if workload.load.window != "steady" or evidence.run.steady or evidence.load.engine_lost:
+        return
+    if users and begun < users and workload.cap_is_set:  # `not_reached` has said so
+        return
+    key, each = _key_that_ended_it(evidence), f" for {users} users" if users else ""
+    enough = f" to {FOR_EACH_USER * users} or more" if users and begun < FOR_EACH_USER * users else ""
+    yield Finding(
+        "too_short"
+        if workload.cap_is_set or not users or begun >= FEWEST_FOR_EACH_USER * users
+        else "batch_job",
+        f"{begun} {workload.unit}{each} were too few for a steady state, so they were measured whole, as a "
+        f"batch job, with its opening and its end. Raise {key}{enough * (key == 'dataset.num_prompts')}, or "
+        "set load.window=all if a batch job is what you mean",
+    )
+
+
+def _key_that_ended_it(evidence: Evidence) -> str:
+    ran_out = len(evidence.first_turns) == len(evidence.workload.sessions)
+    return "dataset.num_prompts" if ran_out else "load.duration_s"
 
 
 def _session_ends_s(evidence: Evidence) -> list[float]:
@@ -86,7 +121,7 @@ def slot_wait(evidence: Evidence) -> Iterator[Finding]:
         return
     wait_s = np.mean([record.sent_s - record.scheduled_s for record in records])
     latency_s = np.mean([record.finished_s - record.sent_s for record in evidence.completed])
-    if wait_s - np.mean(evidence.load.late_s) > max(NOTABLE_S, NOTABLE_SHARE * latency_s):
+    if wait_s - np.mean(list(evidence.load.late_s.values())) > max(NOTABLE_S, NOTABLE_SHARE * latency_s):
         yield Finding(
             "slot_wait",
             f"requests waited {_ms(wait_s)} on average for one of the {workload.cap} slots, on top of a "
@@ -95,9 +130,8 @@ def slot_wait(evidence: Evidence) -> Iterator[Finding]:
 
 
 def change_over_time(evidence: Evidence) -> Iterator[Finding]:
-    workload, completed = evidence.workload, evidence.completed
-    growth = queue_growth([record.row() for record in completed]) if workload.due_s else None
-    if growth and growth.size > CLEAR_QUEUE_GROWTH:
+    workload, completed = evidence.workload, evidence.measured
+    if growth := _growing_queue(evidence):
         yield Finding(
             "queue_grew",
             f"the queue grew: {growth.offered_per_s:.3g} {workload.unit}/s were offered and "
@@ -108,7 +142,8 @@ def change_over_time(evidence: Evidence) -> Iterator[Finding]:
 
     # Requests that run together share their luck, and the first of them find the server idle.
     together = _most_in_flight(completed)
-    records = sorted(completed, key=lambda record: record.sent_s)[together if together > 1 else 0 :]
+    opening = together if together > 1 and not evidence.run.steady else 0
+    records = sorted(completed, key=lambda record: record.sent_s)[opening:]
     shortest = max(3, together, len(records) // 10)
     for name, (seconds, lengths) in _series(records).items():
         step = clearest_step(seconds, shortest) if np.isfinite(seconds).all() else None
@@ -123,6 +158,11 @@ def change_over_time(evidence: Evidence) -> Iterator[Finding]:
             return
 
 
+def _growing_queue(evidence: Evidence) -> QueueGrowth | None:
+    growth = queue_growth(evidence.completed) if evidence.workload.due_s else None
+    return growth if growth and growth.size > CLEAR_QUEUE_GROWTH else None
+
+
 def busy_machine(evidence: Evidence) -> Iterator[Finding]:
     if (cores := evidence.cores) and cores.is_starved:
         yield Finding(
@@ -135,7 +175,7 @@ def busy_machine(evidence: Evidence) -> Iterator[Finding]:
 
 def few_samples(evidence: Evidence) -> Iterator[Finding]:
     shown = {match[1] for name in evidence.metric_names if (match := re.match(r"p(\d\d?(?:\.\d+)?)_", name))}
-    count = len(evidence.completed)
+    count = len(evidence.measured)
     needs = {percent: round(100 / (100 - float(percent))) for percent in sorted(shown, key=float)}
     if thin := [f"p{percent} needs {needed}" for percent, needed in needs.items() if count < needed]:
         yield Finding("few_samples", f"{count} requests are too few for a percentile: {', '.join(thin)}")

@@ -1,12 +1,13 @@
 """Statistics that tell a change during a load from chance. Ranks and medians hold for short runs too."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from inferlab.contracts.records import Record
 
 Floats = NDArray[np.float64]
 
@@ -46,14 +47,11 @@ class Step:
         return max(self.before, self.after) / max(min(self.before, self.after), 1e-9)
 
 
-def queue_growth(rows: Sequence[Mapping[str, Any]]) -> QueueGrowth | None:
-    """From the lines of requests.jsonl. None if first turns are too few to tell, or were all due at once."""
-    rows = sorted(
-        (row for row in rows if row["error"] is None and not row.get("turn")),
-        key=lambda row: row["scheduled_s"],
-    )
+def queue_growth(completed: Sequence[Record]) -> QueueGrowth | None:
+    """None if first turns are too few to tell, or were all due at once."""
+    firsts = sorted((r for r in completed if not r.request.turn), key=lambda record: record.scheduled_s)
     due, first, finished, tokens = (
-        np.array([row.get(key) for row in rows], float)
+        np.array([getattr(record, key) for record in firsts], float)
         for key in ("scheduled_s", "first_token_s", "finished_s", "output_tokens")
     )
     count = len(due)

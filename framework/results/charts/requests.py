@@ -13,7 +13,15 @@ MAX_MARKS = 150  # requests drawn for one point
 MAX_SPANS, REQUESTS_IN_SPAN = 30, 8
 LATENCIES = {"Latency": "finished_s", "Time to first token": "first_token_s"}
 TIMES = ("scheduled_s", "sent_s", "first_token_s", "finished_s")
-FIELDS = np.dtype([*((name, float) for name in TIMES), ("failed", bool), ("turn", int), ("repeat", int)])
+FIELDS = np.dtype(
+    [
+        *((name, float) for name in TIMES),
+        ("failed", bool),
+        ("turn", int),
+        ("repeat", int),
+        ("in_window", bool),
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,13 @@ class Requests:
     @classmethod
     def of(cls, point: PointResults, name: str, colour: str) -> "Requests":
         rows = [
-            (*(row[key] for key in TIMES), row["error"] is not None, row.get("turn", 0), place)
+            (
+                *(row[key] for key in TIMES),
+                row["error"] is not None,
+                row.get("turn", 0),
+                place,
+                row.get("in_window", True),
+            )
             for place, repeat in enumerate(point.results)
             for row in point.requests(repeat)
         ]
@@ -36,6 +50,11 @@ class Requests:
     @property
     def first_repeat(self) -> np.ndarray:
         rows: np.ndarray = self.rows[self.rows["repeat"] == 0]
+        return rows
+
+    @property
+    def in_window(self) -> np.ndarray:
+        rows: np.ndarray = self.rows[self.rows["in_window"]]
         return rows
 
 
@@ -72,7 +91,7 @@ def distributions(points: list[Requests]) -> Iterator[Chart]:
     for title, end in LATENCIES.items():
         axes = new_axes()
         for point in points:
-            if len(ordered := np.sort(_latencies_ms(point.rows, end)[1])) > 1:
+            if len(ordered := np.sort(_latencies_ms(point.in_window, end)[1])) > 1:
                 kept = spread(range(len(ordered)), MAX_MARKS)
                 shares = [0, *(100 * (place + 1) / len(ordered) for place in kept)]
                 axes.step(
@@ -87,7 +106,7 @@ def by_turn(points: list[Requests]) -> Iterator[Chart]:
     for title, end in reversed(LATENCIES.items()):
         axes = new_axes()
         for point in points:
-            rows, latencies_ms = _latencies_ms(point.rows, end)
+            rows, latencies_ms = _latencies_ms(point.in_window, end)
             if rows["turn"].any():
                 turns = spread(np.unique(rows["turn"]).tolist(), MAX_MARKS)
                 means_ms = [latencies_ms[rows["turn"] == turn].mean() for turn in turns]

@@ -11,7 +11,7 @@ from matplotlib.transforms import Bbox
 from inferlab.results.charts.drawing import COLOURS, GREY, Chart, Layout, cross_invalid, finish, new_axes
 from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.pairs import direction
-from inferlab.results.pick import limit_text
+from inferlab.results.pick import Pick, limit_text
 from inferlab.results.wording import TOKENS_PER_USER, heading, title, words
 
 MAX_NAMED = 12  # points with a label and whiskers
@@ -39,11 +39,11 @@ class Dimension:
         return None if mean is None or (self.per_second and mean <= 0) else self.place(mean)
 
 
-def trade_off(sweep: SweepResults, layout: Layout, picked: PointResults | None) -> Chart | None:
+def trade_off(sweep: SweepResults, layout: Layout, pick: Pick | None) -> Chart | None:
     for x, y in _candidates(sweep):
         points = [point for point in layout.points if None not in (x.of(point), y.of(point))]
         if x.metric != y.metric and len(points) > 1:
-            return _draw(sweep, layout, points, x, y, picked)
+            return _draw(sweep, layout, points, x, y, pick)
     return None
 
 
@@ -92,12 +92,12 @@ def _draw(
     points: list[PointResults],
     x: Dimension,
     y: Dimension,
-    picked: PointResults | None,
+    pick: Pick | None,
 ) -> Chart:
     axes = new_axes(height=3.7, width=5.8)
     places = np.array([(x.of(point), y.of(point)) for point in points], float)  # [points, 2]
     is_valid = np.array([point.status == "valid" for point in points])
-    is_picked = np.array([point is picked for point in points])
+    is_picked = np.array([bool(pick and pick.mark(point)) for point in points])
     on_front = np.zeros(len(points), bool)
     if x.sign and y.sign:
         on_front[is_valid] = pareto_front(places[is_valid] * (x.sign, y.sign))
@@ -114,7 +114,8 @@ def _draw(
         )
     cross_invalid(axes, points, *places.T)
     if is_picked.any():
-        axes.plot(*places[is_picked].T, "*", color=PICK, ms=17, mec="white", zorder=6, label="the pick")
+        label = "tied for the pick" if pick and pick.tied else "the pick"
+        axes.plot(*places[is_picked].T, "*", color=PICK, ms=17, mec="white", zorder=6, label=label)
     lines = []
     for limit in sweep.index.pick.limits:
         for dimension, line in ((x, axes.axvline), (y, axes.axhline)):

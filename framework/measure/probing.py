@@ -1,0 +1,210 @@
+"""Decides whether one load of a capacity search keeps within the limits, or must be sent again for longer.
+
+A probe begins with a few requests, and each further look sends several times as many. Every look is another
+chance to err, so only the last decides at the usual risk. An earlier one decides only what is plain.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from inferlab.contracts.findings import Verdict
+from inferlab.measure.bounds import (
+    RISK,
+    Bounds,
+    Samples,
+    bounds_of,
+    percent_of,
+    samples_needed,
+    samples_of,
+    slope_bounds,
+)
+from inferlab.measure.point import Point
+from inferlab.measure.sizing import for_percentile
+from inferlab.measure.verdict.evidence import Evidence
+from inferlab.measure.window import FEWEST_FOR_EACH_USER, session_spans_s
+
+EARLY_RISK = 0.0001
+FIRST_LOOK = 8  # sessions
+GROWTH, FASTEST_GROWTH = 4, 16
+SHORTEST_S = 10.0  # a server may hold any load for a moment
+# The budget: the last look ends with the first of these, but not before it can bound the percentile.
+LONGEST_S, MOST_PAST_THE_PERCENTILE, MOST_SESSIONS = 600.0, 500, 20_000
+# Seconds of latency gained in each second of the load. At 1, half of what is offered is served.
+LEVEL, RISING, SOARING = 0.02, 0.05, 1.0
+FILLING_LATENCIES = 20  # for so long, latency may rise only because a batch is filling
+
+Outcome = Literal[
+    "sustained",
+    "failed",
+    "near",  # undecided, with every figure within its limit
+    "over",  # undecided, with a figure over its limit
+    "starved",  # undecided, as load.duration_s holds too few requests at this load
+    "client",  # the client could not keep up, so the server was not tested
+    "invalid",
+]
+UNDECIDED = ("near", "over", "starved")
+
+
+@dataclass(frozen=True)
+class Misses:
+    """The samples that were over a limit."""
+
+    count: int
+    out_of: int
+    mean_excess: float
+
+
+@dataclass(frozen=True)
+class Decision:
+    outcome: Outcome
+    reason: str = ""
+    in_flight: float = 0.0  # the mean number of requests
+    misses: dict[str, Misses] = field(default_factory=dict)  # by metric; only where no queue grew
+
+
+def first_look(point: Point) -> int:
+    return max(FIRST_LOOK, (FEWEST_FOR_EACH_USER + 1) * (point.load.users or 0))
+
+
+@dataclass(frozen=True)
+class Look:
+    """One load of a probe."""
+
+    point: Point
+    size: int  # the sessions that were asked for
+    evidence: Evidence
+    verdict: Verdict
+    metrics: Mapping[str, float]
+    distributions: Mapping[str, Samples]
+
+    def decision(self) -> Decision:
+        outcome, reason = self._objection() or self._doubt() or ("sustained", "")
+        window = self.evidence.run.window
+        in_flight = sum(record.finished_s - record.sent_s for record in window.completed) / window.duration_s
+        is_settled = self.evidence.run.steady is not None and self._growth(RISK)[1] <= RISING
+        return Decision(outcome, reason, in_flight, self._misses() if is_settled else {})
+
+    def next_size(self) -> int | None:
+        """For another look, or None if the budget has ended."""
+        if self._spent_key:
+            return None
+        percent, run = self.point.question.percent, self.evidence.run
+        to_bound = samples_needed(percent, EARLY_RISK) / len(run.window.completed) if percent else 0
+        factor = max(GROWTH, 1.2 * to_bound, 1.2 * SHORTEST_S / run.duration_s)
+        size = math.ceil(self.size * min(factor, FASTEST_GROWTH))
+        return size if 2 * size <= self._budget else self._budget  # a look just short of it would be wasted
+
+    def _objection(self) -> tuple[Outcome, str] | None:
+        """What is sure to be wrong."""
+        codes = {finding.code: finding.message for finding in (*self.verdict.reasons, *self.verdict.notes)}
+        if "errors" in codes:
+            return "failed", codes["errors"]
+        if "client_lag" in codes:
+            return "client", f"the client could not keep up, with load.workers={self.point.load.workers}"
+        if self.verdict.reasons:
+            return "invalid", f"the point is invalid ({', '.join(f.code for f in self.verdict.reasons)})"
+        if lacking := self._limits.keys() - self.metrics.keys():
+            return "invalid", f"there is no {', '.join(sorted(lacking))}"
+        # Users who were measured whole began in a burst, whose misses are not the server's.
+        if self.evidence.workload.due_s is not None or not self._lacks_steady_state:
+            for metric, limit in self._limits.items():
+                if (low := self._bounds(metric).low) is not None and low > limit:
+                    return "failed", f"{self._figure(metric)}, over the limit of {limit:g}"
+        if "slot_wait" in codes:
+            return "failed", "requests waited for a slot (load.concurrency), which the limits do not see"
+        least, quickest_s = self._growth(self._risk)[0], self._latencies_s.min()
+        has_filled = self.evidence.run.duration_s > FILLING_LATENCIES * quickest_s
+        if least > (RISING if has_filled else SOARING):
+            return "failed", f"the queue grew, by at least {least:.2g} s of latency each second"
+        return None
+
+    def _doubt(self) -> tuple[Outcome, str] | None:
+        """What keeps a load from passing, though it may be within the limits."""
+        remedy = f"raise {self._spent_key} to decide"
+        for metric, limit in self._limits.items():
+            if self.metrics[metric] > limit:
+                return "over", f"{self._figure(metric)}, and may be over the limit of {limit:g}: {remedy}"
+        if self._lacks_steady_state:
+            return "near", f"the load was too short to have a steady state: {remedy}"
+        for metric, limit in self._limits.items():
+            if (high := self._bounds(metric).high) is None:
+                count = len(self.evidence.run.window.completed)
+                outcome: Outcome = "starved" if self._spent_key == "load.duration_s" else "near"
+                return outcome, f"{count} requests are too few to bound {metric}: {remedy}"
+            if high > limit:
+                return "near", f"{self._figure(metric)}, and may be over the limit of {limit:g}: {remedy}"
+        if self._growth(RISK if self._spent_key else RISK / 5)[1] > LEVEL:
+            return "near", f"the queue may have been growing: {remedy}"
+        if self.evidence.run.duration_s < SHORTEST_S and not self._spent_key:
+            return "near", "the load was too short"
+        return None
+
+    def _bounds(self, metric: str) -> Bounds:
+        """A figure with no samples of its own is taken at its word, once the load has been long enough."""
+        if bounds := bounds_of([metric], self.distributions, self._risk).get(metric):
+            return bounds
+        is_long = self._spent_key or self.evidence.run.duration_s >= SHORTEST_S
+        return Bounds(self.metrics[metric], self.metrics[metric]) if is_long else Bounds()
+
+    def _growth(self, risk: float) -> tuple[float, float]:
+        """The bounds on how fast latency rises. Users wait for their answers, so their queue cannot grow."""
+        if self.evidence.workload.due_s is None:
+            return 0.0, 0.0
+        due_s = np.array([record.scheduled_s for record in self.evidence.run.window.completed])
+        order = np.argsort(due_s)
+        return slope_bounds(due_s[order], self._latencies_s[order], risk)
+
+    def _misses(self) -> dict[str, Misses]:
+        misses = {}
+        for metric, limit in self._limits.items():
+            samples = samples_of(metric, self.distributions)
+            if samples is not None and len(over := samples[samples > limit]):
+                allowed = 1 - (percent_of(metric) or 50) / 100
+                if len(over) > allowed * len(samples) / 2:
+                    misses[metric] = Misses(len(over), len(samples), float(over.mean() - limit))
+        return misses
+
+    def _figure(self, metric: str) -> str:
+        return f"{metric} is {self.metrics[metric]:,.4g}"
+
+    @property
+    def _limits(self) -> Mapping[str, float]:
+        return self.point.question.limits
+
+    @property
+    def _risk(self) -> float:
+        return RISK if self._spent_key else EARLY_RISK
+
+    @property
+    def _lacks_steady_state(self) -> bool:
+        return self.evidence.run.steady is None and self.point.load.window != "all"
+
+    @cached_property
+    def _latencies_s(self) -> Samples:
+        return np.array([r.finished_s - r.scheduled_s for r in self.evidence.run.window.completed])
+
+    @cached_property
+    def _spent_key(self) -> str | None:
+        """If this is the last look that the budget allows, the key that would allow more."""
+        given, begun = len(self.evidence.workload.sessions), len(session_spans_s(self.evidence.run.records))
+        if given < self.size:
+            return "dataset.num_prompts"
+        return "load.duration_s" if begun < given or 1.5 * self.size > self._budget else None
+
+    @cached_property
+    def _budget(self) -> int:
+        """In sessions."""
+        load, run = self.point.load, self.evidence.run
+        per_s = load.rate or len(run.window.records) / run.window.duration_s * self.size / len(run.records)
+        if load.duration_s:
+            return math.ceil(per_s * load.duration_s * (1 if load.rate else 2))
+        percent = self.point.question.percent or 90
+        most = min(MOST_PAST_THE_PERCENTILE * 100 / (100 - max(percent, 90)), MOST_SESSIONS)
+        return max(
+            math.ceil(min(per_s * LONGEST_S, most)), for_percentile(self.point), first_look(self.point)
+        )
