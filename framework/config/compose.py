@@ -20,10 +20,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from inferlab.config import cases
 from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
 from inferlab.config.hydra_internals import resolving_from
 from inferlab.config.options import SWEEP_KEYS, SweepOptions
-from inferlab.config.overrides import Setting, parse, setting_of
+from inferlab.config.overrides import Setting, parse, quoted, setting_of
 from inferlab.config.points import check_keys
 from inferlab.config.schema import (
     NAME_KEY,
@@ -41,7 +42,6 @@ from inferlab.contracts.errors import ConfigError
 from inferlab.measure.point import Point
 
 MAX_POINTS = 10_000
-CASE_NAME = re.compile(r"[^'\\]+")
 PERCENTILE = re.compile(r"p(\d+(?:\.\d+)?)_(?:ttft|ttfo|tpot|itl|e2el|wait)_ms")
 
 
@@ -64,15 +64,17 @@ class Composer:
         self.axes: dict[str, Override] = {}  # the swept keys
         self._fixed: dict[str, Setting] = {}
         self._typed_keys: set[str] = set()
+        self._chosen_cases: str | None = None  # as it was written
         self._compositions: dict[tuple[str, ...], tuple[dict[str, Any], DictConfig]] = {}
 
-        typed = [parse(argument, self.loader) for argument in arguments]
-        self._for_hydra = [_hydra_argument(override) for override in typed if _is_for_hydra(override)]
+        self._for_hydra = [
+            _hydra_argument(parse(argument, self.loader)) for argument in arguments if _is_for_hydra(argument)
+        ]
         self.hydra = self._compose(())[1]
         self.experiment: str = self.hydra.runtime.choices.get("experiment") or "run"
         for key, values in (self.hydra.sweeper.get("params") or {}).items():
-            text = ",".join(map(json.dumps, values)) if OmegaConf.is_list(values) else values
-            self._add(parse(f"{key}={text}", self.loader), typed=False)
+            text = ",".join(map(_as_typed, values)) if OmegaConf.is_list(values) else values
+            self._add(f"{key}={text}", typed=False)
         # An experiment may set options for each of the plugins that it sweeps.
         self._swept_plugins = [
             f"{kind}={name}"
@@ -80,19 +82,15 @@ class Composer:
             if kind in self.axes
             for name in self.axes[kind].sweep_string_iterator()
         ]
-        for override in typed:
-            if not _is_for_hydra(override):
-                self._add(override, typed=True)
+        for argument in arguments:
+            if not _is_for_hydra(argument):
+                self._add(argument, typed=True)
         self.options = self._sweep_options()
-        if self.options.cases and "case" not in {*self.axes, *self._fixed}:
-            if odd := [name for name in self.options.cases if not CASE_NAME.fullmatch(name)]:
-                raise ConfigError(
-                    f"cases: the name {odd[0]} may hold no quote or backslash. Rename the case."
-                )
-            names = ",".join(f"'{name}'" for name in self.options.cases)
-            self.axes = {"case": parse(f"case=choice({names})", self.loader), **self.axes}
-        elif "case" in self._fixed:
-            self.axes["case"] = parse(f"case=choice('{self._fixed.pop('case').value}')", self.loader)
+        if self._chosen_cases is not None:
+            names = cases.chosen(self._chosen_cases, self.options.cases, self.loader)
+            self.axes["case"] = cases.axis(names, self.loader)
+        elif self.options.cases:
+            self.axes = {"case": cases.axis(self.options.cases, self.loader), **self.axes}
 
     def grid(self) -> list[list[str]]:
         """Every combination of the swept values, as overrides for `point`."""
@@ -100,7 +98,8 @@ class Composer:
         for key, override in self.axes.items():
             if not override.is_discrete_sweep():
                 raise ConfigError(f"{key}: an interval needs a sweeper such as hydra/sweeper=optuna")
-            values = itertools.islice(override.sweep_string_iterator(), MAX_POINTS + 1)
+            texts = cases.names_of(override) if key == "case" else override.sweep_string_iterator()
+            values = itertools.islice(texts, MAX_POINTS + 1)
             axes.append([f"{override.get_key_element()}={value}" for value in values])
         if not 0 < math.prod(map(len, axes)) <= MAX_POINTS:
             raise ConfigError(f"the sweep over {', '.join(self.axes)} must have 1 to {MAX_POINTS} points")
@@ -108,8 +107,7 @@ class Composer:
 
     def point(self, overrides: Sequence[str]) -> Composed:
         """The point where the swept keys have these values."""
-        parsed = [parse(text, self.loader) for text in overrides]
-        swept = [setting_of(each, typed=each.key_or_group in self._typed_keys) for each in parsed]
+        swept = list(map(self._swept_setting, overrides))
         settings = [s for s in [*self._fixed.values(), *swept] if s.key != "case"]
         settings += [
             setting for case in swept if case.key == "case" for setting in self._case(str(case.value))
@@ -127,7 +125,22 @@ class Composer:
         self._notes = dict.fromkeys(self._notes, True)
         return new
 
-    def _add(self, override: Override, *, typed: bool) -> None:
+    def _swept_setting(self, text: str) -> Setting:
+        if choice := cases.CHOICE.fullmatch(text):
+            return Setting("case", cases.chosen(choice["names"], self.options.cases, self.loader)[0])
+        override = parse(text, self.loader)
+        return setting_of(override, typed=override.key_or_group in self._typed_keys)
+
+    def _add(self, text: str, *, typed: bool) -> None:
+        if choice := cases.CHOICE.fullmatch(text):
+            self._chosen_cases = choice["names"]
+            self.axes["case"] = cases.axis([""], self.loader)  # holds its place until the cases are known
+        elif setting := cases.definition(text, self.loader):
+            self._fixed[text] = setting
+        else:
+            self._add_override(parse(text, self.loader), typed=typed)
+
+    def _add_override(self, override: Override, *, typed: bool) -> None:
         key = override.key_or_group
         if typed:
             self._typed_keys.add(key)
@@ -166,6 +179,7 @@ class Composer:
         written = _plain(node).get("baseline")
         written = flatten(written) if isinstance(written, dict) else {}
         baseline |= {key: value for key, value in written.items() if is_kept_unresolved(key, value)}
+        baseline |= {"case": str(baseline["case"])} if "case" in baseline else {}
         return replace(options, baseline=Secrets().hide(baseline) or None)
 
     def _resolve_point(
@@ -220,12 +234,9 @@ class Composer:
             latency["percentiles"] = list(dict.fromkeys([*given, *named])) if named else given
 
     def _case(self, name: str) -> list[Setting]:
-        cases = self.options.cases
-        if name not in cases:
-            raise ConfigError(f"there is no case '{name}'.{suggestion(name, cases)} The cases: {list(cases)}")
         settings = [
             Setting(key.lstrip("+"), value, sign="+" * key.startswith("+"))
-            for key, value in flatten(cases[name] or {}).items()
+            for key, value in flatten(self.options.cases[name] or {}).items()
         ]
         for setting in settings:
             if _is_sweep_key(setting.key):
@@ -327,8 +338,12 @@ def _some_values(sweep: Override) -> list[Any]:
     return list(sweep.sweep_string_iterator()) if sweep.is_choice_sweep() else [2]
 
 
-def _is_for_hydra(override: Override) -> bool:
-    return override.key_or_group == "experiment" or override.is_hydra_override()
+def _as_typed(value: Any) -> str:
+    return quoted(value) if isinstance(value, str) else json.dumps(value)
+
+
+def _is_for_hydra(argument: str) -> bool:
+    return bool(re.match(r"[+~]*(experiment(=|$)|hydra[./])", argument))
 
 
 def _hydra_argument(override: Override) -> str:

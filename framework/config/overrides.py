@@ -7,7 +7,7 @@ from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from inferlab.config.catalog import KINDS
@@ -58,7 +58,9 @@ def parse(text: str, loader: ConfigLoader) -> Override:
     if equals and re.search(r"[^ -~]|[=~!#&;<>^]", value) and not re.search(r"""[][{}(),'"\\]""", value):
         text = f"{key}='{value}'"
     elif key.endswith(".template") and "{" in value and not value.startswith(("'", '"', "${")):
-        text = f"{key}='" + value.replace("'", "\\'") + "'"  # the shell has taken its quotes
+        text = f"{key}={quoted(value)}"  # the shell has taken its quotes
+    elif key.endswith("baseline.case") and not value.startswith(("'", '"', "${")):
+        text = f"{key}={quoted(value)}"
     stand_in = DOTTED_METRIC.sub(".metric", key)  # Hydra's grammar has no such key
     try:
         override: Override = OverridesParser.create(loader).parse_override(stand_in + text[len(key) :])
@@ -71,6 +73,11 @@ def parse(text: str, loader: ConfigLoader) -> Override:
     if stand_in != key:
         override.key_or_group = key.lstrip("+~")
     return override
+
+
+def quoted(text: str) -> str:
+    """As Hydra's grammar reads it back."""
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def setting_of(override: Override, *, typed: bool) -> Setting:

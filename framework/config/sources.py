@@ -4,6 +4,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra import version
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
@@ -11,8 +12,8 @@ from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
-from yaml import YAMLError
 
+from inferlab.config.cases import quote_names
 from inferlab.config.catalog import KINDS, Catalog
 from inferlab.config.hydra_internals import LAUNCHER, FileConfigSource, new_loader
 from inferlab.config.options import SweepOptions
@@ -69,8 +70,8 @@ class ExperimentSource(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         name = config_path.removeprefix(self.PREFIX)
         try:
-            result = super().load_config(name)
-        except (YAMLError, OSError, UnicodeError) as error:
+            result = self._load(name)
+        except (yaml.YAMLError, OSError, UnicodeError) as error:
             raise ConfigError(f"the experiment {name} in {self.path} cannot be read: {error}") from error
         if not OmegaConf.is_dict(result.config) or not result.config:
             raise ConfigError(f"the experiment {name} in {self.path} must hold keys and values")
@@ -81,6 +82,14 @@ class ExperimentSource(FileConfigSource):
             set_key(result.config, str(key), value)
         result.header["package"] = "_global_"
         return result
+
+    def _load(self, name: str) -> ConfigResult:
+        with Path(self.path, name.removesuffix(".yaml") + ".yaml").open(encoding="utf-8") as file:
+            tree = yaml.compose(file, yaml.SafeLoader)
+        if tree is None or not quote_names(tree):
+            return super().load_config(name)
+        config = OmegaConf.create(yaml.serialize(tree))
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, {})
 
     def is_group(self, config_path: str) -> bool:
         return config_path in ("", "experiment")

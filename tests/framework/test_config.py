@@ -3,6 +3,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import yaml
 
 from inferlab import ConfigError
 from inferlab.cli import run
@@ -79,6 +80,55 @@ def test_the_command_line_picks_a_case_and_wins_over_it():
     swept, points, _ = compose("case=theirs", "dataset.input_len=9", "seed=5", experiment=CASES)
     assert swept == [{"case": "theirs"}]
     assert (points[0].dataset.input_len, points[0].seed) == (9, 5)
+
+
+NAMES = [
+    "<b>",
+    "=1+1",
+    "a $x^{$",
+    "it's",
+    '"',
+    "'a'",
+    "a",
+    "a\\",
+    "a, b",
+    "v1.5",
+    "${seed}",
+    "[0]",
+    "é\n\x1b",
+]
+
+
+def test_any_text_is_a_cases_name():
+    experiment = yaml.safe_dump(
+        {"cases": {name: {"seed": n} for n, name in enumerate(NAMES)}}, sort_keys=False
+    )
+    swept, points, _ = compose(experiment=experiment)
+    assert (swept, [p.seed for p in points]) == ([{"case": name} for name in NAMES], list(range(len(NAMES))))
+    assert compose("case=a, b", experiment=experiment)[0] == [{"case": "a, b"}]
+    assert compose("case=<b>,a $x^{$", experiment=experiment)[0] == [{"case": "<b>"}, {"case": "a $x^{$"}]
+    assert compose("case='a, b',a", experiment=experiment)[0] == [{"case": "a, b"}, {"case": "a"}]
+
+
+def test_the_command_line_makes_a_case_of_any_name():
+    swept, points, _ = compose(*(f"cases.{name}.request.n={n}" for n, name in enumerate(NAMES, 1)))
+    assert [(each["case"], point.request.n) for each, point in zip(swept, points, strict=True)] == [
+        (name, n) for n, name in enumerate(NAMES, 1)
+    ]
+    assert Composer(discover(), ["baseline.case=a $x^{$"]).options.baseline == {"case": "a $x^{$"}
+
+
+def test_a_name_that_yaml_would_read_as_a_value_stays_as_it_is_written():
+    names = ["on", "yes", "off", "1.10", "1.1", "010", "1e3", "null"]
+    lines = [
+        "baseline: {case: off}",
+        "load: {timeout_s: 1e3}",
+        "cases:",
+        *(f"  {n}: {{seed: 1}}" for n in names),
+    ]
+    swept, points, _ = compose("case=" + ",".join(names), experiment="\n".join(lines))
+    assert ([each["case"] for each in swept], points[0].load.timeout_s) == (names, 1000)
+    assert Composer(discover(), ["+experiment=mine"]).options.baseline == {"case": "off"}
 
 
 def test_a_swapped_plugin_keeps_what_it_has_and_drops_the_rest_with_a_note():
