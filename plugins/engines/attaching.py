@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from inferlab import ConfigError, EngineError, Handle, Launch
-from inferlab.plugins.engines.routes import call, is_unwell, reset_cache
+from inferlab.plugins.engines.routes import call, is_unwell, knows_model, reset_cache
 
 FACTS = ("device", "device_name", "backend", "dtype", "weights", "threads", "quantization", "cache_dtype")
 KNOWN_SERVERS = ("vllm", "sglang", "llamacpp")  # by their `owned_by`
@@ -55,7 +55,7 @@ def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool 
         raise EngineError(f"the server is not ready: {where} gave HTTP {status}.")
     if not (cards or launch.model_is_set or started_here):
         raise EngineError(f"{where} lists no model (HTTP {status}). Check the URL, or set model=.")
-    model, card = _choose_model(cards, launch, where, started_here)
+    model, card = _choose_model(cards, launch, handle, started_here)
 
     setup = card.get("setup") or {}
     owner = card.get("owned_by")
@@ -106,7 +106,9 @@ def _cards(body: bytes) -> dict[str, Card]:
         return {}
 
 
-def _choose_model(cards: Mapping[str, Card], launch: Launch, where: str, started: bool) -> tuple[str, Card]:
+def _choose_model(
+    cards: Mapping[str, Card], launch: Launch, server: Handle, started: bool
+) -> tuple[str, Card]:
     model = launch.model
     if not cards:
         return model, {}
@@ -120,6 +122,10 @@ def _choose_model(cards: Mapping[str, Card], launch: Launch, where: str, started
     if own or (len(cards) == 1 and (started or not launch.model_is_set)):
         name = next(iter(own or cards))
         return name, cards[name]
+    # A gateway may hide its aliases, and Azure lists models where requests name deployments.
+    if launch.model_is_set and knows_model(server, model):
+        return model, {}
+    where = server.address("/models").partition("?")[0]
     listed = ", ".join(list(cards)[:20]) + (f" and {len(cards) - 20} more" if len(cards) > 20 else "")
     problem = f"does not serve '{model}'" if launch.model_is_set else "serves several models"
     raise ConfigError(

@@ -1,4 +1,4 @@
-"""Calls a server's routes that generate nothing."""
+"""Calls a server's routes outside a load."""
 
 import http.client
 import json
@@ -6,13 +6,21 @@ import ssl
 from collections.abc import Mapping
 from contextlib import suppress
 from http import HTTPStatus
+from typing import Any
 from urllib.parse import urlsplit
 
-from inferlab import ConfigError, EngineError
+from inferlab import ConfigError, EngineError, Handle
 
 TIMEOUT_S = 10
 RESET_ROUTES = ("/reset_prefix_cache", "/flush_cache")  # inferlab's and vLLM's, and SGLang's
 IMAGE_RESET_ROUTES = ("/reset_mm_cache", "/reset_encoder_cache")  # vLLM's
+NO_SUCH_MODEL = "inferlab-no-such-model"
+SMALLEST_REQUESTS: dict[str, dict[str, Any]] = {
+    "/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    "/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/embeddings": {"input": "Hi"},
+    "/rerank": {"query": "Hi", "documents": ["Hi"]},
+}
 
 
 def is_ready(url: str) -> bool:
@@ -45,6 +53,23 @@ def reset_cache(url: str, headers: Mapping[str, str], *, images_too: bool = Fals
         for route in IMAGE_RESET_ROUTES:
             succeeds(route)  # the answer tells nothing: vLLM does not check that it worked
     return any(map(succeeds, RESET_ROUTES)) and not succeeds("/inferlab_no_such_route")
+
+
+def knows_model(server: Handle, model: str) -> bool:
+    """Whether a server takes the name and refuses a made-up one. Many answer to any name at all."""
+    headers = {"Content-Type": "application/json", **server.headers}
+
+    def status(route: str, name: str) -> int:
+        body = json.dumps({"model": name, **SMALLEST_REQUESTS[route]}).encode()
+        return call("POST", server.address(route), headers, body)[0]
+
+    for route in SMALLEST_REQUESTS:
+        if (made_up := status(route, NO_SUCH_MODEL)) == HTTPStatus.OK:
+            return False
+        # A 400 after a 404 is about something else, such as `max_tokens` for a model that reasons.
+        if (own := status(route, model)) == HTTPStatus.OK or (made_up, own) == (404, 400):
+            return True
+    return False
 
 
 def call(method: str, url: str, headers: Mapping[str, str], body: bytes | None = None) -> tuple[int, bytes]:

@@ -76,6 +76,19 @@ def test_remote_refuses_a_model_that_is_not_served():
         attach(server.url, "other")
 
 
+@pytest.mark.parametrize(("refusal", "serves_at"), [(404, "chat/completions"), (400, "v1/completions")])
+def test_remote_takes_a_model_that_is_served_and_not_listed(refusal, serves_at):
+    async def as_a_gateway(request, body):
+        is_served = body["model"] == "hidden" and request.path.endswith(serves_at)
+        return None if is_served else web.json_response({"error": "no such model"}, status=refusal)
+
+    with ScriptedServer(model="listed", card={"max_model_len": 77}, script=as_a_gateway) as server:
+        handle = attach(server.url, "hidden")
+        with pytest.raises(ConfigError, match="It lists listed"):
+            attach(server.url, "absent")
+    assert (handle.model, handle.context_len) == ("hidden", None)
+
+
 @pytest.mark.parametrize(
     ("owner", "others"), [("vllm", ["/reset_mm_cache", "/reset_encoder_cache"]), ("someone", [])]
 )
