@@ -14,11 +14,6 @@ HIDDEN = "<hidden>"
 SEALED = "INFERLAB_SECRET_"  # begins the variables that carry whole options to a launcher's job
 SHORTEST = 6  # a shorter value, such as a header's "1", stands in other texts by chance
 SHORTEST_WORD = 3  # a credential that is shorter than SHORTEST is looked for as a whole word
-_SECRET_NAME = re.compile(r"(key|token|secret|password|passwd|credentials?|authorization)$", re.IGNORECASE)
-_HARMLESS_NAME = re.compile(
-    r"(cache|routing|affinity|partition|shard)[-_]?key$|(^|[._-])(bos|eos|pad|unk|stop|start|end)[-_]token$",
-    re.I,
-)
 _CREDENTIAL_HEADER = re.compile(r"auth|key|token|secret|passw|cookie|credential|signature|jwt", re.IGNORECASE)
 # With no default and no text beside it, either of which may be the secret.
 _ONLY_VARIABLES = re.compile(r"""["']?((bearer|basic|token) )?(\$\{[\w.:]+\}[,:]?)+["']?""", re.IGNORECASE)
@@ -97,10 +92,6 @@ def without_credentials(value: Any, key: str) -> Any:
 def is_secret(key: str, value: Any) -> bool:
     """Whether the whole value at a dotted key is never shown."""
     return _is_header(key) or may_be_credential(key.rpartition(".")[2], value)
-
-
-def names_a_credential(key: str) -> bool:
-    return bool(_SECRET_NAME.search(key)) and not _HARMLESS_NAME.search(key)
 
 
 def _is_header(key: str) -> bool:

@@ -14,7 +14,7 @@ from inferlab.results.files import CHARTS, REPORT, write_text
 from inferlab.results.folder import SweepResults, show
 from inferlab.results.pick import fastest, pick_point
 from inferlab.results.table import remarks, short_names, summarize
-from inferlab.results.wording import title
+from inferlab.results.wording import printable, title
 
 
 def write_report(sweep: SweepResults) -> Path:
@@ -43,7 +43,7 @@ def write_report(sweep: SweepResults) -> Path:
         environment=_values([result.environment for result in results]),
     )
     path = sweep.folder / REPORT
-    write_text(path, page)
+    write_text(path, printable(page))
     return path
 
 

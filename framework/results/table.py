@@ -14,7 +14,7 @@ from inferlab.results.folder import BY_REQUESTS, PointResults, SweepResults, sho
 from inferlab.results.intervals import Ratio, ratio
 from inferlab.results.pick import pick_point
 from inferlab.results.scores import AGREEMENT
-from inferlab.results.wording import ABSENT, figure, ratio_text
+from inferlab.results.wording import ABSENT, figure, printable, ratio_text
 
 SPEEDUP_METRIC = "mean_e2el_ms"
 # What a probe of a capacity search found.
@@ -133,8 +133,9 @@ def records(sweep: SweepResults) -> list[dict[str, Any]]:
 def write_csv(sweep: SweepResults, path: Path) -> None:
     rows = records(sweep)
     header = list(dict.fromkeys(name for row in rows for name in row))
-    with path.open("w", newline="", encoding="utf-8") as file:
-        lines: list[list[Any]] = [header, *([row.get(name) for name in header] for row in rows)]
+    lines: list[list[Any]] = [header, *([row.get(name) for name in header] for row in rows)]
+    # Excel takes a file for UTF-8 only by its mark, which some other readers take for a part of the header.
+    with path.open("w", newline="", encoding="utf-8" if str(lines).isascii() else "utf-8-sig") as file:
         csv.writer(file).writerows([_csv_cell(value) for value in line] for line in lines)
 
 
@@ -156,7 +157,7 @@ def markdown_list(texts: list[str]) -> str:
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*\[\]<>|&~@$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*\[\]<>|&~@$]|\b_|_\b", r"\\\g<0>", printable(" ".join(text.split())))
 
 
 def short_names(keys: list[str]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from rich.text import Text
 from inferlab.results.folder import SweepResults
 from inferlab.results.pick import pick_point
 from inferlab.results.table import Table, remarks, summarize
+from inferlab.results.wording import printable
 
 MAX_REMARKS = 12
 STYLE_OF_WORD = {
@@ -22,7 +23,6 @@ STYLE_OF_WORD = {
     "warning": "yellow",
     "error": "red",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def print_sweep(sweep: SweepResults) -> None:
@@ -57,7 +57,7 @@ def say(message: str, *, stderr: bool = False) -> None:
 def styled(text: str) -> Text:
     """Coloured by its first word."""
     word = re.split("[: ]", text, maxsplit=1)[0]
-    return Text(_CONTROL.sub("?", text), style=STYLE_OF_WORD.get(word, ""))
+    return Text(printable(text), style=STYLE_OF_WORD.get(word, ""))
 
 
 def _draw(table: Table, header: list[str]) -> RichTable:

@@ -47,6 +47,12 @@ WORDS = {
     "request.truncate_prompt_tokens": ("prompt limit", "tokens"),
 }
 UNIT_OF_ENDING = {"ms": "ms", "s": "s", "mb": "MB", "gb": "GB", "j": "J", "w": "W"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """A terminal would obey a control character, and an SVG file may hold none."""
+    return _CONTROL.sub("?", text)
 
 
 def title(name: str) -> str:

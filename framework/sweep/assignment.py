@@ -163,10 +163,12 @@ def make_assignment(
     expected_metrics = check(point)
     for key in set(point.secret_keys) & composed.swept.keys():
         raise ConfigError(f"{key} is never shown, so it cannot be swept. Use cases, or quote its commas.")
-    secrets = Secrets(point.secret_keys)
+    secrets = Secrets(point.secret_keys, composed.unresolved)
     config = config_of(point, composed.config)
     swept = secrets.hide(composed.swept)
-    digest = point_digest(point, config, swept.get("case"))
+    digest, released = (point_digest(point, config, swept.get("case"), as_released=b) for b in (False, True))
+    if released != digest and any(sweep_folder.glob(f"*-{released}")):
+        digest = released
     config = secrets.hide(config | plain(replace(options, cases={}, output_dir=str(sweep_folder))))
     return Assignment(
         composed=composed,

@@ -8,8 +8,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from inferlab.config.credentials import is_credential
 from inferlab.config.schema import flatten, meanings_of_unset
-from inferlab.config.secrets import names_a_credential
+from inferlab.config.secrets import without_credentials
 from inferlab.contracts.declarations import InputFile, declared
 from inferlab.measure.point import Point
 
@@ -44,10 +45,15 @@ LATER_KEYS: dict[tuple[str, ...], dict[str, Any]] = {
     ("remote", "command"): {"engine.max_model_len": None, "engine.cache": "auto"},
 }
 API_KEY = re.compile(r"api[-_]?key$", re.IGNORECASE)
+# The only credentials that releases 0.1.0 and 0.2.0 kept out of a digest.
+RELEASED_CREDENTIAL = re.compile(r"(key|token|secret|passw(or)?d|credentials?|authorization)$", re.IGNORECASE)
 
 
-def point_digest(point: Point, config: dict[str, Any], case: str | None) -> str:
-    settings = {key: value for key, value in _settings(point, config).items() if not _may_be_renewed(key)}
+def point_digest(point: Point, config: dict[str, Any], case: str | None, *, as_released: bool = False) -> str:
+    settings = _lasting(_settings(point, config), as_released)
+    # Earlier releases left such a flag out, which need not have turned it off.
+    for key in [key for key, value in settings.items() if key.startswith("engine.flags.") and value is False]:
+        settings[f"{key}.is_off"] = True
     # An option that is set to what it means when unset still overrules each row's own.
     for name, meaning in meanings_of_unset(type(point.dataset)).items():
         if getattr(point.dataset, name) == meaning:
@@ -95,9 +101,16 @@ def _is_a_catalog(key: str) -> bool:
     return key == "request.choices_path" or key.startswith("engine.catalogs.")
 
 
-def _may_be_renewed(key: str) -> bool:
+def _lasting(settings: dict[str, Any], as_released: bool) -> dict[str, Any]:
     """A new password is no reason to measure again. A field of the request may be one, whatever its name."""
-    return names_a_credential(key) and (not key.startswith("request.") or bool(API_KEY.search(key)))
+    lasting = {}
+    for key, value in settings.items():
+        is_sent = key.startswith("request.") and not API_KEY.search(key)
+        if is_sent or (as_released and not RELEASED_CREDENTIAL.search(key)):
+            lasting[key] = value
+        elif not is_credential(key.rpartition(".")[2], value):
+            lasting[key] = without_credentials(value, key)
+    return lasting
 
 
 def file_digest(path: Path) -> str:

@@ -18,7 +18,6 @@ from inferlab.config.compose import Composed, Composer
 from inferlab.config.hydra_internals import bare_hydra
 from inferlab.config.options import SweepOptions, TrackingOptions
 from inferlab.config.schema import flatten
-from inferlab.config.secrets import Secrets
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding
 from inferlab.measure.machine import usable_cores
@@ -39,12 +38,10 @@ def run_elsewhere(composer: Composer, folder: Path, assignments: Sequence[Assign
     context, config = bare_hydra(folder, launcher=composer.hydra.launcher)
     options = replace(composer.options, cases={}, tracking=TrackingOptions(None))
     points = [
-        Composed(
-            seal(
-                assignment.composed.config,
-                Secrets(assignment.point.secret_keys).hide(assignment.composed.config),
-            ),
-            assignment.swept,
+        replace(
+            assignment.composed,
+            config=seal(assignment.composed.config, assignment.secrets.hide(assignment.composed.config)),
+            swept=assignment.swept,
         )
         for assignment in assignments
     ]

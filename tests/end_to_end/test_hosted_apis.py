@@ -221,4 +221,5 @@ def test_a_model_is_never_measured_under_another_name(small, others, typed, stat
         assert run_command([*small, "engine=remote", f"engine.url={server.url}", *typed]) == status
     printed = capsys.readouterr().err
     assert said in printed if said else "The model is" not in printed
-    assert [body["model"] for body in server.bodies] == ["scripted"] * (0 if status else 3)
+    asked = ["inferlab-no-such-model"] if typed else []  # to learn whether it answers to any name
+    assert [body["model"] for body in server.bodies] == (asked if status else ["scripted"] * 3)

@@ -183,7 +183,7 @@ def test_a_full_disk_says_where_and_how_to_resume(remote, server, capsys):
     assert (run([*remote, "repeats=2"]), len(server.bodies)) == (0, 3 * 3)
 
 
-def test_empty_sections_and_odd_names_of_cases_are_accepted(remote, capsys):
+def test_empty_sections_and_odd_names_of_cases_are_accepted(remote):
     Path("experiments").mkdir()
     Path("experiments/odd.yaml").write_text(
         "tracking:\nload:\ncases:\n  =1+1: {seed: 1}\n  a b, c: {seed: 2}"
@@ -191,8 +191,8 @@ def test_empty_sections_and_odd_names_of_cases_are_accepted(remote, capsys):
     assert run(["+experiment=odd", *remote]) == 0
     assert inferlab.load_results("out")["case"].tolist() == ["=1+1", "a b, c"]
     Path("experiments/odd.yaml").write_text("cases:\n  it's: {seed: 1}")
-    assert run(["+experiment=odd", *remote]) == 2
-    assert "may hold no quote" in capsys.readouterr().err
+    assert run(["+experiment=odd", *remote]) == 0
+    assert inferlab.load_results("out")["case"].tolist() == ["it's"]
 
 
 def test_a_secret_in_the_urls_query_is_not_stored(small, server):

@@ -15,6 +15,7 @@ from matplotlib.ticker import FuncFormatter
 
 from inferlab.results.folder import PointResults, show
 from inferlab.results.table import short_names
+from inferlab.results.wording import printable
 
 MAX_POINTS = 10  # in a chart that draws each point apart: as many as there are colours
 MARK = "drawn-by-inferlab"  # the id in a chart's SVG that tells it from a user's file
@@ -70,7 +71,9 @@ class Layout:
             if key != without
         )
         name = ", ".join(part if len(part) <= 40 else f"{part[:15]}…{part[-24:]}" for part in parts)
-        return name.lstrip("_")  # matplotlib keeps such a label out of the legend
+        return printable(" ".join(name.split())).lstrip(
+            "_"
+        )  # matplotlib keeps such a label out of the legend
 
 
 def new_axes(height: float = 3.2, width: float = 5.2) -> Axes:
