@@ -6,12 +6,12 @@ from dataclasses import dataclass
 # The figures are not those of the load that was asked for.
 INVALID = (
     *("errors", "prompt_drift", "short_output", "ignored_setting", "outside_catalog"),
-    *("client_lag", "cache_contamination"),
+    *("client_lag", "cache_contamination", "cut_answers"),
 )
 # The figures that remain are true, but would mislead someone who saw them alone.
 WARNINGS = (
     *("some_errors", "usage_mismatch", "buffered", "no_token", "queue_grew", "slot_wait", "unsteady"),
-    *("load_not_reached", "too_short", "outgrown", "busy_machine", "metric_failed"),
+    *("load_not_reached", "too_short", "outgrown", "context_full", "busy_machine", "metric_failed"),
 )
 
 

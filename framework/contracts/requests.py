@@ -53,9 +53,12 @@ class Request:
     references: Sequence[str] = ()  # where several are right: all of them, `reference` included
     row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as its file has it
     images: Sequence[Image] = ()  # to go with a prompt that is no conversation
+    output_len_is_default: bool = False  # true lets an answer that is scored run on to its end
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # its own `temperature`, `stop` and the like
     # For a later turn of a session:
     continues: bool = False  # `prompt` is only what follows the turn before, and the server's answer to it
     delay_s: float | None = None  # from the end of that answer
+    awaits_subagents: bool = False  # it also waits for those that began before it to end
     # Set by the framework, each from 0:
     session: int = 0
     turn: int = 0
@@ -65,12 +68,24 @@ class Request:
     def has_images(self) -> bool:
         return bool(self.images) or (isinstance(self.prompt, Chat) and self.prompt.has_images)
 
+    def sent_sampling(self) -> dict[str, Any]:
+        """Its own sampling, but for what the options set otherwise than by default. A search takes none."""
+        if not self.sampling or self.options.beam_width > 1 or self.options.has_catalog:
+            return {}
+        usual, options = RequestOptions(), self.options
+        changed = {
+            name for name in ("temperature", "top_p") if getattr(options, name) != getattr(usual, name)
+        }
+        overruled = changed | options.extra_body.keys()
+        return {name: value for name, value in self.sampling.items() if name not in overruled}
+
 
 @dataclass(frozen=True)
 class Session:
     """Turns, each of which waits for the answer to the one before.
 
-    A session among them is a subagent. It begins at its place, and runs beside the turns that follow.
+    A session among them is a subagent. It begins at its place, and runs beside the turns that follow,
+    up to one that `awaits_subagents`.
     """
 
     turns: Sequence["Request | Session"]

@@ -94,6 +94,9 @@ class LoadGenerator:
                 subagents.append(self._tasks.create_task(self._play(turn, since_s, free_s)))
                 continue
             due_s = max(since_s + turn.think_s, turn.not_before_s)
+            if turn.joins and subagents:
+                await asyncio.wait(subagents)
+                due_s = max(due_s, self._now_s())
             if self._outcome.engine_lost:
                 break
             if due_s >= self._end_s:

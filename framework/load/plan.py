@@ -14,6 +14,7 @@ class Turn(Protocol):
     index: int  # of its record
     think_s: float  # from the end of the last answer
     not_before_s: float  # from the start of the load
+    joins: bool  # whether it also waits for the scripts that began beside it
 
     async def request_after(self, last: Record | None) -> Request | None:
         """What to send, given the session's last answer. None ends the session."""

@@ -15,6 +15,7 @@ from inferlab.contracts.requests import Chat, DatasetContext, Request, Session
 from inferlab.contracts.tokenizer import Tokenizer, TokenizerMissing
 from inferlab.load.arrivals import random_arrivals_s
 from inferlab.load.plan import Plan, Ramp
+from inferlab.measure.answer_room import with_room
 from inferlab.measure.point import Point
 from inferlab.measure.preparing import Preparer
 from inferlab.measure.turns import ScriptedSession
@@ -132,6 +133,7 @@ def _build(point: Point, handle: Handle | None, places: range, context: DatasetC
     if handle and handle.extensions and any(r.has_images for each in sessions for r in each.requests()):
         raise ConfigError("inferlab's own engine takes no images. Use engine=remote, or another that does.")
     _check_lengths([_first(session) for session in sessions], excess, preparer, options)
+    sessions = with_room(sessions, point, preparer)
     if isinstance(point.client, ClientOfAnotherKind):
         sessions, options = _combined(sessions, point.client), replace(options, stream=False)
     if options.ignore_eos is None:
@@ -188,9 +190,10 @@ def _first(session: Session) -> Request:
 
 
 def _combined(sessions: list[Session], client: ClientOfAnotherKind) -> list[Session]:
-    if any(len(session.turns) > 1 for session in sessions):
+    requests = [request for session in sessions for request in session.requests()]
+    if any(request.continues for request in requests):
         raise ConfigError("sessions of several turns need a client that generates text, such as client=chat")
-    return _as_sessions(client.combine([_first(session) for session in sessions]))
+    return _as_sessions(client.combine(requests))
 
 
 def _decide(load: LoadOptions, sessions: list[Session], is_probe: bool) -> LoadOptions:

@@ -47,7 +47,7 @@ class ScriptedSession:
                 script.append(self._script(step))
                 continue
             turn = Turn(self.first_index + step.turn, self.preparer, self.preparer.as_sent(step))
-            turn.think_s = step.delay_s or 0.0
+            turn.think_s, turn.joins = step.delay_s or 0.0, step.awaits_subagents
             if step.delay_s is None and step.arrival_s is not None and self.origin_s is not None:
                 turn.not_before_s = step.arrival_s - self.origin_s
             if last and step.continues:
@@ -65,6 +65,7 @@ class Turn:
     request: Request  # as it is sent; if it continues another, only what is new
     think_s: float = 0.0
     not_before_s: float = 0.0
+    joins: bool = False
     expected: Expected | None = None
     _previous: "Turn | None" = None
     _history: list[Prompt] = field(default_factory=list)  # prompts and answers, shared by a run of turns

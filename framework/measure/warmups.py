@@ -6,11 +6,15 @@ from typing import Any, TypeVar
 
 from inferlab.contracts.requests import Chat, Prompt, Request
 
+OPEN_OUTPUT_LEN = 128  # a model may never end its answer to shuffled words
+
 T = TypeVar("T")
 
 
 def shuffled(request: Request, shuffler: random.Random, head: int | None = None) -> Request:
     """With a `head`, only so many tokens or words from the start. The answer then stays much the same."""
+    if request.output_len_is_default:
+        request = replace(request, output_len=min(request.output_len, OPEN_OUTPUT_LEN))
     parts = [shuffled(part, shuffler, head) for part in request.parts]
     return replace(request, prompt=_prompt(request.prompt, shuffler, head), parts=parts, turn=0, delay_s=None)
 

@@ -12,6 +12,7 @@ from inferlab.config.credentials import is_credential
 from inferlab.config.schema import flatten, meanings_of_unset
 from inferlab.config.secrets import without_credentials
 from inferlab.contracts.declarations import InputFile, declared
+from inferlab.measure.answer_room import is_scored
 from inferlab.measure.point import Point
 
 # Keys that some release lacked, by the plugins that have gained them, with their defaults. At those they
@@ -33,7 +34,9 @@ LATER_KEYS: dict[tuple[str, ...], dict[str, Any]] = {
         "dataset.system": None,
         "dataset.reference_column": None,
         "dataset.shuffle": False,
+        "dataset.label_session_id": "session_id",
     },
+    ("weka",): {"dataset.max_delay_s": None},  # no pause was capped, so at its default it is another load
     ("random",): {"dataset.turns": 1, "dataset.images": 0, "dataset.image_size": 512},
     ("timed_trace",): {"dataset.label_session_id": "session_id", "dataset.history": "auto"},
     ("completions", "chat"): {"client.max_tokens_field": "max_tokens"},
@@ -58,6 +61,9 @@ def point_digest(point: Point, config: dict[str, Any], case: str | None, *, as_r
     for name, meaning in meanings_of_unset(type(point.dataset)).items():
         if getattr(point.dataset, name) == meaning:
             settings[f"dataset.{name}.is_set"] = True
+    # Earlier releases cut such answers at the usual length.
+    if is_scored(point) and getattr(point.dataset, "output_len", 0) is None:
+        settings["dataset.output_len.is_open"] = True
     for key, value in settings.items():
         if _is_a_catalog(key) and (path := Path(value or "").expanduser()).is_file():
             settings[key] = file_digest(path)

@@ -86,6 +86,7 @@ async def _send(llm: "LLM", request: Request) -> Record:
 
 def _fields(request: Request) -> dict[str, Any]:
     prompt, fields = request.prompt, {"max_tokens": request.output_len} | request.options.sent_fields()
+    fields |= request.sent_sampling()
     if catalog := inline_catalog(request.options):
         fields = {"structured_outputs": {"choice": catalog.items}} | fields
     fields = {name: value for name, value in fields.items() if value is not None}

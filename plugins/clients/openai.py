@@ -100,7 +100,8 @@ def _body(handle: Handle, limit_field: LimitField, request: Request) -> dict[str
         fields["return_token_ids"] = True
     if catalog := inline_catalog(options):
         fields["structured_outputs"] = catalog.serialized
-    fields |= options.sent_fields() | _routes_own_fields(request, handle) | options.extra_body
+    fields |= options.sent_fields() | request.sent_sampling()
+    fields |= _routes_own_fields(request, handle) | options.extra_body
     return {name: value for name, value in fields.items() if value is not None}
 
 

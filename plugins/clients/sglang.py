@@ -76,6 +76,7 @@ def _body(request: Request) -> dict[str, Any]:
         "ignore_eos": options.ignore_eos,
         "n": options.choices,
         "beam_width": options.beam_width if options.beam_width > 1 else None,
+        **request.sent_sampling(),
         **(options.extra_body.get("sampling_params") or {}),
     }
     fields = {

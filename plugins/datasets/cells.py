@@ -8,6 +8,7 @@ from typing import Any
 from inferlab.plugins.datasets.limits import MAX_COUNT
 from inferlab.plugins.datasets.rows import Row
 
+USUAL_SESSION_LABEL = "session_id"
 GROUPED_BY_COMMAS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 GROUPED_BY_POINTS = re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?")
 TWO_READINGS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from inferlab import Chat, ConfigError, DatasetContext, InputFile, Request, Session
-from inferlab.plugins.datasets.cells import read_count, read_duration, read_id
+from inferlab.plugins.datasets.cells import USUAL_SESSION_LABEL, read_count, read_duration, read_id
 from inferlab.plugins.datasets.conversations import Conversation, Exchange, joined
-from inferlab.plugins.datasets.envelopes import opened
+from inferlab.plugins.datasets.envelopes import opened, read_sampling
 from inferlab.plugins.datasets.files import read_rows
 from inferlab.plugins.datasets.limits import Count
 from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT, RowNotes
@@ -27,6 +27,12 @@ class Turn(NamedTuple):
     exchange: Exchange
     prompt: str | Chat
     continues: bool = False  # whether the prompt is only what follows the server's last answer
+
+
+class Found(NamedTuple):
+    asked: Request | Session
+    place: int  # of its first row
+    session_id: str | int | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class PromptsDataset:
     system: str | None = None  # for rows that have none
     reference_column: str | None = None  # the field with a row's right answer, or a list of them
     shuffle: bool = False  # a seeded sample of the rows, in place of the first ones
+    label_session_id: str | None = USUAL_SESSION_LABEL  # rows that share it are sent one after another
 
     def __post_init__(self) -> None:
         if not self.path:
@@ -64,7 +71,7 @@ class PromptsDataset:
         if not requests:
             raise ConfigError(f"{self.path} holds no prompt{' that fits' * (self.overflow == 'skip')}")
         notes.tell(context)
-        if self.sessions and not any(isinstance(each, Session) for each in requests):
+        if self.sessions and not any(isinstance(each.asked, Session) for each in requests):
             context.note(
                 "no row has a second turn, or shares a `session_id` or `conversation_id` with another"
             )
@@ -72,13 +79,12 @@ class PromptsDataset:
             context.note(
                 f"{self.path} holds only {len(requests)} of the {self.num_prompts} prompts asked for"
             )
-        return requests
+        return [each.asked for each in requests] if self.sessions else _in_turns(requests, context)
 
-    def _requests(self, context: DatasetContext, notes: RowNotes) -> Iterator[Request | Session]:
-        reading = Reading(self.column, self.template, self.system, self.sessions)
+    def _requests(self, context: DatasetContext, notes: RowNotes) -> Iterator[Found]:
         rows = enumerate(self._rows())
         groups: Iterable[list[tuple[int, Row]]] = (
-            _by_session_id(rows) if self.sessions else ([each] for each in rows)
+            _by_session_id(rows, self.label_session_id) if self.sessions else ([each] for each in rows)
         )
         if self.shuffle:
             random.Random(context.seed).shuffle(groups := list(groups))
@@ -87,18 +93,25 @@ class PromptsDataset:
             if self.reference_column and first_row.get("is_impossible") is True:
                 notes.add(first_row, "left out, as the question has no answer")  # in SQuAD 2.0
                 continue
+            session_id = read_id(first_row, self.label_session_id) if self.label_session_id else None
+            reading = Reading(
+                self.column, self.template, self.system, self.sessions or session_id is not None
+            )
             conversations = [each for _, row in group if (each := read_conversation(row, reading, notes))]
             asked = list(self._turns(conversations, notes))
             turns = [
                 Request(
                     prompt,
-                    self._output_len(exchange, references, context, notes),
+                    (output_len := self._output_len(exchange, references, context, notes))
+                    or USUAL_OUTPUT_LEN,
+                    output_len_is_default=output_len is None,
+                    sampling=read_sampling(exchange.row),
                     id=_id_of(first_row, place),
                     reference=references[0] if references else None,
                     references=references,
                     row=exchange.row.given,
                     continues=continues,
-                    delay_s=_delay_s(exchange) if self.sessions else None,
+                    delay_s=_delay_s(exchange) if reading.sessions else None,
                 )
                 for (exchange, prompt, continues), references in zip(
                     asked, self._references(asked), strict=True
@@ -107,7 +120,7 @@ class PromptsDataset:
             if turns and (first := self._fit(turns[0], first_row, context, notes)):
                 if len(turns) > 1 and _excess(turns[-1], first_row, context):
                     notes.add(first_row, "the session ends early, at a turn too long for the model's context")
-                yield Session([first, *turns[1:]]) if len(turns) > 1 else first
+                yield Found(Session([first, *turns[1:]]) if len(turns) > 1 else first, place, session_id)
 
     def _rows(self) -> Iterator[Row]:
         names = template_fields(self.template) if self.template else [self.column] if self.column else FIELDS
@@ -152,7 +165,8 @@ class PromptsDataset:
 
     def _output_len(
         self, exchange: Exchange, references: list[str], context: DatasetContext, notes: RowNotes
-    ) -> int:
+    ) -> int | None:
+        """None if neither the options nor the row say."""
         if isinstance(self.output_len, int):
             return self.output_len
         if self.output_len == "recorded":
@@ -164,7 +178,7 @@ class PromptsDataset:
             )
         # Read only now, so that a file with a wrong one can still be used.
         source = exchange.source_of(*LENGTH_FIELDS)
-        return read_count(*source) if source else USUAL_OUTPUT_LEN
+        return read_count(*source) if source else None
 
     def _fit(self, request: Request, row: Row, context: DatasetContext, notes: RowNotes) -> Request | None:
         excess = _excess(request, row, context)
@@ -185,12 +199,28 @@ class PromptsDataset:
         )
 
 
-def _by_session_id(rows: Iterator[tuple[int, Row]]) -> Iterator[list[tuple[int, Row]]]:
+def _in_turns(found: list[Found], context: DatasetContext) -> list[Request | Session]:
+    """Rows with one session id wait for each other, and each is sent as it stands, as aiperf sends them."""
+    groups: dict[object, list[Found]] = defaultdict(list)
+    for each in found:
+        groups[each.place if each.session_id is None else str(each.session_id)].append(each)
+    if len(groups) < len(found):
+        context.note(
+            f"{len(found)} rows are {len(groups)} sessions, as those that share a session id wait for each "
+            "other. dataset.sessions=true adds the history to each; dataset.label_session_id=null parts them"
+        )
+    in_order = (
+        [each.asked for each in sorted(group, key=lambda each: each.place)] for group in groups.values()
+    )
+    return [Session(turns) if len(turns) > 1 else turns[0] for turns in in_order]
+
+
+def _by_session_id(rows: Iterator[tuple[int, Row]], label: str | None) -> Iterator[list[tuple[int, Row]]]:
     """A session's rows may stand anywhere, so from the first that has an id on, all are read ahead."""
     groups: dict[object, list[tuple[int, Row]]] = defaultdict(list)
     for place, row in rows:
-        name = "conversation_id" if row.get("session_id") is None else "session_id"
-        if (session_id := read_id(row, name)) is None and not groups:
+        name = "conversation_id" if label == USUAL_SESSION_LABEL and row.get(label) is None else label
+        if (session_id := read_id(row, name) if name else None) is None and not groups:
             yield [(place, row)]
         else:
             groups[place if session_id is None else str(session_id)].append((place, row))

@@ -13,6 +13,7 @@ from inferlab.plugins.datasets.conversations import (
     by_role,
     exchanges_in,
 )
+from inferlab.plugins.datasets.envelopes import sampling_names
 from inferlab.plugins.datasets.messages import (
     Message,
     from_json,
@@ -44,7 +45,6 @@ UNSENT_FIELDS = (
     *("videos", "timestamp", "prefix", "repetition_penalty", "min_p", "instruction", "input", "context"),
     *("image_path", "image_url", "stop_sequences", "thinking"),
 )
-SESSION_FIELDS = ("delay", "session_id")  # only sessions use them
 HINT = "Name the one with the prompts in dataset.column, or make them with dataset.template."
 
 
@@ -55,7 +55,7 @@ class Reading:
     column: str | None
     template: str | None
     system: str | None  # for a row that has none
-    sessions: bool
+    sessions: bool  # whether it may be a later turn, and so have a delay
 
 
 def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversation | None:
@@ -70,8 +70,14 @@ def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversati
     if not conversation.exchanges:
         notes.add(row, "left out, as the conversation has no question")
         return None
-    taken = set(map(plain, used))
-    names = UNSENT_FIELDS if reading.sessions else (*UNSENT_FIELDS, *SESSION_FIELDS)
+    if sampling := sampling_names(row):
+        notes.add(
+            row,
+            f"sent with the row's own {', '.join(sampling)}, unless it is a search or the request keys "
+            "differ from their defaults. For greedy answers, set request.extra_body.temperature=0",
+        )
+    taken = set(map(plain, (*used, *sampling)))
+    names = UNSENT_FIELDS if reading.sessions else (*UNSENT_FIELDS, "delay")
     sources = [row, *(exchange.own for exchange in conversation.exchanges if exchange.own)]
     given = (name for name in names if any(source.get(name) not in (None, []) for source in sources))
     if unsent := [name for name in given if plain(name) not in taken]:

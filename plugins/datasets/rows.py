@@ -18,6 +18,7 @@ class Row:
     separator: str | None = None  # of a CSV file
     unit: str = "line"  # what `line` counts
     given: dict[str, Any] = field(default_factory=dict)  # the fields by the file's own names
+    nested: frozenset[str] = frozenset()  # those of `fields` that stood in an object, beside the prompt
 
     @property
     def place(self) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
-from inferlab.plugins.datasets.cells import read_count, read_duration, read_id
+from inferlab.plugins.datasets.cells import USUAL_SESSION_LABEL, read_count, read_duration, read_id
 from inferlab.plugins.datasets.files import read_rows
 from inferlab.plugins.datasets.limits import Count, Factor, Shrinking
 from inferlab.plugins.datasets.made_up import TokenSource, key_of
@@ -20,7 +20,6 @@ from inferlab.plugins.datasets.traces import FAILED, Entry, Overflow, fit, read_
 HINT = "Set dataset.label_timestamp, label_input_length and label_output_length to the trace's own names."
 MILLISECOND = 0.001
 UNITS = {1e-9: "nanoseconds", 1e-6: "microseconds", MILLISECOND: "milliseconds", 1: "seconds", 60: "minutes"}
-USUAL_SESSION_LABEL = "session_id"
 
 Turns = list[tuple[Entry, float | None]]  # each with its time, if it has one
 

@@ -27,6 +27,7 @@ class Entry:
     id: str | int
     delay_s: float | None = None
     continues: bool = False
+    awaits_subagents: bool = False
 
     def request(self, source: TokenSource, chunk_len: float, arrival_s: float | None = None) -> Request:
         prompt = MadeUpIds(source, self.keys, chunk_len, self.input_len)
@@ -39,6 +40,7 @@ class Entry:
             row=self.row.given,
             delay_s=self.delay_s,
             continues=self.continues,
+            awaits_subagents=self.awaits_subagents,
         )
 
 

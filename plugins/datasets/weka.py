@@ -43,6 +43,7 @@ class WekaDataset:
     output_len: Count | None = None  # replaces every request's
     length_scale: Shrinking = 1.0
     time_scale: Factor = 1.0
+    max_delay_s: Factor | None = 60.0  # the longest pause before scaling, as in Weka's own replay
 
     def __post_init__(self) -> None:
         if not self.path:
@@ -60,15 +61,17 @@ class WekaDataset:
 
         def session(agent: Agent, chunk_len: float) -> Session:
             turns: list[Request | Session] = []
-            skipped_s = 0.0  # the think time of those that were left out
+            skipped_s, awaits = 0.0, False  # what those that were left out would have waited for
             for step in agent:
                 if isinstance(step, list):
                     turns.append(session(step, chunk_len))
                 elif entry := next(fitted):
-                    delay_s, skipped_s = (entry.delay_s or 0.0) + skipped_s, 0.0
-                    turns.append(replace(entry, delay_s=delay_s).request(source, chunk_len))
+                    delay_s, awaits = (entry.delay_s or 0.0) + skipped_s, awaits or entry.awaits_subagents
+                    entry = replace(entry, delay_s=delay_s, awaits_subagents=awaits)
+                    turns.append(entry.request(source, chunk_len))
+                    skipped_s, awaits = 0.0, False
                 else:
-                    skipped_s += step.delay_s or 0.0
+                    skipped_s, awaits = skipped_s + (step.delay_s or 0.0), awaits or step.awaits_subagents
             return Session(turns)
 
         return [session(agent, block_size * self.length_scale) for block_size, agent in agents]
@@ -85,13 +88,17 @@ class WekaDataset:
             id_ = read_id(row, "id")
             yield _Trace(row, place if id_ is None else id_, block_size, namespace, itertools.count(1))
 
-    def _agent(self, parent: Row, trace: _Trace, start_s: float, notes: RowNotes) -> Agent:
-        """`start_s` is from its parent's last answer to its own start."""
+    def _agent(self, parent: Row, trace: _Trace, ended_s: float, notes: RowNotes) -> Agent:
+        """`ended_s` is when the last answer before it ended.
+
+        A subagent's times count from the session's start or, in older traces, from its own. Those lie
+        before `ended_s`, so it begins at once, as in Weka's own replay.
+        """
         given = parent.get("requests")
         if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
             raise parent.error("requests", "it must be a list of objects, as in Weka's traces")
         agent: Agent = []
-        ended_s, failed_s = None, 0.0
+        is_first, awaits, failed_s = True, False, 0.0
         for fields in given:
             row = Row(
                 parent.path,
@@ -101,19 +108,20 @@ class WekaDataset:
                 f"{trace.row.place}, request",
                 fields,
             )
-            time_s = read_duration(row, "t") or 0.0
-            gap_s = start_s + time_s if ended_s is None else max(0.0, time_s - ended_s)
             if row.get("type") == "subagent":
-                agent.append(self._agent(row, trace, gap_s, notes))
+                agent.append(self._agent(row, trace, ended_s, notes))
+                awaits = awaits or row.get("status") != "async_launched"
                 continue
-            think_s = read_duration(row, "think_time")
-            delay_s = failed_s + (gap_s if think_s is None or ended_s is None else think_s)
+            time_s, think_s = read_duration(row, "t") or 0.0, read_duration(row, "think_time")
+            pause_s = max(0.0, time_s - ended_s) if think_s is None or is_first else think_s
+            delay_s = failed_s + min(pause_s, math.inf if self.max_delay_s is None else self.max_delay_s)
             if entry := self._entry(row, trace, delay_s, notes):
-                agent.append(entry)
+                agent.append(replace(entry, awaits_subagents=awaits))
+                awaits, failed_s = False, 0.0
             else:
                 notes.add(row, FAILED)
-            failed_s = 0.0 if entry else delay_s
-            ended_s = time_s + (read_duration(row, "api_time") or 0.0)
+                failed_s = delay_s
+            is_first, ended_s = False, time_s + (read_duration(row, "api_time") or 0.0)
         return agent
 
     def _entry(self, row: Row, trace: _Trace, delay_s: float, notes: RowNotes) -> Entry | None:

@@ -92,6 +92,23 @@ def test_tools_and_their_calls_reach_the_server(jsonl):
     assert (server.bodies[0]["messages"], server.bodies[0]["tools"]) == (history, [TOOL])
 
 
+@pytest.mark.parametrize(("outer", "stop"), [("params", "stop_sequences"), ("body", "stop")])
+@pytest.mark.parametrize(
+    ("options", "temperature"),
+    [({}, 0.7), ({"temperature": 0.2}, 0.2), ({"extra_body": {"temperature": 0}}, 0)],
+)
+def test_a_batch_rows_sampling_reaches_the_server_unless_it_is_overruled(
+    jsonl, outer, stop, options, temperature
+):
+    plain = {"messages": [said("user", "Hi")], "max_tokens": 1}
+    path = jsonl({outer: plain | {"temperature": 0.7, "top_k": 5, stop: ["."]}}, {outer: plain})
+    with ScriptedServer() as server:
+        dataset = PromptsDataset(path, column=f"{outer}.messages")
+        run(server, dataset, ChatClient(), request=options, concurrency=1)
+    own, other = ([body.get(name) for name in ("temperature", "top_k", "stop")] for body in server.bodies)
+    assert (own, other) == ([temperature, 5, ["."]], [options.get("temperature", 0), None, None])
+
+
 def test_anthropics_blocks_read_as_openais_messages(jsonl, context):
     def text(words):
         return {"type": "text", "text": words}

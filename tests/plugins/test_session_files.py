@@ -129,6 +129,23 @@ def test_a_turn_has_its_own_fields_before_its_rows(jsonl, context, told, row):
     assert "not sent: timestamp" in told[0]
 
 
+@pytest.mark.parametrize(("label", "sent_s"), [("session_id", [0, 0, 0.35, 0]), (None, [0] * 4)])
+def test_by_default_rows_with_one_session_id_wait_for_each_other_and_hold_no_history(jsonl, label, sent_s):
+    rows = [
+        {"session_id": "a", "text": "q0"},
+        {"session_id": "b", "text": "q1"},
+        {"session_id": "a", "text": "q2", "delay": 250},
+        {"text": "q3"},
+        {"session_id": "a", "text": "past num_prompts"},
+    ]
+    dataset = PromptsDataset(jsonl(*rows), num_prompts=4, output_len=2, label_session_id=label)
+    with ScriptedServer(0.09, 0.01, virtual_time=True) as server:
+        measured = run(server, dataset)
+    assert sorted(body["prompt"] for body in server.bodies) == ["q0", "q1", "q2", "q3"]
+    records = sorted(measured.records, key=lambda record: record.request.prompt)
+    assert [record.sent_s for record in records] == pytest.approx(sent_s, abs=1e-6)
+
+
 def test_rows_go_by_their_turn(jsonl, context):
     rows = [{"session_id": 1, "turn": turn, "text": f"q{turn}"} for turn in ("10", "9")]
     (session,) = PromptsDataset(jsonl(*rows), sessions=True).requests(context)
@@ -235,21 +252,21 @@ def test_a_row_that_is_left_out_ends_its_session(jsonl, context, told, fault):
 @pytest.mark.parametrize("fault", [{"out": 0}, {"in": 5000}])
 def test_an_agent_still_waits_for_a_request_that_is_left_out(jsonl, context, fault):
     requests = [agent_request(0, 9, [], think_time=s) | own for s, own in ((0, {}), (100, fault), (1, {}))]
-    (session,) = WekaDataset(jsonl({"requests": requests}), overflow="skip").requests(
-        replace(context, context_len=99)
-    )
-    assert [request.delay_s for request in session.turns] == [0, 101]
+    requests.insert(1, {"type": "subagent", "requests": [agent_request(0, 9, [])]})
+    dataset = WekaDataset(jsonl({"requests": requests}), overflow="skip", max_delay_s=None)
+    (session,) = dataset.requests(replace(context, context_len=99))
+    assert [(r.delay_s, r.awaits_subagents) for r in session.turns[::2]] == [(0, False), (101, True)]
 
 
 def agent_request(t, tokens, hashes, **fields):
     return {"t": t, "type": "n", "in": tokens, "out": 4, "hash_ids": hashes, "api_time": 2, **fields}
 
 
-def test_a_weka_trace_has_its_own_hashes_and_subagents_timed_from_their_start(jsonl, context):
+def test_a_weka_trace_has_its_own_hashes_and_subagents(jsonl, context):
     subagent = {
         "t": 7,
         "type": "subagent",
-        "requests": [agent_request(1, 16, [9]), agent_request(9, 16, [9])],
+        "requests": [agent_request(8, 16, [9]), agent_request(16, 16, [9])],
     }
     requests = [agent_request(0, 20, [1]), subagent, agent_request(30, 40, [1, 2], think_time=20)]
     path = jsonl(*[{"block_size": 16, "hash_id_scope": "local", "requests": requests}] * 2)
@@ -262,6 +279,29 @@ def test_a_weka_trace_has_its_own_hashes_and_subagents_timed_from_their_start(js
         False,
         False,
     )
+
+
+@pytest.mark.parametrize(
+    ("inner_s", "status", "sent_s"),
+    [
+        (1007, "completed", [0, 60.1, 65.2, 85.3, 85.4]),  # from the session's start
+        (0, "completed", [0, 60.1, 60.2, 80.3, 80.4]),  # from the subagent's
+        (1007, "async_launched", [0, 60.1, 65.2, 85.3, 63.2]),
+    ],
+)
+def test_a_parent_waits_for_its_subagents_and_no_pause_is_over_a_minute(
+    jsonl, tiny_model, inner_s, status, sent_s
+):
+    inner = [agent_request(inner_s, 9, [], think_time=0), agent_request(inner_s + 22, 9, [], think_time=20)]
+    requests = [
+        agent_request(0, 9, [], think_time=0),
+        agent_request(1000, 9, [], think_time=998),
+        {"t": 1007, "type": "subagent", "status": status, "requests": inner},
+        agent_request(1040, 9, [], think_time=3),
+    ]
+    with ScriptedServer(0.07, 0.01, virtual_time=True) as server:
+        measured = run(server, WekaDataset(jsonl({"requests": requests})), tokenizer=tiny_model)
+    assert [record.sent_s for record in measured.records] == pytest.approx(sent_s, abs=1e-6)
 
 
 @pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the public traces are not here")

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from inferlab.contracts.findings import Finding, Verdict
 from inferlab.contracts.protocols import ClientOfAnotherKind
+from inferlab.measure.answer_room import cut_answers
 from inferlab.measure.verdict import answers, cache, traffic
 from inferlab.measure.verdict.evidence import Evidence
 
@@ -35,5 +36,6 @@ def judge(evidence: Evidence, found_so_far: Iterable[Finding]) -> Verdict:
             findings += client.check(evidence.run)
         else:
             findings += (finding for check in OF_GENERATION for finding in check(evidence))
+            findings += cut_answers(evidence.run)
         findings += (finding for check in OF_ANY_KIND for finding in check(evidence))
     return Verdict.of([*findings, *found_so_far])

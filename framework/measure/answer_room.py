@@ -1,0 +1,124 @@
+"""Gives an answer that is scored all the room there is, where nobody has set its length."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from inferlab.contracts.findings import Finding
+from inferlab.contracts.protocols import ScoringMetric
+from inferlab.contracts.records import Record
+from inferlab.contracts.requests import Request, Session
+from inferlab.contracts.run import Run
+from inferlab.measure.point import Point
+from inferlab.measure.preparing import Preparer
+
+# Every request names a limit, as /v1/completions would otherwise take 16.
+MOST_TOKENS = 32_768  # a model that never ends would otherwise fill a context of a million
+MOST_IN_UNKNOWN_CONTEXT = 8192  # hosted models refuse a limit above their own
+MOST_FOR_AN_ITEM = 1025  # of a catalog, with its end token
+TEMPLATE_TOKENS = 256  # kept free where the server's own count of a prompt is not known
+BEAM_PAGE_TOKENS = 32  # each beam leaves part of a page of the cache empty
+
+
+def is_scored(point: Point) -> bool:
+    return any(isinstance(metric, ScoringMetric) for metric in point.metrics.values())
+
+
+def with_room(sessions: list[Session], point: Point, preparer: Preparer) -> list[Session]:
+    """From here on, only a request that is scored says that its length is a default."""
+    scored = is_scored(point) and preparer.generates
+
+    def widened(session: Session) -> Session:
+        turns: list[Request | Session] = []
+        for run in _runs(session):
+            if isinstance(run, Session):
+                turns.append(widened(run))
+                continue
+            is_open = scored and any(turn.output_len_is_default for turn in run)
+            room = _room(run, point, preparer) if is_open else 0
+            turns += (
+                replace(turn, output_len=max(turn.output_len, room), output_len_is_default=scored)
+                if turn.output_len_is_default
+                else turn
+                for turn in run
+            )
+        return Session(turns)
+
+    return list(map(widened, sessions))
+
+
+def cut_answers(run: Run) -> Iterator[Finding]:
+    """Where the context is full, no setting would have let the model finish."""
+    context_len, cut, full = run.handle.context_len, list[Record](), list[Record]()
+    for record in filter(_is_cut, run.completed):
+        tokens = (record.prompt_tokens or 0) + (record.output_tokens or 0) // len(record.choices)
+        (full if context_len and tokens >= context_len else cut).append(record)
+    if cut:
+        first = cut[0]
+        yield Finding(
+            "cut_answers",
+            f"{len(cut)} of {len(run.completed)} answers were cut off at a length that nobody had "
+            f"set, so their scores are not the model's: the first, of id {first.request.id}, by "
+            f"{first.output_len} tokens. Set dataset.output_len to the most that an "
+            "answer may take",
+        )
+    if full:
+        yield Finding(
+            "context_full",
+            f"{len(full)} of {len(run.completed)} answers filled the context of {context_len} tokens before "
+            f"they ended, and were scored as they stood: the first is of id {full[0].request.id}",
+        )
+
+
+def _is_cut(record: Record) -> bool:
+    """Of the answer that is scored, which is the first."""
+    first = next(iter(record.choices), None)
+    has_run_out = first is not None and first.finish_reason == "length" and first.item is None
+    return has_run_out and record.request.output_len_is_default
+
+
+def _runs(session: Session) -> list[list[Request] | Session]:
+    """Each turn with those that continue it, as they share one context."""
+    runs: list[list[Request] | Session] = []
+    for turn in session.turns:
+        if isinstance(turn, Request) and turn.continues and runs and isinstance(runs[-1], list):
+            runs[-1].append(turn)
+        else:
+            runs.append([turn] if isinstance(turn, Request) else turn)
+    return runs
+
+
+def _room(turns: list[Request], point: Point, preparer: Preparer) -> int:
+    """For each of those with no length of their own."""
+    options, context_len = point.request, preparer.context_len
+    ignores_eos = turns[0].prefers_ignore_eos if options.ignore_eos is None else options.ignore_eos
+    if ignores_eos and not options.has_catalog:
+        return 0  # the answer would only end at the limit
+    beams = options.beam_width if not options.has_catalog else 1
+    if context_len is None:
+        room = MOST_IN_UNKNOWN_CONTEXT // beams
+    else:
+        # An engine's cache may hold no more than one context, which the beams then share.
+        room = context_len // beams - BEAM_PAGE_TOKENS * (beams > 1)
+        room -= _prompt_tokens(turns[0], point, preparer) + sum(map(_most_tokens, turns[1:]))
+        room -= sum(turn.output_len for turn in turns if not turn.output_len_is_default)
+        room //= sum(turn.output_len_is_default for turn in turns)
+    return min(room, MOST_FOR_AN_ITEM if options.has_catalog else MOST_TOKENS // beams)
+
+
+def _prompt_tokens(request: Request, point: Point, preparer: Preparer) -> int:
+    """As the server will count them, or more."""
+    assert preparer.context_len is not None
+    if request.has_images:
+        return preparer.context_len // 2 + _most_tokens(request)
+    options = replace(point.request, truncate_prompt_tokens=None)
+    expected = preparer.expect(preparer.as_sent(replace(request, options=options)))
+    if expected.tokens is None:
+        tokens = _most_tokens(request)
+    else:
+        tokens = 2 * expected.tokens + TEMPLATE_TOKENS if expected.is_estimate else expected.tokens
+    keep = point.request.truncate_prompt_tokens or 0
+    return min(tokens, keep) if keep > 0 else tokens
+
+
+def _most_tokens(request: Request) -> int:
+    return len(str(request.prompt).encode()) + TEMPLATE_TOKENS  # a token is at least a byte
