@@ -33,7 +33,7 @@ def describe_points(arguments: Sequence[str]) -> str:
     shown = []
     for overrides in composer.grid():
         composed = composer.point(overrides)
-        point = build_point(composed.config, composer.catalog)
+        point = build_point(composed.config, composer.catalog, composer.options.question)
         shown.append(Secrets(point.secret_keys, composed.unresolved).hide(config_of(point, composed.config)))
     notes = "".join(f"# note: {note}\n" for note in composer.take_notes())
     return notes + yaml.safe_dump_all(shown, sort_keys=False, allow_unicode=True)

@@ -8,6 +8,8 @@ from pydantic import Field, FiniteFloat, PositiveInt
 
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import Positive
+from inferlab.measure.bounds import percent_of
+from inferlab.measure.point import Question
 
 DEFAULT_URI = "sqlite:///outputs/mlflow.db"
 
@@ -113,6 +115,12 @@ class SweepOptions:
     pick: PickOptions = field(default_factory=PickOptions)
     capacity: CapacityOptions = field(default_factory=CapacityOptions)
     tracking: TrackingOptions = field(default_factory=TrackingOptions)
+
+    @property
+    def question(self) -> Question:
+        limits = self.capacity.set_limits
+        percents = filter(None, map(percent_of, [*limits, *self.pick.metrics]))
+        return Question(max((max(percent, 100 - percent) for percent in percents), default=None), limits)
 
 
 SWEEP_KEYS = tuple(option.name for option in fields(SweepOptions))

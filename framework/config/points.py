@@ -13,12 +13,13 @@ from inferlab.config.sources import POINT_KEYS
 from inferlab.contracts.engines import DEFAULT_MODEL
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import LoadOptions, RequestOptions
-from inferlab.measure.point import Point
+from inferlab.measure.point import Point, Question
+from inferlab.measure.sizing import first_size
 
 SESSIONS = "metric", "sessions", "inferlab"
 
 
-def build_point(config: Mapping[str, Any], catalog: Catalog) -> Point:
+def build_point(config: Mapping[str, Any], catalog: Catalog, question: Question | None = None) -> Point:
     """The point, or a ConfigError on its first wrong key."""
     for group in (*KINDS, "request", "load"):
         if not isinstance(config.get(group), Mapping):
@@ -46,6 +47,7 @@ def build_point(config: Mapping[str, Any], catalog: Catalog) -> Point:
         sessions_metric=next(
             (o.cls() for o in catalog.offers if (o.kind, o.name, o.package) == SESSIONS), None
         ),
+        question=question or Question(),
         **vars(root),
     )
 
@@ -56,6 +58,8 @@ def config_of(point: Point, config: Mapping[str, Any]) -> dict[str, Any]:
     understood["model"] = point.model or DEFAULT_MODEL
     for kind in SINGLE_KINDS:
         understood[kind] = {NAME_KEY: config[kind][NAME_KEY]} | as_shown(getattr(point, kind))
+    if point.sizes_itself:
+        understood["dataset"]["num_prompts"] = first_size(point)
     return understood | {"metric": plain(dict(point.metrics))}
 
 

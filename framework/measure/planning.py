@@ -89,12 +89,12 @@ class Workload:
 def build_workload(
     point: Point,
     handle: Handle | None,
-    places: range,
+    places: range | None = None,
     salt: int = 0,
     note: Callable[[str], None] = lambda message: None,
     announce: Callable[[str], None] = lambda message: None,
 ) -> Workload:
-    """`places` are those of the sessions that are wanted, for a probe or a dataset that sizes itself.
+    """`places` are those of the sessions that a probe, or a dataset that sizes itself, is to send.
 
     With no handle yet, this raises TokenizerUnknown where the model's tokenizer is first needed.
     """
@@ -114,7 +114,7 @@ def build_workload(
         return workload
 
 
-def _build(point: Point, handle: Handle | None, places: range, context: DatasetContext) -> Workload:
+def _build(point: Point, handle: Handle | None, places: range | None, context: DatasetContext) -> Workload:
     preparer, options = _preparer(point, handle, context.tokenizer), point.request
     if point.tokenizer and not preparer.generates:
         context.tokenizer.encode("")  # fetches it, as such a client counts only with one that is at hand
@@ -127,7 +127,8 @@ def _build(point: Point, handle: Handle | None, places: range, context: DatasetC
 
     if preparer.context_len is not None and options.truncate_prompt_tokens is None:
         context = replace(context, context_len=preparer.context_len - template_tokens)
-    sessions = _as_sessions(point.dataset_of(places.stop).requests(replace(context, excess=excess)))
+    dataset = point.dataset_of(places.stop) if places else point.dataset
+    sessions = _as_sessions(dataset.requests(replace(context, excess=excess)))
     if not sessions:
         raise ConfigError("the dataset holds no request to send")
     if handle and handle.extensions and any(r.has_images for each in sessions for r in each.requests()):
@@ -140,7 +141,7 @@ def _build(point: Point, handle: Handle | None, places: range, context: DatasetC
         options = replace(options, ignore_eos=preparer.generates and _first(sessions[0]).prefers_ignore_eos)
 
     is_probe = bool(point.question.limits)
-    if is_probe:  # which may have used them all up
+    if is_probe and places:  # which may have used them all up
         sessions = sessions[places.start : places.stop] or sessions[: len(places)]
     load = _decide(point.load, sessions, is_probe)
     if load.think_time_s and all(len(session.turns) == 1 for session in sessions):

@@ -15,7 +15,9 @@ from inferlab.contracts.protocols import Client, ClientWithHeaders, Dataset, Eng
 class Question:
     """What a sweep asks of its loads, which decides how long they must be."""
 
-    percent: float | None = None  # the most extreme percentile that a limit or the pick names
+    percent: float | None = (
+        None  # the most extreme percentile that a limit or the pick names; p1 counts as 99
+    )
     limits: Mapping[str, float] = field(default_factory=dict)  # of a capacity search, whose points are probes
 
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -39,14 +39,15 @@ LEVEL, RISING, SOARING = 0.02, 0.05, 1.0
 FILLING_LATENCIES = 20  # for so long, latency may rise only because a batch is filling
 
 Outcome = Literal[
-    "sustained",
+    "invalid",  # for another reason than its load
     "failed",
-    "near",  # undecided, with every figure within its limit
-    "over",  # undecided, with a figure over its limit
-    "starved",  # undecided, as load.duration_s holds too few requests at this load
     "client",  # the client could not keep up, so the server was not tested
-    "invalid",
+    "over",  # undecided, with a figure over its limit
+    "near",  # undecided, with every figure within its limit
+    "starved",  # undecided, as load.duration_s holds too few requests at this load
+    "sustained",
 ]
+GRAVITY = get_args(Outcome)  # the gravest comes first
 UNDECIDED = ("near", "over", "starved")
 
 
@@ -101,9 +102,10 @@ class Look:
 
     def _objection(self) -> tuple[Outcome, str] | None:
         """What is sure to be wrong."""
-        codes = {finding.code: finding.message for finding in (*self.verdict.reasons, *self.verdict.notes)}
+        codes = {finding.code for finding in (*self.verdict.reasons, *self.verdict.notes)}
         if "errors" in codes:
-            return "failed", codes["errors"]
+            run = self.evidence.run
+            return "failed", f"{len(run.records) - len(run.completed)} of {len(run.records)} requests failed"
         if "client_lag" in codes:
             return "client", f"the client could not keep up, with load.workers={self.point.load.workers}"
         if self.verdict.reasons:

@@ -30,7 +30,7 @@ def for_percentile(point: Point) -> int:
     """Enough for the most extreme percentile that a limit or the pick names."""
     if point.question.percent is None:
         return 0
-    share_past = min(point.question.percent, 100 - point.question.percent) / 100
+    share_past = 1 - point.question.percent / 100
     return round(PAST_A_PERCENTILE / share_past) + OUTSIDE_THE_WINDOW * (point.load.users or 0)
 
 

@@ -16,6 +16,8 @@ from inferlab.config.options import PickOptions, TrackingOptions
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Verdict
 from inferlab.contracts.protocols import Direction
+from inferlab.measure.bounds import Bounds
+from inferlab.measure.probing import Decision
 
 INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "sweep.json",
@@ -47,10 +49,17 @@ class Result:
     headline: list[str] = field(default_factory=list)  # the metrics that tables show
     better: dict[str, Direction] = field(default_factory=dict, repr=False)  # where a metric declared it
     scored: list[str] = field(default_factory=list, repr=False)  # the metrics that are means over prompts
+    bounds: dict[str, Bounds] = field(default_factory=dict, repr=False)  # of the metrics that have samples
+    decision: Decision | None = field(default=None, repr=False)  # if it is a probe of a capacity search
     started: str | None = field(default=None, repr=False)
     finished: str | None = field(default=None, repr=False)
     # The model's revision and the digests of input files, by the keys that name them. None before 0.3.0.
     inputs: dict[str, str | None] | None = field(default=None, repr=False)
+
+    @property
+    def window(self) -> str:
+        """Releases before 0.3.0 measured every load whole."""
+        return str(self.config.get("load", {}).get("window", "all"))
 
     def finished_s(self) -> float:
         """Since the epoch. Release 0.1.0 stored no times, and came before all others."""

@@ -10,8 +10,10 @@ from typing import Any
 
 import orjson
 
+from inferlab.config.schema import flatten
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import WARNINGS, Finding
+from inferlab.measure.probing import GRAVITY, Decision
 from inferlab.results.files import FAILURE, INDEX, REQUESTS, RESULT, Damaged, Failure, Index, Result, read
 from inferlab.results.intervals import margin, margin_over_prompts
 from inferlab.results.scores import (
@@ -68,6 +70,22 @@ class PointResults:
     def warnings(self) -> list[Finding]:
         """The notes without which the figures would mislead."""
         return _one_of_each_code(note for note in self.notes if note.code in WARNINGS)
+
+    @property
+    def window(self) -> str:
+        """`steady` only if every repeat had a steady state."""
+        return "steady" if {result.window for result in self.results.values()} == {"steady"} else "all"
+
+    @property
+    def decision(self) -> Decision | None:
+        """Of a probe of a capacity search: the gravest among its repeats."""
+        decisions = (result.decision for result in self.results.values() if result.decision)
+        return min(decisions, key=lambda decision: GRAVITY.index(decision.outcome), default=None)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its config, by dotted keys."""
+        return next((flatten(result.config) for result in self.results.values()), {})
 
     @property
     def metric_names(self) -> list[str]:

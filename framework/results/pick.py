@@ -10,7 +10,6 @@ from inferlab.results.pairs import Pair
 from inferlab.results.support import is_told_apart, keeps, requests_measured
 from inferlab.results.wording import figure, with_unit, words
 
-
 MOST_NAMED = 3  # of the points in a tie
 QUEUEING = ("queue_grew", "slot_wait")
 
@@ -35,7 +34,7 @@ def pick_point(sweep: SweepResults) -> Pick | None:
     options = sweep.index.pick
     if not (objective := options.objective):
         return None
-    valid = [point for point in sweep.points if point.status == "valid" and point.is_sustained is not False]
+    valid = [point for point in sweep.points if point.status == "valid" and not _is_unsustained(point)]
     candidates = [point for point in valid if all(map(point.values, options.metrics))]
     if not candidates:
         return Pick(None, _why_none(sweep, valid))
@@ -43,7 +42,7 @@ def pick_point(sweep: SweepResults) -> Pick | None:
     ranked = _ranked(qualified, objective, bool(options.lowest))
     limits = " and ".join(map(limit_text, options.limits))
     others = len(sweep.points) - len(candidates)
-    causes = "not valid, not sustained" if any(p.is_sustained is False for p in sweep.points) else "not valid"
+    causes = "not valid, not sustained" if any(map(_is_unsustained, sweep.points)) else "not valid"
     left_out = f" ({others} left out, as {causes} or lacking a figure)" if others else ""
     unproven = _unproven(candidates, options)
     if not ranked and unproven:
@@ -88,6 +87,11 @@ def fastest(sweep: SweepResults) -> str | None:
 def limit_text(limit: Limit) -> str:
     bound = with_unit(f"{limit.value:,.12g}", limit.metric)
     return f"{words(limit.metric)} of at {'least' if limit.is_least else 'most'} {bound}"
+
+
+def _is_unsustained(point: PointResults) -> bool:
+    """A probe of a capacity search that was not shown to keep its limits."""
+    return point.decision is not None and point.decision.outcome != "sustained"
 
 
 def _ranked(points: list[PointResults], metric: str, lowest_first: bool) -> list[PointResults]:
@@ -142,7 +146,7 @@ def _needs_capacity(ranked: list[PointResults], objective: str) -> str | None:
 
 
 def _offer_kept_up_with(point: PointResults) -> str | None:
-    if point.is_sustained or any(warning.code in QUEUEING for warning in point.warnings):
+    if point.decision or any(warning.code in QUEUEING for warning in point.warnings):
         return None  # it is at its capacity, or past it
     settings = point.settings
     if settings.get("load.self_timed"):
@@ -178,7 +182,7 @@ def _doubts(winner: PointResults, limits: list[Limit]) -> Iterator[str]:
 
 def _why_none(sweep: SweepResults, valid: list[PointResults]) -> str:
     if not valid:
-        is_search = any(point.is_sustained is not None for point in sweep.points)
+        is_search = any(point.decision for point in sweep.points)
         return f"Nothing is picked, as no point is valid{' and sustained' * is_search}."
     measured = {name for point in valid for name in point.metric_names}
     for metric in sweep.index.pick.metrics:

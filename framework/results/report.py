@@ -25,7 +25,7 @@ def write_report(sweep: SweepResults) -> Path:
     results, pick = sweep.results, pick_point(sweep)
     configs = [{key: value for key, value in r.config.items() if key not in SWEEP_KEYS} for r in results]
     # First, as it finds out which requests cannot be read.
-    charts = draw_charts(sweep, pick.point if pick else None)
+    charts = draw_charts(sweep, pick)
     charts.save(sweep.folder / CHARTS)
     found, table = remarks(sweep), summarize(sweep)
     key_of = {name: key for key, name in short_names(sweep.swept_keys).items() if name == key.split(".")[-1]}

@@ -59,7 +59,7 @@ def summarize(sweep: SweepResults) -> Table:
         columns.append(("speed-up", cells))
         baseline = " ".join(f"{key}={show(value)}" for key, value in (sweep.index.baseline or {}).items())
         footnotes.append(f"The speed-up is in {SPEEDUP_METRIC}, over {baseline}.")
-    if any(limits := [LIMITS_CELL.get(point.outcome or "") for point in sweep.points]):
+    if any(limits := [point.decision and LIMITS_CELL[point.decision.outcome] for point in sweep.points]):
         columns.append(("limits", [cell or ABSENT for cell in limits]))
     if len({point.window for point in sweep.points if point.results}) > 1:
         columns.append(("window", [point.window if point.results else ABSENT for point in sweep.points]))
@@ -120,7 +120,7 @@ def records(sweep: SweepResults) -> list[dict[str, Any]]:
         row["picked"] = pick is not None and point is pick.point
         row["tied"] = pick is not None and pick.mark(point) == "tied"
         row["window"] = point.window if point.results else None
-        row |= {"limits": LIMITS_CELL[point.outcome]} if point.outcome else {}
+        row |= {"limits": LIMITS_CELL[point.decision.outcome]} if point.decision else {}
         if gain:
             row["speedup"] = gain.value
         row |= {metric: point.mean(metric) for metric in point.metric_names}

@@ -98,6 +98,7 @@ class Assignment:
                 row |= client.row(record) if isinstance(client, ClientOfAnotherKind) else {}
                 row |= {key: secrets.scrub_credentials(row[key]) for key in ("outputs", "reasoning")}
                 row |= {SCORES: scores} if (scores := measurement.scores.get(record.index)) else {}
+                row["in_window"] = record.index in measurement.in_window
                 row[FINGERPRINT] = measurement.fingerprints[record.index]
                 row |= {QUESTION: question_digest(record.request, column)} if is_judged else {}
                 lines.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY))
@@ -105,20 +106,27 @@ class Assignment:
             self.store_failure(repeat, measurement.failure, log, measurement.started)
             return
         resolved = {"model": handle.model, "request": measurement.request, "load": measurement.load}
+        dataset = self.config["dataset"] | (
+            {"num_prompts": measurement.size} if self.point.sizes_itself else {}
+        )
         if "output_len" in meanings_of_unset(type(self.point.dataset)):
             shown = self.config["dataset"]["output_len"]
             if isinstance(shown, int) and any(r.output_len not in (0, shown) for r in measurement.records):
-                resolved["dataset"] = self.config["dataset"] | {"output_len": None}  # the rows had their own
+                dataset["output_len"] = None  # the rows had their own
         findings = (*measurement.verdict.reasons, *measurement.verdict.notes)
         environment = describe_environment(handle, self.dataset_digest, measurement.cores)
         result = files.Result(
-            config=self.config | secrets.scrub_credentials(secrets.hide(plain(resolved))),
+            config=self.config
+            | {"dataset": dataset}
+            | secrets.scrub_credentials(secrets.hide(plain(resolved))),
             environment=secrets.scrub_credentials(environment),
             metrics=measurement.metrics,
             verdict=Verdict.of(Finding(f.code, secrets.scrub(f.message)) for f in findings),
             headline=measurement.headline,
             better=measurement.better,
             scored=list(dict.fromkeys(name for scores in measurement.scores.values() for name in scores)),
+            bounds=measurement.bounds,
+            decision=measurement.decision,
             started=measurement.started.isoformat(),
             finished=measurement.finished.isoformat(),
             inputs=self.subject(served_by(handle.model, handle.facts)).inputs,
@@ -159,14 +167,14 @@ def make_assignment(
     composed: Composed, catalog: Catalog, options: SweepOptions, sweep_folder: Path
 ) -> Assignment:
     """Build and check a point, as far as that can be done with no engine."""
-    point = build_point(composed.config, catalog)
+    point = build_point(composed.config, catalog, options.question)
     expected_metrics = check(point)
     for key in set(point.secret_keys) & composed.swept.keys():
         raise ConfigError(f"{key} is never shown, so it cannot be swept. Use cases, or quote its commas.")
     secrets = Secrets(point.secret_keys, composed.unresolved)
     config = config_of(point, composed.config)
     swept = secrets.hide(composed.swept)
-    digest, released = (point_digest(point, config, swept.get("case"), as_released=b) for b in (False, True))
+    digest, released = (point_digest(point, config, swept, as_released=b) for b in (False, True))
     if released != digest and any(sweep_folder.glob(f"*-{released}")):
         digest = released
     config = secrets.hide(config | plain(replace(options, cases={}, output_dir=str(sweep_folder))))

@@ -16,8 +16,6 @@ from inferlab.results.folder import PointResults, show
 ALONE = 1.25  # with no more requests than this in flight, a lower load cannot change much
 NO_LOWER = 0.8  # of what it was
 FURTHER = 1.5  # how far above an undecided load the search looks for one that fails
-# Of a probe's repeats, the one whose outcome comes first here stands for all.
-GRAVITY: tuple[Outcome, ...] = ("invalid", "failed", "client", "over", "near", "starved", "sustained")
 
 MeasureBatch = Callable[[Sequence[Sequence[str]]], list[PointResults]]
 
@@ -160,15 +158,14 @@ class Search:
 
 
 def _decision(point: PointResults, options: CapacityOptions) -> Decision:
-    decisions = [result.decision for result in point.results.values() if result.decision]
-    if point.failures or not decisions:
+    if point.failures or not point.decision:
         return Decision("failed", "the point failed")
     for metric in options.set_limits:
         if not point.values(metric) and not point.reasons:
             hint = suggestion(metric, point.metric_names)
             causes = "".join(f" {warning.code}: {warning.message}." for warning in point.warnings)
             raise ConfigError(f"capacity.limits.{metric}: the points have no such metric.{hint}{causes}")
-    return min(decisions, key=lambda decision: GRAVITY.index(decision.outcome))
+    return point.decision
 
 
 def _is_no_lower(now: Misses, before: Misses) -> bool:

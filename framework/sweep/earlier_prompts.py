@@ -60,7 +60,9 @@ class EarlierPrompts:
 
 
 def _first_turns(assignment: Assignment, handle: Handle) -> set[Fingerprint]:
-    workload = build_workload(assignment.point, handle, 1 + secrets.randbits(64))  # made-up ones never recur
+    workload = build_workload(
+        assignment.point, handle, salt=1 + secrets.randbits(64)
+    )  # made-up ones never recur
     preparer, firsts = workload.preparer, (each for each in workload.requests if each.turn == 0)
     return {preparer.expect(preparer.as_sent(request), count=False).fingerprint for request in firsts}
 

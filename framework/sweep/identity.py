@@ -52,14 +52,21 @@ API_KEY = re.compile(r"api[-_]?key$", re.IGNORECASE)
 RELEASED_CREDENTIAL = re.compile(r"(key|token|secret|passw(or)?d|credentials?|authorization)$", re.IGNORECASE)
 
 
-def point_digest(point: Point, config: dict[str, Any], case: str | None, *, as_released: bool = False) -> str:
+def point_digest(
+    point: Point, config: dict[str, Any], swept: dict[str, Any], *, as_released: bool = False
+) -> str:
     settings = _lasting(_settings(point, config), as_released)
+    # Whether another window or number of prompts gives another load is decided when a sweep resumes.
+    if "load.window" not in swept:
+        settings.pop("load.window", None)
+    if point.sizes_itself:
+        settings["dataset.num_prompts"] = meanings_of_unset(type(point.dataset))["num_prompts"]
     # Earlier releases left such a flag out, which need not have turned it off.
     for key in [key for key, value in settings.items() if key.startswith("engine.flags.") and value is False]:
         settings[f"{key}.is_off"] = True
     # An option that is set to what it means when unset still overrules each row's own.
     for name, meaning in meanings_of_unset(type(point.dataset)).items():
-        if getattr(point.dataset, name) == meaning:
+        if getattr(point.dataset, name) == meaning and name != "num_prompts":
             settings[f"dataset.{name}.is_set"] = True
     # Earlier releases cut such answers at the usual length.
     if is_scored(point) and getattr(point.dataset, "output_len", 0) is None:
@@ -67,7 +74,7 @@ def point_digest(point: Point, config: dict[str, Any], case: str | None, *, as_r
     for key, value in settings.items():
         if _is_a_catalog(key) and (path := Path(value or "").expanduser()).is_file():
             settings[key] = file_digest(path)
-    identity = json.dumps([settings, dataset_digest(point, config), case], sort_keys=True)
+    identity = json.dumps([settings, dataset_digest(point, config), swept.get("case")], sort_keys=True)
     return hashlib.sha256(identity.encode()).hexdigest()[:10]
 
 

@@ -7,16 +7,20 @@ from dataclasses import replace
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import describe
 from inferlab.results.files import Result
+from inferlab.results.folder import PointResults
 from inferlab.results.terminal import say
 from inferlab.sweep.assignment import Assignment
+from inferlab.sweep.same_load import load_changes
 from inferlab.sweep.subject import PACKAGES_OF_ENGINE, Facts, Subject, served_by
 
 PASSING = ("errors", "client_lag")  # the invalid verdicts that another try may well not get
 
 
-def objections(result: Result, assignment: Assignment, now: Subject) -> Iterator[str]:
-    """Why a stored result is not one of this point as it would be measured now. Each follows "as"."""
-    yield from Subject.of(result).changes_to(now)
+def objections(stored: PointResults, assignment: Assignment, now: Subject) -> Iterator[str]:
+    """Why stored results are not of this point as it would be measured now. Each follows "as"."""
+    for repeat, result in stored.results.items():
+        yield from Subject.of(result).changes_to(now)
+        yield from load_changes(stored, repeat, assignment.point)
 
 
 def passing_faults(result: Result, assignment: Assignment) -> list[str]:
@@ -105,8 +109,7 @@ def _placed(assignments: Sequence[Assignment], served: Facts) -> list[Assignment
 
 
 def _first_objection(assignment: Assignment, now: Subject) -> str | None:
-    results = assignment.results().results.values()
-    return next((objection for each in results for objection in objections(each, assignment, now)), None)
+    return next(objections(assignment.results(), assignment, now), None)
 
 
 def _set_passing_faults_aside(assignment: Assignment) -> None:

@@ -38,12 +38,15 @@ class Cost:
         return cls.headline
 
     def measure(self, run: Run) -> dict[str, float]:
-        usd = self._bill(run) if self.usd_per_hour is None else self.usd_per_hour * run.duration_s / 3600
+        if self.usd_per_hour is None:
+            usd, served = self._bill(run), run.completed
+        else:  # a machine costs what its throughput leads to
+            usd, served = self.usd_per_hour * run.window.duration_s / 3600, run.window.completed
         if usd is None:
             run.note("the tokens of some requests could not be counted, so there is no cost")
             return {}
-        numbers = {"usd_per_1k_requests": 1000 * usd / len(run.completed)}
-        outputs = [record.output_tokens for record in run.completed]
+        numbers = {"usd_per_1k_requests": 1000 * usd / len(served)}
+        outputs = [record.output_tokens for record in served]
         if None not in outputs and (tokens := sum(filter(None, outputs))):
             numbers["usd_per_million_output_tokens"] = 1e6 * usd / tokens
         return numbers

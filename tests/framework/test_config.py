@@ -309,7 +309,7 @@ def test_a_point_is_known_by_its_catalogs_items_and_not_the_files_name(key):
         Path(name).write_text(items)
         composer = Composer(discover(), [f"{key}={name}"])
         config = composer.point(*composer.grid()).config
-        return point_digest(build_point(config, composer.catalog), config, None)
+        return point_digest(build_point(config, composer.catalog), config, {})
 
     assert digest("a.txt", "tea") == digest("b.txt", "tea") != digest("a.txt", "coffee")
 

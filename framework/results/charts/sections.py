@@ -12,7 +12,8 @@ from inferlab.results.charts.drawing import COLOURS, MARK, MAX_POINTS, STYLE, Ch
 from inferlab.results.charts.metrics import against_keys
 from inferlab.results.charts.requests import MAX_MARKS, Requests, by_turn, distributions, over_time, timeline
 from inferlab.results.charts.trade_off import trade_off
-from inferlab.results.folder import PointResults, SweepResults
+from inferlab.results.folder import SweepResults
+from inferlab.results.pick import Pick
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,12 @@ class Charts:
             (folder / f"{name}.svg").write_text(chart.svg, encoding="utf-8")
 
 
-def draw_charts(sweep: SweepResults, picked: PointResults | None) -> Charts:
+def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:
     points = [point for point in sweep.points if point.results]
     layout = Layout(points, sweep.swept_keys)
     shown = spread(points, MAX_POINTS)
-    if picked and not any(point is picked for point in shown):
-        shown[-2] = picked
+    if pick and pick.point and not any(point is pick.point for point in shown):
+        shown[-2] = pick.point
     requests = [Requests.of(p, layout.name(p), colour) for p, colour in zip(shown, COLOURS, strict=False)]
     some = f" {len(shown)} of the {len(points)} points are shown." if len(shown) < len(points) else ""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
@@ -64,7 +65,7 @@ def draw_charts(sweep: SweepResults, picked: PointResults | None) -> Charts:
             ),
             _section(
                 "Latency distributions",
-                f"The share of successful requests that took at most so long, over all repeats.{some}",
+                f"The share of the window's successful requests that took at most so long, over all repeats.{some}",
                 distributions(requests),
             ),
             _section("Latency by turn", f"The mean over all sessions and repeats.{some}", by_turn(requests)),
@@ -75,7 +76,7 @@ def draw_charts(sweep: SweepResults, picked: PointResults | None) -> Charts:
                 map(timeline, requests),
             ),
         ]
-        return Charts(trade_off(sweep, layout, picked), [section for section in sections if section.charts])
+        return Charts(trade_off(sweep, layout, pick), [section for section in sections if section.charts])
 
 
 def _section(title: str, caption: str, charts: Iterable[Chart | None]) -> Section:

@@ -1,0 +1,38 @@
+"""Tells whether a stored measurement's load is the one that its point would send now."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from inferlab.config.schema import meanings_of_unset
+from inferlab.measure.measurement import planned_size
+from inferlab.measure.point import Point
+from inferlab.measure.window import FEWEST_FOR_EACH_USER
+from inferlab.results.folder import PointResults
+
+HAD_NO_STEADY_STATE = ("too_short", "batch_job")
+
+
+def load_changes(stored: PointResults, repeat: int, point: Point) -> Iterator[str]:
+    """In words. The point's digest has already matched all its other settings."""
+    result, dataset = stored.results[repeat], point.dataset
+    searched = result.config.get("capacity", {}).get("limits", {}) if result.decision else {}
+    if {metric: limit for metric, limit in searched.items() if limit is not None} != point.question.limits:
+        yield "a capacity search sends each load for as long as its own limits need"
+
+    if "num_prompts" in meanings_of_unset(type(dataset)):
+        had, asked = result.config["dataset"]["num_prompts"], getattr(dataset, "num_prompts", None)
+        if had != asked if asked else had < planned_size(point):
+            yield f"dataset.num_prompts was {had} and is now {asked or planned_size(point)}"
+
+    load = replace(point.load, self_timed=result.config["load"]["self_timed"])
+    is_steady = load.window == "steady" or (
+        load.window == "auto" and bool(load.users or point.question.limits)
+    )
+    if load.users == 1 or is_steady == (result.window == "steady"):
+        return
+    if not is_steady:
+        yield "load.window was steady and is now all"
+    elif not any(note.code in HAD_NO_STEADY_STATE for note in result.verdict.notes):
+        sessions = {row.get("session", row["index"]) for row in stored.requests(repeat)}
+        if len(sessions) >= FEWEST_FOR_EACH_USER * (load.users or 0):
+            yield "the load was measured whole, and is now measured in its steady state (see load.window)"
