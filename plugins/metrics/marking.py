@@ -24,6 +24,7 @@ LABEL = re.compile(r"[(\[]?([A-Za-z])[)\].]?")
 FORMULA = re.compile(
     r"\\[a-zA-Z]{2}|(?:[\d)}]|(?<![a-z])[a-ln-z])\^[\w{(]|\w ?\+ ?\w|\d[xyzn]\b"
 )  # m^2 is a unit
+PROSE = re.compile(r"(?: [A-Za-z]{2,}){3}")
 FORMULA_TIMEOUT_S = 5
 # As models write them where the server does not take them out.
 TOOL_CALL = re.compile(
@@ -161,7 +162,7 @@ def _is_denied(terms: list[Term], place: int) -> bool:
 
 
 def _is_formula(text: str) -> bool:
-    return bool(FORMULA.search(untypeset(text)))
+    return bool(FORMULA.search(plain := untypeset(text))) and not PROSE.search(plain)
 
 
 def _are_equivalent(formula: str, other: str) -> bool:
