@@ -6,7 +6,7 @@ import pytest
 
 from inferlab import Chat, Choice, Request, Session
 from inferlab.plugins import ChatClient, Quality
-from support.measuring import run
+from support.measuring import notes, run
 from support.models import CHAT_TEMPLATE, generated_tokenizer
 from support.scripted_server import DONE, ScriptedServer, delta, stream
 
@@ -90,6 +90,8 @@ def thinker(tmp_path_factory):
 
 
 CUT = ("Is it", " Paris", "length")
+THOUGHT = ("Is it", " Rome?", "</think>", "Paris", "stop")
+NO_THINKING = {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
 
 
 @pytest.mark.parametrize(
@@ -118,3 +120,32 @@ def test_a_tool_call_is_no_answer(ending, said, contains):
     measured, _ = asked((said, *({"tool_calls": [{"function": part}]} for part in parts), ending))
     assert measured.records[0].choices[0].text == said + 'search{"q": "is it Paris"}'
     assert measured.metrics["contains"] == contains
+
+
+def test_a_turn_that_ends_while_reasoning_is_noted():
+    assert "1 turns ended while reasoning" in notes(asked(("<think>Is it", "length"), turns=2)[0])
+
+
+def test_the_template_shows_that_an_answer_was_cut_off_while_reasoning(thinker):
+    measured, _ = asked(CUT, tokenizer=thinker)
+    assert (measured.metrics["contains"], "mean_ttfo_ms" in measured.metrics) == (0, False)
+    measured, _ = asked(CUT, tokenizer=thinker, request=NO_THINKING)
+    assert (measured.metrics["contains"], waits_for_answer_ms(measured)) == (1, 0)
+
+
+def test_the_template_decides_what_a_lone_closing_tag_is(thinker):
+    measured, _ = asked(("maybe Rome ", "</think>", " paris", "stop"), tokenizer=thinker)
+    assert (measured.metrics["exact_match"], waits_for_answer_ms(measured)) == (1, pytest.approx(200))
+    measured, _ = asked(("Paris\n", "</think>", "\nA tag", "stop"), tokenizer=thinker, request=NO_THINKING)
+    assert (measured.metrics["contains"], waits_for_answer_ms(measured)) == (1, 0)
+
+
+def test_a_server_that_takes_the_reasoning_out_leaves_answers(thinker):
+    measured, _ = asked(({"reasoning": "Rome?"}, "Paris", "length"), ("Paris", "stop"), tokenizer=thinker)
+    assert measured.metrics["exact_match"] == 1
+
+
+@pytest.mark.parametrize(("other", "contains"), [(THOUGHT, 0), (("Paris", "stop"), 1)])
+def test_with_no_template_the_other_answers_show_it(other, contains):
+    measured, _ = asked(CUT, other)
+    assert [measured.scores[index]["contains"] for index in (0, 1)] == [contains, 1]
