@@ -46,7 +46,10 @@ class Tokenizer:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         if self._chat_template is None:
-            raise ConfigError(f"'{self.name}' has no chat template. Use client=completions with plain text.")
+            raise ConfigError(
+                f"'{self.name}' has no chat template, so it takes no messages and no system prompt. Use "
+                "client=completions with plain text, which dataset.template can make of a row's fields."
+            )
         knows_developer = bool(re.search("['\"]developer['\"]", self._chat_template))
         try:
             rendered = render_jinja_template(

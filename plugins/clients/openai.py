@@ -19,7 +19,7 @@ LimitField = Literal["max_tokens", "max_completion_tokens"]
 
 @dataclass(frozen=True)
 class CompletionsClient:
-    """Posts to /v1/completions."""
+    """Posts to /v1/completions. A conversation goes to the chat route, for the model's template."""
 
     prompt_as: Literal["ids", "text", "decoded"] = "ids"
     headers: Headers = field(default_factory=dict, repr=False)
@@ -27,13 +27,13 @@ class CompletionsClient:
 
     def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
         prompt = request.prompt
+        if isinstance(prompt, Chat):
+            return ChatClient().prepare(request, tokenizer)
         inline_catalog(request.options)
         if request.has_images:
             raise ConfigError("images need client=chat")
         if request.options.truncation_strategy == "turns":
             raise ConfigError("request.truncation_strategy=turns needs client=chat")
-        if isinstance(prompt, Chat):
-            return replace(request, prompt=prompt.as_text())
         if isinstance(prompt, str) or self.prompt_as == "ids":
             return request
         text = tokenizer.decode(prompt)

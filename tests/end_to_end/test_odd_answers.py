@@ -1,6 +1,7 @@
 """Refusals, errors, counts and results in the forms that other servers give them."""
 
 import base64
+import json
 import struct
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from inferlab import Chat, ConfigError, Request, Session
 from inferlab.plugins import (
     ChatClient,
     EmbeddingsClient,
+    PromptsDataset,
     RandomDataset,
     RerankClient,
     SglangClient,
@@ -38,6 +40,21 @@ class Given:
 
     def requests(self, context):
         return self.given
+
+
+def test_a_file_of_messages_is_sent_as_chats_by_the_default_client(tmp_path, tiny_model):
+    paths = []
+
+    async def note_the_path(request, body):
+        paths.append(request.path)
+
+    (tmp_path / "rows.json").write_text(json.dumps([{"messages": MESSAGES}, {"prompt": "Once upon a"}]))
+    with ScriptedServer(script=note_the_path, tokenizer=AutoTokenizer.from_pretrained(tiny_model)) as server:
+        dataset = PromptsDataset(str(tmp_path / "rows.json"), output_len=2)
+        measured = run(server, dataset, tokenizer=tiny_model, concurrency=1)
+    assert paths == ["/v1/chat/completions", "/v1/completions"]
+    assert (server.bodies[0]["messages"], server.bodies[1]["prompt"]) == (MESSAGES, "Once upon a")
+    assert all(record.prompt_tokens == record.expected_prompt_tokens for record in measured.records)
 
 
 def test_sglangs_own_route_gets_messages_through_the_template(tiny_model):
@@ -176,6 +193,7 @@ def test_sglangs_rerank_answers_with_a_bare_list(returned, tokens):
     answer = [{"score": 0.5, "index": n, "meta_info": {"prompt_tokens": 50}} for n in range(returned)]
     measured = answered(answer, Words(3), RerankClient(3), request={"extra_body": {"top_n": returned}})
     assert (reasons(measured), measured.records[0].prompt_tokens) == (set(), tokens)
+    assert measured.metrics["total_items"] == 3
 
 
 def test_no_client_overrules_a_catalogs_length_penalty():
