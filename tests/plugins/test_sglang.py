@@ -78,7 +78,7 @@ def test_a_stream_is_timed_by_its_tokens(pieces):
     ],
 )
 def test_a_broken_answer_fails_with_its_cause(answer, cause):
-    assert cause in measured(answer)[0].failure
+    assert cause in measured(answer)[0].records[0].error
 
 
 def test_a_key_that_the_route_lacks_is_refused():

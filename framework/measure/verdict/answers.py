@@ -17,12 +17,13 @@ LEAST_SHARE_OF_ESTIMATE, TEMPLATE_TOKENS = 0.55, 64
 
 def errors(evidence: Evidence) -> Iterator[Finding]:
     records, allowed = evidence.load.records, evidence.workload.load.max_error_share
-    if causes := Counter(record.error for record in records if record.error is not None):
+    if causes := Counter(_kind_of_error(record) for record in records if record.error is not None):
         [(cause, _)] = causes.most_common(1)
         message = f"{causes.total()} of {len(records)} requests failed, most often with: {cause}"
         if evidence.load.engine_lost:
             unsent = len(evidence.workload.requests) - len(records)
             message += f" (the engine stopped answering, so {unsent} were not sent)"
+        message += ". requests.jsonl has each error in full"
         tolerable = evidence.completed and not evidence.load.engine_lost
         within = tolerable and causes.total() / len(records) <= allowed
         yield Finding("some_errors" if within else "errors", message)
@@ -129,7 +130,7 @@ def outside_catalog(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             "outside_catalog",
             f"{len(outside)} of {len(completed)} answers had a choice that is no item of {key}: the first "
-            f"is {first.text[:60]!r}. {advice}",
+            f"is that of id {outside[0].request.id}. {advice}",
         )
     elif options.beam_width > 1 and (
         twice := sum(len({choice.item for choice in r.choices}) < len(r.choices) for r in completed)
@@ -165,6 +166,12 @@ def outgrown(evidence: Evidence) -> Iterator[Finding]:
             f"{evidence.run.handle.context_len} tokens, the first at turn {first.turn} of id {first.id}. "
             "To go on, set request.truncate_prompt_tokens=-1",
         )
+
+
+def _kind_of_error(record: Record) -> str:
+    """Without the server's words, which may quote the prompt and would go wherever the summary goes."""
+    kind = record.error_kind or str(record.error).partition(": ")[0]
+    return "".join(filter(str.isprintable, kind))
 
 
 def _sent_back(evidence: Evidence) -> list[Choice]:
