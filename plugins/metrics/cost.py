@@ -22,10 +22,11 @@ class Cost:
     usd_per_million_input: Price | None = None
     usd_per_million_cached: Price | None = None  # None: as other input
     usd_per_million_output: Price | None = None
+    usd_per_million_cache_write: Price | None = None  # None: as other input
 
     def __post_init__(self) -> None:
         prices = self.usd_per_million_input, self.usd_per_million_cached, self.usd_per_million_output
-        if self.usd_per_hour is not None and prices != (None, None, None):
+        if self.usd_per_hour is not None and {*prices, self.usd_per_million_cache_write} != {None}:
             raise ConfigError("metric.cost: set usd_per_hour or the prices of tokens, not both")
         if self.usd_per_hour is None and None in (self.usd_per_million_input, self.usd_per_million_output):
             raise ConfigError(
@@ -57,11 +58,19 @@ class Cost:
         cached_price = input_price if self.usd_per_million_cached is None else self.usd_per_million_cached
         if cached_price != input_price and all(record.cached_tokens is None for record in run.completed):
             run.note("the server does not say how many tokens it reused, so all input was priced in full")
+        if (write_price := self.usd_per_million_cache_write) is None:
+            write_price = input_price
+            if any(record.cache_write_tokens for record in run.completed):
+                run.note(
+                    "tokens that the server wrote to its cache were priced as other input. If they cost "
+                    "more, set metric.cost.usd_per_million_cache_write"
+                )
         total = 0.0
         for record in run.completed:
             if record.prompt_tokens is None or (record.output_tokens is None and record.choices):
                 return None
-            cached = record.cached_tokens or 0
-            total += (record.prompt_tokens - cached) * input_price + cached * cached_price
+            cached, written = record.cached_tokens or 0, record.cache_write_tokens or 0
+            total += max(0, record.prompt_tokens - cached - written) * input_price
+            total += cached * cached_price + written * write_price
             total += (record.output_tokens or 0) * output_price
         return total / 1e6

@@ -158,6 +158,17 @@ def test_cost_by_the_hour_and_by_tokens():
     assert "could not be counted" in notes[0]
 
 
+def test_tokens_are_billed_as_cached_and_as_written():
+    done = Record(
+        0, 1, [Choice()], prompt_tokens=1000, cached_tokens=600, output_tokens=0, cache_write_tokens=300
+    )
+    prices, notes = {"usd_per_million_input": 4, "usd_per_million_cached": 1, "usd_per_million_output": 8}, []
+    found = measured(Cost(**prices, usd_per_million_cache_write=5), [done], notes)
+    assert (found["usd_per_1k_requests"], notes) == (pytest.approx(0.4 + 0.6 + 1.5), [])
+    assert measured(Cost(**prices), [done], notes)["usd_per_1k_requests"] == pytest.approx(1.6 + 0.6)
+    assert "usd_per_million_cache_write" in notes[0]
+
+
 @pytest.mark.parametrize(
     "prices", [{}, {"usd_per_million_input": 1}, {"usd_per_hour": 1, "usd_per_million_output": 1}]
 )
