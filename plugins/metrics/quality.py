@@ -24,10 +24,16 @@ class Quality:
     )
     match: Literal["text", "item"] = "text"  # item: a reference is a place in the catalog
 
-    @property
-    def headline(self) -> list[str]:
-        of_text = ["final_answer", "chrf"] * (self.match == "text")
-        return ["exact_match", *of_text, f"recall_at_{max(self._cutoffs)}"]
+    def headline_for(self, run: Run) -> list[str]:
+        """The figures that fit most of the references."""
+        names = ["exact_match", *["chrf"] * (self.match == "text")]
+        if self.match == "text" and not run.options.has_catalog:
+            references = [Reference(text) for r in run.records for text in _references(r.request)[:1]]
+            if 2 * sum(each.is_worked for each in references) > len(references):
+                names = ["final_answer"]
+            elif 2 * sum(each.is_worked or each.is_closed for each in references) > len(references):
+                names = ["final_answer", "exact_match"]
+        return [*names, f"recall_at_{max(self._cutoffs)}"]
 
     @property
     def better(self) -> dict[str, str]:

@@ -2,12 +2,15 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from inferlab import Choice, Record, Request, RequestOptions
 from inferlab.plugins import Quality
+from support.measuring import run
 from support.models import SHARED_DATA
+from support.scripted_server import ScriptedServer
 
 SOLUTIONS = SHARED_DATA / "gsm8k_solutions.jsonl"
 WORKED = "She sells 16 - 7 = <<16-7=9>>9 eggs.\nShe makes 9 * 2 = $<<9*2=18>>18.\n#### 18"
@@ -205,6 +208,23 @@ def test_two_items_of_a_catalog_are_never_one(answer, reference, tmp_path):
     assert {value for name, value in given.items() if name != "chrf"} == {0}
     assert scores([f" {answer}", f" {reference}"], [reference], catalog="loaded")["mrr"] == 0.5
     assert scores([" Rome"], ["rome"], choices_path=str(path))["exact_match"] == 1
+
+
+@pytest.mark.parametrize(
+    ("reference", "headline"),
+    [
+        (WORKED, ["final_answer"]),
+        ("18", ["final_answer", "exact_match"]),
+        ("B", ["final_answer", "exact_match"]),
+        ("Paris", ["exact_match", "chrf"]),
+        ("Sie verdient an jedem Tag 18 Dollar.", ["exact_match", "chrf"]),
+    ],
+)
+def test_the_table_shows_the_figure_that_fits_the_references(reference, headline):
+    dataset = SimpleNamespace(requests=lambda context: [Request("How much?", 2, reference=reference)])
+    with ScriptedServer() as server:
+        measured = run(server, dataset, metrics={"quality": Quality()})
+    assert [name for name in measured.headline if name in measured.scores[0]] == [*headline, "recall_at_10"]
 
 
 @pytest.mark.skipif(not SOLUTIONS.exists(), reason="needs GSM8K's solutions")
