@@ -10,6 +10,7 @@ dataset:
 load:
   concurrency: 6
   think_time_s: [0.5, 2]  # the tool's own time
+  window: all  # these six sessions, from their first turn to their last
 
 cases:
   no cache: {engine.prefix_caching: false}

@@ -11,6 +11,7 @@ request:
   ignore_eos: true
 load:
   concurrency: 4
+  window: all  # as `vllm bench serve` measures
 
 hydra:
   sweeper:

@@ -14,6 +14,7 @@ request:
   temperature: 1
 load:
   concurrency: 4
+  window: all  # as `vllm bench serve` measures
   warmups: 3
 
 hydra:

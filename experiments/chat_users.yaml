@@ -3,7 +3,6 @@ defaults:
   - override /client: chat
 
 dataset:
-  num_prompts: 400  # sessions: enough to keep the most users busy for the whole duration
   turns: 5
   prefix_len: 64  # a system prompt that all share
   input_len: 32
@@ -11,7 +10,7 @@ dataset:
   range_ratio: 0.5
 load:
   think_time_s: [1, 3]
-  duration_s: 40  # long enough that the start, when all users ask at once, is under a tenth of the turns
+  duration_s: 120  # the most for one load. A longer one decides more of those near the limits
 
 capacity:
   over: concurrency

@@ -9,6 +9,7 @@ dataset:
   output_len: 32
 load:
   concurrency: 8
+  window: all  # one batch, measured whole
 
 cases:
   text: {request.detokenize: true}

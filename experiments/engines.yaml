@@ -9,6 +9,7 @@ dataset:
   output_len: 32
 load:
   concurrency: 4
+  window: all  # one batch, measured whole
 
 hydra:
   sweeper:

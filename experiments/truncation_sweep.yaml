@@ -6,6 +6,8 @@ dataset:
   num_prompts: 4
   input_len: 1024
   output_len: 16
+load:
+  window: all  # one batch, measured whole
 
 hydra:
   sweeper:

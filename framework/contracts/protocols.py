@@ -112,6 +112,12 @@ class MetricWithHeadline(Protocol):
 
 
 @runtime_checkable
+class MetricWithChosenHeadline(Protocol):
+    def headline_for(self, run: Run) -> Sequence[str]:
+        """In place of `headline`, where the numbers to show depend on the load."""
+
+
+@runtime_checkable
 class DirectedMetric(Protocol):
     better: Mapping[str, Direction]  # for `compare`, which otherwise goes by a number's name
 

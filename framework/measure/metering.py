@@ -16,6 +16,7 @@ from inferlab.contracts.protocols import (
     DistributedMetric,
     ForeseeingMetric,
     Metric,
+    MetricWithChosenHeadline,
     MetricWithHeadline,
     SamplingMetric,
     ScoringMetric,
@@ -43,6 +44,7 @@ class Meters:
         self.cores: CoreUse | None = None
         self._metrics, self._handle, self._found = metrics, handle, found
         self._watched: dict[str, object] = {}
+        self._chosen_headlines: dict[str, Sequence[str]] = {}
         self._failed: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -69,6 +71,8 @@ class Meters:
                 with self._noting_failure(name):
                     given = metric.measure(replace(run, watched=self._watched.get(name)))
                     numbers[name] = self._finite({key: float(value) for key, value in given.items()})
+                    if isinstance(metric, MetricWithChosenHeadline):
+                        self._chosen_headlines[name] = metric.headline_for(run)
         return numbers
 
     def score(self, run: Run) -> dict[int, dict[str, float]]:
@@ -96,7 +100,8 @@ class Meters:
     def headline(self, numbers: Mapping[str, Mapping[str, float]]) -> Iterator[str]:
         for name, own in numbers.items():
             metric = self._metrics[name]
-            yield from metric.headline if isinstance(metric, MetricWithHeadline) else list(own)[:1]
+            usual = metric.headline if isinstance(metric, MetricWithHeadline) else list(own)[:1]
+            yield from self._chosen_headlines.get(name, usual)
 
     def directions(self) -> dict[str, Direction]:
         directed = (metric for metric in self._metrics.values() if isinstance(metric, DirectedMetric))

@@ -19,6 +19,7 @@ from inferlab.measure.metering import Meters, expected_names
 from inferlab.measure.planning import Workload, build_workload
 from inferlab.measure.point import Point
 from inferlab.measure.ramp import plan_ramp
+from inferlab.measure.reasoning import with_opened_reasoning
 from inferlab.measure.verdict.counts import check_counts
 from inferlab.measure.verdict.streams import check_streams
 from inferlab.measure.window import steady_window
@@ -104,6 +105,7 @@ def _examined(
             )
         )
     if workload.preparer.generates:
+        records = with_opened_reasoning(records, outcome.summaries)
         records = check_counts(records, workload, handle, found)
     return check_streams(records, found) if workload.options.streamed else records
 

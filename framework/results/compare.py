@@ -156,8 +156,8 @@ def _remarks(pair: Pair) -> Iterator[str]:
         yield "warning: one repeat cannot tell a difference in speed from run-to-run noise. Set repeats=5."
     if pair.a.window != pair.b.window:
         yield (
-            f"warning: the windows differ: A's is {pair.a.window} and B's is {pair.b.window}, so only one has "
-            "the load's ramp and drain in its figures. Measure both with the same load.window."
+            f"warning: the windows differ: A's is {pair.a.window} and B's is {pair.b.window}, so only one "
+            "has the load's ramp and drain in its figures. Measure both with the same load.window."
         )
     one, other = _conditions(pair.a), _conditions(pair.b)
     for key in {**one, **other}:

@@ -66,10 +66,9 @@ def pick_point(sweep: SweepResults) -> Pick | None:
     if tied:
         more = f" and {len(tied) - MOST_NAMED} more" * (len(tied) > MOST_NAMED)
         opening, subject = f"A tie of {' and '.join(p.label for p in tied[:MOST_NAMED])}{more}", "the first"
-    lead = _lead(ranked, objective, bool(options.lowest))
-    return Pick(
-        winner, f"{opening}: of the {len(ranked)} valid points{within}, {subject} has {lead}{doubts}.", tied
-    )
+    reason = f"of the {len(ranked)} valid points{within}, {subject} has "
+    reason += _lead(ranked, objective, bool(options.lowest))
+    return Pick(winner, f"{opening}: {reason}{doubts}.", tied)
 
 
 def fastest(sweep: SweepResults) -> str | None:
@@ -139,9 +138,9 @@ def _needs_capacity(ranked: list[PointResults], objective: str) -> str | None:
     if (count := sum(_offer_kept_up_with(point) == offer for point in ranked)) < 2:
         return None
     return (
-        f"Nothing is picked, as {'cost' if is_cost else 'throughput'} needs capacity: {count} points all kept "
-        f"up with {offer}, so their {words(objective)} shows that load, and not what each could serve. Set "
-        "capacity.limits to find the most that each can, or use load.concurrency in place of timed arrivals."
+        f"Nothing is picked, as {'cost' if is_cost else 'throughput'} needs capacity: {count} points all "
+        f"kept up with {offer}, so their {words(objective)} shows that load, and not what each could serve. "
+        "Set capacity.limits to find the most that each can, or use load.concurrency and no timed arrivals."
     )
 
 
@@ -165,8 +164,8 @@ def _unproven(candidates: list[PointResults], options: PickOptions) -> str | Non
     likewise = f" (likewise at {others} more)" * bool(others)
     return (
         f"{point.label} has {_figures(point, [limit.metric])}, but its "
-        f"{requests_measured(point, min(point.results))} requests are too few to show that the true one keeps "
-        f"the limit{likewise}. Raise dataset.num_prompts"
+        f"{requests_measured(point, min(point.results))} requests are too few to show that the true one "
+        f"keeps the limit{likewise}. Raise dataset.num_prompts"
     )
 
 

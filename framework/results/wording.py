@@ -30,6 +30,7 @@ WORDS = {
     "prompt_tokens": ("prompt length", "tokens"),
     "exact_match": ("exact match", SHARE),
     "contains": ("share of answers with the reference", SHARE),
+    "final_answer": ("share of right final answers", SHARE),
     "chrf": ("chrF", "0 to 100"),
     "mrr": ("mean reciprocal rank", SHARE),
     "agreement": ("agreement with the baseline", SHARE),

@@ -46,6 +46,7 @@ LATER_KEYS: dict[tuple[str, ...], dict[str, Any]] = {
         "engine.cache_dtype": "auto",
     },
     ("remote", "command"): {"engine.max_model_len": None, "engine.cache": "auto"},
+    ("cost",): {"metric.cost.usd_per_million_cache_write": None},
 }
 API_KEY = re.compile(r"api[-_]?key$", re.IGNORECASE)
 # The only credentials that releases 0.1.0 and 0.2.0 kept out of a digest.
@@ -104,7 +105,8 @@ def _settings(point: Point, config: dict[str, Any]) -> dict[str, Any]:
     settings = {key: value for key, value in flatten(config).items() if not f"{key}.".startswith(secret)}
     for plugins, defaults in LATER_KEYS.items():
         for key, default in defaults.items():
-            has_gained_it = not plugins or settings[key.partition(".")[0] + ".plugin"] in plugins
+            kind = key.partition(".")[0]  # a metric's keys hold its name
+            has_gained_it = not plugins or kind == "metric" or settings[f"{kind}.plugin"] in plugins
             if has_gained_it and key in settings and settings[key] == default:
                 del settings[key]
     return settings

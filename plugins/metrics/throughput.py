@@ -6,11 +6,7 @@ from typing import ClassVar
 
 from inferlab import Record, Request, Run
 
-TOTALS = {
-    "prompt_tokens": "total_input_tokens",
-    "output_tokens": "total_output_tokens",
-    "items": "total_items",
-}
+TOTALS = ("total_input_tokens", "total_output_tokens", "total_items")
 
 
 @dataclass(frozen=True)
@@ -21,7 +17,7 @@ class Throughput:
 
     def expected_names(self, requests: Sequence[Request]) -> list[str]:
         counts = ["completed", "failed", "error_share", "retries", "duration", "reasoning_tokens"]
-        return [*counts, "window_requests", *TOTALS.values(), *self.headline, "total_token_throughput"]
+        return [*counts, "window_requests", *TOTALS, *self.headline, "total_token_throughput"]
 
     def measure(self, run: Run) -> dict[str, float]:
         completed, window = run.completed, run.window
@@ -36,19 +32,20 @@ class Throughput:
         }
         if reasoning := [r.reasoning_tokens for r in completed if r.reasoning_tokens is not None]:
             numbers["reasoning_tokens"] = sum(reasoning)
-        for count, name in TOTALS.items():
-            if (total := _total(completed, count)) is not None:
-                numbers[name] = total
-        prompt, output, items = (_total(window.completed, count) for count in TOTALS)
+        numbers |= {name: n for name, n in zip(TOTALS, _totals(completed), strict=True) if n is not None}
+        prompt, output, items = _totals(window.completed)
         generated = output if items is None else 0
         both = None if prompt is None or generated is None else prompt + generated
         amounts = {"output_throughput": output, "item_throughput": items, "total_token_throughput": both}
-        return numbers | {
-            name: each / window.duration_s for name, each in amounts.items() if each is not None
-        }
+        return numbers | {name: n / window.duration_s for name, n in amounts.items() if n is not None}
 
 
-def _total(records: Sequence[Record], count: str) -> int | None:
-    """None if any is unknown."""
-    counts = [getattr(record, count) for record in records]
-    return None if None in counts else sum(counts)
+def _totals(records: Sequence[Record]) -> list[int | None]:
+    """Of input tokens, output tokens and items. None where any request's is unknown."""
+    counts = (
+        [record.prompt_tokens for record in records],
+        [record.output_tokens for record in records],
+        # A reranker scores every document, also where it is asked to return only the best.
+        [record.items and max(record.items, len(record.request.parts)) for record in records],
+    )
+    return [None if None in each else sum(filter(None, each)) for each in counts]

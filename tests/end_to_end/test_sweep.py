@@ -75,7 +75,7 @@ def test_a_failed_point_does_not_stop_the_sweep_and_is_tried_again(remote, serve
     server.script = refuse_three
     assert run(arguments) == 1
     (failure,) = Path("out").glob("*/0/failure.json")
-    assert "<script>no" in json.loads(failure.read_text())["cause"]
+    assert "HTTP 500" in json.loads(failure.read_text())["cause"]
     assert "<script>" not in Path("out/report.html").read_text()
     assert inferlab.load_results("out")["verdict"].tolist() == ["valid", "failed", "valid"]
     assert sorted(child.info.status for child in mlflow_runs(uri, "out")[1]) == [

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -201,8 +202,9 @@ def test_reasoning_is_not_sent_back(pieces):
 
 
 def test_a_text_grows_by_the_answer_and_the_next_question():
+    session = Session([Request("0 0", 2), Request("0 1", 2, continues=True)])
     with ScriptedServer() as server:
-        run(server, Chats(1, 2), CompletionsClient())
+        run(server, SimpleNamespace(requests=lambda context: [session]), CompletionsClient())
     assert [body["prompt"] for body in server.bodies] == ["0 0", "0 0 a a\n\n0 1"]
 
 

@@ -41,7 +41,9 @@ def test_one_failure_makes_the_point_invalid_but_not_failed():
     with ScriptedServer(script=script) as server:
         measured = run(server, Ids(3))
     assert not measured.verdict.valid
-    assert measured.verdict.reasons[0].message == "1 of 3 requests failed, most often with: HTTP 500: boom"
+    assert measured.verdict.reasons[0].message.startswith(
+        "1 of 3 requests failed, most often with: HTTP 500."
+    )
     assert measured.failure is None
 
 

@@ -15,6 +15,7 @@ OF_GENERATION = (
     answers.outside_catalog,
     answers.outgrown,
     answers.unanswered_calls,
+    answers.unanswered_turns,
     cache.cache_miss,
 )
 OF_ANY_KIND = (

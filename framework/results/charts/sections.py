@@ -65,7 +65,7 @@ def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:
             ),
             _section(
                 "Latency distributions",
-                f"The share of the window's successful requests that took at most so long, over all repeats.{some}",
+                f"The share of the measured requests that took at most so long, over all repeats.{some}",
                 distributions(requests),
             ),
             _section("Latency by turn", f"The mean over all sessions and repeats.{some}", by_turn(requests)),
