@@ -48,9 +48,9 @@ class LoadGenerator:
         times_s, unblocked_s, ramp = self._plan.due_s, 0.0, self._plan.ramp
         phases = iter(ramp.phases if ramp else ())
         if ramp and ramp.cycle_s is not None:
-            for phase in phases:
+            for share in phases:
                 await self._slots.take()
-                self._free_slot_at(phase * ramp.cycle_s)
+                self._free_slot_at(share * ramp.cycle_s)
         for number in range(len(self._plan.sessions)):
             due_s = times_s[number] if times_s else 0.0
             if due_s >= self._end_s:

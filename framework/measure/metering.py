@@ -89,7 +89,7 @@ class Meters:
         return scores
 
     def distributions(self, run: Run) -> dict[str, Samples]:
-        samples = {}
+        samples: dict[str, Samples] = {}
         for name, metric in self._metrics.items():
             if name not in self._failed and isinstance(metric, DistributedMetric):
                 with self._noting_failure(name):

@@ -1,7 +1,7 @@
 """One resolved config, as plain objects."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ class Point:
     def sizes_itself(self) -> bool:
         """Whether its dataset can make any number of prompts, and was told none."""
         dataset: Any = self.dataset
-        may = any(
+        may = is_dataclass(dataset) and any(
             option.name == "num_prompts" and "unset_means" in option.metadata for option in fields(dataset)
         )
         return may and dataset.num_prompts is None

@@ -20,11 +20,11 @@ def plan_ramp(workload: Workload, seed: int, send_trial_round: Callable[[], Outc
     if load.window != "steady" or users < 2 or sessions < FEWEST_FOR_EACH_USER * users:
         return None
     phases = random_phases(users, seed)
-    if not load.warmups or (sessions >= TO_SPARE_A_ROUND * users and not load.duration_s):
+    if sessions >= TO_SPARE_A_ROUND * users and not load.duration_s:
         return Ramp(phases)
-    answered = [record for record in send_trial_round().records if record.error is None]
+    answered = [r for r in send_trial_round().records if r.error is None] if load.warmups else []
     if not answered:
-        return Ramp(phases)
+        return Ramp(phases) if sessions >= (FEWEST_FOR_EACH_USER + 1) * users else None
     think_s = fmean(sum(request.delay_s or 0.0 for request in each.requests()) for each in workload.sessions)
     cycle_s = think_s + median(record.finished_s - record.sent_s for record in answered)
     return (

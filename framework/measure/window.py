@@ -23,7 +23,7 @@ def steady_window(workload: Workload, load: Outcome) -> Window | None:
     if workload.load.window != "steady" or not records:
         return None
     if workload.load.users == 1:  # a lone user finds the server the same each time
-        return Window.whole(records)
+        return Window.whole(records) if len(records) >= FEWEST_FOR_EACH_USER else None
     spans_s = session_spans_s(records).values()
     last_begun_s = max(begun_s for begun_s, _ in spans_s)
     if workload.due_s is not None:

@@ -80,7 +80,8 @@ def fastest(sweep: SweepResults) -> str | None:
     if not ranked:
         return None
     shown = [name for name in (metric, "request_throughput") if ranked[0].values(name)]
-    return f"The only valid point{f', {ranked[0].label},' * bool(ranked[0].swept)} has {_figures(ranked[0], shown)}."
+    which = f", {ranked[0].label}," * bool(ranked[0].swept)
+    return f"The only valid point{which} has {_figures(ranked[0], shown)}."
 
 
 def limit_text(limit: Limit) -> str:

@@ -64,10 +64,9 @@ def summarize(sweep: SweepResults) -> Table:
     if len({point.window for point in sweep.points if point.results}) > 1:
         columns.append(("window", [point.window if point.results else ABSENT for point in sweep.points]))
     pick = pick_point(sweep)
-    verdicts = [
-        (_verdict_cell(point, sweep.index.repeats), pick and pick.mark(point)) for point in sweep.points
-    ]
-    columns.append(("verdict", [", ".join(filter(None, parts)) for parts in verdicts]))
+    marks = [f", {mark}" if pick and (mark := pick.mark(point)) else "" for point in sweep.points]
+    verdicts = [_verdict_cell(point, sweep.index.repeats) for point in sweep.points]
+    columns.append(("verdict", [verdict + mark for verdict, mark in zip(verdicts, marks, strict=True)]))
     rows = [list(row) for row in zip(*(cells for _, cells in columns), strict=True)]
     return Table([name for name, _ in columns], rows, range(len(keys), len(columns) - 1), footnotes)
 

@@ -58,7 +58,7 @@ class Search:
         high = min([highest, *(probe.load for probe in above if probe.load > low)])
         # A load that was nearly sustained may be under the capacity, which leaves less room below it.
         is_near = any(probe.load == high for probe in self._with("near"))
-        tolerance = options.tolerance / 2 if is_near else options.tolerance
+        tolerance = options.tolerance * (2 / 3 if is_near else 1)
         if not self.probes or self._has_room(low, high, tolerance):
             return self._middle(low, high)
         if self._best and above and not self._with("failed", "client"):  # the bracket still lacks its top

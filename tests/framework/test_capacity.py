@@ -1,60 +1,177 @@
+"""The capacity search, in virtual time, against servers whose truth is known."""
+
+import asyncio
+import random
 import re
-from pathlib import Path
+import time
+from dataclasses import replace
 
 import pytest
+from aiohttp import web
 
 from inferlab import ConfigError
-from inferlab.config.options import CapacityOptions
-from inferlab.contracts.findings import Finding, Verdict
-from inferlab.results.files import Result
-from inferlab.results.folder import PointResults
-from inferlab.sweep.capacity import search_capacity
+from inferlab.measure.point import Question
+from inferlab.plugins import RandomDataset
+from support.batching import Settings
+from support.batching_server import BatchingServer, Shortcut
+from support.batching_truth import Lengths, capacity
+from support.measuring import Ids, Overworked, Words, run
+from support.scripted_server import ScriptedServer
+from support.searching import search
+
+FREE = Settings(step_s=0.002, prompt_token_s=0, decode_token_s=0)  # any number of requests take no longer
+ONE_TOKEN = RandomDataset(input_len=4, output_len=1)
 
 
-def search(service_rate, limits=None, errors_above=1e9):
-    """Against an M/M/1 queue, whose mean latency is 1 / (service rate - arrival rate)."""
-    tried = []
-
-    def launch(batch):
-        tried.append(rate := float(batch[0][0].removeprefix("load.rate=")))
-        reasons = [Finding("errors", "some failed")] if rate > errors_above else []
-        metrics = {"mean_e2el_ms": 1000 / max(service_rate - rate, 1e-3)}
-        result = Result(config={}, environment={}, metrics=metrics, verdict=Verdict(not reasons, reasons, []))
-        return [PointResults(Path("point"), {"load.rate": rate}, {0: result}, {})]
-
-    return search_capacity(CapacityOptions(limits or {"mean_e2el_ms": 500}), [], launch), tried
+def ceiling(rate):
+    return replace(FREE, max_running=1, step_s=1 / rate)
 
 
-@pytest.mark.parametrize("service_rate", [2.5, 7, 42, 200])
-def test_seven_points_find_the_rate_to_within_a_tenth(service_rate):
-    finding, tried = search(service_rate)
-    found = float(re.match(r"Capacity: ([\d.]+) requests/s", finding)[1])
-    assert (service_rate - 2) / 1.1 <= found <= service_rate - 2
-    assert len(tried) == 7
+@pytest.fixture
+def searched(tiny_model):
+    def searched(settings, limits, dataset=ONE_TOKEN, *, delay_s=lambda request: 0, load=None, **capacity):
+        with BatchingServer(settings, virtual_time=True) as server:
+            client, keys = Shortcut(server, delay_s), {"limits": limits, **capacity}
+            return search(server, dataset, client, keys, tokenizer=tiny_model, **load or {})
+
+    return searched
 
 
-def test_it_says_when_the_answer_lies_outside_the_range():
-    assert "Lower capacity.min_rate" in search(2.1)[0]
-    assert "Raise capacity.max_rate" in search(1000)[0]
+def test_the_capacity_of_a_batching_server_is_near_the_truth(searched):
+    settings, lengths = Settings(max_running=8, step_s=0.002), Lengths(64, 8, 0.5)
+    limits = {"p90_ttft_ms": 100}
+    truth = capacity(settings, lengths, limits, requests=20_000, low=100, high=200)
+    found = searched(settings, limits, RandomDataset(**vars(lengths)), min_rate=64)
+    assert 100 < truth < 200
+    assert 0.85 * truth <= found.capacity <= 1.05 * truth
+    assert truth < float(re.search(r"Failed at ([\d.]+) requests/s", found.sentence)[1])
+
+
+def test_a_ceiling_is_never_overstated_however_loose_the_limit(searched):
+    found = searched(ceiling(35), {"p90_ttft_ms": 60_000})
+    assert 32 <= found.capacity <= 35
+    best = max(rate for rate, probe in found.probes.items() if probe.decision.outcome == "sustained")
+    assert found.capacity <= found.probes[best].metrics["request_throughput"]
+    assert "the queue grew" in found.sentence
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_rate_meets_a_limit_that_rare_slow_answers_miss_at_any_rate(searched, seed):
+    chance = random.Random(seed)
+    found = searched(
+        FREE,
+        {"p99_ttft_ms": 100},
+        delay_s=lambda _: 0.5 * (chance.random() < 0.02),
+        min_rate=1,
+        max_rate=4096,
+    )
+    assert found.sentence.startswith("Capacity: no rate meets the limit")
+    assert len(found.probes) <= 3
+
+
+def test_the_search_goes_on_down_while_misses_are_due_to_the_load(searched):
+    # Every request misses at the first rates, and most still do at the next.
+    found = searched(ceiling(200), {"p90_ttft_ms": 6}, min_rate=8, max_rate=100_000, tolerance=0.5)
+    assert 14 < found.capacity < 26  # a tenth of the requests wait over 1 ms at about 24 a second
+
+
+def test_probes_that_are_plainly_over_or_under_end_early(searched):
+    under = searched(FREE, {"p90_ttft_ms": 1000}, min_rate=4, max_rate=64)
+    assert re.fullmatch(
+        r"Capacity: at least \S+ requests/s sustained. Raise capacity.max_rate.", under.sentence
+    )
+    assert under.took_s < 20 * len(under.probes)
+    over = searched(ceiling(2), {"p90_ttft_ms": 1000}, min_rate=32, max_rate=64)
+    assert [probe.size for probe in over.probes.values()] == [8] * 3
+    assert re.match(r"Capacity: no rate that was tried meets .* Lower capacity.min_rate", over.sentence)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "load", "key"),
+    [
+        (replace(ONE_TOKEN, num_prompts=50), {}, "dataset.num_prompts"),
+        (ONE_TOKEN, {"duration_s": 1}, "load.duration_s"),
+    ],
+)
+def test_undecided_does_not_pass_and_names_the_key_to_raise(searched, dataset, load, key):
+    found = searched(FREE, {"p99_ttft_ms": 100}, dataset, load=load, min_rate=32, max_rate=128)
+    assert re.match(rf"Capacity: unknown. .* too few to bound p99_ttft_ms: raise {key}", found.sentence)
+
+
+def test_a_duration_too_short_for_low_rates_sends_the_search_up(searched):
+    found = searched(FREE, {"p99_ttft_ms": 100}, load={"duration_s": 2})
+    assert found.sentence.startswith("Capacity: at least 2")
+    assert found.probes[8].decision.outcome == "starved"
+
+
+def test_users_are_searched_in_their_steady_state(searched):
+    """Each takes a turn of 10 ms, so 10 users wait 100 ms and 11 wait 110."""
+    found = searched(
+        ceiling(100), {"p90_e2el_ms": 105}, over="concurrency", max_concurrency=64, tolerance=0.01
+    )
+    assert found.sentence.startswith(
+        "Capacity: 10 users sustained (100 requests/s served). Failed at 11 users"
+    )
+
+
+def test_a_rate_of_sessions_is_named_so(searched):
+    dataset = replace(ONE_TOKEN, turns=2)
+    found = searched(ceiling(100), {"p90_ttft_ms": 200}, dataset, min_rate=20, max_rate=180, tolerance=1)
+    assert re.match(
+        r"Capacity: 34.64 sessions/s sustained \(\S+ requests/s served\). Failed at 60 ", found.sentence
+    )
 
 
 def test_a_rate_with_failed_requests_is_too_high():
-    assert re.match(r"Capacity: 9\.\d+ requests/s.*invalid \(errors\)", search(1000, errors_above=10)[0])
+    async def refuse_when_busy(request, body):
+        return web.Response(status=429) if server.in_flight > 3 else None
+
+    with ScriptedServer(0.1, script=refuse_when_busy, virtual_time=True) as server:
+        found = search(
+            server, Ids(500), None, {"limits": {"mean_e2el_ms": 500}, "min_rate": 64, "tolerance": 1}
+        )
+    assert re.search(r"Failed at 128 requests/s: \d of 8 requests failed", found.sentence)
 
 
-def test_a_limit_on_no_metric_is_an_error():
+def test_a_verdict_that_no_load_would_change_ends_the_search():
+    with ScriptedServer(0.01, virtual_time=True) as server:
+        keys = {"limits": {"mean_e2el_ms": 500}}
+        found = search(server, Ids(500), None, keys, request={"beam_width": 2, "beams_returned": 1})
+    assert found.sentence == "Capacity: unknown. At 8 requests/s, the point is invalid (ignored_setting)."
+
+
+def test_a_later_look_sends_new_prompts_to_a_cache_that_cannot_be_emptied():
+    with ScriptedServer(0.01, can_reset=False, virtual_time=True) as server:
+        probe = run(server, Words(900), rate=50, question=Question(None, {"mean_e2el_ms": 500}))
+    assert probe.decision.outcome == "sustained"
+    assert len(server.bodies) == len({body["prompt"] for body in server.bodies}) > len(probe.records)
+
+
+def test_a_limit_on_no_metric_is_an_error(searched):
     with pytest.raises(ConfigError, match="Did you mean mean_e2el_ms"):
-        search(10, {"mean_e2e_ms": 500})
+        searched(FREE, {"mean_e2e_ms": 500})
 
 
-@pytest.mark.parametrize(("over", "unit"), [("rate", "sessions/s"), ("concurrency", "users")])
-def test_a_load_of_sessions_that_was_never_reached_is_no_pass(over, unit):
-    def launch(batch):
-        load = float(batch[0][0].partition("=")[2])
-        notes = [Finding("load_not_reached", "too few sessions")] if load > 8 else []
-        metrics = {"mean_e2el_ms": 1, "sessions_completed": 8}
-        result = Result(config={}, environment={}, metrics=metrics, verdict=Verdict(True, [], notes))
-        return [PointResults(Path("point"), {f"load.{over}": load}, {0: result}, {})]
+def test_a_client_that_falls_behind_is_given_more_workers(monkeypatch):
+    monkeypatch.setattr("inferlab.measure.measurement.usable_cores", lambda: {0, 1})
+    with ScriptedServer() as server:
+        probe = run(server, Ids(500), Overworked(), rate=1000, question=Question(None, {"mean_e2el_ms": 500}))
+    assert (probe.load.workers, probe.decision.outcome) == (2, "client")
 
-    finding = search_capacity(CapacityOptions({"mean_e2el_ms": 500}, over=over), [], launch)
-    assert re.fullmatch(rf"Capacity: at least 8 {unit}\. At .*, too few sessions\.", finding)
+
+def test_where_the_client_is_the_limit_the_answer_is_at_least(monkeypatch, searched):
+    monkeypatch.setattr("inferlab.measure.measurement._more_workers", lambda *_: None)  # they need real time
+    send, free_s = Shortcut._send, 0.0
+
+    async def send_500_a_second(client, request):
+        nonlocal free_s
+        free_s = max(free_s + 0.002, time.perf_counter())
+        await asyncio.sleep(free_s - time.perf_counter())
+        return await send(client, request)
+
+    monkeypatch.setattr(Shortcut, "_send", send_500_a_second)
+    found = searched(FREE, {"p90_ttft_ms": 100}, min_rate=10, max_rate=4000, tolerance=4)
+    assert re.fullmatch(
+        r"Capacity: at least \S+ requests/s sustained. Not tested at 894.4 requests/s: the client could not .*",
+        found.sentence,
+    )

@@ -189,15 +189,21 @@ def test_a_load_that_was_never_reached_is_named(load, message):
         assert alarms(run(server, Ids(2))) == {}  # nobody asked for the default of four
 
 
-def test_other_processes_on_the_engines_cores_are_a_finding(tmp_path, monkeypatch):
+@pytest.mark.parametrize("works", [True, False])
+def test_other_processes_are_a_finding_if_the_engine_needs_their_cores(tmp_path, monkeypatch, works):
     monkeypatch.chdir(tmp_path)
-    engine = CommandEngine([sys.executable, "-c", SERVER, "{port}", 1.5])
+    # Hashing lets go of the GIL, so each of these threads would use a core.
+    work = "import hashlib, os, threading\nfor _ in range(os.cpu_count()):\n"
+    work += "    threading.Thread(target=hashlib.pbkdf2_hmac, args=('sha1', b'', b'', 10**9)).start()\n"
+    engine = CommandEngine(
+        [sys.executable, "-c", SERVER.replace("with Scr", work * works + "with Scr"), "{port}", 1.5]
+    )
     with ExitStack() as stack:
         for _ in usable_cores():
             stack.callback((hog := subprocess.Popen([sys.executable, "-c", "while True: pass"])).wait)
             stack.callback(hog.kill)
         measured = run(None, engine=engine, log_path=tmp_path / "log")
-    assert "other processes took" in alarms(measured)["busy_machine"]
+    assert ("other processes took" in alarms(measured).get("busy_machine", "")) == works
 
 
 @pytest.mark.parametrize("rate", [None, 1000])
@@ -278,7 +284,7 @@ def answering_by_number(pieces_of, dataset):
         return await stream(request, *pieces_of(body["prompt"][0]))
 
     with ScriptedServer(script=script, virtual_time=True) as server:
-        return run(server, dataset)
+        return run(server, dataset, window="all")
 
 
 def test_an_answer_of_one_word_and_an_end_token_is_not_buffered():

@@ -1,4 +1,7 @@
-"""Against a simulated server, every figure is within 5% of the truth, or a finding covers it."""
+"""Against a simulated server, every figure is within 5% of the truth, or a finding covers it.
+
+A point is invalid for the faults that call for it, with their own code, and for no other.
+"""
 
 import pytest
 

@@ -92,7 +92,9 @@ def test_every_turn_holds_the_answers_that_came_and_users_are_capped(workers):
 )
 def test_a_turn_leaves_at_its_think_time(own_s, set_s, gap_s):
     with echoing(virtual_time=True) as server:
-        measured = run(server, Chats(4, 3, own_s), ChatClient(), concurrency=2, think_time_s=set_s)
+        measured = run(
+            server, Chats(4, 3, own_s), ChatClient(), concurrency=2, think_time_s=set_s, window="all"
+        )
     assert gaps_s(measured) == pytest.approx([gap_s] * 8, abs=1e-6)
     assert measured.metrics["mean_session_s"] == pytest.approx(3 * 0.11 + 2 * gap_s)
     assert alarms(measured) == {}

@@ -30,7 +30,7 @@ def prompts(tmp_path):
 
 def test_a_faithful_server_gets_a_clean_verdict():
     with ScriptedServer(ttft_s=0.1, virtual_time=True) as server:
-        verdict = run(server, Ids(10), metrics={"latency": Latency([90])}, concurrency=10).verdict
+        verdict = run(server, Ids(80), metrics={"latency": Latency([90])}, concurrency=10).verdict
     assert (verdict.valid, verdict.reasons, verdict.notes) == (True, [], [])
 
 
@@ -145,10 +145,10 @@ def test_without_usage_the_tokenizer_counts_and_a_note_says_so(tiny_model):
 def test_a_percentile_of_too_few_requests_gets_a_note():
     with ScriptedServer(virtual_time=True) as server:
         assert (
-            notes(run(server, Ids(99)))
+            notes(run(server, Ids(99), concurrency=1))
             == "few_samples: 99 requests are too few for a percentile: p99 needs 100"
         )
-        assert notes(run(server, Ids(100))) == ""
+        assert notes(run(server, Ids(100), concurrency=1)) == ""
 
 
 def test_the_docs_explain_every_code():

@@ -51,6 +51,7 @@ def test_throughput_is_per_second_from_the_first_send_to_the_last_answer():
         "error_share": pytest.approx(1 / 3),
         "retries": 0,
         "duration": 4,
+        "window_requests": 3,
         "total_input_tokens": 30,
         "total_output_tokens": 5,
         "request_throughput": 0.5,

@@ -1,8 +1,10 @@
 """Measures a point against a scripted server, with small defaults."""
 
+import time
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from inferlab import Request, RequestOptions
+from inferlab import Record, Request, RequestOptions
 from inferlab.contracts.findings import WARNINGS
 from inferlab.contracts.options import LoadOptions
 from inferlab.measure.measurement import check, measure
@@ -34,6 +36,19 @@ class Words:
 
     def requests(self, context):
         return [Request(f"{index} " * 40, self.output_len) for index in range(self.count)]
+
+
+@dataclass(frozen=True)
+class Overworked:
+    """A client whose process spends 30 ms on each request, for a server that takes no time."""
+
+    @asynccontextmanager
+    async def connect(self, handle, connections):
+        async def send(request):
+            time.sleep(0.03)
+            return Record(time.perf_counter(), time.perf_counter(), prompt_tokens=8, output_tokens=3)
+
+        yield send
 
 
 def run(

@@ -23,7 +23,15 @@ FAULTS = (
     *("stale cache", "false reset", "slows down", "overload", "few slots", "few prompts"),
 )
 LATENCIES = ("mean_ttft_ms", "mean_ttfo_ms", "mean_tpot_ms", "mean_itl_ms", "mean_e2el_ms")
-# The figures that a finding speaks of. One that makes a point invalid covers all.
+# The faults that make a point invalid, each with the only code that may. Its figures then stand for nothing.
+INVALID_BY = {
+    "short answers": "short_output",
+    "errors": "errors",
+    "empty streams": "errors",
+    "stale cache": "cache_contamination",
+    "false reset": "cache_contamination",
+}
+# The figures that a finding speaks of.
 COVERS = {
     "coarse_stream": ("mean_ttft_ms", "mean_ttfo_ms", "mean_tpot_ms", "mean_itl_ms"),
     "queue_grew": LATENCIES,
@@ -69,6 +77,10 @@ class Scenario:
             load = {"concurrency": 4 * requests}
         elif fault == "slows down":
             slots, requests, load = 64, max(requests, 24), {"concurrency": draw.choice([2, 4])}
+        if "rate" not in load and requests < 6 * load["concurrency"]:
+            load["window"] = "all"
+        if "rate" in load and fault != "overload":  # enough to outlast a few answers
+            requests = max(requests, 24)
         chat = draw.random() < 0.6
         habits = frozenset(habit for habit in HABITS if draw.random() < 0.4)
         return cls(
@@ -92,6 +104,7 @@ class Scenario:
 class Served:
     """What really happened to a request, in seconds from its arrival."""
 
+    number: int
     arrived_s: float
     token_times_s: list  # of those that the client may see
     thoughts: int  # how many of them come before the answer proper
@@ -112,17 +125,23 @@ class SimulatedServer(ScriptedServer):
         self.scenario, self.served = scenario, []
         self._slots = asyncio.Semaphore(scenario.slots)
 
-    def truth(self):
-        """For each figure, the values that it would have to be near. None: no one value is true."""
-        scenario, served = self.scenario, self.served
+    def truth(self, steady=None):
+        """For each figure, the values that it would have to be near. None: no one value is true.
+
+        `steady` holds the numbers of the requests that were taken for the steady state, if any were.
+        """
+        scenario, served = self.scenario, [s for s in self.served if steady is None or s.number in steady]
         if not served:
             return {}
         parts = [part for slowed in (False, True) if (part := [s for s in served if s.slowed == slowed])]
         truth = {name: [_latencies(part)[name] for part in parts] for name in LATENCIES}
         duration_s = max(s.arrived_s + s.token_times_s[-1] for s in served) - min(s.arrived_s for s in served)
-        tokens = sum(each.tokens for each in served)
-        truth |= {"completed": [len(served)], "request_throughput": [len(served) / duration_s]}
-        truth |= {"total_output_tokens": [tokens], "output_throughput": [tokens / duration_s]}
+        if steady:  # every user is always waiting for an answer
+            duration_s = sum(each.token_times_s[-1] for each in served) / scenario.load["concurrency"]
+        truth["request_throughput"] = [len(served) / duration_s]
+        truth["output_throughput"] = [sum(each.tokens for each in served) / duration_s]
+        truth["completed"] = [len(self.served)]
+        truth["total_output_tokens"] = [sum(each.tokens for each in self.served)]
         if scenario.fault in ("overload", "few slots"):  # they depend on how long the load lasts
             truth |= dict.fromkeys(("mean_ttft_ms", "mean_e2el_ms"))
         if scenario.fault in ("few prompts", "short answers"):  # they are those of another load
@@ -164,7 +183,7 @@ class SimulatedServer(ScriptedServer):
                 times_s.append(time.perf_counter() - arrived_s)
                 if data := answer.after_token(step):
                     await response.write(data)
-        self.served.append(Served(arrived_s, times_s, answer.thoughts, tokens, saved_s, slowed))
+        self.served.append(Served(number, arrived_s, times_s, answer.thoughts, tokens, saved_s, slowed))
         return response
 
 
@@ -227,7 +246,7 @@ class Answer:
 
 
 def examine(seed, *, virtual_time=True):
-    """Measure a scenario. Returns its alarms, and the figures that are wrong with no finding on them."""
+    """Measure a scenario. Returns its alarms, and what is wrong with no finding on it."""
     scenario, sent_before = Scenario.of(seed), set()
     options = {"request": {"ignore_eos": "early stops" not in scenario.habits}, "sent_before": sent_before}
     dataset = Words(scenario.requests, scenario.output_len)
@@ -237,17 +256,23 @@ def examine(seed, *, virtual_time=True):
             run(server, Words(scenario.requests // 2, scenario.output_len), client, **options, concurrency=64)
             server.served.clear()
         measured = run(server, dataset, client, **options, **scenario.load)
-        truth = server.truth()
+        truth = server.truth(measured.in_window if measured.load.window == "steady" else None)
 
     codes = {finding.code for finding in measured.verdict.notes}
     covered = {name for code in codes for name in COVERS.get(code, ())}
+    invalid_by, expected = (
+        {reason.code for reason in measured.verdict.reasons},
+        INVALID_BY.get(scenario.fault),
+    )
+    if invalid_by != ({expected} if expected else set()):
+        return alarms(measured), {"verdict": (invalid_by, expected)}
     wrong = {
         name: (figure, values)
         for name, values in truth.items()
         if (figure := measured.metrics.get(name)) is not None
         and not (values and all(abs(figure - value) <= TOLERANCE * value for value in values))
         and name not in covered
-        and measured.verdict.valid
+        and not expected
     }
     return alarms(measured), wrong
 

@@ -87,16 +87,17 @@ def too_short(evidence: Evidence) -> Iterator[Finding]:
         return
     if users and begun < users and workload.cap_is_set:  # `not_reached` has said so
         return
+    if users == 1:  # both windows give the same figures
+        return
     key, each = _key_that_ended_it(evidence), f" for {users} users" if users else ""
     enough = f" to {FOR_EACH_USER * users} or more" if users and begun < FOR_EACH_USER * users else ""
-    yield Finding(
-        "too_short"
-        if workload.cap_is_set or not users or begun >= FEWEST_FOR_EACH_USER * users
-        else "batch_job",
+    message = (
         f"{begun} {workload.unit}{each} were too few for a steady state, so they were measured whole, as a "
         f"batch job, with its opening and its end. Raise {key}{enough * (key == 'dataset.num_prompts')}, or "
-        "set load.window=all if a batch job is what you mean",
+        "set load.window=all if a batch job is what you mean"
     )
+    nobody_asked = users and not workload.cap_is_set and begun < FEWEST_FOR_EACH_USER * users
+    yield Finding("batch_job", message) if nobody_asked else Finding("too_short", message)
 
 
 def _key_that_ended_it(evidence: Evidence) -> str:
