@@ -1,9 +1,9 @@
-"""How near a capacity search comes to the truth, under default settings, on three of the tests' batching servers.
+"""How near a capacity search comes to the truth, under default settings, on three batching servers.
 
     python benchmarks/capacity_search.py [SEEDS [SERVER ...]]
 
-The truth is the highest rate at which 100,000 requests meet the limits. The searches run in virtual time, so a
-busy machine changes nothing. It exits with 1 if fewer than 9 in 10 land between 85% and 105% of the truth.
+The truth is the highest rate at which 100,000 requests meet the limits. The searches run in virtual time, so
+a busy machine changes nothing. It exits with 1 if fewer than 9 in 10 land between 85% and 105% of it.
 """
 
 import sys

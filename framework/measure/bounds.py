@@ -85,7 +85,8 @@ def _of_mean(samples: Samples, risk: float) -> Bounds:
     count, mean = len(samples), float(samples.mean())
     without = [(count * mean - part.sum()) / (count - len(part)) for part in _parts(samples)]
     if_independent = t_quantile(count - 1, risk) * float(samples.std(ddof=1)) / math.sqrt(count)
-    margin = max(if_independent, _jackknife_margin(without, risk))
+    # A load that met no slow spell has a low mean and a narrow margin, so the risk is halved.
+    margin = max(if_independent, _jackknife_margin(without, risk / 2))
     return Bounds(mean - margin, mean + margin)
 
 

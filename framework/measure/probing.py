@@ -49,6 +49,7 @@ Outcome = Literal[
 ]
 GRAVITY = get_args(Outcome)  # the gravest comes first
 UNDECIDED = ("near", "over", "starved")
+ONLY_BRIEF: tuple[Outcome, str] = "near", "the load was too brief"
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,8 @@ class Look:
             return None
         percent, run = self.point.question.percent, self.evidence.run
         to_bound = samples_needed(percent, EARLY_RISK) / len(run.window.completed) if percent else 0
-        factor = max(GROWTH, 1.2 * to_bound, 1.2 * SHORTEST_S / run.duration_s)
+        least = 1 if self._doubt() == ONLY_BRIEF else GROWTH
+        factor = max(least, 1.2 * to_bound, 1.2 * SHORTEST_S / run.duration_s)
         size = math.ceil(self.size * min(factor, FASTEST_GROWTH))
         return size if 2 * size <= self._budget else self._budget  # a look just short of it would be wasted
 
@@ -143,7 +145,7 @@ class Look:
         if self._growth(RISK if self._spent_key else RISK / 5)[1] > LEVEL:
             return "near", f"the queue may have been growing: {remedy}"
         if self.evidence.run.duration_s < SHORTEST_S and not self._spent_key:
-            return "near", "the load was too short"
+            return ONLY_BRIEF
         return None
 
     def _bounds(self, metric: str) -> Bounds:

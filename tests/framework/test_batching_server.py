@@ -52,7 +52,7 @@ def test_the_truth_of_a_lone_user_is_the_sum_of_its_steps():
 
 
 def test_a_load_that_is_sent_gives_what_was_computed(tiny_model):
-    settings = Settings(token_budget=256, max_running=6, kv_tokens=640)
+    settings = Settings(token_budget=256, max_running=6, kv_tokens=640, prefix_caching=False)
     with BatchingServer(settings, virtual_time=True) as server:
         dataset, metrics = RandomDataset(40, 90, 40), {"server": Server()}
         found = run(
@@ -60,7 +60,7 @@ def test_a_load_that_is_sent_gives_what_was_computed(tiny_model):
         )
     served = serve(settings, [record.sent_s for record in found.records], Lengths(90, 40), random.Random(0))
     truth = figures(served)
-    assert {name: found.metrics[name] for name in truth} == pytest.approx(truth, rel=0.02)
+    assert {name: found.metrics[name] for name in truth} == pytest.approx(truth, rel=1e-3)
     assert found.metrics["server_preemptions"] > 0
     assert found.metrics["server_output_tokens"] == 40 * 40
 

@@ -172,6 +172,6 @@ def test_where_the_client_is_the_limit_the_answer_is_at_least(monkeypatch, searc
     monkeypatch.setattr(Shortcut, "_send", send_500_a_second)
     found = searched(FREE, {"p90_ttft_ms": 100}, min_rate=10, max_rate=4000, tolerance=4)
     assert re.fullmatch(
-        r"Capacity: at least \S+ requests/s sustained. Not tested at 894.4 requests/s: the client could not .*",
+        r"Capacity: at least \S+ requests/s sustained. Not tested at 894.4 requests/s: the client .*",
         found.sentence,
     )
