@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field, fields
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -33,6 +33,8 @@ class OwnServer:
         None  # None: a free one, or 8000 for `inferlab serve`
     )
     api_key_env: str | None = None  # the environment variable with the key that requests must carry
+    allowed_origins: list[str] = field(default_factory=list, hash=False)  # of web pages that may call it
+    allowed_hosts: list[str] = field(default_factory=list, hash=False)  # its names, besides localhost
 
     def __post_init__(self) -> None:
         self._options()
@@ -44,21 +46,14 @@ class OwnServer:
         """Serve in this process, until SIGTERM or Ctrl-C."""
         logging.basicConfig(format="%(message)s")
         logging.getLogger("inferlab.engine").setLevel(logging.INFO)
-        options, port, api_key = self._options(), self.port or SERVE_PORT, read_api_key(self.api_key_env)
+        settings, api_key = self._settings(self.port or SERVE_PORT), read_api_key(self.api_key_env)
         with _as_config_error():
-            inferlab.engine.serve(model, options, core=self.core, host=self.host, port=port, api_key=api_key)
+            inferlab.engine.serve(model, self._options(), api_key=api_key, **settings)
 
     @contextmanager
     def _as_child(self, launch: Launch) -> Iterator[Handle]:
         port, api_key = self.port or child.free_port(), read_api_key(self.api_key_env)
-        options = asdict(self._options())
-        settings = {
-            "model": launch.model,
-            "options": options,
-            "core": self.core,
-            "host": self.host,
-            "port": port,
-        }
+        settings = {"model": launch.model, "options": asdict(self._options()), **self._settings(port)}
         argv = [sys.executable, "-P", "-m", "inferlab.engine.server", json.dumps(settings)]
         host = _LOOPBACK_OF.get(self.host, self.host)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -91,6 +86,11 @@ class OwnServer:
                 facts={name: str(getattr(llm.setup, name)) for name in FACTS},
                 notes=llm.setup.notes,
             )
+
+    def _settings(self, port: int) -> dict[str, Any]:
+        """What `serve` takes besides the model, its options and the key."""
+        names = "core", "host", "allowed_origins", "allowed_hosts"
+        return {name: getattr(self, name) for name in names} | {"port": port}
 
     def _options(self) -> EngineOptions:
         names = [option.name for option in fields(EngineOptions) if hasattr(self, option.name)]

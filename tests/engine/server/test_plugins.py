@@ -28,11 +28,14 @@ def test_the_plugins_load_without_torch_or_transformers():
 def test_a_child_serves_with_a_key_and_answers_everyone_before_it_stops(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("TEST_KEY", "open-sesame")
     log = tmp_path / "engine.log"
-    engine = Builtin(device="cpu", dtype="float32", max_batch_rows=2, api_key_env="TEST_KEY")
+    allowed = {"allowed_origins": ["https://app.example"], "allowed_hosts": ["llm.example"]}
+    engine = Builtin(device="cpu", dtype="float32", max_batch_rows=2, api_key_env="TEST_KEY", **allowed)
     with engine.start(Launch(tiny_model, log)) as handle:
         assert (handle.context_len, handle.facts["dtype"], handle.reset_cache()) == (1024, "float32", True)
         server, child = Caller(urlsplit(handle.url).port), psutil.Process(handle.pid)
         assert server.call("/metrics")[0] == 401
+        callers = {"Origin": "https://app.example", "Host": "llm.example"}, {"Host": "other.example"}
+        assert [server.call("/health", headers=headers)[0] for headers in callers] == [200, 403]
         assert "open-sesame" not in "".join(child.cmdline()) + log.read_text()
 
         body = {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "stream": True}
@@ -71,6 +74,21 @@ def test_wrong_settings_are_config_errors(tiny_model, tmp_path):
         Builtin().start(Launch(str(tmp_path), tmp_path / "engine.log", in_process=True)),
     ):
         pass
+
+
+@pytest.mark.parametrize(
+    ("engine", "message"),
+    [
+        (Builtin(allowed_origins=["app.example"]), "allowed_origins holds 'app.example'. Give a scheme"),
+        (Builtin(allowed_origins=["https://app.example/chat"]), "allowed_origins holds"),
+        (Transformers(allowed_hosts=["http://llm.example"]), "allowed_hosts holds 'http://llm.example'"),
+        (Builtin(allowed_hosts="llm.example"), "are lists"),
+    ],
+)
+def test_a_key_that_could_match_nobody_is_refused_before_the_model_loads(monkeypatch, engine, message):
+    monkeypatch.setattr("inferlab.plugins.engines.builtin.SERVE_PORT", 0)
+    with pytest.raises(ConfigError, match=message):
+        engine.serve("a model that is never looked for")
 
 
 def send_direct(handle, request):
