@@ -10,7 +10,7 @@ from torch import Tensor
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.models.layers import Attention, Context, FeedForward, GatedDeltaNet, Loader
 from inferlab.engine.models.shape import Shape
-from inferlab.engine.models.weights import Weights
+from inferlab.engine.models.weights import EMBEDDING, HEAD, Weights
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Decoder:
         self.shape = shape
         self.backend = backend
         load, rotations = Loader(shape, backend, weights, "model"), rotations.to(backend.device)
-        self._embedding = weights("model.embed_tokens.weight", (shape.vocab_size, shape.width))
+        self._embedding = weights(EMBEDDING, (shape.vocab_size, shape.width))
         self._layers = [_load_layer(load.within(f"layers.{n}"), n, rotations) for n in range(shape.layers)]
         self._norm = load.floats("norm.weight", shape.width)
-        head = self._embedding if shape.tied_head else weights("lm_head.weight", self._embedding.shape)
+        head = self._embedding if shape.tied_head else weights(HEAD, self._embedding.shape)
         self.head = backend.linear(head, None)
 
     def forward(self, token_ids: Tensor, context: Context, between_layers: Callable[[], object]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,9 +10,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from inferlab.engine.errors import SetupError
+from inferlab.engine.models.shape import Shape
 
 # Gives the tensor of a name, which must have the given size.
 Weights = Callable[[str, tuple[int, ...]], Tensor]
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class MissingWeight(SetupError):
+    """A checkpoint has no tensor of that name."""
 
 
 def checkpoint_weights(folder: Path, device: torch.device) -> Weights:
@@ -28,7 +36,7 @@ def checkpoint_weights(folder: Path, device: torch.device) -> Weights:
 
     def load(name: str, size: tuple[int, ...]) -> Tensor:
         if name not in files:
-            raise SetupError(f"the weights in {folder} lack {name}, which config.json calls for")
+            raise MissingWeight(f"the weights in {folder} lack {name}, which config.json calls for")
         path, key = files[name]
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(key)
@@ -37,6 +45,20 @@ def checkpoint_weights(folder: Path, device: torch.device) -> Weights:
         return tensor.to(device)
 
     return load
+
+
+def tied_as_saved(shape: Shape, stored: Weights) -> tuple[Shape, Weights]:
+    """As in transformers, a tied tensor may be saved under either name, and two that differ are not tied."""
+    if not shape.tied_head:
+        return shape, stored
+    try:
+        head = stored(HEAD, (shape.vocab_size, shape.width))
+    except MissingWeight:
+        return shape, stored
+    try:
+        return replace(shape, tied_head=torch.equal(head, stored(EMBEDDING, head.shape))), stored
+    except MissingWeight:
+        return shape, lambda name, size: stored(HEAD if name == EMBEDDING else name, size)
 
 
 def random_weights(device: torch.device, dtype: torch.dtype, std: float = 0.02) -> Weights:

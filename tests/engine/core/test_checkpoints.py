@@ -4,10 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from inferlab.engine import LLM, EngineOptions
-from support.core import Reference, prompt_of
-from support.models import write_model
+from inferlab.engine import EngineOptions
+from inferlab.engine.baseline.core import TransformersCore
+from inferlab.engine.jobs import Job
+from inferlab.engine.models.files import ModelFiles
+from support.core import Reference, answer, prompt_of, small_engine
+from support.models import TINY_HYBRID, write_model
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -22,16 +27,13 @@ def published(folder, model_type, /, **changes):
     return str(folder)
 
 
-def started(model, core="builtin"):
-    return LLM(model, EngineOptions(device="cpu", dtype="float32", cache_gb=0.01), core=core)
-
-
-def assert_agrees_with_transformers(llm, length):
+def assert_agrees_with_transformers(engine, model, length):
     prompt = prompt_of(length - 2)
-    (output,) = llm.generate(prompt, max_tokens=2, ignore_eos=True, echo=True, logprobs=0, seed=0)
-    ids = [token.id for token in output.logprobs]
-    expected = Reference(llm.model).logprobs([ids])[0, range(length - 1), ids[1:]]
-    assert [token.logprob for token in output.logprobs[1:]] == pytest.approx(expected.tolist(), abs=2e-4)
+    (found,) = answer(engine, Job(0, prompt, 2, logprobs=0, score_prompt=True))[0]
+    ids = prompt + found.token_ids
+    expected = Reference(model).logprobs([ids])[0, range(length - 1), ids[1:]].tolist()
+    logprobs = found.first.prompt_logprobs + found.logprobs
+    assert [logprob.value for logprob in logprobs] == pytest.approx(expected, abs=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -47,16 +49,16 @@ def assert_agrees_with_transformers(llm, length):
     ],
 )
 def test_rope_scaling_extends_the_context_by_its_factor(tmp_path, model_type, changes, context_len):
-    with started(published(tmp_path, model_type, **changes)) as llm:
-        assert llm.setup.context_len == context_len
-        assert_agrees_with_transformers(llm, context_len)
+    engine = small_engine(model := published(tmp_path, model_type, **changes))
+    assert engine.setup.context_len == context_len
+    assert_agrees_with_transformers(engine, model, context_len)
 
 
 def test_the_transformers_core_has_the_extended_context_too(tmp_path):
     model = published(tmp_path, "qwen2", max_position_embeddings=32, rope_scaling=YARN)
-    with started(model, "transformers") as llm:
-        assert llm.setup.context_len == 128
-        assert_agrees_with_transformers(llm, 128)
+    engine = TransformersCore(ModelFiles(model), EngineOptions(device="cpu", dtype="float32"))
+    assert engine.setup.context_len == 128
+    assert_agrees_with_transformers(engine, model, 128)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +74,20 @@ def test_the_transformers_core_has_the_extended_context_too(tmp_path):
 )
 def test_a_mistral_runs_with_or_without_layer_types(tmp_path, changes, context_len):
     model = published(tmp_path, "mistral", sliding_window=40, max_position_embeddings=64, **changes)
-    with started(model) as llm:
-        assert llm.setup.context_len == context_len
-        assert_agrees_with_transformers(llm, context_len)
+    engine = small_engine(model)
+    assert engine.setup.context_len == context_len
+    assert_agrees_with_transformers(engine, model, context_len)
+
+
+@pytest.mark.parametrize("saved", ["another head", "the same head", "only the head"])
+@pytest.mark.parametrize(("model_type", "shape"), [("llama", {}), ("qwen3_5_text", TINY_HYBRID)])
+def test_a_tied_model_uses_the_head_that_was_saved(tmp_path, model_type, shape, saved):
+    path = Path(write_model(tmp_path, model_type, tie_word_embeddings=True, **shape)) / "model.safetensors"
+    tensors = load_file(path)
+    (name,) = (name for name in tensors if "embed_tokens" in name)
+    embedding = tensors.pop(name) if saved == "only the head" else tensors[name]
+    head = torch.roll(embedding, int(saved == "another head"), 0)
+    save_file(tensors | {"lm_head.weight": head}, path, metadata={"format": "pt"})
+    engine = small_engine(model := str(tmp_path))
+    assert_agrees_with_transformers(engine, model, 12)
+    assert engine._runner.shape.tied_head == (saved != "another head")
