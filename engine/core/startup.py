@@ -28,7 +28,7 @@ from inferlab.engine.models.families import read_config, saved_dtype, shape_of, 
 from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.models.rope import rotations
 from inferlab.engine.models.shape import Shape
-from inferlab.engine.models.weights import checkpoint_weights, random_weights
+from inferlab.engine.models.weights import checkpoint_weights, random_weights, tied_as_saved
 from inferlab.engine.options import EngineOptions
 
 GIB = 2**30
@@ -52,7 +52,8 @@ def _start(files: ModelFiles, options: EngineOptions, device: torch.device, faul
     if options.weights == "random":
         weights = random_weights(device, saved_dtype(config) or dtype)
     else:
-        weights = weights_of(config, shape, checkpoint_weights(files.with_weights(), device))
+        shape, stored = tied_as_saved(shape, checkpoint_weights(files.with_weights(), device))
+        weights = weights_of(config, shape, stored)
 
     with _if_out_of_memory(
         f"the weights do not fit in the free memory of {device}. Use a 16-bit dtype, a smaller model or "

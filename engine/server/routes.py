@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from importlib.metadata import version
 from typing import TypeVar
 
 from aiohttp import web
@@ -36,6 +37,7 @@ def application(llm: LLM, access: Access | None = None) -> web.Application:
             web.post("/detokenize", routes.detokenize),
             web.post("/reset_prefix_cache", routes.reset_prefix_cache),
             web.get("/v1/models", routes.models),
+            web.get("/version", routes.version),
             web.get("/health", routes.health),
             web.get("/metrics", routes.metrics),
         ]
@@ -79,6 +81,9 @@ class Routes:
             "setup": asdict(self._llm.setup),
         }
         return json_response({"object": "list", "data": [model]})
+
+    async def version(self, request: web.Request) -> web.Response:
+        return json_response({"version": version("inferlab")})
 
     async def health(self, request: web.Request) -> web.Response:
         self._parts.loop.check_alive()

@@ -13,9 +13,10 @@ from typing import Any
 from inferlab.contracts.errors import ConfigError
 
 FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.jinja", "config.json"]
-FILES += ["vocab.*", "merges.txt"]
+FILES += ["vocab.*", "merges.txt", "tekken.json"]
 # transformers builds any other class anew from the file's vocabulary, and it may then encode otherwise.
 READ_DIRECTLY = ("PreTrainedTokenizer", "TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer")
+TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}  # Mistral's tekken.json does not name them
 
 
 class TokenizerUnknown(Exception):
@@ -95,7 +96,7 @@ class Tokenizer:
         """Whether it can be had with no download."""
         folder = self._find(download=False)
         return folder is not None and any(
-            (folder / name).is_file() for name in ("tokenizer.json", "vocab.json")
+            (folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tekken.json")
         )
 
     def _encode_rendered(self, text: str) -> list[int]:
@@ -136,7 +137,16 @@ class Tokenizer:
         file = self._folder / "tokenizer.json"
         try:
             kind = (self._config.get("tokenizer_class") or READ_DIRECTLY[0]).removesuffix("Fast")
-            if file.is_file() and kind in READ_DIRECTLY:
+            if self._is_tekken:
+                from transformers import PreTrainedTokenizerFast
+
+                # As the engine loads it: the tokenizer.json beside it may split text by a wrong pattern.
+                named: dict[str, Any] = {} if file.is_file() else {**TEKKEN_TOKENS, "add_bos_token": True}
+                tekken = PreTrainedTokenizerFast.from_pretrained(
+                    self._folder, fix_mistral_regex=True, **named
+                )
+                backend = tekken.backend_tokenizer
+            elif file.is_file() and kind in READ_DIRECTLY:
                 backend = tokenizers.Tokenizer.from_file(str(file))
                 if kind == "GPT2Tokenizer":  # transformers, and so a server, ignores how the file splits text
                     adds_space = bool(self._config.get("add_prefix_space"))
@@ -151,6 +161,10 @@ class Tokenizer:
         backend.no_padding()
         return backend
 
+    @property
+    def _is_tekken(self) -> bool:
+        return (self._folder / "tekken.json").is_file()
+
     @cached_property
     def _config(self) -> dict[str, Any]:
         files = [self._folder / "special_tokens_map.json", self._folder / "tokenizer_config.json"]
@@ -159,7 +173,7 @@ class Tokenizer:
     @cached_property
     def _named_tokens(self) -> dict[str, str]:
         """`bos_token` and its kin."""
-        return {
+        return (TEKKEN_TOKENS if self._is_tekken else {}) | {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in self._config.items()
             if name.endswith("_token") and isinstance(token, str | dict)

@@ -165,7 +165,8 @@ def _build(point: Point, handle: Handle | None, places: range | None, context: D
 
 def _preparer(point: Point, handle: Handle | None, tokenizer: Tokenizer) -> Preparer:
     # One that the user names is taken at its word for open weights, and where no template comes into it.
-    has_open_weights = handle is not None and (handle.pid is not None or bool(handle.facts))
+    facts = handle.facts.keys() - {"version", "root"} if handle else set()  # any gateway may state those two
+    has_open_weights = handle is not None and (handle.pid is not None or bool(facts))
     is_trusted = bool(point.tokenizer) and (has_open_weights or isinstance(point.client, ClientOfAnotherKind))
     return Preparer(
         point.client,

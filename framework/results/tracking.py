@@ -145,7 +145,11 @@ class Tracker:
         invalid = sum(point.status == "invalid" for point in sweep.points)
         if logged.metrics.get("invalid_points") != invalid:
             client.log_metric(self.run_id, "invalid_points", invalid)
-        tags = {"pick": pick and pick.sentence, "pick.point": pick and pick.point and pick.point.label}
+        tags = {
+            "pick": pick and pick.sentence,
+            "pick.point": pick and pick.point and pick.point.label,
+            "pick.tied": pick and "; ".join(point.label for point in pick.tied),
+        }
         if logged.tags.get(DESCRIPTION, "") == markdown_text(logged.tags.get("pick", "")):  # not a user's own
             tags[DESCRIPTION] = pick and markdown_text(pick.sentence)
         for key, value in tags.items():

@@ -44,6 +44,8 @@ LATER_KEYS: dict[tuple[str, ...], dict[str, Any]] = {
         "engine.catalogs": {},
         "engine.quantization": "none",
         "engine.cache_dtype": "auto",
+        "engine.allowed_origins": [],
+        "engine.allowed_hosts": [],
     },
     ("remote", "command"): {"engine.max_model_len": None, "engine.cache": "auto"},
     ("cost",): {"metric.cost.usd_per_million_cache_write": None},

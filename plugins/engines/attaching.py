@@ -13,6 +13,7 @@ from pydantic import Field
 
 from inferlab import ConfigError, EngineError, Handle, Launch
 from inferlab.plugins.engines.routes import call, is_unwell, knows_model, reset_cache
+from inferlab.plugins.engines.versions import versions
 
 FACTS = ("device", "device_name", "backend", "dtype", "weights", "threads", "quantization", "cache_dtype")
 KNOWN_SERVERS = ("vllm", "sglang", "llamacpp")  # by their `owned_by`
@@ -67,7 +68,7 @@ def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool 
         extensions=frozenset(card.get("extensions") or ()),
         reset_cache=partial(reset_cache, str(handle.url), headers, images_too=owner == "vllm"),
         cache="salt" if owner in TAKE_CACHE_SALT else None,
-        facts=server | {name: str(setup[name]) for name in FACTS if name in setup},
+        facts=server | versions(handle, card) | {name: str(setup[name]) for name in FACTS if name in setup},
         notes=_sglang_notes(handle) if owner == "sglang" else tuple(setup.get("notes", ())),
     )
 

@@ -1,11 +1,14 @@
 import csv
 import json
+import resource
 from html.parser import HTMLParser
 
 import pytest
 
 import inferlab
 from inferlab.cli import main
+from inferlab.results.charts.drawing import MARK, Chart
+from inferlab.results.charts.sections import Charts
 from inferlab.results.folder import read_sweep
 from inferlab.results.table import summarize
 from support.sweeps import write_sweep
@@ -37,6 +40,18 @@ def test_the_speed_up_is_over_the_baseline_at_the_same_other_values(tmp_path):
         ["60", "false", "300", "3.00x", "valid"],
     ]
     assert inferlab.load_results(tmp_path)["speedup"].tolist() == [1, 1.25, 1, 3]
+
+
+def test_a_full_disk_leaves_the_old_charts(tmp_path):
+    Charts(Chart("Old", MARK), []).save(tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"trade-off\.svg"):
+            Charts(Chart("New", MARK * 100), []).save(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"trade-off.svg": MARK}
 
 
 def test_repeats_show_their_interval(tmp_path):

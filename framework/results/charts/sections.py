@@ -12,6 +12,7 @@ from inferlab.results.charts.drawing import COLOURS, MARK, MAX_POINTS, STYLE, Ch
 from inferlab.results.charts.metrics import against_keys
 from inferlab.results.charts.requests import MAX_MARKS, Requests, by_turn, distributions, over_time, timeline
 from inferlab.results.charts.trade_off import trade_off
+from inferlab.results.files import write_text
 from inferlab.results.folder import SweepResults
 from inferlab.results.pick import Pick
 
@@ -30,16 +31,16 @@ class Charts:
 
     def save(self, folder: Path) -> None:
         """In place of those that an earlier report left there."""
-        for file in folder.glob("*.svg"):
-            if MARK.encode() in file.read_bytes():
-                file.unlink()
         named = {"trade-off": self.trade_off} if self.trade_off else {}
         for chart in (chart for section in self.sections for chart in section.charts):
             name = "-".join(re.findall(r"[a-z0-9]+", chart.title.lower()))[:80]
             named[f"{name}-{len(named)}" if name in named else name] = chart
         for name, chart in named.items():
             folder.mkdir(exist_ok=True)
-            (folder / f"{name}.svg").write_text(chart.svg, encoding="utf-8")
+            write_text(folder / f"{name}.svg", chart.svg)
+        for file in folder.glob("*.svg"):
+            if file.stem not in named and MARK.encode() in file.read_bytes():
+                file.unlink()
 
 
 def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:

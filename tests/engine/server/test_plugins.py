@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import closing
+from importlib.metadata import version
 from urllib.parse import urlsplit
 
 import psutil
@@ -32,6 +33,7 @@ def test_a_child_serves_with_a_key_and_answers_everyone_before_it_stops(tiny_mod
     engine = Builtin(device="cpu", dtype="float32", max_batch_rows=2, api_key_env="TEST_KEY", **allowed)
     with engine.start(Launch(tiny_model, log)) as handle:
         assert (handle.context_len, handle.facts["dtype"], handle.reset_cache()) == (1024, "float32", True)
+        assert handle.facts["version"] == version("inferlab")
         server, child = Caller(urlsplit(handle.url).port), psutil.Process(handle.pid)
         assert server.call("/metrics")[0] == 401
         callers = {"Origin": "https://app.example", "Host": "llm.example"}, {"Host": "other.example"}
