@@ -52,6 +52,7 @@ class Composed:
     config: dict[str, Any]
     swept: dict[str, Any]
     unresolved: Unresolved = field(default_factory=Unresolved)  # it holds no secret
+    overridden: frozenset[str] = frozenset()  # the keys that the command line, the grid or a case sets
 
 
 class Composer:
@@ -117,7 +118,8 @@ class Composer:
         config, unresolved = self._resolve_point(settings, config)
         self._add_percentiles(config)
         last = {setting.key: setting for setting in [*(s for s in swept if s.key == "case"), *settings]}
-        return Composed(config, {s.key: last[s.key].value for s in swept if s.key in last}, unresolved)
+        values = {setting.key: last[setting.key].value for setting in swept if setting.key in last}
+        return Composed(config, values, unresolved, frozenset(last))
 
     def take_notes(self) -> list[str]:
         """What composing the points so far has to tell the user, each thing once."""

@@ -137,6 +137,9 @@ def _build(point: Point, handle: Handle | None, places: range | None, context: D
     sessions = with_room(sessions, point, preparer)
     if isinstance(point.client, ClientOfAnotherKind):
         sessions, options = _combined(sessions, point.client), replace(options, stream=False)
+    if "request.temperature" in point.overridden and any(r.sampling for s in sessions for r in s.requests()):
+        # Even 0, which is the default, then overrules a row's own.
+        options = replace(options, extra_body={"temperature": options.temperature} | options.extra_body)
     if options.ignore_eos is None:
         options = replace(options, ignore_eos=preparer.generates and _first(sessions[0]).prefers_ignore_eos)
 

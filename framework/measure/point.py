@@ -36,6 +36,7 @@ class Point:
     load: LoadOptions = field(default_factory=LoadOptions)
     sessions_metric: Metric | None = None  # added where the dataset turns out to have sessions
     question: Question = field(default_factory=Question)
+    overridden: frozenset[str] = frozenset()  # keys that were set, perhaps to their defaults
 
     @property
     def sizes_itself(self) -> bool:

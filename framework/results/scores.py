@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
+from inferlab.contracts.records import Choice
 from inferlab.contracts.requests import Chat, Request
 from inferlab.results.files import Result
 
@@ -85,10 +86,10 @@ def _keyed(rows: Iterable[Row]) -> Iterator[tuple[Prompt, Row]]:
 
 
 def _best(row: Row) -> str | list[int] | None:
-    """Its text, ids or item. None if it failed."""
+    """Its text without any reasoning, its ids or its item. None if it failed."""
     if row["error"] is not None or not row["outputs"]:
         return None
     best: str | list[int] = row["outputs"][0]
     if not best and isinstance(row.get("items"), list):  # an item may have no text
         return f"item {row['items'][0]}"
-    return best.strip().casefold() if isinstance(best, str) else best
+    return (Choice(best).answer or best).strip().casefold() if isinstance(best, str) else best

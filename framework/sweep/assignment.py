@@ -167,7 +167,7 @@ def make_assignment(
     composed: Composed, catalog: Catalog, options: SweepOptions, sweep_folder: Path
 ) -> Assignment:
     """Build and check a point, as far as that can be done with no engine."""
-    point = build_point(composed.config, catalog, options.question)
+    point = replace(build_point(composed.config, catalog, options.question), overridden=composed.overridden)
     expected_metrics = check(point)
     for key in set(point.secret_keys) & composed.swept.keys():
         raise ConfigError(f"{key} is never shown, so it cannot be swept. Use cases, or quote its commas.")

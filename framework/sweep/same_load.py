@@ -1,10 +1,15 @@
 """Tells whether a stored measurement's load is the one that its point would send now."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from inferlab.config.schema import meanings_of_unset
+from inferlab.contracts.requests import Chat
+from inferlab.contracts.tokenizer import TokenizerUnknown
 from inferlab.measure.measurement import planned_size
+from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
 from inferlab.measure.window import FEWEST_FOR_EACH_USER
 from inferlab.results.folder import PointResults
@@ -24,6 +29,9 @@ def load_changes(stored: PointResults, repeat: int, point: Point) -> Iterator[st
         if had != asked if asked else had < planned_size(point):
             yield f"dataset.num_prompts was {had} and is now {asked or planned_size(point)}"
 
+    if result.inputs is None:  # which releases before 0.3.0 did not store
+        yield from _since_0_2(stored.requests(repeat), bool(result.scored), point)
+
     load = replace(point.load, self_timed=result.config["load"]["self_timed"])
     is_steady = load.window == "steady" or (
         load.window == "auto" and bool(load.users or point.question.limits)
@@ -36,3 +44,17 @@ def load_changes(stored: PointResults, repeat: int, point: Point) -> Iterator[st
         sessions = {row.get("session", row["index"]) for row in stored.requests(repeat)}
         if len(sessions) >= FEWEST_FOR_EACH_USER * (load.users or 0):
             yield "the load was measured whole, and is now measured in its steady state (see load.window)"
+
+
+def _since_0_2(rows: list[dict[str, Any]], was_scored: bool, point: Point) -> Iterator[str]:
+    """What the same config led to then, and does not now."""
+    if was_scored and "quality" in point.metrics and not point.request.has_catalog:
+        yield "an earlier release marked answers by other rules"
+    with suppress(TokenizerUnknown):  # made-up prompts are as they were
+        workload = build_workload(point, None)
+        as_text = type(point.client).__name__ in ("CompletionsClient", "SglangClient")
+        is_regrouped = workload.has_turns and not any(row.get("turn") for row in rows)
+        if is_regrouped or any(
+            r.sampling or (as_text and isinstance(r.prompt, Chat)) for r in workload.requests
+        ):
+            yield "an earlier release sent this file's rows otherwise"

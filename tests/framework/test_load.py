@@ -11,10 +11,12 @@ from scipy import stats
 
 from inferlab import ConfigError, Handle, Record, RequestOptions
 from inferlab.contracts.options import LoadOptions
+from inferlab.load.sender import Sender
 from inferlab.measure.measurement import check, measure
 from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
 from inferlab.plugins import ChatClient, CompletionsClient, PromptsDataset, RandomDataset, RemoteEngine
+from inferlab.sweep.progress import _describe
 from support.measuring import Ids, reasons, run
 from support.scripted_server import ScriptedServer
 
@@ -181,3 +183,23 @@ def test_a_concurrency_past_the_hard_file_limit_is_refused(monkeypatch):
 def test_wrong_options_are_refused_by_name(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+def test_progress_counts_an_answer_when_it_arrives_and_not_when_it_is_read(monkeypatch):
+    """A saturated client reads late. Here it reads nothing until progress has told of every answer."""
+    all_told, told = threading.Event(), []
+
+    async def lull(sender, patience_s):
+        await asyncio.to_thread(all_told.wait, 60)
+
+    def progress(tally, total):
+        told.append(_describe(tally, total, 1.0, None)[1])
+        if tally.answered == total:
+            all_told.set()
+
+    monkeypatch.setattr(Sender, "_lull", lull)
+    with ScriptedServer() as server:
+        slow = point(Ids(5), url=server.url, load=LoadOptions(warmups=0))
+        with slow.engine.start(slow.launch(None)) as handle:
+            measure(slow, handle, progress)
+    assert "5/5, 0 failed, 0:00:00 left" in told

@@ -73,7 +73,7 @@ class Slowest:
     count: int = 3
 
     def measure(self, run: inferlab.Run) -> dict[str, float]:
-        latencies_s = sorted(record.finished_s - record.sent_s for record in run.completed)
+        latencies_s = sorted(record.finished_s - record.sent_s for record in run.window.completed)
         return {"slowest_ms": 1000 * statistics.fmean(latencies_s[-self.count :])}
 
 
