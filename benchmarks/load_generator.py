@@ -32,7 +32,7 @@ def main(stream_counts: list[int], folder: Path) -> None:
     print("| streams | client | tokens/s | of the ideal | mean ttft error, ms | verdict |\n|" + "---|" * 6)
     for streams in stream_counts:
         dataset = RandomDataset(streams * REQUESTS_PER_STREAM, INPUT_LEN, OUTPUT_LEN)
-        load = LoadOptions(concurrency=streams, warmups=0)
+        load = LoadOptions(concurrency=streams, warmups=0, window="all")
         point = Point(dataset, CompletionsClient(), engine, metrics, load=load)
         with engine.start(point.launch(folder / "server.log")) as handle:
             ours = measure(point, handle)

@@ -46,7 +46,7 @@ def ours(url: str, folder: Path, sessions: int, users: int, think_time_s: str) -
     keys = {"num_prompts": sessions, "turns": TURNS, "input_len": INPUT_LEN, "output_len": OUTPUT_LEN}
     command = [RUN, "engine=remote", f"engine.url={url}", f"model={DEFAULT_MODEL}", "client=chat"]
     command += [f"dataset.{key}={value}" for key, value in keys.items()]
-    command += [f"load.concurrency={users}", f"load.think_time_s={think_time_s}"]
+    command += [f"load.concurrency={users}", f"load.think_time_s={think_time_s}", "load.window=all"]
     cost = spent([*command, f"output_dir={out}", "tracking.uri=null"])
     (repeat,) = out.glob("*/0")
     result = json.loads((repeat / "result.json").read_text())

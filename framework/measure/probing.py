@@ -95,10 +95,11 @@ class Look:
         """For another look, or None if the budget has ended."""
         if self._spent_key:
             return None
-        percent, run = self.point.question.percent, self.evidence.run
+        percent, run, doubt = self.point.question.percent, self.evidence.run, self._doubt()
         to_bound = samples_needed(percent, EARLY_RISK) / len(run.window.completed) if percent else 0
-        least = 1 if self._doubt() == ONLY_BRIEF else GROWTH
-        factor = max(least, 1.2 * to_bound, 1.2 * SHORTEST_S / run.duration_s)
+        factor = max(1 if doubt == ONLY_BRIEF else GROWTH, 1.2 * to_bound, 1.2 * SHORTEST_S / run.duration_s)
+        if doubt and doubt[0] == "over":  # it may fail with far fewer requests than it would need to pass
+            factor = GROWTH
         size = math.ceil(self.size * min(factor, FASTEST_GROWTH))
         return size if 2 * size <= self._budget else self._budget  # a look just short of it would be wasted
 
@@ -123,7 +124,7 @@ class Look:
             return "failed", "requests waited for a slot (load.concurrency), which the limits do not see"
         least, quickest_s = self._growth(self._risk)[0], self._latencies_s.min()
         has_filled = self.evidence.run.duration_s > FILLING_LATENCIES * quickest_s
-        if least > (RISING if has_filled else SOARING):
+        if least > (SOARING if not has_filled else LEVEL if self._spent_key else RISING):
             return "failed", f"the queue grew, by at least {least:.2g} s of latency each second"
         return None
 

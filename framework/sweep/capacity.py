@@ -15,7 +15,8 @@ from inferlab.results.folder import PointResults, show
 
 ALONE = 1.25  # with no more requests than this in flight, a lower load cannot change much
 NO_LOWER = 0.8  # of what it was
-FURTHER = 1.5  # how far above an undecided load the search looks for one that fails
+FURTHEST = 2.25  # times an undecided load: up to there, the search looks for one that fails
+WIDE = 1.3  # a bracket with undecided loads in it says little if its top is this many times its bottom
 
 MeasureBatch = Callable[[Sequence[Sequence[str]]], list[PointResults]]
 
@@ -62,8 +63,8 @@ class Search:
         if not self.probes or self._has_room(low, high, tolerance):
             return self._middle(low, high)
         if self._best and above and not self._with("failed", "client"):  # the bracket still lacks its top
-            low, high = above[-1].load, min(highest, FURTHER**2 * above[-1].load)
-            return self._middle(low, high) if self._has_room(low, high, options.tolerance) else None
+            low, high = above[-1].load, min(highest, FURTHEST * above[0].load)
+            return self._middle(low, high) if self._has_room(low, high, WIDE - 1) else None
         return None
 
     def answer(self) -> str:
@@ -77,19 +78,19 @@ class Search:
         if best and not above:
             return f"at least {self._sustained(best)}. Raise capacity.max_{over}."
         if best:
-            is_bracketed = failed and above[0].decision.outcome != "client"
+            is_bracketed = failed and (not undecided or failed.load < WIDE * best.load)
+            is_bracketed = is_bracketed and above[0].decision.outcome != "client"
             return f"{'' if is_bracketed else 'at least '}{self._sustained(best)}.{why}"
-        load, limits = (
-            "number of users" if self._is_of_users else "rate",
-            "limit" + "s" * (len(self._options.set_limits) > 1),
-        )
+        load = "number of users" if self._is_of_users else "rate"
+        limits = "limits" if len(self._options.set_limits) > 1 else "limit"
         if self._hopeless:
             return f"no {load} meets the {limits}, as a lower one does not lower the share of misses.{why}"
-        starved = "".join(map(self._why, self._with("starved")[-1:]))
-        if not self._with("failed", "over"):
-            return f"unknown.{starved}{why}"
-        lower = f" Lower capacity.min_{over} to look further." * (not starved and above[0].load != 1)
-        return f"no {load} that was tried meets the {limits}.{starved}{why}{lower}"
+        if starved := self._with("starved"):
+            return f"unknown.{self._why(starved[-1])}{why}"
+        if above[0].decision.outcome not in ("failed", "over"):
+            return f"unknown.{why}"
+        lower = f" Lower capacity.min_{over} to look further." * (above[0].load != 1)
+        return f"no {load} that was tried meets the {limits}.{why}{lower}"
 
     def _with(self, *outcomes: Outcome) -> list[Probe]:
         """From the lowest load to the highest."""

@@ -12,7 +12,7 @@ from aiohttp import web
 
 import inferlab
 from inferlab.cli import main, run
-from inferlab.load.plan import Tally
+from inferlab.load.plan import STARTING, Tally
 from inferlab.sweep import progress
 from support.scripted_server import ScriptedServer, usage
 from support.sweeps import ROOT, mlflow_runs, read_results
@@ -154,7 +154,8 @@ def test_piped_progress_is_a_line_now_and_then(monkeypatch, capsys):
     now_s = 100
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now_s))
     with progress.load_progress("width=4", None) as advance:
-        for now_s, tally in [(100, Tally()), (105, Tally()), (110, Tally(5, 0, 1)), (125, Tally(18, 2, 4.5))]:  # noqa: B007
+        tallies = {100: STARTING, 105: Tally(), 110: Tally(5, 5, 0, 1), 125: Tally(20, 18, 2, 4.5)}
+        for now_s, tally in tallies.items():  # noqa: B007
             advance(tally, 100)
     assert capsys.readouterr().err == "  width=4: 20/100, 2 failed, mean 250 ms, 0:01:20 left\n"
 

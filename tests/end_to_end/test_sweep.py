@@ -1,10 +1,8 @@
-import asyncio
 import json
 import re
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +10,8 @@ from aiohttp import web
 
 import inferlab
 from inferlab.cli import run
+from support.batching import Settings
+from support.batching_server import BatchingServer
 from support.scripted_server import ScriptedServer
 from support.sweeps import command_engine, engine_pids, files_holding, mlflow_runs, read_results
 
@@ -139,24 +139,22 @@ def test_secrets_reach_the_server_and_no_file(small, tracked, database, monkeypa
     assert any(file.name == "engine.log" for file in files_holding("'--api-key', '<hidden>'", "out2"))
 
 
-def test_the_capacity_search_stays_near_what_a_server_of_fifty_a_second_can_do(remote, server, capsys):
-    free_at = 0.0
-
-    async def one_at_a_time(request, body):
-        nonlocal free_at
-        free_at = max(free_at, time.monotonic()) + 1 / 50
-        await asyncio.sleep(free_at - time.monotonic())
-
-    server.script = one_at_a_time
-    Path("prompts.txt").write_text("".join(f"prompt {n}\n" for n in range(200)))
-    load = ["dataset.num_prompts=200", "load.duration_s=0.6", "load.burstiness=1000"]
-    search = ["capacity.min_rate=5", "capacity.max_rate=320", "capacity.tolerance=0.7"]
+def test_the_capacity_experiment_stays_near_what_a_server_of_fifty_a_second_can_do(small, capsys):
+    Path("prompts.txt").write_text("".join(f"prompt {n}\n" for n in range(600)))
+    search = [
+        "capacity.min_rate=5",
+        "capacity.max_rate=320",
+        "capacity.tolerance=0.7",
+        "load.burstiness=1000",
+    ]
     limits = ["capacity.limits.p90_ttft_ms=200", "capacity.limits.p90_tpot_ms=null"]
-    assert run(["+experiment=capacity", *remote, *load, *search, *limits]) == 0
-    frame = inferlab.load_results("out")
-    within = frame[(frame["p90_ttft_ms"] <= 200) & (frame["verdict"] == "valid")]["load.rate"]
-    assert within.max() < 100
-    assert f"Capacity: {within.max():g} requests/s" in capsys.readouterr().out
+    with BatchingServer(Settings(max_running=1, step_s=0.01), virtual_time=True) as server:
+        remote = ["engine=remote", f"engine.url={server.url}"]
+        assert run(["+experiment=capacity", *small, *remote, *search, *limits]) == 0
+    table = inferlab.load_results("out")
+    assert dict(table[["load.rate", "limits"]].values) == {40: "met", 113.1: "missed", 67.26: "missed"}
+    found = re.search(r"Capacity: (\S+) requests/s sustained. Failed at 67.26", capsys.readouterr().out)
+    assert 39.5 < float(found[1]) <= 40
 
 
 def test_python_runs_an_experiment_and_loads_it(remote):
@@ -190,29 +188,12 @@ def test_the_datasets_digest_is_of_its_files_contents_and_not_its_name(remote):
     assert digest("a.txt", "one") == digest("b.txt", "one") != digest("a.txt", "two")
 
 
-def test_the_capacity_search_calls_no_growing_queue_a_pass(small, capsys):
-    free_s = 0.0
-
-    def one_at_a_time():
-        nonlocal free_s
-        free_s = max(free_s, time.perf_counter()) + 1 / 10
-        return free_s - time.perf_counter()
-
-    Path("prompts.txt").write_text("".join(f"prompt {n}\n" for n in range(100)))
-    search = ["capacity.min_rate=4", "capacity.max_rate=64", "capacity.limits.p95_ttft_ms=60000"]
-    with ScriptedServer(one_at_a_time, virtual_time=True) as server:
-        assert run([*small, "engine=remote", f"engine.url={server.url}", *search]) == 0
-    found = re.search(r"Capacity: (\S+) requests/s \((\S+) served.*queue grew", capsys.readouterr().out)
-    assert 8 < float(found[2]) <= 10
-    assert float(found[1]) < 13  # the arrivals drawn for 100 requests are a seventh slower than their rate
-
-
 @pytest.mark.parametrize(
     ("sessions", "duration_s", "answer"),
     [
-        (400, 3, "6 users .* At 7, p90_ttft_ms"),
-        (5, "null", "at least 5 users .* never reached"),
-        (5, 3, "unknown.* the 5 sessions ran out"),
+        (400, 12, "6 users sustained .* Failed at 7 users: p90_ttft_ms"),
+        (25, "null", r"at least [2-6] users .* raise dataset.num_prompts"),
+        (5, 3, "unknown.* too few to bound p90_ttft_ms: raise dataset.num_prompts"),
     ],
 )
 def test_the_capacity_search_finds_how_many_users_fit(small, sessions, duration_s, answer, capsys):

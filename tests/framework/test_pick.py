@@ -120,3 +120,84 @@ def test_a_share_of_prompts_is_never_certain():
     wilson = stats.binomtest(34, 100).proportion_ci(method="wilson")
     assert margin_over_prompts([1] * 34 + [0] * 66) == pytest.approx((wilson.high - wilson.low) / 2, rel=0.03)
     assert margin_over_prompts([1] * 20) > 0.1
+
+
+def pick_of(folder, points, pick, *, config=None, **stored):
+    """`stored` gives a value for each point of further fields of result.json."""
+    write_sweep(folder, [({"n": n}, metrics) for n, metrics in enumerate(points)], pick=pick)
+    for file in folder.glob("p*/*/result.json"):
+        number, result = int(file.parents[1].name[1:]), json.loads(file.read_text())
+        result["config"] |= config[number] if config else {}
+        file.write_text(json.dumps(result | {key: values[number] for key, values in stored.items()}))
+    return pick_point(read_sweep(folder))
+
+
+@pytest.mark.parametrize(
+    ("means", "highs", "tied"),
+    [
+        ([100, 115], [101, 116], 2),  # one load may differ from the next by that much
+        ([100, 150], [101, 151], 0),
+        ([100, 150], [160, 151], 2),
+        ([100, 110, 112, 300], [101, 111, 113, 301], 3),
+    ],
+)
+@pytest.mark.parametrize("pick", [FASTEST, {"highest": "request_throughput"}])
+def test_with_one_repeat_only_a_wide_and_sure_lead_is_no_tie(tmp_path, means, highs, tied, pick):
+    points = [{"mean_e2el_ms": [ms], "request_throughput": [4000 / ms]} for ms in means]
+    bounds = [
+        {"mean_e2el_ms": {"low": 2 * ms - high, "high": high}} for ms, high in zip(means, highs, strict=True)
+    ]
+    found = pick_of(tmp_path, points, pick, bounds=bounds)
+    assert (found.point.swept, len(found.tied)) == ({"n": 0}, tied)
+    assert found.sentence.startswith("A tie of n=0 and n=1" if tied else "Pick n=0:")
+
+
+def test_equal_points_are_seldom_told_apart_however_many_there_are(tmp_path):
+    draws = np.random.default_rng(0).normal(100, 5, (40, 6, 3))
+    picks = [
+        pick_of(tmp_path / str(trial), [{"mean_e2el_ms": repeats} for repeats in points], FASTEST)
+        for trial, points in enumerate(draws)
+    ]
+    assert sum(not pick.tied for pick in picks) <= 1
+
+
+@pytest.mark.parametrize(
+    ("stored", "completed", "is_picked"),
+    [
+        ({}, 32, False),
+        ({}, 300, True),  # an earlier release stored no bounds
+        ({"bounds": [{"p99_ttft_ms": {"low": 20, "high": None}}]}, 300, False),
+        ({"bounds": [{"p99_ttft_ms": {"low": 20, "high": 520}}]}, 1000, False),
+        ({"bounds": [{"p99_ttft_ms": {"low": 20, "high": 90}}]}, 1000, True),
+    ],
+)
+def test_a_percentile_keeps_a_limit_only_if_its_bound_does(tmp_path, stored, completed, is_picked):
+    points = [{"mean_e2el_ms": [20], "p99_ttft_ms": [28], "completed": [completed]}]
+    found = pick_of(tmp_path, points, FASTEST | {"at_most": {"p99_ttft_ms": 100}}, **stored)
+    assert (found.point is not None, "Raise dataset.num_prompts" in found.sentence) == (
+        is_picked,
+        not is_picked,
+    )
+
+
+@pytest.mark.parametrize(
+    ("loads", "price", "grew", "is_picked"),
+    [
+        ([{"rate": 8}, {"rate": 8}], "usd_per_hour", False, False),
+        ([{"self_timed": True}] * 2, "usd_per_hour", False, False),
+        ([{"rate": 8}, {"rate": 8}], "usd_per_hour", True, True),
+        ([{"rate": 8}, {"rate": 4}], "usd_per_hour", False, True),
+        ([{"concurrency": 8}] * 2, "usd_per_hour", False, True),
+        ([{"rate": 8}, {"rate": 8}], "usd_per_million_input", False, True),
+    ],
+)
+def test_cost_by_the_hour_picks_nothing_among_points_that_kept_up(tmp_path, loads, price, grew, is_picked):
+    notes = [[], [{"code": "queue_grew", "message": ""}] * grew]
+    found = pick_of(
+        tmp_path,
+        [{"usd_per_1k_requests": [0.078]}, {"usd_per_1k_requests": [0.16]}],
+        {"lowest": "usd_per_1k_requests"},
+        config=[{"load": load, "metric": {"cost": {price: 2}}} for load in loads],
+        verdict=[{"valid": True, "reasons": [], "notes": each} for each in notes],
+    )
+    assert (found.point is not None, "cost needs capacity" in found.sentence) == (is_picked, not is_picked)
