@@ -34,7 +34,7 @@ FIGURE_OF_CODE = {
     "slot_wait": "mean_wait_ms",
     "outgrown": "turns_not_sent",
 }
-TOO_SHORT = ("load_not_reached", "too_short")
+TOO_SHORT = ("load_not_reached", "too_short", "still_settling")
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def _judged(
         decision = look.decision()
         longer = look.next_size() if decision.outcome in UNDECIDED else None
     elif point.sizes_itself and not failure and any(note.code in TOO_SHORT for note in verdict.notes):
-        longer = next_size(size, sent.workload.load, run)
+        longer = next_size(point, size, run)
 
     shown = [FIGURE_OF_CODE.get(finding.code) for finding in (*verdict.reasons, *verdict.notes)]
     return Measurement(

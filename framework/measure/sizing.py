@@ -2,7 +2,6 @@
 
 import math
 
-from inferlab.contracts.options import LoadOptions
 from inferlab.contracts.run import Run
 from inferlab.measure.point import Point
 from inferlab.measure.window import session_spans_s
@@ -34,13 +33,14 @@ def for_percentile(point: Point) -> int:
     return round(PAST_A_PERCENTILE / share_past) + OUTSIDE_THE_WINDOW * (point.load.users or 0)
 
 
-def next_size(size: int, load: LoadOptions, run: Run) -> int | None:
+def next_size(point: Point, size: int, run: Run) -> int | None:
     """For a load that turned out too short. None if more sessions would not help, or would take too long."""
+    load = point.load
     if len(session_spans_s(run.records)) < size or size >= MOST:
         return None
     if load.duration_s:  # with room for a server that gets quicker. What is never sent costs little
         return min(math.ceil(2 * size * max(1, load.duration_s / run.duration_s)), MOST)
     if load.users:
-        return min(2 * size, MOST)
+        return min(GROWTH * size, MOST) if size == first_size(point) else None
     # A rate that the server cannot serve never settles.
     return min(GROWTH * size, MOST) if GROWTH * run.duration_s < LONGEST_TO_REPEAT_S else None

@@ -47,11 +47,22 @@ def test_64_users_give_what_a_load_that_has_long_been_running_gives(measured):
     assert whole.metrics["request_throughput"] == pytest.approx(384 / whole.metrics["duration"])
 
 
+def test_users_with_fixed_lengths_get_a_longer_load_while_they_still_drift_apart(measured):
+    settings, lengths = Settings(token_budget=256, prompt_token_s=5e-4), Lengths(128, 48)
+    truth = closed_loop(settings, 24, lengths, seeds=4)["mean_ttft_ms"]
+    short, _ = measured(random(lengths, num_prompts=192), settings, concurrency=24)
+    assert "Raise dataset.num_prompts to see where it settles" in notes(short)
+    found = [measured(random(lengths), settings, concurrency=24, seed=seed)[0] for seed in range(3)]
+    assert found[0].size == 4 * 192
+    assert np.median([each.metrics["mean_ttft_ms"] for each in found]) == pytest.approx(truth, rel=0.15)
+    assert short.metrics["mean_ttft_ms"] > 1.15 * truth
+
+
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize(("prompts", "warmups"), [(192, 65), (256, 65), (640, 1)])
 def test_throughput_does_not_depend_on_the_loads_length(tiny_model, prompts, warmups, stream):
     lengths = Lengths(64, 4)
-    truth = closed_loop(Settings(), 64, lengths, seeds=2)
+    truth = closed_loop(Settings(), 64, lengths, seeds=2, cycles=20)
     with BatchingServer(virtual_time=True) as server:
         dataset, request = random(lengths, num_prompts=prompts), {"stream": stream}
         found = run(server, dataset, tokenizer=tiny_model, request=request, concurrency=64, warmups=1)

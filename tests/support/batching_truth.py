@@ -25,7 +25,7 @@ class Lengths:
         return Sequence(*(chance.randint(math.floor(low * mean), math.ceil(high * mean)) for mean in means))
 
 
-def closed_loop(settings, users, lengths, *, seeds=20, cycles=20):
+def closed_loop(settings, users, lengths, *, seeds=20, cycles=60):
     """The figures of a long run whose users begin at independent, uniformly random points of a cycle.
 
     They are averaged over seeds, as with fixed lengths a closed loop never forgets how it began.

@@ -23,6 +23,7 @@ OF_ANY_KIND = (
     cache.contamination,
     traffic.not_reached,
     traffic.too_short,
+    traffic.still_settling,
     traffic.slot_wait,
     traffic.change_over_time,
     traffic.busy_machine,

@@ -100,6 +100,21 @@ def too_short(evidence: Evidence) -> Iterator[Finding]:
     yield Finding("batch_job", message) if nobody_asked else Finding("too_short", message)
 
 
+def still_settling(evidence: Evidence) -> Iterator[Finding]:
+    """Users with like lengths drift apart only slowly. By chance, five means fall in a row once in 120."""
+    records = sorted(evidence.measured, key=lambda record: record.sent_s)
+    if not (evidence.workload.load.users and evidence.run.steady) or len(records) < TAIL_SAMPLES:
+        return
+    ttfts_s = [(record.first_token_s or record.finished_s) - record.sent_s for record in records]
+    means_s = [part.mean() for part in np.array_split(np.array(ttfts_s), 5)]
+    if (np.diff(means_s) < 0).all() and means_s[-1] < (1 - NOTABLE_SHARE) * means_s[0]:
+        yield Finding(
+            "still_settling",
+            f"the mean time to first token fell in each fifth of the window, from {_ms(means_s[0])} to "
+            f"{_ms(means_s[-1])}. Raise {_key_that_ended_it(evidence)} to see where it settles",
+        )
+
+
 def _key_that_ended_it(evidence: Evidence) -> str:
     ran_out = len(evidence.first_turns) == len(evidence.workload.sessions)
     return "dataset.num_prompts" if ran_out else "load.duration_s"
