@@ -11,7 +11,7 @@ LONGEST_BOX, MOST_MARKS = 300, 8  # a model in a loop may write thousands of mar
 # With more after it than a number and its unit, #### is a heading, unless nothing follows its line.
 HASHES = re.compile(r"####[ \t]*(\S.*(?=\s*\Z)|\W{0,3}\d\S*(?:(?<![.:]) \S+)?(?=[ \t]*$))", re.M)
 BOXED = re.compile(r"\\(?:boxed|fbox)\s*\{")
-TAGGED = re.compile(r"<answer>(.*?)</answer>", re.I | re.S)
+TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.I | re.S)
 PHRASE = re.compile(
     r"(?:\banswer(?: to [^.\n]{1,40}?)?(?: (?:is|would be|should be)\b ?:?|\"? ?[:=]|(?<=final answer)\n)"
     r"|答案(?:[是为]:?|:))\s*+(?=(.{1,300}))",
@@ -20,6 +20,7 @@ PHRASE = re.compile(
 DENIED = re.compile(r"\b(?:wrong|incorrect|not (?:sure|know) (?:if|whether) the) $", re.I)
 CLAUSE_END = re.compile(
     r"(?<!\b[A-Z][a-z])(?<!\.[A-Z])[.!?](?: |$)|;|,? (?:because|since|but|which)\b|, (?:as|not)\b"
+    r'|(?<="),(?= ?")|, (?=\d+ (?!and)[a-z]{3})'  # JSON's next field, or "18, 2 more than before"
 )
 # With more than a few words after it, this opens a solution and marks no result.
 OPENING_LABEL = re.compile(rf"\A\s*answer:\s*(?=(?:\S*[^\s.] ){{{FEW_WORDS}}})", re.I)

@@ -1,7 +1,6 @@
 """Marks an answer against a reference, as a person would."""
 
 import re
-import threading
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,21 +14,24 @@ from inferlab.plugins.metrics.final_answers import (
     verdict,
     with_digits,
 )
+from inferlab.plugins.metrics.formulas import have_one_meaning
 from inferlab.plugins.metrics.terms import Number, Term, are_same, terms_of, untypeset
 
 FINAL_PUNCTUATION = {*".!?,;:…।\uff0c"}
 ARTICLES = ("the", "a", "an")
+DENIALS = (["not"], ["non"], ["anti"], ["'", "t"])
 PAIRS = {'"': '"', "'": "'", "«": "»", "「": "」", "„": '"'}
 LABEL = re.compile(r"[(\[]?([A-Za-z])[)\].]?")
 FORMULA = re.compile(
     r"\\[a-zA-Z]{2}|(?:[\d)}]|(?<![a-z])[a-ln-z])\^[\w{(]|\w ?\+ ?\w|\d[xyzn]\b"
 )  # m^2 is a unit
+ARITHMETIC = re.compile(r"[\d\s.+*/^{}-]+")
 PROSE = re.compile(r"(?: [A-Za-z]{2,}){3}")
-FORMULA_TIMEOUT_S = 5
 # As models write them where the server does not take them out.
 TOOL_CALL = re.compile(
     r"<tool_call>.*?(?:</tool_call>|\Z)|(?:\[TOOL_CALLS\]|<\|python_tag\|>|<function=).*"
-    r'|\A\w+\(\{.*\}\)\Z|\A\[?\{\s*"name":.*"(?:arguments|parameters)":.*',
+    r"|\A\w+\(\{.*\}\)\Z|\A\[\w+\(\w+=.*\)\]\Z"
+    r'|\A\[?\{\s*"name":.*"(?:arguments|parameters)":.*',
     re.S,
 )
 
@@ -68,7 +70,8 @@ class Reference:
             return _are_equivalent(self._result, marked) or (not marks and self.is_in(answer))
         if self._number is None:
             return self.is_in(marked)
-        if marks and "\\boxed" in answer and _is_formula(marked.rpartition("=")[2]):
+        given = marked.rpartition("=")[2]
+        if marks and _is_formula(given) and ("\\boxed" in answer or ARITHMETIC.fullmatch(given)):
             return _are_equivalent(self._result, marked)
         number = final_number(answer)
         if number is None or not are_same(number, self._number):
@@ -157,8 +160,8 @@ def _label(text: str) -> str | None:
 
 
 def _is_denied(terms: list[Term], place: int) -> bool:
-    before = terms[max(0, place - 2) : place]
-    return before[-1:] == ["not"] or before == ["'", "t"]
+    before = [term for term in terms[max(0, place - 3) : place] if term not in ARTICLES]
+    return any(before[-len(denial) :] == denial for denial in DENIALS)
 
 
 def _is_formula(text: str) -> bool:
@@ -168,11 +171,5 @@ def _is_formula(text: str) -> bool:
 def _are_equivalent(formula: str, other: str) -> bool:
     if _bare_terms(other) == _bare_terms(formula):
         return True
-    if max(len(formula), len(other)) > LONGEST_BOX:
-        return False
-    from math_verify import parse, verify  # it imports SymPy, which takes a second
-
-    # Its time limit is an alarm, which only the main thread can set.
-    limit_s = FORMULA_TIMEOUT_S if threading.current_thread() is threading.main_thread() else None
-    right, given = (parse(f"${untypeset(each)}$", parsing_timeout=limit_s) for each in (formula, other))
-    return bool(verify(right, given, timeout_seconds=limit_s))
+    is_short = max(len(formula), len(other)) <= LONGEST_BOX
+    return is_short and have_one_meaning(untypeset(formula), untypeset(other))

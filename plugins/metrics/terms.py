@@ -50,7 +50,17 @@ TYPESETTING = [
         r"\\[ ,;]": " ",
     }.items()
 ]
-HYPHEN = re.compile(r"(?<=[a-z]{2})-(?=[a-z]{2})")
+# A bare K may be kelvins, and a bare M or B anything.
+SHORTHAND = [
+    (re.compile(pattern), plain)
+    for pattern, plain in {
+        rf"(?:(?<=\d)k|([{CURRENCIES}][\d.,]{{1,20}})K)\b(?! ?[+^=])": r"\1 thousand",
+        rf"([{CURRENCIES}][\d.,]{{1,20}})[Mm]\b": r"\1 million",
+        rf"([{CURRENCIES}][\d.,]{{1,20}})(?:B|bn)\b": r"\1 billion",
+        r"(?<=\d) ?(?:[x*\u00d7]|\\times|\\cdot) ?10\^(?:\{(-?\d\d?)\}|(-?\d\d?)\b)": r"e\1\2",
+    }.items()
+]
+JOINT = re.compile(r"(?<=[a-z]{2})[-_](?=[a-z]{2})")
 VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 
 
@@ -64,7 +74,10 @@ Term = str | Number
 
 
 def terms_of(text: str) -> list[Term]:
-    return [_term(match) for match in TERM.finditer(HYPHEN.sub(" ", untypeset(text).casefold()))]
+    text = untypeset(text)
+    for pattern, plain in SHORTHAND:
+        text = pattern.sub(plain, text)
+    return [_term(match) for match in TERM.finditer(JOINT.sub(" ", text.casefold()))]
 
 
 def untypeset(text: str) -> str:

@@ -8,6 +8,7 @@ import pytest
 
 from inferlab import Choice, Record, Request, RequestOptions
 from inferlab.plugins import Quality
+from inferlab.plugins.metrics import formulas
 from support.measuring import run
 from support.models import SHARED_DATA
 from support.scripted_server import ScriptedServer
@@ -179,8 +180,34 @@ def test_formulas_count_by_their_meaning():
     assert_marks(r"Thus $\boxed{x^2+1}$.", _111=[r"The answer is $1 + x^2$."], _000=[r"\boxed{x^2-1}"])
     assert_marks("8", _001=[r"\boxed{2^3}"], _010=[r"\boxed{8\sqrt{3}}", r"\boxed{8\pi}", r"\boxed{x+8}"])
     assert_marks("5", _011=[r"\boxed{5 \text{ cm}^2}"], _010=[r"\boxed{5x}"], _000=["5²"])
+    assert_marks("2", _010=["The answer is 2^10", "The answer is 2 + 15"])
+    assert_marks("1024", _001=["The answer is 2^{10}."])
+
+
+def test_a_formula_that_cannot_be_worked_out_is_given_up_on_any_thread(monkeypatch):
+    monkeypatch.setattr(formulas, "TIMEOUT_S", 2)
     with ThreadPoolExecutor() as other_thread:
-        assert other_thread.submit(marks, r"\boxed{2^3}", "8").result() == "001"
+        given = other_thread.map(marks, [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{2^4}"], ["16", "16"])
+        assert list(given) == ["000", "001"]
+
+
+def test_numbers_may_be_in_shorthand():
+    assert_marks("70000", _111=["70k", "$70K"], _011=["He made $70k."], _000=["70 km", "70kg"])
+    assert_marks("70", _000=["$70k", "$70M"], _011=["70 K", "70K", "70m"])
+    assert_marks("1500000", _111=["$1.5M", "1.5 x 10^6", r"1.5\times10^{6}"], _000=["1.5m"])
+    assert_marks("2000", _000=["2k+1"])
+
+
+def test_what_is_denied_is_not_given():
+    assert_marks("cat", _000=["It is not a cat.", "That isn't the cat"], _011=["Not a dog but a cat"])
+    assert_marks("toxic", _000=["non-toxic", "not_toxic"])
+    assert_marks("not_entailment", _111=["Not entailment."], _000=["entailment"])
+
+
+def test_a_marked_answer_ends_with_its_clause():
+    assert_marks("18", _011=["The answer is $18, 2 more than before."], _010=["The answer is 18, 19 and 20"])
+    assert_marks("B", _011=['{"answer": "B", "why": "A is off"}'])
+    assert_marks("18", _011=["<answer>" * 9000 + "18</answer>"])
 
 
 @pytest.mark.parametrize(
@@ -188,6 +215,7 @@ def test_formulas_count_by_their_meaning():
     [
         'search({"q": "is it Paris"})',
         '<tool_call>\n{"name": "search", "arguments": {"q": "Paris"}}\n</tool_call>',
+        '[search(q="Paris")]',
         '[TOOL_CALLS]search[ARGS]{"q": "Paris"}',
         '{"name": "search", "parameters": {"q": "Paris"}}',
     ],
