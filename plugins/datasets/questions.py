@@ -105,7 +105,7 @@ def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversati
     elif name:
         notes.add(row, f"not sent: {name}, as the conversation has a system message of its own")
     exchanges = [replace(first, said=said), *later]
-    answer = row.get(first_of(ANSWER_FIELDS) or "")
+    answer = row.get(name) if (name := first_of(ANSWER_FIELDS)) else None
     if isinstance(answer, str) and not exchanges[-1].answer:
         exchanges[-1] = replace(exchanges[-1], answer=[{"role": "assistant", "content": answer}])
     return replace(

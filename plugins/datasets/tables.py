@@ -13,6 +13,7 @@ SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\0"  # with one column nothing separates, and a comma is part of the value
 HEADER_WITHIN_LINES = 50
 NAME = re.compile(r"\"?[^\W\d]")  # how a column's name begins
+COLUMN_NAME = re.compile(r"[\w.-]*( [\w-]+)?")
 TITLE = re.compile(r"\"?(# |sep=|[^,;\t|]*:\"?[,;\t|])")  # a comment, Excel's hint, or a label
 BATCH_PREFIX = re.compile(r"^(body|params)\.")
 FENCE = re.compile(r"\s*```\w*\s*")  # Markdown's, around what was copied from a page
@@ -46,16 +47,17 @@ def table_rows(path: str, lines: Iterator[str], names: Collection[str], hint: st
 def is_table(lines: list[str], names: Collection[str]) -> bool:
     """Whether a text with these first lines has columns, and not a prompt on each line."""
     filled = [line for line in lines if says_something([line])]
-    if len(filled) > 1 and all("\t" in line.strip() for line in filled):
+    if len(filled) > 1 and "\t" in filled[0].strip() and all("\t" in line.lstrip() for line in filled):
         return True
     header = _find_header(iter(filled), names, [])
     if header is None:
         return False
     # A prompt too may hold one of the names between two commas.
-    are_names = all(re.fullmatch(r"[\w.-]*", title) for title in header.titles)
-    has_spaces = " " in filled[0].strip()
+    are_names = all(COLUMN_NAME.fullmatch(title) for title in header.titles)
+    widths = {len(row) for row in csv.reader(filled, delimiter=header.separator, skipinitialspace=True)}
+    is_even = " " not in filled[0].strip() or (len(filled) > 1 and len(widths) == 1)
     is_tabbed = header.separator == "\t" and all(header.titles[1:])
-    return is_tabbed or (header.line == 1 and are_names and not has_spaces)
+    return is_tabbed or (header.line == 1 and are_names and is_even)
 
 
 def rows_below(header: Header, path: str, lines: Iterator[str]) -> Iterator[Row]:

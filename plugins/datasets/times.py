@@ -13,6 +13,7 @@ from inferlab.plugins.datasets.rows import Row
 
 HOUR_S, DAY_S, YEAR_S = 3600, 86_400, 366 * 86_400
 NO_YEAR = datetime(1904, 1, 1)  # a leap year, so that any day is in it
+COMMON_YEAR = 1905  # for dates with no year, unless one is 29 February
 WRITE_DATES = "Write them as 2024-01-31 12:00:00.5, or as numbers."
 
 DAY_AND_MONTH = re.compile(r"(\d\d?)([/.-]) ?(\d\d?)[/.-] ?\d\d")
@@ -92,14 +93,17 @@ def _dates_s(column: Column) -> list[float]:
     gaps = [[later - earlier for earlier, later in pairwise(map(_seconds, dates))] for dates in readings]
     if any(abs(a - b) > 1 for a, b in zip(gaps[0], gaps[-1], strict=True)) or (day_first and month_first):
         raise column.rows[0].error(column.name, f"the dates could be day/month or month/day. {WRITE_DATES}")
-    dates = readings[0]
+    dates, year_s = readings[0], YEAR_S
+    if not any((date.month, date.day) == (2, 29) for date in dates):
+        dates = [date.replace(year=COMMON_YEAR) if date.year == NO_YEAR.year else date for date in dates]
+        year_s -= DAY_S
     midnight = dates[0].replace(hour=0, minute=0, second=0, microsecond=0)
     times_s = [_seconds(date, since=midnight) for date in dates]
     if not any(date.tzinfo for date in dates):
         _check_for_winter_time(column, times_s)
     periods_s = [
-        DAY_S if TIME_OF_DAY.fullmatch(text) else YEAR_S if date.year == NO_YEAR.year else None
-        for text, date in zip(column.texts, dates, strict=True)
+        DAY_S if TIME_OF_DAY.fullmatch(text) else year_s if date.year == NO_YEAR.year else None
+        for text, date in zip(column.texts, readings[0], strict=True)
     ]
     if odd := next((place for place, each in enumerate(periods_s) if each != periods_s[0]), None):
         raise column.error(odd, f"and {column.texts[0]} do not both say their day and year. {WRITE_DATES}")

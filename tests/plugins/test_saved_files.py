@@ -298,3 +298,28 @@ def test_quotes_that_no_spreadsheet_wrote_stay_in_an_item(write, items):
 def test_a_catalog_whose_items_are_in_doubt_is_refused(write, name, text, cause):
     with pytest.raises(SetupError, match=cause):
         read_catalog(write(name, text))
+
+
+def test_the_index_that_pandas_saves_is_no_answer(read):
+    assert [request.reference for request in read("q.csv", QUESTIONS[["prompt"]].to_csv())] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("prompt, expected answer\nWhy?, So\nWho?, Me\n", {}),
+        ("question\tanswer\r\nWhy?\tSo\r\nWho?\t\r\n", {"column": "question"}),
+    ],
+)
+def test_a_table_in_a_text_file_may_have_spaces_and_gaps(read, text, options):
+    assert [request.prompt for request in read("q.txt", text, **options)] == ["Why?", "Who?"]
+
+
+def test_its_answers_are_not_sent_where_the_last_is_missing(read):
+    with pytest.raises(ConfigError, match=r"dataset\.column"):
+        read("q.txt", "question\tanswer\r\nWhy?\tSo\r\nWho?\t\r\n")
+
+
+def test_dates_with_no_year_have_a_leap_day_only_if_they_show_it(arrivals_s):
+    assert arrivals_s(["Feb 28 23:59:58", "Mar  1 00:00:01"]) == [0, 3]
+    assert arrivals_s(["Feb 28 23:59:58", "Feb 29 00:00:01", "Mar  1 00:00:01"]) == [0, 3, 86_403]
