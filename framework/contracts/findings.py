@@ -11,7 +11,7 @@ INVALID = (
 # The figures that remain are true, but would mislead someone who saw them alone.
 WARNINGS = (
     *("some_errors", "usage_mismatch", "buffered", "no_token", "queue_grew", "slot_wait", "unsteady"),
-    *("load_not_reached", "too_short", "outgrown", "context_full", "busy_machine", "metric_failed"),
+    *("load_not_reached", "too_short", "outgrown", "endless_answers", "busy_machine", "metric_failed"),
 )
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.protocols import ScoringMetric
-from inferlab.contracts.records import Record
+from inferlab.contracts.reasoning import leaves_reasoning_open
+from inferlab.contracts.records import Choice, Record
 from inferlab.contracts.requests import Request, Session
 from inferlab.contracts.run import Run
 from inferlab.measure.point import Point
@@ -14,18 +16,23 @@ from inferlab.measure.preparing import Preparer
 # Every request names a limit, as /v1/completions would otherwise take 16.
 MOST_TOKENS = 32_768  # a model that never ends would otherwise fill a context of a million
 MOST_IN_UNKNOWN_CONTEXT = 8192  # hosted models refuse a limit above their own
+MOST_FOR_TEXT_ON_A_CPU = 1024  # with no template a model may never end, and a CPU would take hours
 MOST_FOR_AN_ITEM = 1025  # of a catalog, with its end token
 TEMPLATE_TOKENS = 256  # kept free where the server's own count of a prompt is not known
 BEAM_PAGE_TOKENS = 32  # each beam leaves part of a page of the cache empty
+LOOP_SHARE = 3  # an answer is in a loop if its last third only repeats what came before
 
 
 def is_scored(point: Point) -> bool:
     return any(isinstance(metric, ScoringMetric) for metric in point.metrics.values())
 
 
-def with_room(sessions: list[Session], point: Point, preparer: Preparer) -> list[Session]:
+def with_room(
+    sessions: list[Session], point: Point, preparer: Preparer, handle: Handle | None
+) -> list[Session]:
     """From here on, only a request that is scored says that its length is a default."""
     scored = is_scored(point) and preparer.generates
+    is_on_cpu = handle is not None and handle.facts.get("device") == "cpu"
 
     def widened(session: Session) -> Session:
         turns: list[Request | Session] = []
@@ -35,6 +42,8 @@ def with_room(sessions: list[Session], point: Point, preparer: Preparer) -> list
                 continue
             is_open = scored and any(turn.output_len_is_default for turn in run)
             room = _room(run, point, preparer) if is_open else 0
+            if room and is_on_cpu and _is_plain_text(run[0], point, preparer):
+                room = min(room, MOST_FOR_TEXT_ON_A_CPU)
             turns += (
                 replace(turn, output_len=max(turn.output_len, room), output_len_is_default=scored)
                 if turn.output_len_is_default
@@ -47,26 +56,39 @@ def with_room(sessions: list[Session], point: Point, preparer: Preparer) -> list
 
 
 def cut_answers(run: Run) -> Iterator[Finding]:
-    """Where the context is full, no setting would have let the model finish."""
-    context_len, cut, full = run.handle.context_len, list[Record](), list[Record]()
+    """Where the context is full or the model is in a loop, no setting would have let it finish."""
+    context_len, cut, endless = run.handle.context_len, list[Record](), list[Record]()
     for record in filter(_is_cut, run.completed):
-        tokens = (record.prompt_tokens or 0) + (record.output_tokens or 0) // len(record.choices)
-        (full if context_len and tokens >= context_len else cut).append(record)
+        is_full = context_len and (record.prompt_tokens or 0) + _length(record) >= context_len
+        (endless if is_full or _loops(record.choices[0]) else cut).append(record)
     if cut:
-        first = cut[0]
         yield Finding(
             "cut_answers",
             f"{len(cut)} of {len(run.completed)} answers were cut off at a length that nobody had "
-            f"set, so their scores are not the model's: the first, of id {first.request.id}, by "
-            f"{first.output_len} tokens. Set dataset.output_len to the most that an "
-            "answer may take",
+            f"set, so their scores are not the model's: the first, of id {cut[0].request.id}, by "
+            f"{_length(cut[0])} tokens. Set dataset.output_len to the most that an answer may take",
         )
-    if full:
+    if endless:
         yield Finding(
-            "context_full",
-            f"{len(full)} of {len(run.completed)} answers filled the context of {context_len} tokens before "
-            f"they ended, and were scored as they stood: the first is of id {full[0].request.id}",
+            "endless_answers",
+            f"{len(endless)} of {len(run.completed)} answers filled the model's context or went round in a "
+            f"loop, and were scored as they stood: the first is of id {endless[0].request.id}. To spend less "
+            "time on them, set dataset.output_len",
         )
+
+
+def _length(record: Record) -> int:
+    return (record.output_tokens or 0) // len(record.choices) or record.output_len
+
+
+def _loops(choice: Choice) -> bool:
+    text = choice.reasoning + choice.text
+    return bool(text) and text[-len(text) // LOOP_SHARE :] in text[:-1]
+
+
+def _is_plain_text(request: Request, point: Point, preparer: Preparer) -> bool:
+    prompt = preparer.as_sent(replace(request, options=point.request)).prompt
+    return isinstance(prompt, str) and not leaves_reasoning_open(prompt)
 
 
 def _is_cut(record: Record) -> bool:

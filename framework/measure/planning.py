@@ -134,7 +134,7 @@ def _build(point: Point, handle: Handle | None, places: range | None, context: D
     if handle and handle.extensions and any(r.has_images for each in sessions for r in each.requests()):
         raise ConfigError("inferlab's own engine takes no images. Use engine=remote, or another that does.")
     _check_lengths([_first(session) for session in sessions], excess, preparer, options)
-    sessions = with_room(sessions, point, preparer)
+    sessions = with_room(sessions, point, preparer, handle)
     if isinstance(point.client, ClientOfAnotherKind):
         sessions, options = _combined(sessions, point.client), replace(options, stream=False)
     if "request.temperature" in point.overridden and any(r.sampling for s in sessions for r in s.requests()):

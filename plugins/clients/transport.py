@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -31,6 +31,8 @@ SHORTEST_SECRET = 6  # a header's "1" stands in other texts by chance
 SERVER_GONE = (errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH)
 # It only saves encoding an answer again, and servers such as TensorRT-LLM refuse any field that they lack.
 DISPENSABLE = "return_token_ids"
+TOO_MANY_TOKENS = re.compile(r"HTTP (400|413|422): .*(tokens|context|length)", re.I)
+LEAST_ROOM = 128  # for an answer whose length nobody has set
 TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
@@ -88,15 +90,27 @@ class _Poster:
     secrets: list[str]
     load_id: str | None  # keeps the sessions of different loads apart
     refuses_dispensable: bool = False
+    rooms: dict[int, int] = field(default_factory=dict)  # the limit that was taken, by a prompt's size
 
     async def send(self, request: Request) -> Record | Callable[[], Record]:
-        if self.refuses_dispensable:
-            return await self._exchange(_without_dispensable(request))
-        answer = await self._exchange(request)
-        if isinstance(answer, Record) and DISPENSABLE in (answer.error_kind or ""):
-            answer = await self._exchange(_without_dispensable(request))
-            self.refuses_dispensable |= not isinstance(answer, Record)
-        return answer
+        """One that is refused for what nobody asked for is sent again, and is timed from its first try."""
+        sent = self._as_taken_before(request)
+        first = answer = await self._exchange(sent)
+        while isinstance(answer, Record) and (mended := _mended(sent, answer)):
+            answer = await self._exchange(sent := mended)
+        if answer is first or not isinstance(first, Record):
+            return answer
+        if isinstance(answer, Record):
+            return replace(answer, sent_s=first.sent_s)
+        self.refuses_dispensable |= sent.options is not request.options
+        if sent.output_len < request.output_len:
+            self.rooms[_size_class(request)] = sent.output_len
+        return lambda: replace(answer(), sent_s=first.sent_s)
+
+    def _as_taken_before(self, request: Request) -> Request:
+        if request.output_len_is_default and (room := self.rooms.get(_size_class(request))):
+            request = replace(request, output_len=min(request.output_len, room))
+        return _without_dispensable(request) if self.refuses_dispensable else request
 
     async def _exchange(self, request: Request) -> Record | Callable[[], Record]:
         """A record if it failed, and otherwise what reads the answer."""
@@ -167,6 +181,22 @@ class _Poster:
 
     def _body(self, request: Request) -> bytes:
         return orjson.dumps(self.route.body_of(request), option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _mended(request: Request, failure: Record) -> Request | None:
+    """Hosted models have limits on an answer that they do not list. Most are powers of two."""
+    is_removed = request.options.extra_body.get(DISPENSABLE, True) is None
+    if DISPENSABLE in (failure.error_kind or "") and not is_removed:
+        return _without_dispensable(request)
+    may_shrink = request.output_len_is_default and request.output_len > LEAST_ROOM
+    if may_shrink and TOO_MANY_TOKENS.match(failure.error or ""):
+        return replace(request, output_len=2 ** ((request.output_len - 1).bit_length() - 1))
+    return None
+
+
+def _size_class(request: Request) -> int:
+    """What a long prompt left of the context must not shorten a short one's answer."""
+    return len(str(request.prompt)).bit_length()
 
 
 def _without_dispensable(request: Request) -> Request:

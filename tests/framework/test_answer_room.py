@@ -1,6 +1,8 @@
 """No length that nobody set cuts an answer that is scored."""
 
+import asyncio
 import json
+import random
 
 import pytest
 from aiohttp import web
@@ -21,11 +23,17 @@ def ask(tmp_path, tiny_model):
     def ask(
         needs, context_len, row=QUESTION, *, client=None, scored=True, model=tiny_model, data=None, **more
     ):
+        most, loops = more.pop("most", None), more.pop("loops", False)
+
         async def think(request, body):
             prompt_tokens, limit = len(server._ids(body)), body.get("max_tokens", 16)
             if prompt_tokens + limit > (context_len or 10_000):
                 return web.json_response({"error": {"message": "too long"}}, status=400)
-            thought, end = " a" * (min(needs, limit) - 1), "</think>42" * (needs <= limit)
+            if most and limit > most:
+                await asyncio.sleep(0.05)  # long enough to be taken for the client's lag
+                return web.json_response({"error": {"message": f"at most {most} tokens"}}, status=400)
+            words = random.Random(0).choices([" a"] if loops else [" a", "."], k=min(needs, limit) - 1)
+            thought, end = "".join(words), "</think>42" * (needs <= limit)
             choice = {
                 "index": 0,
                 "text": f"<think>{thought}{end}",
@@ -34,9 +42,10 @@ def ask(tmp_path, tiny_model):
             choice["message"] = {"content": choice["text"]}
             return web.json_response({"choices": [choice], "usage": usage(prompt_tokens, min(needs, limit))})
 
-        (tmp_path / "q.jsonl").write_text(json.dumps(row))
+        (tmp_path / "q.jsonl").write_text("\n".join([json.dumps(row)] * more.pop("rows", 1)))
         dataset = PromptsDataset(str(tmp_path / "q.jsonl"), **data or {})
-        card, metrics = {"max_model_len": context_len}, {"quality": Quality()} if scored else {}
+        card = {"max_model_len": context_len, **more.pop("card", {})}
+        metrics = {"quality": Quality()} if scored else {}
         request = {"stream": False, **more.pop("request", {})}
         with ScriptedServer(script=think, model=model, card=card, tokenizer=tokenizer) as server:
             measured = run(server, dataset, client, metrics=metrics, request=request, **more)
@@ -94,4 +103,37 @@ def test_an_answer_that_is_still_cut_makes_the_point_invalid(ask):
 def test_an_answer_that_fills_the_context_is_the_models_own_with_a_warning(ask):
     measured, _ = ask(9000, 300)
     assert (measured.metrics["exact_match"], reasons(measured)) == (0, set())
-    assert "filled the context of 300 tokens" in alarms(measured)["context_full"]
+    assert "filled the model's context" in alarms(measured)["endless_answers"]
+
+
+def test_so_is_one_that_goes_round_in_a_loop(ask):
+    measured, _ = ask(9000, None, loops=True)
+    assert (measured.metrics["exact_match"], reasons(measured)) == (0, set())
+    assert "1 of 1 answers" in alarms(measured)["endless_answers"]
+
+
+@pytest.mark.parametrize(
+    ("context_len", "most", "limits"), [(None, 4096, [8192, 4096]), (10**5, 8192, [32_768, 16_384, 8192])]
+)
+def test_a_limit_above_a_hosted_models_own_is_lowered_once_for_all(ask, context_len, most, limits):
+    measured, sent = ask(3000, context_len, most=most, rows=2, concurrency=1)
+    assert (measured.metrics["exact_match"], reasons(measured), sent) == (1, set(), [*limits, most])
+
+
+def test_a_limit_that_is_set_is_never_lowered(ask):
+    measured, sent = ask(5, None, most=4096, data={"output_len": 5000})
+    assert (reasons(measured), sent) == ({"errors"}, [5000])
+
+
+@pytest.mark.parametrize(
+    ("client", "prompt", "device", "limit"),
+    [
+        (CompletionsClient(), "Why?", "cpu", 1024),
+        (CompletionsClient(), "Why?<think>\n", "cpu", 32_768),
+        (CompletionsClient(), "Why?", "cuda:0", 32_768),
+        (ChatClient(), "Why?", "cpu", 32_768),
+    ],
+)
+def test_plain_text_on_a_cpu_has_less_room(ask, client, prompt, device, limit):
+    _, sent = ask(5, 10**5, QUESTION | {"prompt": prompt}, client=client, card={"setup": {"device": device}})
+    assert sent == [limit]
