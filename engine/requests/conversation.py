@@ -36,8 +36,13 @@ class Message(Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _calls_need_no_content(cls, given: object) -> object:
-        if isinstance(given, dict) and given.get("tool_calls") and given.get("content") is None:
+    def _imply(cls, given: object) -> object:
+        """Calls and reasoning need no content. Templates know the reasoning by either of its names."""
+        if not isinstance(given, dict):
+            return given
+        if reasoning := given.get("reasoning") or given.get("reasoning_content"):
+            given = given | {"reasoning": reasoning, "reasoning_content": reasoning}
+        if (reasoning or given.get("tool_calls")) and given.get("content") is None:
             return given | {"content": ""}
         return given
 

@@ -64,6 +64,16 @@ def test_tools_and_a_history_of_calls_reach_the_template(tmp_path, arguments, sh
     assert inferlab.Tokenizer(model).encode_chat(messages, tools=TOOLS) == ids
 
 
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_a_turns_reasoning_reaches_the_template_under_both_names(tmp_path, name):
+    template = (
+        "{% for m in messages %}[{{ m.reasoning }}|{{ m.reasoning_content }}]{{ m.content }}{% endfor %}"
+    )
+    messages = [{"role": "user", "content": "Add."}, {"role": "assistant", "content": None, name: "Hm."}]
+    with scripted(model_with(tmp_path, template=template)) as (llm, _):
+        assert llm.detokenize(llm.tokenize(messages=messages)) == "[|]Add.[Hm.|Hm.]"
+
+
 def test_tools_are_refused_just_where_the_template_leaves_them_out(tmp_path):
     only_with_system = "{% if messages[0].role == 'system' %}{{ tools }}{% endif %}{{ messages[-1].content }}"
     with scripted(model_with(tmp_path / "some", template=only_with_system)) as (llm, _):
