@@ -15,7 +15,7 @@ PRIVATE = "Mirabelle"
 SAID = f"\x1b[31m'{PRIVATE} is ill' is past the maximum context length; top_k is unknown"
 
 
-def test_summaries_name_the_status_the_kind_and_the_key(capsys):
+def test_summaries_name_the_status_the_kind_and_the_key(tracked, database, capsys):
     async def refuse(request, body):
         is_refused = PRIVATE in body["prompt"] or body["max_tokens"] == 3
         return web.json_response({"error": {"message": SAID}}, status=400) if is_refused else None
@@ -26,7 +26,7 @@ def test_summaries_name_the_status_the_kind_and_the_key(capsys):
             *("engine=remote", f"engine.url={server.url}", "dataset=prompts", "dataset.path=prompts.txt"),
             *("dataset.output_len=2,3", "request.extra_body.top_k=5", "load.warmups=0", "output_dir=out"),
         ]
-        assert run_command([*overrides, "tracking.uri=null"]) == 1
+        assert run_command([*overrides, *tracked]) == 1
     stored = {file: file.read_bytes() for file in Path("out").rglob("*") if file.is_file()}
     assert {file.name for file, data in stored.items() if PRIVATE.encode() in data} == {"requests.jsonl"}
     kind = "HTTP 400, too long for the context (for top_k, set request.extra_body.top_k=null)"
@@ -35,6 +35,8 @@ def test_summaries_name_the_status_the_kind_and_the_key(capsys):
         "failure.json",
         "report.html",
     }
+    runs = database.read_bytes()
+    assert (kind.encode() in runs, PRIVATE.encode() in runs) == (True, False)
     assert PRIVATE not in str(capsys.readouterr())
     assert b"\x1b" not in stored[Path("out/summary.md")]
 
