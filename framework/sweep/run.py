@@ -262,7 +262,7 @@ def _note_what_the_table_lacks(sweep: SweepResults) -> None:
             say(f"note: no point has the column {name}.{suggestion(name, measured)}")
     has_quality = any("quality" in result.config["metric"] for result in sweep.results)
     if has_quality and not sweep.scored_metrics:
-        say("note: there are no figures of quality, as they need references or a baseline point")
+        say("note: figures of quality need references, or a baseline point with the same prompts")
     for key, value in (sweep.index.baseline or {}).items():
         if key in sweep.swept_keys and all(point.swept.get(key) != value for point in sweep.points):
             say(f"note: there is no speed-up, as no point has the baseline's {key}={show(value)}")
