@@ -80,17 +80,23 @@ class Assignment:
         """What a measurement would be of now, if the engine serves `served`."""
         packages = PACKAGES_OF_ENGINE.get(self.config["engine"]["plugin"], ())
         versions: Facts = {name: each for name, each in installed_versions().items() if name in packages}
-        model = model_files(self.point, served, is_started_here=not self.attaches)
-        return Subject(served, versions, model | self.inputs)
+        models = model_files(self.point, served, None if self.attaches else self.composed.config["engine"])
+        return Subject(served, versions, models | self.inputs)
 
-    def stored_name(self, model: str) -> str:
-        name: str = self.secrets.scrub_credentials(self.secrets.hide(model, ".model"))
-        return name
+    def as_stored(self, handle: Handle) -> Handle:
+        """With no secret in what the server says of itself."""
+        model, facts = (
+            self.secrets.scrub_credentials(self.secrets.hide(each))
+            for each in (handle.model, {**handle.facts})
+        )
+        if "root" in facts and not self.attaches:  # it repeats an argument, which may be a variable's value
+            facts["root"] = self.secrets.scrub(facts["root"])
+        return replace(handle, model=model, facts=facts)
 
     def store(self, repeat: int, measurement: Measurement, handle: Handle, log: str) -> None:
         """Write a measurement's files, last the one that marks it as finished."""
         folder = self._folder_with_log(repeat, log)
-        secrets, client = self.secrets, self.point.client
+        secrets, client, handle = self.secrets, self.point.client, self.as_stored(handle)
         is_judged, column = "quality" in self.point.metrics, self.config["dataset"].get("column")
         with (folder / files.REQUESTS).open("wb") as lines:
             for record in measurement.records:
@@ -114,12 +120,11 @@ class Assignment:
             if isinstance(shown, int) and any(r.output_len not in (0, shown) for r in measurement.records):
                 dataset["output_len"] = None  # the rows had their own
         findings = (*measurement.verdict.reasons, *measurement.verdict.notes)
-        environment = describe_environment(handle, self.dataset_digest, measurement.cores)
         result = files.Result(
             config=self.config
             | {"dataset": dataset}
             | secrets.scrub_credentials(secrets.hide(plain(resolved))),
-            environment=secrets.scrub_credentials(environment),
+            environment=describe_environment(handle, self.dataset_digest, measurement.cores),
             metrics=measurement.metrics,
             verdict=Verdict.of(Finding(f.code, secrets.scrub(f.message)) for f in findings),
             headline=measurement.headline,

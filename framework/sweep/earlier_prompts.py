@@ -25,7 +25,7 @@ class EarlierPrompts:
 
     def __init__(self, assignment: Assignment, handle: Handle) -> None:
         self._folder = assignment.folder.parent
-        self._server = _server(assignment.config | {"model": assignment.stored_name(handle.model)})
+        self._server = _server(assignment.config | {"model": assignment.as_stored(handle).model})
         self._listed: set[Fingerprint] = set()
         # Datasets that were sent with no record of their prompts: by a load cut short, or before 0.3.0.
         self._unlisted = set(self._folder.glob(f"{SENDING}*"))

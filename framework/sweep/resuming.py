@@ -77,7 +77,7 @@ class Resumption:
 
     def _ask(self, assignment: Assignment) -> Facts | None:
         try:
-            handle = self._start(assignment)
+            handle = assignment.as_stored(self._start(assignment))
         except Exception as error:  # an engine is a plugin
             cause = assignment.secrets.scrub(describe(error))
             say(
@@ -85,9 +85,7 @@ class Resumption:
                 stderr=True,
             )
             return None
-        served = served_by(handle.model, {"context_len": handle.context_len, **handle.facts})
-        scrubbed: Facts = assignment.secrets.scrub_credentials(served)
-        return scrubbed | {"model": assignment.stored_name(handle.model)}
+        return served_by(handle.model, {"context_len": handle.context_len, **handle.facts})
 
 
 def _placed(assignments: Sequence[Assignment], served: Facts) -> list[Assignment]:

@@ -1,12 +1,14 @@
 """What a point measures that its config does not say: the served model, the versions, and files' contents."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from inferlab.config.schema import flatten
 from inferlab.contracts.declarations import InputFile, declared
 from inferlab.measure.point import Point
 from inferlab.results.files import Result
@@ -61,21 +63,32 @@ def input_files(point: Point) -> Facts:
     for group, plugin in (plugins | {f"metric.{name}": each for name, each in point.metrics.items()}).items():
         inputs |= _named_files(plugin, group, is_declared=False, may_be_path=False)
     for key, name in (("model", point.model), ("tokenizer", point.tokenizer)):
-        if name and (digest := _model_digest(Path(name).expanduser())):
+        if name and (digest := _model_digest(name)):
             inputs[key] = digest
     return inputs
 
 
-def model_files(point: Point, served: Facts, *, is_started_here: bool) -> Facts:
-    """Those of a model that only the server names, or the revision that a hub name stands for here."""
-    for name in filter(None, (point.model, served.get("root"), served.get("model"))):
-        with suppress(OSError, RuntimeError, ValueError):  # a server's name for its model may be any text
-            if (path := Path(name).expanduser()).suffix == ".gguf" or (path / "config.json").is_file():
-                if digest := _model_digest(path):
-                    return {"model": digest}
-            elif is_started_here and (revision := _hub_revision(name)):
-                return {"model": revision}
-    return {}
+def model_files(point: Point, served: Facts, started_with: Mapping[str, Any] | None) -> Facts:
+    """Those of the served model, and of any that the options name of an engine that the run starts."""
+    names = filter(None, (point.model, served.get("root"), served.get("model")))
+    digests = (_known_by(name, is_started_here=started_with is not None) for name in names)
+    found: Facts = {"model": next(filter(None, digests), None)}
+    # A server need not state its weights, and never states a draft model's.
+    for key, value in flatten(started_with or {}, "engine.").items():
+        texts = (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str))
+        words = filter(None, (re.sub(r"^--?[\w-]+=", "", text) for text in texts))
+        models = filter(None, (_known_by(word, is_started_here=True) for word in words))
+        found[key] = _joined({str(place): digest for place, digest in enumerate(models)})
+    return {key: digest for key, digest in found.items() if digest}
+
+
+def _known_by(name: str, *, is_started_here: bool) -> str | None:
+    """If it is a model's name: the digest of its files, or the revision that it stands for here."""
+    with suppress(OSError, RuntimeError, ValueError):  # it may be any text
+        if (path := Path(name).expanduser()).suffix == ".gguf" or (path / "config.json").is_file():
+            return _model_digest(name)
+        return _hub_revision(name) if is_started_here else None
+    return None
 
 
 def _hub_revision(name: str) -> str | None:
@@ -111,7 +124,7 @@ def _named_files(value: Any, key: str, *, is_declared: bool, may_be_path: bool) 
     return found
 
 
-def _model_digest(path: Path) -> str | None:
+def _model_digest(name: str) -> str | None:
     """Of a file, or of those at the top of a folder: loaders look no deeper."""
 
     def digest(file: Path) -> str:
@@ -120,7 +133,8 @@ def _model_digest(path: Path) -> str | None:
             file_digest(file) if state.st_size <= LARGEST_READ else f"{state.st_size} {int(state.st_mtime)}"
         )
 
-    with suppress(OSError):  # the engine may run as another user
+    with suppress(OSError, RuntimeError):  # the engine may run as another user, and "~a/b" be a hosted model
+        path = Path(name).expanduser()
         inside = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
         return _joined({str(file.relative_to(path)): digest(file) for file in inside if file.is_file()})
     return None

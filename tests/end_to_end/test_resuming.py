@@ -18,7 +18,7 @@ from inferlab.cli import main, run
 from inferlab.plugins import CompletionsClient
 from inferlab.sweep.environment import installed_versions
 from support.scripted_server import ScriptedServer
-from support.sweeps import mlflow_runs, read_results
+from support.sweeps import files_holding, mlflow_runs, read_results
 
 COMPOSED = {}
 
@@ -176,6 +176,48 @@ def test_a_model_folder_is_known_by_its_files(remote, server, tiny_model, is_nam
     os.utime(weights, (1, 1))
     assert requests_of(server, *sweep) == 3
     assert "the files of model have changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("option", "key"),
+    [
+        ('engine.argv=[serve,"{port}","${oc.env:WEIGHTS}"]', "engine.argv"),
+        ('engine.argv=[serve,"{port}","--weights=runs/lr=0.1/step-2000"]', "engine.argv"),
+        ('engine.flags.draft-model="runs/lr=0.1/step-2000"', "engine.flags.draft-model"),
+    ],
+)
+def test_a_model_that_only_the_command_names_is_known_by_its_files(
+    small, server, program, option, key, monkeypatch, capsys
+):
+    (folder := Path("runs/lr=0.1/step-2000")).mkdir(parents=True)
+    (folder / "config.json").write_text("{}")
+    monkeypatch.setenv("WEIGHTS", str(folder))
+    program[0].update({"root": str(folder)} if "oc.env" in option else {})
+    sweep = [*small, "engine=command", 'engine.argv=[serve,"{port}"]', option, "engine.flags.size=1,2"]
+    assert [requests_of(server, *sweep) for _ in range(2)] == [6, 0]
+    (folder / "model.safetensors").write_text("trained further")
+    assert requests_of(server, *sweep) == 6
+    assert f"the files of {key} have changed" in capsys.readouterr().err
+
+
+def test_a_variable_that_a_server_repeats_as_its_weights_is_not_stored(small, server, program, monkeypatch):
+    monkeypatch.setenv("CUSTOMER", "mirabelle")
+    program[0]["root"] = "/models/mirabelle"
+    sweep = [*small, "engine=command", 'engine.argv=[serve,"{port}","/models/${oc.env:CUSTOMER}"]']
+    assert [requests_of(server, *sweep) for _ in range(2)] == [3, 0]
+    assert read_results("out")[0]["environment"]["engine"]["root"] == "/models/<hidden>"
+    assert files_holding("mirabelle", "out") == []
+
+
+def test_a_signed_address_of_the_weights_is_neither_shown_nor_a_change(remote, server, capsys):
+    def requests_with(weights, secret):
+        server.card["root"] = f"https://me:{secret}@store.example/{weights}?X-Amz-Signature={secret}x"
+        return requests_of(server, *remote)
+
+    counts = [requests_with(*each) for each in (("a", "MadeUp1"), ("a", "MadeUp2"), ("b", "MadeUp3"))]
+    assert (counts, files_holding("MadeUp", "out")) == ([3, 0, 3], [])
+    said = capsys.readouterr().err
+    assert ("is now https://me:<hidden>@store.example/b?" in said, "MadeUp" in said) == (True, False)
 
 
 def test_a_large_model_is_known_by_its_size_and_time(small, server, program):
