@@ -119,6 +119,12 @@ class SweepOptions:
     @property
     def question(self) -> Question:
         limits = self.capacity.set_limits
+        for metric in [*limits, *(limit.metric for limit in self.pick.limits)]:
+            if metric.startswith("p100_"):
+                raise ConfigError(
+                    f"no load can show that {metric} keeps a limit, as a longer one may have a higher one. "
+                    "Limit a percentile such as p99.9."
+                )
         percents = filter(None, map(percent_of, [*limits, *self.pick.metrics]))
         return Question(max((max(percent, 100 - percent) for percent in percents), default=None), limits)
 

@@ -59,7 +59,7 @@ def config_of(point: Point, config: Mapping[str, Any]) -> dict[str, Any]:
     for kind in SINGLE_KINDS:
         understood[kind] = {NAME_KEY: config[kind][NAME_KEY]} | as_shown(getattr(point, kind))
     if point.sizes_itself:
-        understood["dataset"]["num_prompts"] = first_size(point)
+        understood["dataset"]["num_prompts"] = point.prompts_for(first_size(point))
     return understood | {"metric": plain(dict(point.metrics))}
 
 

@@ -8,6 +8,7 @@ outlives the run.
 import asyncio
 import gc
 import multiprocessing
+import random
 import resource
 import signal
 import sys
@@ -75,14 +76,22 @@ def check_open_files(plan: Plan) -> None:
 
 
 def _split(plan: Plan) -> list[Plan]:
-    """Deal the sessions, and the slots, to the workers in turn."""
+    """Deal the slots to the workers in turn, and each round of sessions in a random order.
+
+    In a fixed order, a file whose rows alternate between long and short would give one worker all the long.
+    """
     cap, due_s, ramp = plan.cap, plan.due_s, plan.ramp
     count = min(plan.options.workers, len(plan.sessions), cap or sys.maxsize)
+    if count == 1:
+        return [plan]
+    places, dealer = list(range(len(plan.sessions))), random.Random(0)
+    for first in range(0, len(places) - count + 1, count):
+        places[first : first + count] = dealer.sample(range(first, first + count), count)
     return [
         replace(
             plan,
-            sessions=plan.sessions[worker::count],
-            due_s=due_s and due_s[worker::count],
+            sessions=[plan.sessions[place] for place in places[worker::count]],
+            due_s=due_s and [due_s[place] for place in places[worker::count]],
             cap=cap and len(range(worker, cap, count)),
             ramp=ramp and replace(ramp, phases=ramp.phases[worker::count]),
         )

@@ -77,20 +77,22 @@ def measure(
     while its cache could not be emptied, and gains those of this load.
     """
     sent_before = set() if sent_before is None else sent_before
-    places = range(planned_size(point))
+    size = planned_size(point)
     for number in itertools.count(1):
         started, findings = datetime.now().astimezone(), [Finding("engine", note) for note in handle.notes]
-        sent = send_load(point, handle, places, findings.append, progress, announce)
-        measurement = _judged(point, len(places), sent, findings, sent_before, started)
+        sent = send_load(point, handle, size, sent_before, findings.append, progress, announce)
+        measurement = _judged(point, size, sent, findings, sent_before, started)
         if workers := _more_workers(point, measurement):
-            point, size = replace(point, load=replace(point.load, workers=workers)), len(places)
+            point = replace(point, load=replace(point.load, workers=workers))
         elif measurement.next_size and (point.question.limits or number < MOST_LOADS):
             size = measurement.next_size
+            if (
+                any(note.code == "still_settling" for note in measurement.verdict.notes)
+                and not point.question.limits
+            ):
+                point = replace(point, question=replace(point.question, settles_slowly=True))
         else:
             break
-        # A file's prompts that are still in the cache cannot be sent again.
-        first = 0 if sent.began_clean or point.sizes_itself else places.stop
-        places = range(first, first + size)
     return measurement
 
 
@@ -107,7 +109,7 @@ def check(point: Point, handle: Handle | None = None) -> set[str] | None:
     if point.in_process and point.load.workers > 1:
         raise ConfigError("load.workers must be 1 for a client that calls the engine in this process")
     with suppress(TokenizerUnknown):
-        workload = build_workload(point, handle, range(planned_size(point)))
+        workload = build_workload(point, handle, planned_size(point))
         check_open_files(workload.plan())
         return expected_names(point.metrics_for(sessions=workload.has_turns), workload.requests)
     return expected_names(point.metrics_for(sessions=True), [])

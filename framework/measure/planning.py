@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -89,32 +89,39 @@ class Workload:
 def build_workload(
     point: Point,
     handle: Handle | None,
-    places: range | None = None,
+    size: int | None = None,
     salt: int = 0,
     note: Callable[[str], None] = lambda message: None,
     announce: Callable[[str], None] = lambda message: None,
+    cached: Set[tuple[int, int]] = frozenset(),
 ) -> Workload:
-    """`places` are those of the sessions that a probe, or a dataset that sizes itself, is to send.
+    """`size` is the sessions of a probe, or of a dataset that sizes itself. A probe avoids `cached` prompts.
 
     With no handle yet, this raises TokenizerUnknown where the model's tokenizer is first needed.
     """
     tokenizer = _tokenizer(point.tokenizer or (handle.model if handle else None), Path.cwd())
     context = DatasetContext(point.seed, tokenizer, salt=salt, note=note, announce=announce)
     try:
-        return _build(point, handle, places, context)
+        return _build(point, handle, size, cached, context)
     except TokenizerMissing:
         if point.tokenizer or handle is None or handle.pid is not None:
             raise
         # Nobody has a hosted model's tokenizer. Any other makes text of about the right length, but no ids.
         workload = _build(
-            point, handle, places, replace(context, tokenizer=_tokenizer(DEFAULT_MODEL, Path.cwd()))
+            point, handle, size, cached, replace(context, tokenizer=_tokenizer(DEFAULT_MODEL, Path.cwd()))
         )
         if not isinstance(workload.preparer.as_sent(workload.requests[0]).prompt, str | Chat):
             raise
         return workload
 
 
-def _build(point: Point, handle: Handle | None, places: range | None, context: DatasetContext) -> Workload:
+def _build(
+    point: Point,
+    handle: Handle | None,
+    size: int | None,
+    cached: Set[tuple[int, int]],
+    context: DatasetContext,
+) -> Workload:
     preparer, options = _preparer(point, handle, context.tokenizer), point.request
     if point.tokenizer and not preparer.generates:
         context.tokenizer.encode("")  # fetches it, as such a client counts only with one that is at hand
@@ -127,7 +134,7 @@ def _build(point: Point, handle: Handle | None, places: range | None, context: D
 
     if preparer.context_len is not None and options.truncate_prompt_tokens is None:
         context = replace(context, context_len=preparer.context_len - template_tokens)
-    dataset = point.dataset_of(places.stop) if places else point.dataset
+    dataset = point.dataset_of(size) if size else point.dataset
     sessions = _as_sessions(dataset.requests(replace(context, excess=excess)))
     if not sessions:
         raise ConfigError("the dataset holds no request to send")
@@ -144,8 +151,11 @@ def _build(point: Point, handle: Handle | None, places: range | None, context: D
         options = replace(options, ignore_eos=preparer.generates and _first(sessions[0]).prefers_ignore_eos)
 
     is_probe = bool(point.question.limits)
-    if is_probe and places:  # which may have used them all up
-        sessions = sessions[places.start : places.stop] or sessions[: len(places)]
+    if is_probe:
+        fresh = (
+            each for each in sessions if not cached or _fingerprint(each, preparer, options) not in cached
+        )
+        sessions = list(itertools.islice(fresh, size)) or sessions[:size]
     load = _decide(point.load, sessions, is_probe)
     if load.think_time_s and all(len(session.turns) == 1 for session in sessions):
         context.note("load.think_time_s had no effect, as no session has a second turn")
@@ -192,6 +202,12 @@ def _as_sessions(given: Iterable[Request | Session]) -> list[Session]:
 
 def _first(session: Session) -> Request:
     return next(session.requests())
+
+
+def _fingerprint(session: Session, preparer: Preparer, options: RequestOptions) -> tuple[int, int]:
+    return preparer.expect(
+        preparer.as_sent(replace(_first(session), options=options)), count=False
+    ).fingerprint
 
 
 def _combined(sessions: list[Session], client: ClientOfAnotherKind) -> list[Session]:

@@ -19,6 +19,7 @@ class Question:
         None  # the most extreme percentile that a limit or the pick names; p1 counts as 99
     )
     limits: Mapping[str, float] = field(default_factory=dict)  # of a capacity search, whose points are probes
+    settles_slowly: bool = False  # a shorter load has shown that its opening lasts
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,15 @@ class Point:
         )
         return may and dataset.num_prompts is None
 
+    def prompts_for(self, size: int) -> int:
+        """For so many sessions, as a client may send several prompts as one request."""
+        return size * int(getattr(self.client, "batch_size", 1))
+
     def dataset_of(self, size: int) -> Dataset:
         dataset: Any = self.dataset
-        sized: Dataset = replace(dataset, num_prompts=size) if self.sizes_itself else dataset
+        sized: Dataset = (
+            replace(dataset, num_prompts=self.prompts_for(size)) if self.sizes_itself else dataset
+        )
         return sized
 
     @property

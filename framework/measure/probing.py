@@ -36,12 +36,14 @@ SHORTEST_S = 10.0  # a server may hold any load for a moment
 LONGEST_S, MOST_PAST_THE_PERCENTILE, MOST_SESSIONS = 600.0, 500, 20_000
 # Seconds of latency gained in each second of the load. At 1, half of what is offered is served.
 LEVEL, RISING, SOARING = 0.02, 0.05, 1.0
+RARE_ERRORS = 0.01
 FILLING_LATENCIES = 20  # for so long, latency may rise only because a batch is filling
 
 Outcome = Literal[
-    "invalid",  # for another reason than its load
+    "invalid",  # no other load would do better
     "failed",
     "client",  # the client could not keep up, so the server was not tested
+    "erred",  # a few requests failed, which says little of the load
     "over",  # undecided, with a figure over its limit
     "near",  # undecided, with every figure within its limit
     "starved",  # undecided, as load.duration_s holds too few requests at this load
@@ -106,13 +108,19 @@ class Look:
     def _objection(self) -> tuple[Outcome, str] | None:
         """What is sure to be wrong."""
         codes = {finding.code for finding in (*self.verdict.reasons, *self.verdict.notes)}
-        if "errors" in codes:
-            run = self.evidence.run
-            return "failed", f"{len(run.records) - len(run.completed)} of {len(run.records)} requests failed"
+        run = self.evidence.run
+        if "errors" in codes and "error_share" not in self._limits:
+            failed = f"{len(run.records) - len(run.completed)} of {len(run.records)} requests failed"
+            if len(run.completed) > (1 - RARE_ERRORS) * len(run.records):
+                return (
+                    "erred",
+                    f"{failed}, as they might at any load: set load.max_error_share to allow for that",
+                )
+            return "failed", failed
         if "client_lag" in codes:
             return "client", f"the client could not keep up, with load.workers={self.point.load.workers}"
-        if self.verdict.reasons:
-            return "invalid", f"the point is invalid ({', '.join(f.code for f in self.verdict.reasons)})"
+        if others := [reason.code for reason in self.verdict.reasons if reason.code != "errors"]:
+            return "invalid", f"the point is invalid ({', '.join(others)})"
         if lacking := self._limits.keys() - self.metrics.keys():
             return "invalid", f"there is no {', '.join(sorted(lacking))}"
         # Users who were measured whole began in a burst, whose misses are not the server's.
@@ -124,13 +132,19 @@ class Look:
             return "failed", "requests waited for a slot (load.concurrency), which the limits do not see"
         least, quickest_s = self._growth(self._risk)[0], self._latencies_s.min()
         has_filled = self.evidence.run.duration_s > FILLING_LATENCIES * quickest_s
-        if least > (SOARING if not has_filled else LEVEL if self._spent_key else RISING):
+        by_chance = 1 / math.sqrt(
+            len(self._latencies_s)
+        )  # what a bunch of arrivals gives a server that keeps up
+        if least > max(by_chance, SOARING if not has_filled else LEVEL if self._spent_key else RISING):
             return "failed", f"the queue grew, by at least {least:.2g} s of latency each second"
         return None
 
     def _doubt(self) -> tuple[Outcome, str] | None:
         """What keeps a load from passing, though it may be within the limits."""
         remedy = f"raise {self._spent_key} to decide"
+        percent, sent = self.point.question.percent, len(self.evidence.run.records)
+        if percent and self._spent_key == "dataset.num_prompts" and sent < samples_needed(percent):
+            return "invalid", f"{sent} requests are too few to bound p{percent:g}: {remedy}"
         for metric, limit in self._limits.items():
             if self.metrics[metric] > limit:
                 return "over", f"{self._figure(metric)}, and may be over the limit of {limit:g}: {remedy}"

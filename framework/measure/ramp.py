@@ -9,6 +9,7 @@ from inferlab.measure.planning import Workload
 from inferlab.measure.window import FEWEST_FOR_EACH_USER
 
 TO_SPARE_A_ROUND = 6  # sessions for each user
+KNOWN_SHARE = 1 / 3  # of a session's length: its think time and first turn must be at least that
 
 
 def plan_ramp(workload: Workload, seed: int, send_trial_round: Callable[[], Outcome]) -> Ramp | None:
@@ -20,15 +21,18 @@ def plan_ramp(workload: Workload, seed: int, send_trial_round: Callable[[], Outc
     if load.window != "steady" or users < 2 or sessions < FEWEST_FOR_EACH_USER * users:
         return None
     phases = random_phases(users, seed)
-    if sessions >= TO_SPARE_A_ROUND * users and not load.duration_s:
-        return Ramp(phases)
-    answered = [r for r in send_trial_round().records if r.error is None] if load.warmups else []
-    if not answered:
-        return Ramp(phases) if sessions >= (FEWEST_FOR_EACH_USER + 1) * users else None
+    can_spare = sessions >= TO_SPARE_A_ROUND * users and not load.duration_s
+    cycle_s = _cycle_s(workload, send_trial_round()) if load.warmups and not can_spare else None
+    if cycle_s is None:
+        return Ramp(phases) if workload.has_turns or sessions >= (FEWEST_FOR_EACH_USER + 1) * users else None
+    is_too_short = load.duration_s is not None and load.duration_s < FEWEST_FOR_EACH_USER * cycle_s
+    return None if is_too_short else Ramp(phases, cycle_s)
+
+
+def _cycle_s(workload: Workload, trial: Outcome) -> float | None:
+    """None if the trial, which has only first turns, shows too little of a session."""
+    if not (latencies_s := [r.finished_s - r.sent_s for r in trial.records if r.error is None]):
+        return None
     think_s = fmean(sum(request.delay_s or 0.0 for request in each.requests()) for each in workload.sessions)
-    cycle_s = think_s + median(record.finished_s - record.sent_s for record in answered)
-    return (
-        None
-        if load.duration_s and load.duration_s < FEWEST_FOR_EACH_USER * cycle_s
-        else Ramp(phases, cycle_s)
-    )
+    latency_s, turns = median(latencies_s), len(workload.requests) / len(workload.sessions)
+    return think_s + latency_s if think_s + latency_s >= KNOWN_SHARE * (think_s + turns * latency_s) else None

@@ -2,7 +2,7 @@
 
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
@@ -37,19 +37,27 @@ class Sent:
 def send_load(
     point: Point,
     handle: Handle,
-    places: range,
+    size: int,
+    sent_before: Set[tuple[int, int]],
     found: Callable[[Finding], None],
     progress: Callable[[Tally, int], None],
     announce: Callable[[str], None],
 ) -> Sent:
-    """`places` are those of the sessions that the load should have, in the dataset."""
+    """`size` is the number of sessions, as far as the dataset leaves that open."""
     is_empty = handle.cache == "none" or (handle.reset_cache is not None and handle.reset_cache())
     salt = 0 if is_empty else 1 + secrets.randbits(64)
     # vLLM may say that it emptied a cache that it did not, and its reset spares a store outside the GPU.
     # A salt of the user's own stays the same from one measurement to the next.
     salts = handle.cache == "salt" and "cache_salt" not in point.request.extra_body
+    is_clean = is_empty or salts
     workload = build_workload(
-        point, handle, places, salt, lambda note: found(Finding("dataset", note)), announce
+        point,
+        handle,
+        size,
+        salt,
+        lambda note: found(Finding("dataset", note)),
+        announce,
+        frozenset() if is_clean else sent_before,
     )
     workload = workload.salted(secrets.randbits(64)) if salts else workload
     check_open_files(workload.plan())
@@ -73,9 +81,9 @@ def send_load(
         handle,
         lambda note: found(Finding("unverified", note)),
         unsent=_unsent(outcome, workload),
-        steady=steady_window(workload, outcome),
+        steady=steady_window(workload, outcome, settles_slowly=point.question.settles_slowly),
     )
-    return Sent(workload, outcome, run, meters, began_clean=is_empty or salts)
+    return Sent(workload, outcome, run, meters, began_clean=is_clean)
 
 
 def _warm_up(workload: Workload, handle: Handle, seed: int, salt: int) -> tuple[Outcome, Ramp | None]:

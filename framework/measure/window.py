@@ -14,27 +14,31 @@ from inferlab.load.plan import Outcome
 from inferlab.measure.planning import Workload
 
 FEWEST_FOR_EACH_USER = 3  # sessions: one for the ramp, one to measure and one for the drain
+SLOW_SETTLING = 0.4  # the share of such a load that is left out
 SETTLING_SESSIONS = 2  # how many sessions' lengths timed arrivals get to fill the server
 
 
-def steady_window(workload: Workload, load: Outcome) -> Window | None:
+def steady_window(workload: Workload, load: Outcome, *, settles_slowly: bool) -> Window | None:
     """None if the load is to be measured whole, or was too short to have a steady state."""
     records = load.records
     if workload.load.window != "steady" or not records:
         return None
     if workload.load.users == 1:  # a lone user finds the server the same each time
         return Window.whole(records) if len(records) >= FEWEST_FOR_EACH_USER else None
-    spans_s = session_spans_s(records).values()
-    last_begun_s = max(begun_s for begun_s, _ in spans_s)
+    spans_s = session_spans_s(records)
+    last_begun_s = max(begun_s for begun_s, _ in spans_s.values())
     if workload.due_s is not None:
-        start_s = SETTLING_SESSIONS * fmean(ended_s - begun_s for begun_s, ended_s in spans_s)
+        start_s = SETTLING_SESSIONS * fmean(ended_s - begun_s for begun_s, ended_s in spans_s.values())
         return _between(records, start_s, last_begun_s, fewest=len(records) // 3)
     if not load.ramp_end_s:
         return None
     end_s = workload.load.duration_s or math.inf
     if len(spans_s) == len(workload.sessions):  # they ran out, so the next user to finish left
-        end_s = min(end_s, *(ended_s for _, ended_s in spans_s if ended_s >= last_begun_s))
-    return _between(records, load.ramp_end_s, end_s, fewest=math.ceil((workload.cap or 0) / 2))
+        end_s = min(end_s, *(ended_s for _, ended_s in spans_s.values() if ended_s >= last_begun_s))
+    if workload.has_turns and not _has_every_turn(workload, load, spans_s, end_s):
+        return None
+    start_s = max(load.ramp_end_s, SLOW_SETTLING * end_s if settles_slowly else 0)
+    return _between(records, start_s, end_s, fewest=math.ceil((workload.cap or 0) / 2))
 
 
 def session_spans_s(records: Sequence[Record]) -> dict[int, tuple[float, float]]:
@@ -44,6 +48,19 @@ def session_spans_s(records: Sequence[Record]) -> dict[int, tuple[float, float]]
         begun_s, ended_s = spans_s.get(record.request.session, (math.inf, 0.0))
         spans_s[record.request.session] = min(begun_s, record.sent_s), max(ended_s, record.finished_s)
     return spans_s
+
+
+def _has_every_turn(
+    workload: Workload, load: Outcome, spans_s: dict[int, tuple[float, float]], end_s: float
+) -> bool:
+    """Whether early and late turns are mixed: users were spread over a session, or went through several."""
+    cut_short = {r.session for index, r in enumerate(workload.requests) if index not in load.summaries}
+    cut_short -= {workload.requests[index].session for index in load.declined}
+    lengths_s = [
+        ended_s - begun_s for number, (begun_s, ended_s) in spans_s.items() if number not in cut_short
+    ]
+    length_s = fmean(lengths_s or [math.inf])
+    return 2 * load.ramp_end_s >= length_s or end_s - load.ramp_end_s >= FEWEST_FOR_EACH_USER * length_s
 
 
 def _between(records: Sequence[Record], start_s: float, end_s: float, fewest: int) -> Window | None:

@@ -162,11 +162,12 @@ def _unproven(candidates: list[PointResults], options: PickOptions) -> str | Non
         return None
     point, limit = lacking[0]
     others = len({id(each) for each, _ in lacking}) - 1
+    key = "load.duration_s" if point.settings.get("load.duration_s") else "dataset.num_prompts"
     likewise = f" (likewise at {others} more)" * bool(others)
     return (
         f"{point.label} has {_figures(point, [limit.metric])}, but its "
         f"{requests_measured(point, min(point.results))} requests are too few to show that the true one "
-        f"keeps the limit{likewise}. Raise dataset.num_prompts"
+        f"keeps the limit{likewise}. Raise {key}"
     )
 
 

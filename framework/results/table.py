@@ -22,6 +22,7 @@ LIMITS_CELL = dict.fromkeys(UNDECIDED, "undecided") | {
     "sustained": "met",
     "failed": "missed",
     "client": "not tested",
+    "erred": "undecided",
     "invalid": "not tested",
 }
 

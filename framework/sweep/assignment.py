@@ -113,7 +113,7 @@ class Assignment:
             return
         resolved = {"model": handle.model, "request": measurement.request, "load": measurement.load}
         dataset = self.config["dataset"] | (
-            {"num_prompts": measurement.size} if self.point.sizes_itself else {}
+            {"num_prompts": self.point.prompts_for(measurement.size)} if self.point.sizes_itself else {}
         )
         if "output_len" in meanings_of_unset(type(self.point.dataset)):
             shown = self.config["dataset"]["output_len"]

@@ -15,8 +15,8 @@ from inferlab.results.folder import PointResults, show
 
 ALONE = 1.25  # with no more requests than this in flight, a lower load cannot change much
 NO_LOWER = 0.8  # of what it was
-FURTHEST = 2.25  # times an undecided load: up to there, the search looks for one that fails
 WIDE = 1.3  # a bracket with undecided loads in it says little if its top is this many times its bottom
+UNTESTED: tuple[Outcome, ...] = ("client", "erred")  # these set no top to a bracket
 
 MeasureBatch = Callable[[Sequence[Sequence[str]]], list[PointResults]]
 
@@ -56,16 +56,13 @@ class Search:
             lowest, highest = options.min_concurrency - 0.5, options.max_concurrency + 0.5
         # A higher load has more requests within load.duration_s, so the search goes up from a starved one.
         low = max([lowest, *(probe.load for probe in self._with("sustained", "starved"))])
-        high = min([highest, *(probe.load for probe in above if probe.load > low)])
-        # A load that was nearly sustained may be under the capacity, which leaves less room below it.
-        is_near = any(probe.load == high for probe in self._with("near"))
-        tolerance = options.tolerance * (2 / 3 if is_near else 1)
-        if not self.probes or self._has_room(low, high, tolerance):
-            return self._middle(low, high)
-        if self._best and above and not self._with("failed", "client"):  # the bracket still lacks its top
-            low, high = above[-1].load, min(highest, FURTHEST * above[0].load)
-            return self._middle(low, high) if self._has_room(low, high, WIDE - 1) else None
-        return None
+        top = min([highest, *(p.load for p in above if p.load > low and p.decision.outcome != "near")])
+        # An undecided load that kept the limits may be far under the capacity, so look above it first.
+        near = [probe.load for probe in self._with("near") if low < probe.load < top]
+        if near and self._has_room(near[-1], top, WIDE - 1):
+            return self._middle(near[-1], top)
+        high, tolerance = (near[0], options.tolerance * 2 / 3) if near else (top, options.tolerance)
+        return self._middle(low, high) if not self.probes or self._has_room(low, high, tolerance) else None
 
     def answer(self) -> str:
         best, above, over = self._best, self._above, self._options.over
@@ -79,7 +76,7 @@ class Search:
             return f"at least {self._sustained(best)}. Raise capacity.max_{over}."
         if best:
             is_bracketed = failed and (not undecided or failed.load < WIDE * best.load)
-            is_bracketed = is_bracketed and above[0].decision.outcome != "client"
+            is_bracketed = is_bracketed and above[0].decision.outcome not in UNTESTED
             return f"{'' if is_bracketed else 'at least '}{self._sustained(best)}.{why}"
         load = "number of users" if self._is_of_users else "rate"
         limits = "limits" if len(self._options.set_limits) > 1 else "limit"
@@ -104,7 +101,7 @@ class Search:
     def _above(self) -> list[Probe]:
         """The loads above the best that did not pass."""
         least = self._best.load if self._best else 0
-        return [probe for probe in self._with("failed", "client", "over", "near") if probe.load > least]
+        return [probe for probe in self._with("failed", *UNTESTED, "over", "near") if probe.load > least]
 
     @property
     def _stopper(self) -> Probe | None:
@@ -161,9 +158,18 @@ class Search:
 def _decision(point: PointResults, options: CapacityOptions) -> Decision:
     if point.failures or not point.decision:
         return Decision("failed", "the point failed")
+    settings = point.settings
+    if options.over == "concurrency" and (settings.get("load.rate") or settings.get("load.self_timed")):
+        raise ConfigError(
+            "capacity.over=concurrency searches for users, who ask when they have their answer. "
+            "Set load.rate=null and load.self_timed=false."
+        )
+    is_streamed = settings.get("request.stream", True) and settings.get("request.beam_width", 1) == 1
     for metric in options.set_limits:
         if not point.values(metric) and not point.reasons:
             hint = suggestion(metric, point.metric_names)
+            if not is_streamed and metric.endswith(("_ttft_ms", "_ttfo_ms", "_tpot_ms", "_itl_ms")):
+                hint = " It needs a stream, and these answers come whole. Set it to null, and limit e2el."
             causes = "".join(f" {warning.code}: {warning.message}." for warning in point.warnings)
             raise ConfigError(f"capacity.limits.{metric}: the points have no such metric.{hint}{causes}")
     return point.decision

@@ -26,8 +26,9 @@ def load_changes(stored: PointResults, repeat: int, point: Point) -> Iterator[st
 
     if "num_prompts" in meanings_of_unset(type(dataset)):
         had, asked = result.config["dataset"]["num_prompts"], getattr(dataset, "num_prompts", None)
-        if had != asked if asked else had < planned_size(point):
-            yield f"dataset.num_prompts was {had} and is now {asked or planned_size(point)}"
+        needed = point.prompts_for(planned_size(point))
+        if had != asked if asked else had < needed:
+            yield f"dataset.num_prompts was {had} and is now {asked or needed}"
 
     if result.inputs is None:  # which releases before 0.3.0 did not store
         yield from _since_0_2(stored.requests(repeat), bool(result.scored), point)

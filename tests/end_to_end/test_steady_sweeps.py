@@ -151,3 +151,15 @@ def test_a_temperature_of_0_that_is_swept_overrules_a_rows_own(remote, server):
     Path("batch.jsonl").write_text(json.dumps({"custom_id": "1", "body": body}))
     sent(server, *remote, "dataset.path=batch.jsonl", "request.temperature=0,1")
     assert [body["temperature"] for body in server.bodies] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        (["capacity.over=concurrency", "capacity.max_concurrency=2", "load.rate=5"], "Set load.rate=null"),
+        (["request.stream=false"], "It needs a stream"),
+    ],
+)
+def test_a_search_that_cannot_mean_anything_is_refused(synthetic, keys, said, capsys):
+    assert run([*synthetic, "capacity.limits.p90_ttft_ms=100", "load.duration_s=2", *keys]) == 2
+    assert said in capsys.readouterr().err

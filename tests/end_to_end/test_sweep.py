@@ -193,7 +193,7 @@ def test_the_datasets_digest_is_of_its_files_contents_and_not_its_name(remote):
     [
         (400, 12, "6 users sustained .* Failed at 7 users: p90_ttft_ms"),
         (25, "null", r"at least [2-6] users .* raise dataset.num_prompts"),
-        (5, 3, "unknown.* too few to bound p90_ttft_ms: raise dataset.num_prompts"),
+        (5, 3, "unknown.* too few to bound p90: raise dataset.num_prompts"),
     ],
 )
 def test_the_capacity_search_finds_how_many_users_fit(small, sessions, duration_s, answer, capsys):

@@ -95,7 +95,7 @@ def test_probes_that_are_plainly_over_or_under_end_early(searched):
 )
 def test_undecided_does_not_pass_and_names_the_key_to_raise(searched, dataset, load, key):
     found = searched(FREE, {"p99_ttft_ms": 100}, dataset, load=load, min_rate=32, max_rate=128)
-    assert re.match(rf"Capacity: unknown. .* too few to bound p99_ttft_ms: raise {key}", found.sentence)
+    assert re.match(rf"Capacity: unknown. .* too few to bound p99\S*: raise {key}", found.sentence)
 
 
 def test_a_duration_too_short_for_low_rates_sends_the_search_up(searched):
@@ -175,3 +175,54 @@ def test_where_the_client_is_the_limit_the_answer_is_at_least(monkeypatch, searc
         r"Capacity: at least \S+ requests/s sustained. Not tested at 894.4 requests/s: the client .*",
         found.sentence,
     )
+
+
+def test_a_file_too_short_for_the_percentile_ends_the_search_at_once(searched):
+    found = searched(FREE, {"p99_ttft_ms": 100}, replace(ONE_TOKEN, num_prompts=200))
+    assert found.sentence.startswith("Capacity: unknown. At 8 requests/s, 200 requests are too few")
+    assert len(found.probes) == 1
+
+
+def test_the_search_looks_above_a_load_that_had_too_few_requests_to_show_a_level_queue(searched):
+    chance, load = random.Random(0), {"duration_s": 30}
+    found = searched(
+        FREE,
+        {"p90_e2el_ms": 20_000},
+        delay_s=lambda _: chance.uniform(1, 3),
+        load=load,
+        max_rate=32,
+        tolerance=0.3,
+    )
+    assert found.probes[2.828].decision.outcome == "near"
+    assert re.match(r"Capacity: at least 2\S+ requests/s sustained. Raise capacity.max_rate", found.sentence)
+
+
+def test_a_bunch_of_arrivals_in_a_short_load_is_no_growing_queue(searched):
+    found = searched(ceiling(35), {"p90_ttft_ms": 1000}, replace(ONE_TOKEN, num_prompts=40))
+    assert all(rate > 35 for rate, probe in found.probes.items() if probe.decision.outcome == "failed")
+
+
+@pytest.mark.parametrize(
+    ("limits", "answer"),
+    [({}, "unknown. Undecided at .* set load.max_error_share"), ({"error_share": 0.05}, "at least")],
+)
+def test_an_error_that_comes_at_any_load_is_not_the_servers_ceiling(limits, answer):
+    async def fail_now_and_then(request, body):
+        return web.Response(status=503) if body["prompt"][0] == 200 else None
+
+    with ScriptedServer(0.01, script=fail_now_and_then, virtual_time=True) as server:
+        keys = {"limits": {"mean_e2el_ms": 500, **limits}, "min_rate": 30, "max_rate": 32}
+        assert re.match(f"Capacity: {answer}", search(server, Ids(400), None, keys).sentence)
+
+
+def test_each_probe_takes_rows_that_the_cache_does_not_hold():
+    with ScriptedServer(0.01, can_reset=False, virtual_time=True) as server:
+        keys = {"limits": {"mean_e2el_ms": 500}, "min_rate": 4, "max_rate": 16, "tolerance": 0.5}
+        found = search(server, Words(900), None, keys, sent_before=set())
+    assert len(found.probes) == 2
+    assert found.sentence.endswith("Raise capacity.max_rate.")
+
+
+def test_no_load_can_bound_the_slowest_answer(searched):
+    with pytest.raises(ConfigError, match=r"Limit a percentile such as p99\.9"):
+        searched(FREE, {"p100_ttft_ms": 100})

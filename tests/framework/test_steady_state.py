@@ -1,12 +1,17 @@
 """Closed loops and loads that size themselves, in virtual time, against a server that batches."""
 
+import asyncio
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from aiohttp import web
 
+from inferlab.contracts.options import LoadOptions
+from inferlab.load.plan import Plan
+from inferlab.load.workers import _split
 from inferlab.measure.point import Question
-from inferlab.plugins import Cost, Goodput, RandomDataset
+from inferlab.plugins import ChatClient, Cost, EmbeddingsClient, Goodput, RandomDataset
 from support.batching import Settings
 from support.batching_server import BatchingServer, Shortcut
 from support.batching_truth import Lengths, closed_loop
@@ -176,3 +181,38 @@ def test_workers_share_one_ramp():
         found = run(server, Ids(48, output_len=1), concurrency=4, workers=2)
     assert (found.load.window, server.most_in_flight, found.metrics["completed"]) == ("steady", 4, 48)
     assert min(record.sent_s for record in found.records if record.index in found.in_window) > 0.2
+
+
+@pytest.mark.parametrize(("duration_s", "window"), [(10, "all"), (40, "steady")])
+def test_users_are_spread_over_a_whole_session_or_the_load_is_too_short(tiny_model, duration_s, window):
+    """Turn n takes n times 0.2 s, so a session of 8 takes 7.2 s."""
+
+    async def by_turn(request, body):
+        await asyncio.sleep(0.2 * (len(body["messages"]) + 1) / 2)
+
+    with ScriptedServer(script=by_turn, virtual_time=True) as server:
+        dataset, load = RandomDataset(80, 4, 1, turns=8), {"duration_s": duration_s, "warmups": 1}
+        found = run(server, dataset, ChatClient(), tokenizer=tiny_model, concurrency=8, **load)
+    assert (found.load.window, "too_short" in alarms(found)) == (window, window == "all")
+    if window == "steady":
+        assert found.metrics["mean_e2el_ms"] == pytest.approx(900, rel=0.04)
+
+
+def test_a_client_that_batches_gets_enough_prompts_for_its_requests(tiny_model):
+    async def embed(request, body):
+        await asyncio.sleep(0.1)
+        return web.json_response(
+            {"data": [{"index": n, "embedding": [1.0]} for n in range(len(body["input"]))]}
+        )
+
+    with ScriptedServer(script=embed, virtual_time=True) as server:
+        found = run(server, TINY, EmbeddingsClient(batch_size=4), tokenizer=tiny_model, concurrency=8)
+    assert (found.metrics["completed"], found.load.window) == (64, "steady")
+    assert found.metrics["item_throughput"] == pytest.approx(320)
+
+
+def test_workers_get_like_shares_of_rows_that_alternate():
+    plan = Plan(None, range(400), None, 8, LoadOptions(workers=2))
+    shares = [share.sessions for share in _split(plan)]
+    assert sorted([*shares[0], *shares[1]]) == list(range(400))
+    assert 80 < sum(place % 2 for place in shares[0]) < 120

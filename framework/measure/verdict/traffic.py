@@ -91,6 +91,8 @@ def too_short(evidence: Evidence) -> Iterator[Finding]:
         return
     key, each = _key_that_ended_it(evidence), f" for {users} users" if users else ""
     enough = f" to {FOR_EACH_USER * users} or more" if users and begun < FOR_EACH_USER * users else ""
+    if users and key == "dataset.num_prompts" and not enough:  # a slow first round makes a long ramp
+        key += " or, if the server was cold, load.warmups"
     message = (
         f"{begun} {workload.unit}{each} were too few for a steady state, so they were measured whole, as a "
         f"batch job, with its opening and its end. Raise {key}{enough * (key == 'dataset.num_prompts')}, or "
