@@ -190,8 +190,9 @@ class Tokenizer:
     def _find(self, *, download: bool) -> Path | None:
         if self.name is None:
             raise TokenizerUnknown
-        if (folder := Path(self.name).expanduser()).is_dir():
-            return folder
+        with suppress(RuntimeError):  # "~maker/latest" names a hosted model, and no user's home
+            if (folder := Path(self.name).expanduser()).is_dir():
+                return folder
         from huggingface_hub import snapshot_download, try_to_load_from_cache
 
         try:

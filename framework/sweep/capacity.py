@@ -15,7 +15,7 @@ from inferlab.results.folder import PointResults, show
 
 ALONE = 1.25  # with no more requests than this in flight, a lower load cannot change much
 NO_LOWER = 0.8  # of what it was
-WIDE = 1.3  # a bracket with undecided loads in it says little if its top is this many times its bottom
+WIDE = 1.3  # times a load: a gap this wide between probes says little
 UNTESTED: tuple[Outcome, ...] = ("client", "erred")  # these set no top to a bracket
 
 MeasureBatch = Callable[[Sequence[Sequence[str]]], list[PointResults]]
@@ -62,7 +62,14 @@ class Search:
         if near and self._has_room(near[-1], top, WIDE - 1):
             return self._middle(near[-1], top)
         high, tolerance = (near[0], options.tolerance * 2 / 3) if near else (top, options.tolerance)
-        return self._middle(low, high) if not self.probes or self._has_room(low, high, tolerance) else None
+        if not self.probes or self._has_room(low, high, tolerance):
+            return self._middle(low, high)
+        # The bracket's top is a load that surely fails, and should be near the undecided ones.
+        undecided = [probe.load for probe in self._with("over", "near") if probe.load > low]
+        if not (self._best and undecided):
+            return None
+        top = min([highest, WIDE**3 * undecided[0], *(p.load for p in self._with("failed", *UNTESTED))])
+        return self._middle(undecided[-1], top) if self._has_room(undecided[-1], top, WIDE - 1) else None
 
     def answer(self) -> str:
         best, above, over = self._best, self._above, self._options.over
@@ -75,7 +82,9 @@ class Search:
         if best and not above:
             return f"at least {self._sustained(best)}. Raise capacity.max_{over}."
         if best:
-            is_bracketed = failed and (not undecided or failed.load < WIDE * best.load)
+            is_bracketed = failed and (
+                not undecided or failed.load < (WIDE + self._options.tolerance) * best.load
+            )
             is_bracketed = is_bracketed and above[0].decision.outcome not in UNTESTED
             return f"{'' if is_bracketed else 'at least '}{self._sustained(best)}.{why}"
         load = "number of users" if self._is_of_users else "rate"

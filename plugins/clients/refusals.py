@@ -37,7 +37,9 @@ UNKNOWN = re.compile(
 )
 NO_STRING = re.compile(r"string|array|sequence|unmarshal|deserializ|untagged|token id", re.I)
 SIGN_OF_KIND = {
-    "too long for the context": r"context.(length|window|size)|max.model.len|(prompt|input) (is )?too long",
+    "too long for the context": (
+        r"context.(length|window|size)|max.model.len|(prompt|input) (is )?too long|maximum allowed length"
+    ),
     "out of memory": r"out of memory|\bOOM\b",
     "out of quota": r"quota|insufficient.balance|credit",
     "refused by a content filter": r"content.(filter|policy|management)|moderation",

@@ -220,6 +220,11 @@ def test_a_signed_address_of_the_weights_is_neither_shown_nor_a_change(remote, s
     assert ("is now https://me:<hidden>@store.example/b?" in said, "MadeUp" in said) == (True, False)
 
 
+def test_a_hosted_models_name_may_begin_with_a_tilde(remote, server):
+    server.card["id"] = "~maker/latest"
+    assert [requests_of(server, *remote, "model=~maker/latest") for _ in range(2)] == [3, 0]
+
+
 def test_a_large_model_is_known_by_its_size_and_time(small, server, program):
     with Path("large.gguf").open("wb") as sparse:
         sparse.truncate(2**30)

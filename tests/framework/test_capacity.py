@@ -71,8 +71,12 @@ def test_no_rate_meets_a_limit_that_rare_slow_answers_miss_at_any_rate(searched,
 
 def test_the_search_goes_on_down_while_misses_are_due_to_the_load(searched):
     # Every request misses at the first rates, and most still do at the next.
-    found = searched(ceiling(200), {"p90_ttft_ms": 6}, min_rate=8, max_rate=100_000, tolerance=0.5)
-    assert 14 < found.capacity < 26  # a tenth of the requests wait over 1 ms at about 24 a second
+    found = searched(
+        ceiling(200), {"p90_ttft_ms": 6}, load={"duration_s": 60}, min_rate=8, max_rate=100_000, tolerance=0.5
+    )
+    assert (
+        14 < float(re.search(r"(\S+) requests/s sustained", found.sentence)[1]) < 26
+    )  # a tenth of the requests wait over 1 ms at about 24 a second
 
 
 def test_probes_that_are_plainly_over_or_under_end_early(searched):
