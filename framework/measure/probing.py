@@ -112,10 +112,7 @@ class Look:
         if "errors" in codes and "error_share" not in self._limits:
             failed = f"{len(run.records) - len(run.completed)} of {len(run.records)} requests failed"
             if len(run.completed) > (1 - RARE_ERRORS) * len(run.records):
-                return (
-                    "erred",
-                    f"{failed}, as they might at any load: set load.max_error_share to allow for that",
-                )
+                return "erred", f"{failed}, as they might at any load: set load.max_error_share to allow it"
             return "failed", failed
         if "client_lag" in codes:
             return "client", f"the client could not keep up, with load.workers={self.point.load.workers}"
@@ -132,9 +129,8 @@ class Look:
             return "failed", "requests waited for a slot (load.concurrency), which the limits do not see"
         least, quickest_s = self._growth(self._risk)[0], self._latencies_s.min()
         has_filled = self.evidence.run.duration_s > FILLING_LATENCIES * quickest_s
-        by_chance = 1 / math.sqrt(
-            len(self._latencies_s)
-        )  # what a bunch of arrivals gives a server that keeps up
+        # A bunch of arrivals gives this much even to a server that keeps up.
+        by_chance = 1 / math.sqrt(len(self._latencies_s))
         if least > max(by_chance, SOARING if not has_filled else LEVEL if self._spent_key else RISING):
             return "failed", f"the queue grew, by at least {least:.2g} s of latency each second"
         return None
@@ -224,6 +220,5 @@ class Look:
             return math.ceil(per_s * load.duration_s * (1 if load.rate else 2))
         percent = self.point.question.percent or 90
         most = min(MOST_PAST_THE_PERCENTILE * 100 / (100 - max(percent, 90)), MOST_SESSIONS)
-        return max(
-            math.ceil(min(per_s * LONGEST_S, most)), for_percentile(self.point), first_look(self.point)
-        )
+        fewest = max(for_percentile(self.point), first_look(self.point))
+        return max(math.ceil(min(per_s * LONGEST_S, most)), fewest)
