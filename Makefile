@@ -10,13 +10,17 @@ SHELL := bash -o pipefail
 # Many images set this. Each process would then compile torch's modules anew, which takes longer than importing them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint links test-gpu rehearse-gpu gpu-wheels gpu-image
+.PHONY: run test pytest lint links test-gpu rehearse-gpu gpu-wheels gpu-image
 
 run: .venv/installed
 	$(BIN)/run +experiment=beam_sweep
 
+# Side by side, as the linters use only one core.
+test: links
+	$(MAKE) --jobs 2 --old-file links lint pytest
+
 # A file's tests share models and kernels, so each file stays on one worker. The slowest come first as they are.
-test: lint
+pytest: .venv/installed-dev
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: links

@@ -6,6 +6,7 @@ The truth is the highest rate at which 100,000 requests meet the limits. The sea
 a busy machine changes nothing. It exits with 1 if fewer than 9 in 10 land between 85% and 105% of it.
 """
 
+import random
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -39,6 +40,17 @@ def found(tokenizer: str, name: str, seed: int) -> tuple[float, float]:
     return result.capacity or 0.0, result.took_s
 
 
+def says_none(tokenizer: str, seed: int) -> bool:
+    """Whether a search finds that no rate keeps p99 under 100 ms, where 2% of the answers take 0.5 s."""
+    chance, dataset = random.Random(seed), RandomDataset(input_len=8, output_len=8)
+    with BatchingServer(Settings(step_s=0.002), virtual_time=True) as server:
+        client = Shortcut(server, delay_s=lambda request: 0.5 * (chance.random() < 0.02))
+        result = search(
+            server, dataset, client, {"limits": {"p99_ttft_ms": 100}}, tokenizer=tokenizer, seed=seed
+        )
+    return result.sentence.startswith("Capacity: no rate")
+
+
 def main(seeds: int, names: list[str]) -> bool:
     all_met = True
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor() as pool:
@@ -55,7 +67,9 @@ def main(seeds: int, names: list[str]) -> bool:
                 f"{np.median(took_s) / 60:.0f} minutes",
                 flush=True,
             )
-    return all_met
+        right = sum(pool.map(partial(says_none, tokenizer), range(seeds)))
+    print(f"rare slow answers: {right} of {seeds} say that no rate meets the limit")
+    return all_met and right == seeds
 
 
 if __name__ == "__main__":

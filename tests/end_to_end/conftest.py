@@ -1,10 +1,14 @@
 from pathlib import Path
 
 import pytest
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
+import inferlab.plugins
 from inferlab.measure.verdict import judge, traffic
 from inferlab.results.charts.sections import Charts
 from support.scripted_server import ScriptedServer
+
+COMPOSED = {}
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +28,20 @@ def no_client_lag(monkeypatch):
     """A busy machine can raise it at any time on loads of milliseconds. The client's own tests provoke it."""
     checks = tuple(check for check in judge.OF_ANY_KIND if check is not traffic.client_lag)
     monkeypatch.setattr(judge, "OF_ANY_KIND", checks)
+
+
+@pytest.fixture
+def compose_once(monkeypatch):
+    """For tests with no experiment of their own. Hydra takes most of a small run's time."""
+    compose = ConfigLoaderImpl.load_configuration
+
+    def remembered(loader, name, overrides, mode):
+        plugins = [each for each in vars(inferlab.plugins).values() if isinstance(each, type)]
+        if (key := (name, *overrides, *plugins)) not in COMPOSED:
+            COMPOSED[key] = compose(loader, name, overrides, mode)
+        return COMPOSED[key]
+
+    monkeypatch.setattr(ConfigLoaderImpl, "load_configuration", remembered)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from support.measuring import Ids, Words, alarms, reasons, run
 from support.scripted_server import DONE, ScriptedServer, delta, stream, text
 from support.sweeps import RUN, read_results
 
+pytestmark = pytest.mark.usefixtures("compose_once")
 QUIET = ["load.warmups=0", "output_dir=out", "tracking.uri=null"]
 OPENAI_FIELDS = {"model", "messages", "max_completion_tokens", "stream", "stream_options"}
 

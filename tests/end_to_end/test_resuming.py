@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 from aiohttp import web
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
 import inferlab
 from inferlab import Handle, InputFile
@@ -20,21 +19,7 @@ from inferlab.sweep.environment import installed_versions
 from support.scripted_server import ScriptedServer
 from support.sweeps import files_holding, mlflow_runs, read_results
 
-COMPOSED = {}
-
-
-@pytest.fixture(autouse=True)
-def compose_once(monkeypatch):
-    """Hydra takes most of a run's time here, to compose the same few configs."""
-    compose = ConfigLoaderImpl.load_configuration
-
-    def remembered(loader, name, overrides, mode):
-        plugins = [each for each in vars(inferlab.plugins).values() if isinstance(each, type)]
-        if (key := (name, *overrides, *plugins)) not in COMPOSED:
-            COMPOSED[key] = compose(loader, name, overrides, mode)
-        return COMPOSED[key]
-
-    monkeypatch.setattr(ConfigLoaderImpl, "load_configuration", remembered)
+pytestmark = pytest.mark.usefixtures("compose_once")
 
 
 def stored_files():

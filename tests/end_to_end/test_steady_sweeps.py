@@ -12,6 +12,8 @@ from inferlab.cli import main, run
 from support.scripted_server import ScriptedServer
 from support.sweeps import mlflow_runs, read_results
 
+pytestmark = pytest.mark.usefixtures("compose_once")
+
 
 @pytest.fixture
 def server():

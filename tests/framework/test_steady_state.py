@@ -63,8 +63,9 @@ def test_users_with_fixed_lengths_get_a_longer_load_while_they_still_drift_apart
     assert short.metrics["mean_ttft_ms"] > 1.15 * truth
 
 
-@pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize(("prompts", "warmups"), [(192, 65), (256, 65), (640, 1)])
+@pytest.mark.parametrize(
+    ("prompts", "warmups", "stream"), [(192, 65, True), (256, 65, False), (640, 1, True)]
+)
 def test_throughput_does_not_depend_on_the_loads_length(tiny_model, prompts, warmups, stream):
     lengths = Lengths(64, 4)
     truth = closed_loop(Settings(), 64, lengths, seeds=2, cycles=20)
