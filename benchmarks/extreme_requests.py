@@ -20,10 +20,10 @@ from typing import Any
 
 import aiohttp
 import psutil
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from inferlab import DEFAULT_MODEL, Launch
+from inferlab.engine.models.files import ModelFiles
 from inferlab.plugins.engines.builtin import Builtin
 
 WATCH_S, BEFORE_SIGTERM_S = 25, 4
@@ -170,7 +170,7 @@ async def measure(case: str, url: str, server: psutil.Process) -> str:
 
 
 def model_with_an_extra_token(folder: Path) -> str:
-    source = Path(snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    source = ModelFiles(DEFAULT_MODEL).with_weights()
     for name in ("config.json", "model.safetensors"):
         (folder / name).symlink_to(source / name)
     tokenizer = AutoTokenizer.from_pretrained(source)

@@ -1,9 +1,10 @@
 """Finds a model's files, on disk or on the hub."""
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import file_exists, hf_hub_download, snapshot_download
 from huggingface_hub.errors import HFValidationError
 
 from inferlab.engine.errors import SetupError
@@ -22,7 +23,10 @@ class ModelFiles:
     @cached_property
     def folder(self) -> Path:
         """With the config and the tokenizer."""
-        folder = Path(self.model).expanduser() if self._is_local else self._fetch(DESCRIPTION_FILES)
+        if self._is_local:
+            folder = Path(self.model).expanduser()
+        else:
+            folder = self._fetch(DESCRIPTION_FILES, revision=_served_commit(self.model))
         if not (folder / "config.json").is_file():
             raise SetupError(
                 f"model '{self.model}' has no config.json. Name a Hugging Face model or its folder."
@@ -40,7 +44,7 @@ class ModelFiles:
             )
         return folder
 
-    def _fetch(self, patterns: list[str], revision: str | None = None) -> Path:
+    def _fetch(self, patterns: list[str], revision: str | None) -> Path:
         try:
             found = snapshot_download(
                 self.model, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
@@ -51,3 +55,11 @@ class ModelFiles:
                 f"{str(error).splitlines()[0]} Check the name; for a gated model, set HF_TOKEN."
             ) from error
         return Path(found)
+
+
+def _served_commit(model: str) -> str | None:
+    """That of the config, as a mirror may call a commit the latest that it cannot list."""
+    with suppress(Exception):  # snapshot_download then uses the cache, or says what is wrong
+        if file_exists(model, "config.json"):  # a download would keep trying a hub that is out of reach
+            return Path(hf_hub_download(model, "config.json")).parent.name
+    return None

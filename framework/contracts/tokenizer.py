@@ -193,11 +193,11 @@ class Tokenizer:
         with suppress(RuntimeError):  # "~maker/latest" names a hosted model, and no user's home
             if (folder := Path(self.name).expanduser()).is_dir():
                 return folder
-        from huggingface_hub import snapshot_download, try_to_load_from_cache
+        from huggingface_hub import try_to_load_from_cache
 
         try:
             if download:
-                return Path(snapshot_download(self.name, allow_patterns=FILES))
+                return _download(self.name)
             cached = try_to_load_from_cache(self.name, "tokenizer_config.json")
         except (OSError, ValueError):
             return None
@@ -208,6 +208,17 @@ class Tokenizer:
             f"the tokenizer '{self.name}' cannot be loaded: {cause}. Set tokenizer= to the model's hub name "
             "or folder. dataset=prompts needs none, nor does client=chat on a remote server."
         )
+
+
+def _download(name: str) -> Path:
+    """At the commit of the model's config, as the engine does: a mirror may be unable to list its latest."""
+    from huggingface_hub import file_exists, hf_hub_download, snapshot_download
+
+    commit = None
+    with suppress(Exception):  # snapshot_download says what is wrong
+        if file_exists(name, "config.json"):  # a download would keep trying a hub that is out of reach
+            commit = Path(hf_hub_download(name, "config.json")).parent.name
+    return Path(snapshot_download(name, revision=commit, allow_patterns=FILES))
 
 
 def _as_served(message: dict[str, Any], knows_developer: bool) -> dict[str, Any]:
