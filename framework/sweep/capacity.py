@@ -64,6 +64,10 @@ class Search:
         high, tolerance = (near[0], options.tolerance * 2 / 3) if near else (top, options.tolerance)
         if not self.probes or self._has_room(low, high, tolerance):
             return self._middle(low, high)
+        # Only the range's own end can show that the range is too short.
+        end = options.max_concurrency if self._is_of_users else options.max_rate
+        if self._best and not above and low < end:
+            return end
         # The bracket's top is a load that surely fails, and should be near the undecided ones.
         undecided = [probe.load for probe in self._with("over", "near") if probe.load > low]
         if not (self._best and undecided):

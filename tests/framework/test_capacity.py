@@ -186,6 +186,14 @@ def test_a_file_too_short_for_the_percentile_ends_the_search_at_once(searched):
     assert len(found.probes) == 1
 
 
+def test_a_range_is_called_too_short_only_if_its_end_was_sustained(searched):
+    limits, keys = {"p90_ttft_ms": 1000}, {"min_rate": 10, "tolerance": 1}
+    assert "sustained. Failed at 45 requests/s" in searched(ceiling(35), limits, max_rate=45, **keys).sentence
+    short = searched(ceiling(35), limits, max_rate=20, **keys)
+    assert max(short.probes) == 20
+    assert short.sentence.endswith("Raise capacity.max_rate.")
+
+
 def test_the_search_looks_above_a_load_that_had_too_few_requests_to_show_a_level_queue(searched):
     chance, load = random.Random(0), {"duration_s": 30}
     found = searched(
@@ -197,7 +205,7 @@ def test_the_search_looks_above_a_load_that_had_too_few_requests_to_show_a_level
         tolerance=0.3,
     )
     assert found.probes[2.828].decision.outcome == "near"
-    assert re.match(r"Capacity: at least 2\S+ requests/s sustained. Raise capacity.max_rate", found.sentence)
+    assert found.sentence == "Capacity: at least 32 requests/s sustained. Raise capacity.max_rate."
 
 
 def test_a_bunch_of_arrivals_in_a_short_load_is_no_growing_queue(searched):
@@ -222,7 +230,7 @@ def test_each_probe_takes_rows_that_the_cache_does_not_hold():
     with ScriptedServer(0.01, can_reset=False, virtual_time=True) as server:
         keys = {"limits": {"mean_e2el_ms": 500}, "min_rate": 4, "max_rate": 16, "tolerance": 0.5}
         found = search(server, Words(900), None, keys, sent_before=set())
-    assert len(found.probes) == 2
+    assert list(found.probes) == [8, 11.31, 16]
     assert found.sentence.endswith("Raise capacity.max_rate.")
 
 
