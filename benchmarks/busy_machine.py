@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from inferlab import DEFAULT_MODEL
+from inferlab.contracts.specs import SMALL_MODEL
 from inferlab.engine import LLM, EngineOptions
 
 # Prompts, their length, and the request's fields.
@@ -55,7 +55,7 @@ def main() -> None:
         engines = {}
         for compiler in arguments.compilers:
             os.environ["CXX"] = compiler
-            llm = LLM(DEFAULT_MODEL, EngineOptions(device="cpu", dtype=arguments.dtype))
+            llm = LLM(SMALL_MODEL, EngineOptions(device="cpu", dtype=arguments.dtype))
             engines[f"{compiler} ({llm.setup.backend})"] = stack.enter_context(llm)
         for _ in range(arguments.rounds):  # all take turns, as the machine's own speed drifts
             for workload in WORKLOADS:

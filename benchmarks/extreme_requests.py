@@ -22,7 +22,8 @@ import aiohttp
 import psutil
 from transformers import AutoTokenizer
 
-from inferlab import DEFAULT_MODEL, Launch
+from inferlab import Launch
+from inferlab.contracts.specs import SMALL_MODEL
 from inferlab.engine.models.files import ModelFiles
 from inferlab.plugins.engines.builtin import Builtin
 
@@ -170,7 +171,7 @@ async def measure(case: str, url: str, server: psutil.Process) -> str:
 
 
 def model_with_an_extra_token(folder: Path) -> str:
-    source = ModelFiles(DEFAULT_MODEL).with_weights()
+    source = ModelFiles(SMALL_MODEL).with_weights()
     for name in ("config.json", "model.safetensors"):
         (folder / name).symlink_to(source / name)
     tokenizer = AutoTokenizer.from_pretrained(source)

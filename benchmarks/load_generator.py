@@ -14,8 +14,8 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from inferlab import DEFAULT_MODEL
 from inferlab.contracts.options import LoadOptions
+from inferlab.contracts.specs import SMALL_MODEL
 from inferlab.measure.measurement import measure
 from inferlab.measure.point import Point
 from inferlab.plugins import CommandEngine, CompletionsClient, Latency, RandomDataset, Throughput
@@ -49,8 +49,8 @@ def vllm_bench(
 ) -> dict[str, float]:
     flags = {
         "base-url": url,
-        "model": DEFAULT_MODEL,
-        "tokenizer": Path(hf_hub_download(DEFAULT_MODEL, "tokenizer.json")).parent,
+        "model": SMALL_MODEL,
+        "tokenizer": Path(hf_hub_download(SMALL_MODEL, "tokenizer.json")).parent,
         "dataset-name": "random",
         "random-input-len": dataset.input_len,
         "random-output-len": dataset.output_len,

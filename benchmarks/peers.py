@@ -20,7 +20,7 @@ from pathlib import Path
 
 import yaml
 
-from inferlab import DEFAULT_MODEL
+from inferlab.contracts.specs import SMALL_MODEL
 from inferlab.engine import LLM, EngineOptions
 
 # Our options, and OpenVINO's format for the weights. It keeps its cache in 8 bits with both.
@@ -39,7 +39,7 @@ def main() -> None:
     cases = workloads()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("environment", type=Path)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--precision", action="append", choices=PRECISIONS)
     parser.add_argument("--case", action="append", choices=cases)

@@ -11,7 +11,7 @@ import math
 import statistics
 from pathlib import Path
 
-from inferlab import DEFAULT_MODEL
+from inferlab.contracts.specs import SMALL_MODEL
 from inferlab.engine import LLM, EngineOptions
 
 SETTINGS = {
@@ -32,7 +32,7 @@ def losses(model: str, options: EngineOptions, texts: list[str]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--model", default=SMALL_MODEL)
     arguments = parser.parse_args()
     rows = map(json.loads, arguments.questions.read_text().splitlines())
     texts = [turn for row in rows for turn in row["turns"]]

@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 from urllib.request import urlopen
 
-from inferlab import DEFAULT_MODEL, Launch
+from inferlab import Launch
+from inferlab.contracts.specs import SMALL_MODEL
 from inferlab.plugins.engines.builtin import Builtin
 
 PROMPT_TOKENS, SHARED_TOKENS = 4096, 3584
@@ -28,7 +29,7 @@ def first_token(url: str, prompt: list[int]) -> tuple[float, int]:
     return seconds, usage["prompt_tokens_details"]["cached_tokens"]
 
 
-def main(model: str = DEFAULT_MODEL, pairs: str = "3") -> None:
+def main(model: str = SMALL_MODEL, pairs: str = "3") -> None:
     rng = random.Random(0)
 
     def ids(count: int) -> list[int]:

@@ -16,7 +16,8 @@ import aiohttp
 import orjson
 import psutil
 
-from inferlab import DEFAULT_MODEL, Handle, Launch
+from inferlab import Handle, Launch
+from inferlab.contracts.specs import SMALL_MODEL
 from inferlab.plugins.engines.builtin import Builtin
 
 CONCURRENCY = 256
@@ -100,7 +101,7 @@ async def soak(handle: Handle, requests: int) -> None:
     print(*(line for line in lines if line.startswith(("inferlab:num_", "inferlab:cache_pages"))), sep="\n")
 
 
-def main(model: str = DEFAULT_MODEL, requests: str = "2000") -> None:
+def main(model: str = SMALL_MODEL, requests: str = "2000") -> None:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "engine.log")
         with Builtin(cache_gb=CACHE_GB).start(Launch(model, log)) as handle:

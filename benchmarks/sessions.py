@@ -14,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from inferlab import DEFAULT_MODEL, Launch
+from inferlab import Launch
+from inferlab.contracts.specs import SMALL_MODEL
 from inferlab.plugins import CommandEngine
 
 USERS, TURNS, INPUT_LEN, OUTPUT_LEN = 1000, 10, 64, 16
@@ -25,7 +26,7 @@ RUN = str(Path(sys.executable).with_name("run"))
 
 def main(folder: Path) -> None:
     with CommandEngine([*SERVER, FIRST_TOKEN_MS, GAP_MS]).start(
-        Launch(DEFAULT_MODEL, folder / "log")
+        Launch(SMALL_MODEL, folder / "log")
     ) as handle:
         url = str(handle.url)
         print(
@@ -44,7 +45,7 @@ def main(folder: Path) -> None:
 def ours(url: str, folder: Path, sessions: int, users: int, think_time_s: str) -> None:
     out = Path(tempfile.mkdtemp(dir=folder))
     keys = {"num_prompts": sessions, "turns": TURNS, "input_len": INPUT_LEN, "output_len": OUTPUT_LEN}
-    command = [RUN, "engine=remote", f"engine.url={url}", f"model={DEFAULT_MODEL}", "client=chat"]
+    command = [RUN, "engine=remote", f"engine.url={url}", f"model={SMALL_MODEL}", "client=chat"]
     command += [f"dataset.{key}={value}" for key, value in keys.items()]
     command += [f"load.concurrency={users}", f"load.think_time_s={think_time_s}", "load.window=all"]
     cost = spent([*command, f"output_dir={out}", "tracking.uri=null"])
@@ -61,7 +62,7 @@ def ours(url: str, folder: Path, sessions: int, users: int, think_time_s: str) -
 
 def aiperf(url: str, folder: Path) -> None:
     flags = {
-        "model": DEFAULT_MODEL,
+        "model": SMALL_MODEL,
         "url": url,
         "endpoint-type": "chat",
         "conversation-num": USERS,

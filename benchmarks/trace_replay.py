@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 import yaml
 
-from inferlab.measure.measurement import check, measure
+from inferlab.measure.dry_run import check
+from inferlab.measure.measurement import measure
 from inferlab.measure.point import Point
 from inferlab.plugins import CommandEngine, CompletionsClient, Throughput, TimedTraceDataset
 

@@ -1,7 +1,7 @@
 """Answers questions about LLM serving, fast and truthfully."""
 
 from inferlab.contracts.declarations import InputFile, Secret
-from inferlab.contracts.engines import DEFAULT_MODEL, Handle, Launch
+from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.errors import ConfigError, EngineError
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.hookspecs import hookimpl
@@ -14,7 +14,6 @@ from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.notebook import load_results, run_experiment
 
 __all__ = [
-    "DEFAULT_MODEL",
     "Chat",
     "Choice",
     "Client",

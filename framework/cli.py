@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from inferlab.contracts.engines import DEFAULT_MODEL
 from inferlab.contracts.errors import ConfigError, EngineError
-from inferlab.contracts.protocols import ServingEngine
 
 RUN_EPILOG = """\
 examples:
@@ -152,11 +150,11 @@ def _serve(arguments: argparse.Namespace) -> int:
     if composer.axes:
         raise ConfigError(f"a server has one config: give {', '.join(composer.axes)} one value")
     point = build_point(composer.point([]).config, composer.catalog)
-    if not isinstance(point.engine, ServingEngine):
+    if point.engine_spec.serve is None:
         raise ConfigError(
             "this engine cannot be served by inferlab: use engine=builtin or engine=transformers"
         )
-    point.engine.serve(point.model or DEFAULT_MODEL)
+    point.engine_spec.serve(point.launch(Path()).model)
     return 0
 
 

@@ -10,13 +10,11 @@ from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import NAME_KEY, as_shown, build, defaults_of, flatten, plain, suggestion
 from inferlab.config.sources import POINT_KEYS
-from inferlab.contracts.engines import DEFAULT_MODEL
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import LoadOptions, RequestOptions
+from inferlab.measure.metering import automatic_metrics
 from inferlab.measure.point import Point, Question
 from inferlab.measure.sizing import first_size
-
-SESSIONS = "metric", "sessions", "inferlab"
 
 
 def build_point(config: Mapping[str, Any], catalog: Catalog, question: Question | None = None) -> Point:
@@ -44,9 +42,7 @@ def build_point(config: Mapping[str, Any], catalog: Catalog, question: Question 
         },
         request=build(RequestOptions, config["request"], "request."),
         load=build(LoadOptions, config["load"], "load."),
-        sessions_metric=next(
-            (o.cls() for o in catalog.offers if (o.kind, o.name, o.package) == SESSIONS), None
-        ),
+        automatic_metrics=automatic_metrics({o.name: o.cls for o in catalog.offers if o.kind == "metric"}),
         question=question or Question(),
         **vars(root),
     )
@@ -55,7 +51,7 @@ def build_point(config: Mapping[str, Any], catalog: Catalog, question: Question 
 def config_of(point: Point, config: Mapping[str, Any]) -> dict[str, Any]:
     """The config as the point understood it: defaults filled in, and every value of its own type."""
     understood = {key: plain(getattr(point, key)) for key in POINT_KEYS}
-    understood["model"] = point.model or DEFAULT_MODEL
+    understood["model"] = point.model_name
     for kind in SINGLE_KINDS:
         understood[kind] = {NAME_KEY: config[kind][NAME_KEY]} | as_shown(getattr(point, kind))
     if point.sizes_itself:

@@ -6,18 +6,15 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 @dataclass(frozen=True)
 class Launch:
     """What an engine is told when it starts."""
 
-    model: str
+    model: str  # as the user named it, or else the engine's `default_model`
     log_path: Path  # where to append its output
     in_process: bool = False  # whether the client needs `Handle.engine` rather than `Handle.url`
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # the client's, for a gateway
-    model_is_set: bool = True  # false if `model` is only the default, so that a server's own may replace it
 
 
 @dataclass(frozen=True)

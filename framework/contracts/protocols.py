@@ -2,16 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 from numpy.typing import ArrayLike
 
 from inferlab.contracts.engines import Handle, Launch
-from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record
 from inferlab.contracts.requests import DatasetContext, Request, Session
 from inferlab.contracts.run import Run
-from inferlab.contracts.tokenizer import Tokenizer
 
 # In place of a record, `send` may return a function that makes it, which is called when the client has time.
 Send = Callable[[Request], Awaitable[Record | Callable[[], Record]]]
@@ -54,45 +52,6 @@ class Metric(Protocol):
 
 
 # A plugin may have any of the members below.
-
-
-@runtime_checkable
-class ServingEngine(Protocol):
-    def serve(self, model: str) -> None:
-        """For `inferlab serve`: serve in this process until it is stopped."""
-
-
-@runtime_checkable
-class InProcessClient(Protocol):
-    in_process: bool  # true asks for `Handle.engine` rather than `Handle.url`
-
-
-@runtime_checkable
-class ClientWithHeaders(Protocol):
-    headers: Mapping[str, str]  # they are sent to the server's other routes too
-
-
-@runtime_checkable
-class PreparingClient(Protocol):
-    def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
-        """Turn a prompt into the form that is sent, off the clock."""
-
-
-@runtime_checkable
-class ClientOfAnotherKind(Protocol):
-    """Its requests generate no text, so it brings its own checks and row.
-
-    Its `prepare` sets `meant_tokens`, if it can count them.
-    """
-
-    def combine(self, requests: Sequence[Request]) -> Iterable[Request]:
-        """The requests to send, each with the dataset's that it stands for as its `parts`."""
-
-    def check(self, run: Run) -> Iterable[Finding]:
-        """Whether the server did what was asked."""
-
-    def row(self, record: Record) -> Mapping[str, Any]:
-        """What to add to the record's line of requests.jsonl."""
 
 
 @runtime_checkable

@@ -5,9 +5,9 @@ from dataclasses import astuple, dataclass, field
 from typing import Any, Protocol
 
 from inferlab.contracts.options import LoadOptions
-from inferlab.contracts.protocols import Client
 from inferlab.contracts.records import Record
 from inferlab.contracts.requests import Request
+from inferlab.contracts.specs import ClientSpec
 
 
 class Turn(Protocol):
@@ -46,7 +46,7 @@ class Ramp:
 
 @dataclass(frozen=True)
 class Plan:
-    client: Client
+    client: ClientSpec
     sessions: Sequence[PlannedSession]  # in the order in which they begin
     due_s: Sequence[float] | None  # None: each begins when a slot comes free
     cap: int | None  # on the sessions under way

@@ -2,27 +2,22 @@
 
 import itertools
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 
 from inferlab.contracts.engines import Handle
-from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding, Verdict
 from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.contracts.protocols import Direction
 from inferlab.contracts.records import Record
-from inferlab.contracts.tokenizer import TokenizerUnknown
 from inferlab.load.plan import Tally
-from inferlab.load.workers import check_open_files
 from inferlab.measure.bounds import RISK, Bounds, bounds_of
+from inferlab.measure.dry_run import planned_size
 from inferlab.measure.machine import CoreUse, usable_cores
-from inferlab.measure.metering import expected_names
-from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
-from inferlab.measure.probing import UNDECIDED, Decision, Look, first_look
+from inferlab.measure.probing import UNDECIDED, Decision, Look
 from inferlab.measure.sending import Sent, send_load
-from inferlab.measure.sizing import MOST_LOADS, first_size, next_size
+from inferlab.measure.sizing import MOST_LOADS, next_size
 from inferlab.measure.verdict.evidence import Evidence
 from inferlab.measure.verdict.judge import judge
 
@@ -94,25 +89,6 @@ def measure(
         else:
             break
     return measurement
-
-
-def planned_size(point: Point) -> int:
-    """The sessions of its first load, as far as the dataset leaves that open."""
-    return first_look(point) if point.question.limits else first_size(point)
-
-
-def check(point: Point, handle: Handle | None = None) -> set[str] | None:
-    """Raise ConfigError for bad input, and give the names of the metrics to come, if they are known.
-
-    Without a handle, what needs the model is left for later.
-    """
-    if point.in_process and point.load.workers > 1:
-        raise ConfigError("load.workers must be 1 for a client that calls the engine in this process")
-    with suppress(TokenizerUnknown):
-        workload = build_workload(point, handle, planned_size(point))
-        check_open_files(workload.plan())
-        return expected_names(point.metrics_for(sessions=workload.has_turns), workload.requests)
-    return expected_names(point.metrics_for(sessions=True), [])
 
 
 def _judged(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,20 @@ from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
 from inferlab.measure.bounds import Samples
 from inferlab.measure.machine import CoreUse, CoreWatch
+from inferlab.measure.point import Point
+
+
+def automatic_metrics(offered: Mapping[str, type]) -> dict[str, Metric]:
+    """Those that join a load unasked if they suit it, with their default options."""
+    return {name: cls() for name, cls in offered.items() if hasattr(cls, "suits")}
+
+
+def metrics_for(point: Point, requests: Sequence[Request]) -> dict[str, Metric]:
+    automatic: Mapping[str, Any] = point.automatic_metrics
+    joining = {
+        name: one for name, one in automatic.items() if name not in point.metrics and one.suits(requests)
+    }
+    return {**point.metrics, **joining}
 
 
 def expected_names(metrics: Mapping[str, Metric], requests: Sequence[Request]) -> set[str] | None:
@@ -46,9 +61,6 @@ class Meters:
         self._watched: dict[str, object] = {}
         self._chosen_headlines: dict[str, Sequence[str]] = {}
         self._failed: set[str] = set()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._metrics
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from inferlab.contracts.engines import DEFAULT_MODEL, Handle
+from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import DEFAULT_CONCURRENCY, LoadOptions, RequestOptions
-from inferlab.contracts.protocols import ClientOfAnotherKind
 from inferlab.contracts.requests import Chat, DatasetContext, Request, Session
+from inferlab.contracts.specs import SMALL_MODEL
 from inferlab.contracts.tokenizer import Tokenizer, TokenizerMissing
 from inferlab.load.arrivals import random_arrivals_s
 from inferlab.load.plan import Plan, Ramp
@@ -108,7 +108,7 @@ def build_workload(
             raise
         # Nobody has a hosted model's tokenizer. Any other makes text of about the right length, but no ids.
         workload = _build(
-            point, handle, size, cached, replace(context, tokenizer=_tokenizer(DEFAULT_MODEL, Path.cwd()))
+            point, handle, size, cached, replace(context, tokenizer=_tokenizer(SMALL_MODEL, Path.cwd()))
         )
         if not isinstance(workload.preparer.as_sent(workload.requests[0]).prompt, str | Chat):
             raise
@@ -142,8 +142,8 @@ def _build(
         raise ConfigError("inferlab's own engine takes no images. Use engine=remote, or another that does.")
     _check_lengths([_first(session) for session in sessions], excess, preparer, options)
     sessions = with_room(sessions, point, preparer, handle)
-    if isinstance(point.client, ClientOfAnotherKind):
-        sessions, options = _combined(sessions, point.client), replace(options, stream=False)
+    if combine := point.client_spec.combine:
+        sessions, options = _combined(sessions, combine), replace(options, stream=False)
     if "request.temperature" in point.overridden and any(r.sampling for s in sessions for r in s.requests()):
         # Even 0, which is the default, then overrules a row's own.
         options = replace(options, extra_body={"temperature": options.temperature} | options.extra_body)
@@ -180,9 +180,9 @@ def _preparer(point: Point, handle: Handle | None, tokenizer: Tokenizer) -> Prep
     # One that the user names is taken at its word for open weights, and where no template comes into it.
     facts = handle.facts.keys() - {"version", "root"} if handle else set()  # any gateway may state those two
     has_open_weights = handle is not None and (handle.pid is not None or bool(facts))
-    is_trusted = bool(point.tokenizer) and (has_open_weights or isinstance(point.client, ClientOfAnotherKind))
+    is_trusted = bool(point.tokenizer) and (has_open_weights or not point.client_spec.generates)
     return Preparer(
-        point.client,
+        point.client_spec,
         tokenizer,
         counts_text=point.tokenizer is not None or (handle is not None and tokenizer.on_disk),
         is_servers_own=handle is not None and (is_trusted or tokenizer.name == handle.model),
@@ -210,11 +210,13 @@ def _fingerprint(session: Session, preparer: Preparer, options: RequestOptions) 
     ).fingerprint
 
 
-def _combined(sessions: list[Session], client: ClientOfAnotherKind) -> list[Session]:
+def _combined(
+    sessions: list[Session], combine: Callable[[list[Request]], Iterable[Request]]
+) -> list[Session]:
     requests = [request for session in sessions for request in session.requests()]
     if any(request.continues for request in requests):
         raise ConfigError("sessions of several turns need a client that generates text, such as client=chat")
-    return _as_sessions(client.combine(requests))
+    return _as_sessions(combine(requests))
 
 
 def _decide(load: LoadOptions, sessions: list[Session], is_probe: bool) -> LoadOptions:

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from inferlab.contracts.declarations import Secret, declared
-from inferlab.contracts.engines import DEFAULT_MODEL, Launch
+from inferlab.contracts.engines import Launch
 from inferlab.contracts.options import LoadOptions, RequestOptions
-from inferlab.contracts.protocols import Client, ClientWithHeaders, Dataset, Engine, InProcessClient, Metric
+from inferlab.contracts.protocols import Client, Dataset, Engine, Metric
+from inferlab.contracts.specs import SMALL_MODEL, ClientSpec, EngineSpec, spec_of
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,27 @@ class Point:
     client: Client
     engine: Engine
     metrics: Mapping[str, Metric]
-    model: str | None = field(default=None, metadata={"unset_means": DEFAULT_MODEL})
+    model: str | None = field(default=None, metadata={"unset_means": SMALL_MODEL})
     tokenizer: str | None = None  # None: the model's
     seed: int = 0
     request: RequestOptions = field(default_factory=RequestOptions)
     load: LoadOptions = field(default_factory=LoadOptions)
-    sessions_metric: Metric | None = None  # added where the dataset turns out to have sessions
+    automatic_metrics: Mapping[str, Metric] = field(default_factory=dict)  # each joins loads that it suits
     question: Question = field(default_factory=Question)
     overridden: frozenset[str] = frozenset()  # keys that were set, perhaps to their defaults
+
+    @cached_property
+    def client_spec(self) -> ClientSpec:
+        return spec_of(self.client, ClientSpec)
+
+    @cached_property
+    def engine_spec(self) -> EngineSpec:
+        return spec_of(self.engine, EngineSpec)
+
+    @property
+    def model_name(self) -> str:
+        """What a config shows until a server has named its own."""
+        return self.model or self.engine_spec.default_model or SMALL_MODEL
 
     @property
     def sizes_itself(self) -> bool:
@@ -50,7 +65,7 @@ class Point:
 
     def prompts_for(self, size: int) -> int:
         """For so many sessions, as a client may send several prompts as one request."""
-        return size * int(getattr(self.client, "batch_size", 1))
+        return size * self.client_spec.batch_size
 
     def dataset_of(self, size: int) -> Dataset:
         dataset: Any = self.dataset
@@ -62,7 +77,7 @@ class Point:
     @property
     def in_process(self) -> bool:
         """Whether the client needs the engine in this process."""
-        return isinstance(self.client, InProcessClient) and self.client.in_process
+        return self.client_spec.in_process
 
     @property
     def secret_keys(self) -> list[str]:
@@ -73,11 +88,6 @@ class Point:
             f"{group}.{name}" for group, each in plugins.items() for name in declared(each.__class__, Secret)
         ]
 
-    def metrics_for(self, *, sessions: bool) -> Mapping[str, Metric]:
-        if sessions and self.sessions_metric and "sessions" not in self.metrics:
-            return {**self.metrics, "sessions": self.sessions_metric}
-        return self.metrics
-
     def launch(self, log_path: Path) -> Launch:
-        headers = self.client.headers if isinstance(self.client, ClientWithHeaders) else {}
-        return Launch(self.model or DEFAULT_MODEL, log_path, self.in_process, headers, self.model is not None)
+        model = self.model or self.engine_spec.default_model
+        return Launch(model, log_path, self.in_process, self.client_spec.headers)

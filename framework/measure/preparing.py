@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from inferlab.contracts.options import RequestOptions
-from inferlab.contracts.protocols import Client, ClientOfAnotherKind, PreparingClient
 from inferlab.contracts.reasoning import leaves_reasoning_open
 from inferlab.contracts.requests import Chat, Request
+from inferlab.contracts.specs import ClientSpec
 from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.measure.sharing import Blocks, hash_blocks
 
@@ -37,7 +37,7 @@ class Expected:
 class Preparer:
     """Prepares the requests of one workload."""
 
-    client: Client
+    client: ClientSpec
     tokenizer: Tokenizer
     counts_text: bool  # whether the tokenizer may be loaded just to count
     is_servers_own: bool  # whether the tokenizer is known to be the server's
@@ -46,11 +46,11 @@ class Preparer:
 
     @cached_property
     def generates(self) -> bool:
-        return not isinstance(self.client, ClientOfAnotherKind)
+        return self.client.generates
 
     def as_sent(self, request: Request) -> Request:
         request = with_fields(request, self.extra_body)
-        return self._preparing.prepare(request, self.tokenizer) if self._preparing else request
+        return self.client.prepare(request, self.tokenizer) if self.client.prepare else request
 
     def expect(self, sent: Request, before: Expected | None = None, *, count: bool = True) -> Expected:
         """`before` is of the turn that this one continues."""
@@ -101,10 +101,6 @@ class Preparer:
             return 0
         probe = self.tokenizer.encode("a")
         return (self._length(Request(probe, 1, options=options)) or len(probe)) - len(probe)
-
-    @cached_property
-    def _preparing(self) -> PreparingClient | None:
-        return self.client if isinstance(self.client, PreparingClient) else None
 
     def _opens_reasoning(self, sent: Request, last_ids: list[int]) -> bool | None:
         """Only the server's own template can show that it does not."""

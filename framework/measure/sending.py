@@ -4,24 +4,20 @@ import secrets
 import socket
 from collections.abc import Callable, Set
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.records import Record
 from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
 from inferlab.load.plan import STARTING, Outcome, Ramp, Tally
 from inferlab.load.workers import check_open_files, run_load
-from inferlab.measure.ideal_cache import with_ideal_cache
-from inferlab.measure.metering import Meters, expected_names
+from inferlab.measure.metering import Meters, expected_names, metrics_for
 from inferlab.measure.planning import Workload, build_workload
 from inferlab.measure.point import Point
 from inferlab.measure.ramp import plan_ramp
-from inferlab.measure.reasoning import with_opened_reasoning
-from inferlab.measure.verdict.counts import check_counts
-from inferlab.measure.verdict.streams import check_streams
+from inferlab.measure.records import completed_records
 from inferlab.measure.window import steady_window
 
 
@@ -68,12 +64,10 @@ def send_load(
 
     report(STARTING)
     warmups, ramp = _warm_up(workload, handle, point.seed, salt)
-    meters = Meters(point.metrics_for(sessions=workload.has_turns), handle, found)
+    meters = Meters(metrics_for(point, workload.requests), handle, found)
     outcome = run_load(workload.plan(ramp), handle, meters.watching(), report)
 
-    outcome.records = _examined(outcome, workload, handle, found)
-    if "sessions" in meters or any(record.cached_tokens for record in outcome.records):
-        outcome.records = with_ideal_cache(outcome, warmups)
+    outcome.records = completed_records(outcome, warmups, workload, handle, found)
     outcome.engine_lost |= any(record.error for record in outcome.records) and _is_gone(handle)
     run = Run(
         outcome.records,
@@ -98,24 +92,6 @@ def _warm_up(workload: Workload, handle: Handle, seed: int, salt: int) -> tuple[
     if workload.load.warmups:
         send(workload.warmups(salt))
     return sent, plan_ramp(workload, seed, send_trial_round=lambda: send(workload.trial_round(salt)))
-
-
-def _examined(
-    outcome: Outcome, workload: Workload, handle: Handle, found: Callable[[Finding], None]
-) -> list[Record]:
-    """The records, each with its request, and without the counts and times that cannot be true."""
-    records = []
-    for record in outcome.records:
-        request, expected = workload.requests[record.index], outcome.summaries[record.index]
-        records.append(
-            replace(
-                record, request=request, output_len=request.output_len, expected_prompt_tokens=expected.tokens
-            )
-        )
-    if workload.preparer.generates:
-        records = with_opened_reasoning(records, outcome.summaries)
-        records = check_counts(records, workload, handle, found)
-    return check_streams(records, found) if workload.options.streamed else records
 
 
 def _unsent(outcome: Outcome, workload: Workload) -> list[Request]:

@@ -19,8 +19,8 @@ from inferlab.config.secrets import Secrets
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding, Verdict
-from inferlab.contracts.protocols import ClientOfAnotherKind
-from inferlab.measure.measurement import Measurement, check
+from inferlab.measure.dry_run import check
+from inferlab.measure.measurement import Measurement
 from inferlab.measure.point import Point
 from inferlab.results import files
 from inferlab.results.folder import PointResults, read_point, show
@@ -96,12 +96,12 @@ class Assignment:
     def store(self, repeat: int, measurement: Measurement, handle: Handle, log: str) -> None:
         """Write a measurement's files, last the one that marks it as finished."""
         folder = self._folder_with_log(repeat, log)
-        secrets, client, handle = self.secrets, self.point.client, self.as_stored(handle)
+        secrets, client, handle = self.secrets, self.point.client_spec, self.as_stored(handle)
         is_judged, column = "quality" in self.point.metrics, self.config["dataset"].get("column")
         with (folder / files.REQUESTS).open("wb") as lines:
             for record in measurement.records:
                 row = replace(record, error=record.error and secrets.scrub(record.error)).row()
-                row |= client.row(record) if isinstance(client, ClientOfAnotherKind) else {}
+                row |= client.row(record) if client.row and not client.generates else {}
                 row |= {key: secrets.scrub_credentials(row[key]) for key in ("outputs", "reasoning")}
                 row |= {SCORES: scores} if (scores := measurement.scores.get(record.index)) else {}
                 row["in_window"] = record.index in measurement.in_window

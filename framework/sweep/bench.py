@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from inferlab.contracts.engines import DEFAULT_MODEL, Handle
+from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, describe
-from inferlab.measure.measurement import check, measure
+from inferlab.measure.dry_run import check
+from inferlab.measure.measurement import measure
 from inferlab.results.files import LOG
 from inferlab.results.terminal import say
 from inferlab.sweep.assignment import Assignment
@@ -86,7 +87,7 @@ class Bench:
                 (settings, self._cause(error, assignment, repeat), self._log.new_text())
             )
             return self._start(assignment, repeat)
-        if handle.model != (assignment.point.model or DEFAULT_MODEL):
+        if handle.model != assignment.point.model_name:
             self._say_once(assignment.secrets.scrub(f"The model is {handle.model}, as the server names it"))
         return handle
 

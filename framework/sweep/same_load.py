@@ -8,7 +8,7 @@ from typing import Any
 from inferlab.config.schema import meanings_of_unset
 from inferlab.contracts.requests import Chat
 from inferlab.contracts.tokenizer import TokenizerUnknown
-from inferlab.measure.measurement import planned_size
+from inferlab.measure.dry_run import planned_size
 from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
 from inferlab.measure.window import FEWEST_FOR_EACH_USER

@@ -47,14 +47,14 @@ def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool 
     places = [replace(handle, url=root, api_url=api_url) for root, api_url in _places(url)]
     handle, status, cards = _find_models(places)
     where = handle.address("/models").partition("?")[0]
-    if status in (401, 403) and not (status == 403 and launch.model_is_set and headers):
+    if status in (401, 403) and not (status == 403 and launch.model and headers):
         raise ConfigError(
             f"{where} refused {'the API key' if api_key else 'a request with no API key'} (HTTP {status}). "
             "Set engine.api_key_env to the name of the environment variable that holds the key."
         )
     if is_unwell(status):
         raise EngineError(f"the server is not ready: {where} gave HTTP {status}.")
-    if not (cards or launch.model_is_set or started_here):
+    if not (cards or launch.model):
         raise EngineError(f"{where} lists no model (HTTP {status}). Check the URL, or set model=.")
     model, card = _choose_model(cards, launch, handle, started_here)
 
@@ -113,22 +113,22 @@ def _choose_model(
     model = launch.model
     if not cards:
         return model, {}
-    if launch.model_is_set or started:
+    if model:
         # Ollama and Gemini take a name without what they add to it.
         for name in (model, f"{model}:latest", f"models/{model}"):
             if name in cards:
                 return model, cards[name]
     # vLLM lists a model once for each of its aliases, with its own name as the `root`.
     own = [name for name, card in cards.items() if started and card.get("root") == model]
-    if own or (len(cards) == 1 and (started or not launch.model_is_set)):
+    if own or (len(cards) == 1 and (started or not model)):
         name = next(iter(own or cards))
         return name, cards[name]
     # A gateway may hide its aliases, and Azure lists models where requests name deployments.
-    if launch.model_is_set and knows_model(server, model):
+    if model and knows_model(server, model):
         return model, {}
     where = server.address("/models").partition("?")[0]
     listed = ", ".join(list(cards)[:20]) + (f" and {len(cards) - 20} more" if len(cards) > 20 else "")
-    problem = f"does not serve '{model}'" if launch.model_is_set else "serves several models"
+    problem = f"does not serve '{model}'" if model else "serves several models"
     raise ConfigError(
         f"the server at {where} {problem}. It lists {listed}. Set model= to one of those, and tokenizer= to "
         "its hub name if that differs."

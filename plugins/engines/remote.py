@@ -3,6 +3,7 @@
 import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import ClassVar
 from urllib.parse import urlsplit
 
 from inferlab import ConfigError, Handle, Launch
@@ -12,6 +13,8 @@ from inferlab.plugins.engines.attaching import ForeignServer, attach
 @dataclass(frozen=True)
 class RemoteEngine(ForeignServer):
     """Any OpenAI-compatible server."""
+
+    default_model: ClassVar[str] = ""  # the one that the server lists
 
     url: str | None = None  # the server's address, or the base of its routes
     api_key_env: str | None = None  # the environment variable that holds the key

@@ -20,6 +20,9 @@ class Sessions:
     )
     better: ClassVar[dict[str, str]] = {"sessions_completed": "higher", "turns_not_sent": "lower"}
 
+    def suits(self, requests: Sequence[Request]) -> bool:
+        return any(request.turn for request in requests)
+
     def expected_names(self, requests: Sequence[Request]) -> list[str]:
         return [*self.headline, *self.better, "mean_session_s"]
 

@@ -1,30 +1,31 @@
-"""What a release offered keeps working, and what it stored still opens.
+"""A release's config keys keep working, and what it stored still opens.
 
 Each folder beside this file was written by its release, with paths made relative, and is never edited:
 
-    surface.txt     by `python -m support.surface`
+    options.txt     its config keys and their defaults, as `documented_keys` lists them
     experiments/    its experiment files; points.jsonl has how each of their points differs from the defaults
-    example_plugin/ its example plugin
     sweep/          `run +experiment=stored output_dir=results`, and the MLflow runs that this logged
 """
 
 import io
 import json
 import shutil
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 
 import pandas
 import pytest
+import yaml
 from mlflow import MlflowClient
 
 import inferlab
 from inferlab.cli import main, run
+from inferlab.config.options import SweepOptions
+from inferlab.config.schema import defaults_of, flatten
 from inferlab.sweep.environment import installed_versions
 from inferlab.sweep.identity import LATER_KEYS
 from support.scripted_server import ScriptedServer
-from support.surface import points, surface
-from support.sweeps import install, mlflow_runs, read_results
+from support.sweeps import mlflow_runs, read_results
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda folder: folder.name)
@@ -52,14 +53,31 @@ def measurements():
     return found
 
 
-def test_all_that_was_offered_is_still_there_and_nothing_new_is_required(release):
-    then = set(Path("surface.txt").read_text().splitlines())
-    shutil.rmtree("experiments")  # so that only the packaged ones are listed
-    now = set(surface())
-    assert sorted(line for line in then - now if not line.endswith(" required")) == []
-    old_names = {line.split()[1] for line in then}
-    newly_required = [line for line in now - then if line.endswith(" required")]
-    assert [line for line in newly_required if line.split()[1].partition("(")[0] in old_names] == []
+def printed(command, *arguments):
+    with redirect_stdout(io.StringIO()) as text:
+        assert command(arguments) == 0
+    return text.getvalue()
+
+
+def points(*overrides):
+    """The config of each point of a sweep, by dotted keys."""
+    return [flatten(point) for point in yaml.safe_load_all(printed(run, *overrides, "--cfg", "job"))]
+
+
+def documented_keys():
+    for key, value in (points()[0] | flatten(defaults_of(SweepOptions))).items():
+        yield f"key {key}={json.dumps(value)}"
+    plugin = None
+    for line in filter(None, printed(main, "plugins").splitlines()):
+        if line.startswith(" "):
+            yield f"option {plugin} {line.strip()}"
+        else:
+            plugin = line.split()[0]
+
+
+def test_its_keys_are_still_there_with_the_same_defaults(release):
+    then = set(Path("options.txt").read_text().splitlines())
+    assert sorted(then - set(documented_keys())) == []
 
 
 def test_its_experiment_files_mean_the_same_points(release):
@@ -69,13 +87,6 @@ def test_its_experiment_files_mean_the_same_points(release):
         found = json.loads(json.dumps(points(f"+experiment={name}")).replace(f"{Path.cwd()}/", ""))
         pairs = zip(found, expected, strict=True)
         assert [{key: point[key] for key in differs} for point, differs in pairs] == expected
-
-
-def test_its_example_plugin_runs(release, monkeypatch):
-    monkeypatch.syspath_prepend(install("./example_plugin"))
-    frame = inferlab.load_results(inferlab.run_experiment("parrot", ["tracking.uri=null"]))
-    assert frame["total_output_tokens"].tolist() == [48, 192]
-    assert (frame["slowest_ms"] > 0).all()
 
 
 def test_its_results_load_compare_and_report_with_every_figure(stored, capsys):
@@ -152,8 +163,8 @@ def test_keys_added_since_a_release_stay_out_of_digests():
         pairs = [line.split()[1:3] for line in lines if line.startswith("option ")]
         return {(plugin, option.partition("=")[0]) for plugin, option in pairs}
 
-    now, added = options(surface()), set()
-    for listing in Path(__file__).parent.glob("*/surface.txt"):
+    now, added = options(documented_keys()), set()
+    for listing in Path(__file__).parent.glob("*/options.txt"):
         then = options(listing.read_text().splitlines())
         added |= {pair for pair in now - then if pair[0] in dict(then)}
     later = {

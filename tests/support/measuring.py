@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from inferlab import Record, Request, RequestOptions
 from inferlab.contracts.findings import WARNINGS
 from inferlab.contracts.options import LoadOptions
-from inferlab.measure.measurement import check, measure
+from inferlab.measure.dry_run import check
+from inferlab.measure.measurement import measure
 from inferlab.measure.point import Point, Question
 from inferlab.plugins import CompletionsClient, Latency, RemoteEngine, Sessions, Throughput
 
@@ -73,7 +74,7 @@ def run(
         engine or RemoteEngine(server.url),
         {"latency": Latency(), "throughput": Throughput(), **(metrics or {})},
         model=model,
-        sessions_metric=Sessions(),
+        automatic_metrics={"sessions": Sessions()},
         tokenizer=tokenizer,
         seed=seed,
         question=question or Question(),

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from inferlab.contracts.findings import Finding, Verdict
-from inferlab.contracts.protocols import ClientOfAnotherKind
 from inferlab.measure.answer_room import cut_answers
 from inferlab.measure.verdict import answers, cache, traffic
 from inferlab.measure.verdict.evidence import Evidence
@@ -34,8 +33,8 @@ OF_ANY_KIND = (
 def judge(evidence: Evidence, found_so_far: Iterable[Finding]) -> Verdict:
     findings = list(answers.errors(evidence))
     if evidence.completed:
-        if isinstance(client := evidence.workload.preparer.client, ClientOfAnotherKind):
-            findings += client.check(evidence.run)
+        if not (client := evidence.workload.preparer.client).generates:
+            findings += client.check(evidence.run) if client.check else ()
         else:
             findings += (finding for check in OF_GENERATION for finding in check(evidence))
             findings += cut_answers(evidence.run)

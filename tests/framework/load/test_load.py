@@ -12,7 +12,8 @@ from scipy import stats
 from inferlab import ConfigError, Handle, Record, RequestOptions
 from inferlab.contracts.options import LoadOptions
 from inferlab.load.sender import Sender
-from inferlab.measure.measurement import check, measure
+from inferlab.measure.dry_run import check
+from inferlab.measure.measurement import measure
 from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
 from inferlab.plugins import ChatClient, CompletionsClient, PromptsDataset, RandomDataset, RemoteEngine

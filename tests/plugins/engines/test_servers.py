@@ -11,7 +11,7 @@ import psutil
 import pytest
 from aiohttp import web
 
-from inferlab import DEFAULT_MODEL, ConfigError, EngineError, Launch
+from inferlab import ConfigError, EngineError, Launch
 from inferlab.config.schema import build
 from inferlab.plugins import (
     ChatClient,
@@ -29,7 +29,7 @@ from support.scripted_server import ScriptedServer
 # Starts a helper that leaves its session, as a server's workers may, and says what it was given.
 SERVER = f"""
 import json, os, subprocess, sys, time
-sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
 from support.scripted_server import ScriptedServer
 helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
 told = dict(pids=[os.getpid(), helper.pid], argv=sys.argv[2:], env=os.environ.get("GIVEN"))
@@ -54,7 +54,7 @@ def argv(tmp_path):
 
 
 def attach(url, model=None, **options):
-    launch = Launch(model or DEFAULT_MODEL, None, model_is_set=model is not None)
+    launch = Launch(model or "", None)
     with RemoteEngine(url, **options).start(launch) as handle:
         return handle
 

@@ -269,7 +269,7 @@ def test_a_trace_gives_the_same_prompts_in_every_process(tiny_model, tmp_path):
         )
     )
     program = (
-        f"import sys, types; sys.path.insert(0, {str(Path(__file__).parents[1])!r})\n"
+        f"import sys, types; sys.path.insert(0, {str(Path(__file__).parents[2])!r})\n"
         "from inferlab.plugins import TimedTraceDataset; from support.measuring import run\n"
         "server = types.SimpleNamespace(url=sys.argv[1])\n"
         "run(server, TimedTraceDataset(sys.argv[2]), tokenizer=sys.argv[3], concurrency=1)"

@@ -1,0 +1,49 @@
+"""A plugin's optional members, read once into a typed spec. Nothing else probes a plugin."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from inferlab.contracts.engines import Handle, Launch
+from inferlab.contracts.findings import Finding
+from inferlab.contracts.protocols import Send
+from inferlab.contracts.records import Record
+from inferlab.contracts.requests import Request
+from inferlab.contracts.run import Run
+from inferlab.contracts.tokenizer import Tokenizer
+
+Spec = TypeVar("Spec")
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def spec_of(plugin: object, form: type[Spec]) -> Spec:
+    """The members that the plugin has, and the form's defaults for the others."""
+    spec: Any = form
+    return form(**{one.name: getattr(plugin, one.name) for one in fields(spec) if hasattr(plugin, one.name)})
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    start: Callable[[Launch], AbstractContextManager[Handle]]
+    serve: Callable[[str], None] | None = None  # serves a model in this process, for `inferlab serve`
+    default_model: str = SMALL_MODEL  # empty: whichever model a running server has
+
+
+@dataclass(frozen=True)
+class ClientSpec:
+    connect: Callable[[Handle, int], AbstractAsyncContextManager[Send]]
+    in_process: bool = False  # true asks for `Handle.engine` rather than `Handle.url`
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # for the server's other routes too
+    # Turns a prompt into the form that is sent, off the clock.
+    prepare: Callable[[Request, Tokenizer], Request] | None = None
+    # A client whose requests generate no text has the next three. It groups the dataset's requests into
+    # its own, checks that the server did what was asked, and adds to each line of requests.jsonl.
+    combine: Callable[[Sequence[Request]], Iterable[Request]] | None = None
+    check: Callable[[Run], Iterable[Finding]] | None = None
+    row: Callable[[Record], Mapping[str, Any]] | None = None
+    batch_size: int = 1  # how many of the dataset's requests `combine` sends as one
+
+    @property
+    def generates(self) -> bool:
+        return self.combine is None
