@@ -52,14 +52,15 @@ def stages(rehearse, overrides):
         pytest = [sys.executable, "-m", "pytest", "--verbose", "-p", "gpu_check.findings"]
         if parallel and find_spec("xdist"):  # a process compiles one kernel at a time
             pytest += ["--numprocesses", "logical", "--maxprocesses", "8"]
-        return Stage(name, limit_s, [*pytest, *(f"tests/engine/core/test_{file}.py" for file in files)])
+        paths = [f"tests/engine/backends/cuda/test_{file}.py" for file in files]
+        return Stage(name, limit_s, [*pytest, *paths])
 
     on_a_gpu = [
         script("machine", 60, "machine"),
         script("beams", 210, "timings", "beams"),  # its start-up compiles the kernels for the later ones
         script("greedy", 120, "timings", "greedy"),
-        tests("kernels", 210, "cuda_kernels"),
-        tests("engine", 210, "cuda_answers"),
+        tests("kernels", 210, "kernels"),
+        tests("engine", 210, "answers"),
         script("catalog", 120, "timings", "catalog"),
         script("long-prompt", 120, "timings", "long-prompt"),
         script("8b", 180, "timings", "8b"),
@@ -70,8 +71,8 @@ def stages(rehearse, overrides):
         return on_a_gpu
     return [
         *(replace(stage, limit_s=REHEARSAL_LIMIT_S) for stage in on_a_gpu),
-        tests("stand-ins", REHEARSAL_LIMIT_S, "cuda_engine", "cuda_memory", "gpu_faults"),
-        tests("compiling", REHEARSAL_LIMIT_S, "cuda_compiling", parallel=False),
+        tests("stand-ins", REHEARSAL_LIMIT_S, "engine", "memory", "faults"),
+        tests("compiling", REHEARSAL_LIMIT_S, "compiling", parallel=False),
     ]
 
 

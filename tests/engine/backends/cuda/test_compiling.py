@@ -32,7 +32,7 @@ def compile_for(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "support.compile_kernels", str(capability), *USUAL, *FURTHER[capability]]
     return subprocess.run(
-        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+        command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True
     )
 
 
