@@ -1,7 +1,7 @@
 """What an engine is told, and what it says of itself."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -18,8 +18,25 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Identity:
+    """The facts by which a resumed sweep recognizes an engine. Others, such as its threads, may vary."""
+
+    model: str | None
+    server: str | None  # the program that serves it
+    version: str | None  # of that program
+    root: str | None  # the weights behind the model's name
+    context_len: str | None
+    device_name: str | None
+    backend: str | None
+    dtype: str | None
+    weights: str | None
+    quantization: str | None
+    cache_dtype: str | None
+
+
+@dataclass(frozen=True)
 class Handle:
-    """A running engine."""
+    """A running engine: where it is, what it is, and what it can do."""
 
     model: str  # the name that requests carry
     context_len: int | None = None
@@ -31,11 +48,25 @@ class Handle:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # for its other routes, with the key
     engine: Any = None  # the in-process object
     pid: int | None = None  # if it runs on this machine
-    facts: Mapping[str, str] = field(default_factory=dict)  # such as server, device, dtype and threads
+    facts: Mapping[str, str] = field(default_factory=dict)  # Identity's, and others such as threads
     notes: Sequence[str] = ()
     api_url: str | None = field(default=None, repr=False)  # where OpenAI's routes are, if not at `url`/v1
     # What keeps earlier prompts from helping where `reset_cache` cannot: a `cache_salt`, or having no cache.
     cache: Literal["salt", "none"] | None = None
+    # Gives its counters in Prometheus's text format, if they are not at `url`/metrics.
+    read_counters: Callable[[], str] | None = field(default=None, repr=False)
+    image_refusal: str | None = None  # if it takes no images: the error for a load that has some
+
+    @property
+    def identity(self) -> Identity:
+        stated = {"context_len": self.context_len, **self.facts, "model": self.model}
+        texts = {name: str(value) for name, value in stated.items() if value is not None}
+        return Identity(**{fact.name: texts.get(fact.name) for fact in fields(Identity)})
+
+    @property
+    def has_open_weights(self) -> bool:
+        """Whether it is known to be no hosted API. Even a gateway to one may state a version and a root."""
+        return self.pid is not None or bool(self.facts.keys() - {"version", "root"})
 
     def address(self, route: str) -> str:
         """The URL of one of OpenAI's routes, such as /chat/completions."""

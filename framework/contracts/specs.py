@@ -9,7 +9,7 @@ from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.protocols import Send
 from inferlab.contracts.records import Record
-from inferlab.contracts.requests import Request
+from inferlab.contracts.requests import DatasetContext, Request, Session
 from inferlab.contracts.run import Run
 from inferlab.contracts.tokenizer import Tokenizer
 
@@ -24,10 +24,25 @@ def spec_of(plugin: object, form: type[Spec]) -> Spec:
 
 
 @dataclass(frozen=True)
+class DatasetSpec:
+    requests: Callable[[DatasetContext], Iterable[Request | Session]]
+    synthetic: bool = False  # true if it generates its prompts, which then depend on the tokenizer
+
+
+@dataclass(frozen=True)
 class EngineSpec:
     start: Callable[[Launch], AbstractContextManager[Handle]]
     serve: Callable[[str], None] | None = None  # serves a model in this process, for `inferlab serve`
     default_model: str = SMALL_MODEL  # empty: whichever model a running server has
+    url: str | None = None  # of a server that is already running, if `start` only attaches to one
+    # The installed packages that make up the engine. A resumed sweep goes by their versions, and need not
+    # start the engine to ask for its own.
+    version_packages: Sequence[str] = ()
+
+    @property
+    def attaches(self) -> bool:
+        """Whether its server runs before and after the command, and so keeps its cache."""
+        return self.url is not None
 
 
 @dataclass(frozen=True)

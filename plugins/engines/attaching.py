@@ -22,6 +22,7 @@ CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "n_ctx")
 SGLANG_UNUSABLE_TOKENS = (
     2  # of the context that it lists. Before 1.0 it cuts an answer short there, in silence
 )
+NO_IMAGES = "inferlab's own engine takes no images. Use engine=remote, or another that does."
 VERSION = re.compile(r"/v\d")
 
 Card = dict[str, Any]
@@ -31,9 +32,11 @@ Card = dict[str, Any]
 class ForeignServer:
     """The options for what someone else's server may not say of itself."""
 
-    max_model_len: Annotated[int, Field(ge=2)] | None = field(default=None, kw_only=True)  # None: as it lists
-    # Where it has no route to empty its cache: it takes a `cache_salt`, or it has no cache.
+    max_model_len: Annotated[int, Field(ge=2)] | None = field(default=None, kw_only=True)
+    """The model's context length in tokens. Null takes the one that the server lists."""
     cache: Literal["auto", "salt", "none"] = field(default="auto", kw_only=True)
+    """For a server whose prefix cache cannot be emptied: `salt` if it takes a `cache_salt`, `none` if it has
+    no cache. `auto` sends a salt to vLLM and SGLang."""
 
     def _with_options(self, handle: Handle) -> Handle:
         cache = handle.cache if self.cache == "auto" else self.cache
@@ -67,6 +70,7 @@ def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool 
         context_len=_context_len(card),
         extensions=frozenset(card.get("extensions") or ()),
         reset_cache=partial(reset_cache, str(handle.url), headers, images_too=owner == "vllm"),
+        image_refusal=NO_IMAGES if card.get("extensions") else None,
         cache="salt" if owner in TAKE_CACHE_SALT else None,
         facts=server | versions(handle, card) | {name: str(setup[name]) for name in FACTS if name in setup},
         notes=_sglang_notes(handle) if owner == "sglang" else tuple(setup.get("notes", ())),

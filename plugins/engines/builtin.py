@@ -15,7 +15,7 @@ import inferlab.engine
 from inferlab import ConfigError, Handle, Launch
 from inferlab.engine import EngineOptions, SetupError
 from inferlab.plugins.engines import child
-from inferlab.plugins.engines.attaching import FACTS
+from inferlab.plugins.engines.attaching import FACTS, NO_IMAGES
 from inferlab.plugins.engines.remote import read_api_key
 
 SERVE_PORT = 8000
@@ -27,14 +27,18 @@ class OwnServer:
     """Where the server listens. Subclasses add those of EngineOptions' fields that their core obeys."""
 
     core: ClassVar[Literal["builtin", "transformers"]]
+    version_packages: ClassVar[tuple[str, ...]] = ("inferlab", "torch")
 
     host: str = "127.0.0.1"
-    port: Annotated[int, Field(ge=1, le=65535)] | None = (
-        None  # None: a free one, or 8000 for `inferlab serve`
-    )
-    api_key_env: str | None = None  # the environment variable with the key that requests must carry
-    allowed_origins: list[str] = field(default_factory=list, hash=False)  # of web pages that may call it
-    allowed_hosts: list[str] = field(default_factory=list, hash=False)  # its names, besides localhost
+    """The address that the server listens on."""
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The port that the server listens on. Null takes a free one, or 8000 for `inferlab serve`."""
+    api_key_env: str | None = None
+    """The environment variable that holds the API key which requests must carry. Null asks for no key."""
+    allowed_origins: list[str] = field(default_factory=list, hash=False)
+    """The web pages that may call the server, such as `[http://localhost:3000]`, or `['*']` for all."""
+    allowed_hosts: list[str] = field(default_factory=list, hash=False)
+    """The host names that the server answers to besides this machine's, or `['*']` for all."""
 
     def __post_init__(self) -> None:
         self._options()
@@ -85,6 +89,8 @@ class OwnServer:
                 pid=os.getpid(),
                 facts={name: str(getattr(llm.setup, name)) for name in FACTS},
                 notes=llm.setup.notes,
+                read_counters=llm.metrics,
+                image_refusal=NO_IMAGES,
             )
 
     def _settings(self, port: int) -> dict[str, Any]:
@@ -110,17 +116,27 @@ class Transformers(OwnServer):
     """`transformers.generate` behind inferlab's server, for any causal model."""
 
     core = "transformers"
+    version_packages = (*OwnServer.version_packages, "transformers")
 
     device: str = EngineOptions.device
+    """Where the model runs: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = EngineOptions.dtype
+    """The number type of the weights. `auto` takes the one that is fastest on the device."""
     weights: Literal["pretrained", "random"] = EngineOptions.weights
+    """`random` initializes the weights at random, so that only the model's config is needed."""
     max_model_len: int | None = None
+    """The context length in tokens. Null takes the model's own."""
     max_batch_rows: int = EngineOptions.max_batch_rows
+    """The most sequences in a batch. A sample takes one row, and a beam search one for each beam."""
     cache_gb: float | None = None
+    """The most memory for a batch's KV cache, in GiB. Null chooses it for the hardware."""
     catalogs: dict[str, str] = field(default_factory=dict, hash=False)
-    # Only to be refused: a sweep of both engines would otherwise apply them to one, and say nothing.
+    """The catalogs to load at start-up, each as `engine.catalogs.NAME=FILE`."""
+    # These two are here to be refused. A sweep of both engines would otherwise apply them to one in silence.
     quantization: Literal["none", "int8"] = EngineOptions.quantization
+    """Must be `none`, as only `engine=builtin` quantizes."""
     cache_dtype: Literal["auto", "float16"] = EngineOptions.cache_dtype
+    """Must be `auto`, which keeps the KV cache in the type of `engine.dtype`."""
 
 
 @contextmanager

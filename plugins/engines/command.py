@@ -22,11 +22,16 @@ class CommandEngine(ForeignServer):
     """Any OpenAI-compatible server. `{port}` and `{model}` are filled in wherever they stand."""
 
     argv: list[Value] = field(default_factory=list)
-    # Added to argv as `--NAME VALUE`, so that one can be swept. True and false are spelled as its help says.
+    """The command that starts the server, as a list of arguments. `{port}` and `{model}` are filled in."""
     flags: dict[str, Value | None] = field(default_factory=dict)
+    """Flags to add to the command as `--NAME VALUE`, so that each can be swept. Null leaves a flag out, and
+    true and false are spelled as the server's `--help` says."""
     env: dict[str, Value] = field(default_factory=dict, repr=False)
+    """Environment variables to set for the server. `{port}` and `{model}` are filled in."""
     api_key_env: str | None = None
+    """The environment variable that holds the server's API key. Null sends no key."""
     startup_timeout_s: PositiveFloat = 1800.0
+    """How many seconds to wait for the server to answer after it is started."""
 
     def __post_init__(self) -> None:
         if not self.argv or not any(

@@ -16,8 +16,10 @@ class RemoteEngine(ForeignServer):
 
     default_model: ClassVar[str] = ""  # the one that the server lists
 
-    url: str | None = None  # the server's address, or the base of its routes
-    api_key_env: str | None = None  # the environment variable that holds the key
+    url: str | None = None
+    """The server's address, such as `http://127.0.0.1:8000`, or the base of its routes. It must be set."""
+    api_key_env: str | None = None
+    """The environment variable that holds the server's API key. Null sends no key."""
 
     def __post_init__(self) -> None:
         _check_url(self.url)
