@@ -18,24 +18,34 @@ DEFAULT_URI = "sqlite:///outputs/mlflow.db"
 class TrackingOptions:
     """Where in MLflow a sweep is logged."""
 
-    uri: str | None = f"${{oc.env:MLFLOW_TRACKING_URI,{DEFAULT_URI}}}"  # None: nowhere
-    experiment: str | None = None  # None: the experiment's name
-    run_name: str | None = None  # None: the name of the sweep's folder
+    uri: str | None = f"${{oc.env:MLFLOW_TRACKING_URI,{DEFAULT_URI}}}"
+    """The MLflow store to log to. Null turns MLflow off, and then it need not be installed."""
+    experiment: str | None = None
+    """The MLflow experiment to log to. Null takes the name of the experiment that is run."""
+    run_name: str | None = None
+    """The name of the sweep's parent run. Null takes the name of the sweep's folder."""
     tags: dict[str, str] = field(default_factory=dict)
+    """Tags for the parent run and for the child run of every point."""
 
 
 @dataclass(frozen=True)
 class CapacityOptions:
     """A search for the highest `load.rate` or `load.concurrency` within `limits`. No limits, no search."""
 
-    limits: dict[str, float | None] = field(default_factory=dict)  # the most that a metric may be
+    limits: dict[str, float | None] = field(default_factory=dict)
+    """The most that each metric may be, by its name. Any limit starts a search, and null removes one."""
     min_rate: Positive = 0.25
+    """The lowest rate to search, in requests or sessions per second."""
     max_rate: Positive = 256.0
-    # Stop when a load that fails is at most this share above one that passes.
+    """The highest rate to search, in requests or sessions per second."""
     tolerance: Annotated[float, Field(ge=0.01)] = 0.1
+    """The search stops when a load that fails is at most this share above one that passes."""
     over: Literal["rate", "concurrency"] = "rate"
+    """The `load` key to search: `rate`, or `concurrency` for the number of users."""
     min_concurrency: PositiveInt = 1
+    """The fewest users to search."""
     max_concurrency: PositiveInt = 1024
+    """The most users to search."""
 
     def __post_init__(self) -> None:
         if self.min_rate >= self.max_rate:
@@ -53,9 +63,13 @@ class PickOptions:
     """Which point to ship: the best in one metric, among the valid ones that keep within limits on others."""
 
     lowest: str | None = None
+    """Pick the point with the lowest value of this metric. Set this or `pick.highest`, or neither."""
     highest: str | None = None
+    """Pick the point with the highest value of this metric. Set this or `pick.lowest`, or neither."""
     at_least: dict[str, FiniteFloat | None] = field(default_factory=dict)
+    """The least that each metric may be in the picked point, by its name. Null removes a limit."""
     at_most: dict[str, FiniteFloat | None] = field(default_factory=dict)
+    """The most that each metric may be in the picked point, by its name. Null removes a limit."""
 
     def __post_init__(self) -> None:
         if self.lowest and self.highest:
@@ -93,7 +107,7 @@ class Limit:
     is_least: bool
 
     def shortfall(self, measured: float) -> float:
-        """By what share of the limit a figure misses it, or 0."""
+        """By what share of the limit a measured value misses it, or 0."""
         if math.isclose(measured, self.value):  # a mean of shares is rounded
             return 0.0
         missed = self.value - measured if self.is_least else measured - self.value
@@ -104,14 +118,25 @@ class Limit:
 class SweepOptions:
     """What holds for all points alike."""
 
-    output_dir: str | None = None  # None: outputs/<experiment>/<time>
+    output_dir: str | None = None
+    """The folder for the results; an earlier sweep's resumes it. Null is `outputs/<experiment>/<time>`."""
     repeats: PositiveInt = 1
-    interleave: bool = False  # points of different engines take turns too, each on a newly started one
+    """How many times each point is measured. With two or more, the table shows 95% intervals."""
+    interleave: bool = False
+    """Whether points of different engines take turns too, each on a newly started engine."""
     strict: bool = False
+    """Whether an invalid point makes the exit status 1, as a failed one always does."""
     objective: str = "mean_e2el_ms"
+    """The metric that a sweeper such as Optuna's minimizes or maximizes."""
     cases: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    """Named sets of overrides, which are crossed with the grid. Any text is a name.
+
+    On the command line, `cases.NAME.KEY=VALUE` defines one, and `case=a,b` runs only those.
+    """
     baseline: dict[str, Any] | None = None
+    """The swept values of the point that speed-up and agreement are measured against. Null is none."""
     columns: list[str] = field(default_factory=list)
+    """More metrics to show in the table and the report."""
     pick: PickOptions = field(default_factory=PickOptions)
     capacity: CapacityOptions = field(default_factory=CapacityOptions)
     tracking: TrackingOptions = field(default_factory=TrackingOptions)
