@@ -40,20 +40,33 @@ class PromptsDataset:
     """A file with a prompt a line, or CSV, JSON, JSON Lines or Parquet with prompts or conversations."""
 
     path: InputFile | None = None
+    """The file with the prompts. It must be set."""
     column: str | None = None
-    num_prompts: Count | None = None  # None: every row
-    # Unset, a row's own length holds. `recorded`: that of the answer in the row.
+    """The field with the prompts; dots lead into objects and lists. Null looks for the usual names."""
+    num_prompts: Count | None = None
+    """How many rows to send, or sessions with `sessions=true`. Null sends all, and none is ever repeated."""
     output_len: Count | Literal["recorded"] | None = field(
         default=None, metadata={"unset_means": USUAL_OUTPUT_LEN}
     )
-    template: str | None = None  # such as "{instruction}\n\n{input}"
+    """The number of tokens to ask for, or `recorded` for the length of the row's answer. Null takes the
+    row's own length, or else 128, or all the room in the context if answers are scored."""
+    template: str | None = None
+    r"""Makes each prompt from the row's fields, as in `{instruction}\n\n{input}`. Null sends one field."""
     overflow: Literal["error", "skip", "truncate"] = "error"
-    sessions: bool = False  # a request for each turn of a row, and not for one alone
-    history: Literal["live", "recorded"] = "live"  # whose answers a session's later turns hold
-    system: str | None = None  # for rows that have none
-    reference_column: str | None = None  # the field with a row's right answer, or a list of them
-    shuffle: bool = False  # a seeded sample of the rows, in place of the first ones
-    label_session_id: str | None = USUAL_SESSION_LABEL  # rows that share it are sent one after another
+    """Whether a prompt that is too long for the model is an `error`, is left out (`skip`), or loses the end
+    of its longest message (`truncate`)."""
+    sessions: bool = False
+    """Whether to send every turn of a conversation, in place of one request for each row."""
+    history: Literal["live", "recorded"] = "live"
+    """Whose answers the later turns of a session hold: the server's (`live`) or the file's (`recorded`)."""
+    system: str | None = None
+    """A system prompt for the rows that have none. Null adds none."""
+    reference_column: str | None = None
+    """The field with a row's right answer, or a list of them. Null takes the answer that the row recorded."""
+    shuffle: bool = False
+    """Whether to read the whole file and draw the rows by `seed`, in place of sending the first ones."""
+    label_session_id: str | None = USUAL_SESSION_LABEL
+    """Rows that share this field are a session, and are sent one after another. Null sends each by itself."""
 
     def __post_init__(self) -> None:
         if not self.path:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -22,14 +22,24 @@ Pixels = Annotated[int, Field(ge=8, le=8192)]
 class RandomDataset:
     """Random tokens, in the lengths that `vllm bench serve` draws from the same seed."""
 
+    synthetic: ClassVar[bool] = True
+
     num_prompts: Count | None = field(default=None, metadata={"unset_means": USUAL_COUNT})
+    """How many prompts, or sessions, to send. Null means 32, or more if the load needs more."""
     input_len: Length = 512
+    """The mean number of tokens in a prompt, including the start token where the tokenizer adds one."""
     output_len: Count = 32
+    """The mean number of tokens to ask for in an answer."""
     range_ratio: float | dict[str, float] = 0.0
-    prefix_len: Length = 0  # tokens that every prompt starts with, on top of input_len
-    turns: Count = 1  # each adds input_len tokens to the history; num_prompts then counts sessions
-    images: Annotated[int, Field(ge=0, le=256)] = 0  # in each request
-    image_size: Pixels | tuple[Pixels, Pixels] = 512  # a square's side, or a width and a height
+    """How far lengths vary either side of their mean, as a share: a number, or `{input: 0.5, output: 0}`."""
+    prefix_len: Length = 0
+    """The number of tokens that all prompts start with and share, on top of `input_len`."""
+    turns: Count = 1
+    """The number of turns in a session. Each adds `input_len` new tokens to the history."""
+    images: Annotated[int, Field(ge=0, le=256)] = 0
+    """The number of synthetic images in each request. Images need `client=chat`."""
+    image_size: Pixels | tuple[Pixels, Pixels] = 512
+    """The size of each image in pixels: the side of a square, or `[width,height]`."""
 
     def __post_init__(self) -> None:
         if self._ratios.keys() != {"input", "output"} or not all(0 <= r < 1 for r in self._ratios.values()):

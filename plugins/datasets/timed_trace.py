@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
 from inferlab.plugins.datasets.cells import USUAL_SESSION_LABEL, read_count, read_duration, read_id
@@ -28,21 +28,37 @@ Turns = list[tuple[Entry, float | None]]  # each with its time, if it has one
 class TimedTraceDataset:
     """A trace in JSON Lines, CSV or Parquet. Rows with the same hashes get the same tokens."""
 
+    synthetic: ClassVar[bool] = True
+
     path: InputFile | None = None
-    num_prompts: Count | None = None  # the file's first rows; None: all
+    """The file with the trace. It must be set."""
+    num_prompts: Count | None = None
+    """How many of the file's first rows to send. Null sends all."""
     label_timestamp: str = "timestamp"
+    """The field with a request's time, as a number, a date or a time of day."""
     label_input_length: str = "input_length"
+    """The field with the number of tokens in a request's prompt."""
     label_output_length: str = "output_length"
+    """The field with the number of tokens in a request's answer."""
     label_hash_ids: str | None = "hash_ids"
-    chunk_hash_size: Count = 512  # tokens that one hash stands for
-    sec_multiplier: Factor = MILLISECOND  # seconds per unit of a numeric timestamp
+    """The field with a hash for each chunk of the prompt. With null, prompts share no prefix."""
+    chunk_hash_size: Count = 512
+    """The number of tokens that one hash stands for."""
+    sec_multiplier: Factor = MILLISECOND
+    """The seconds in one unit of a numeric timestamp: 0.001 for milliseconds, and 1 for seconds."""
     overflow: Overflow = "error"
-    output_len: Count | None = None  # replaces every row's
+    """Whether a request too long for the model is an `error`, is left out (`skip`) or is cut (`truncate`)."""
+    output_len: Count | None = None
+    """The number of tokens to ask for in every answer. Null keeps the lengths of the trace."""
     length_scale: Shrinking = 1.0
-    time_scale: Factor = 1.0  # 0.1 replays ten times as fast, dates too
-    label_session_id: str | None = USUAL_SESSION_LABEL  # rows that share it are a session's turns
-    # A later turn's length is that of what it adds (`live`), or of its whole prompt (`recorded`).
+    """Shrinks prompts, outputs and shared prefixes together, so that the trace fits a small model."""
+    time_scale: Factor = 1.0
+    """Multiplies every time and delay of the trace, so 0.1 replays it ten times as fast."""
+    label_session_id: str | None = USUAL_SESSION_LABEL
+    """Rows that share this field are the turns of a session. Null sends each by itself."""
     history: Literal["auto", "live", "recorded"] = "auto"
+    """Whether a later turn's input length counts only what it adds (`live`) or its whole prompt (`recorded`).
+    With `auto`, it is `recorded` if most sessions repeat their first hash or every row has a time."""
 
     def __post_init__(self) -> None:
         if not self.path:

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
 from inferlab.plugins.datasets.cells import read_count, read_duration, read_id
@@ -37,13 +38,22 @@ class _Trace:
 class WekaDataset:
     """Weka's traces of coding agents: a JSON file for each session, or a folder of them."""
 
+    synthetic: ClassVar[bool] = True
+
     path: InputFile | None = None
-    num_prompts: Count | None = None  # sessions; None: all
+    """The file with a session's trace, or a folder of such files. It must be set."""
+    num_prompts: Count | None = None
+    """How many of the first sessions to send. Null sends all."""
     overflow: Overflow = "error"
-    output_len: Count | None = None  # replaces every request's
+    """Whether a request too long for the model is an `error`, is left out (`skip`) or is cut (`truncate`)."""
+    output_len: Count | None = None
+    """The number of tokens to ask for in every answer. Null keeps the lengths of the trace."""
     length_scale: Shrinking = 1.0
+    """Shrinks prompts, outputs and shared prefixes together, so that the trace fits a small model."""
     time_scale: Factor = 1.0
-    max_delay_s: Factor | None = 60.0  # the longest pause before scaling, as in Weka's own replay
+    """Multiplies every time and delay of the trace, so 0.1 replays it ten times as fast."""
+    max_delay_s: Factor | None = 60.0
+    """The longest pause before `time_scale`, as in Weka's own replay. Null keeps each as it was recorded."""
 
     def __post_init__(self) -> None:
         if not self.path:
