@@ -5,15 +5,27 @@ GPU_ARCH ?= x86_64
 GPU_IMAGE ?= build/gpu-image
 GPU_CHECK := PYTHONPATH="$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}"
 BIN := .venv/bin
+LEAN ?= .venv-lean
 LINKS := .venv/links/inferlab
+CHECK_PYTHON := @$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' || \
+	{ echo "The pins are for Python 3.11 to 3.14. Name one: make PYTHON=python3.12" >&2; exit 1; }
 SHELL := bash -o pipefail
 # Many images set this. Each process would then compile torch's modules anew, which takes longer than importing them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest lint links test-gpu rehearse-gpu gpu-wheels gpu-image
+.PHONY: run lean test pytest lint links test-gpu rehearse-gpu gpu-wheels gpu-image
 
 run: .venv/installed
 	$(BIN)/run +experiment=beam_sweep
+
+# For measuring a remote server: all dependencies but those that only the built-in engine needs.
+lean:
+	$(CHECK_PYTHON)
+	$(PYTHON) -m venv $(LEAN)
+	$(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' | \
+		grep -vE '^(safetensors|torch|transformers)\b' > $(LEAN)/requirements.txt
+	$(LEAN)/bin/pip install --quiet --no-compile --constraint constraints.txt --requirement $(LEAN)/requirements.txt
+	$(LEAN)/bin/pip install --quiet --no-deps --editable .
 
 # Side by side, as the linters use only one core.
 test: links
@@ -54,8 +66,7 @@ gpu-image:
 	$(GPU_IMAGE)/bin/pip install --quiet --no-compile --requirement tests/gpu_check/image.txt
 
 .venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' || \
-		{ echo "The pins are for Python 3.11 to 3.14. Name one: make PYTHON=python3.12" >&2; exit 1; }
+	$(CHECK_PYTHON)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
 	touch $@
