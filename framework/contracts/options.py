@@ -21,23 +21,40 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 class RequestOptions:
     """What every request asks of the engine. None leaves the choice to the engine."""
 
-    beam_width: Width = 1  # 1: no beam search
+    beam_width: Width = 1
+    """How many beams a beam search keeps. 1 means no beam search."""
     length_penalty: FiniteFloat | None = None
+    """How much a beam search favours long answers. With null, our engine takes 1, or 0 with a catalog."""
     n: Width = 1
+    """How many answers to sample for each prompt."""
     temperature: NonNegative | None = 0.0
+    """The sampling temperature. 0 is greedy, and null leaves the choice to the engine."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Samples only from the likeliest tokens that add up to this probability. Null sets no limit."""
     logprobs: NonNegativeInt | None = None
-    ignore_eos: bool | None = None  # None: as the dataset prefers
-    stream: bool = True  # a beam search is never streamed
+    """How many top logprobs to report for each token. Null asks for none."""
+    ignore_eos: bool | None = None
+    """Whether to go on past EOS to the full output length. Null means true for synthetic prompts only."""
+    stream: bool = True
+    """Whether answers are streamed. A beam search is never streamed."""
     truncate_prompt_tokens: PositiveInt | Literal[-1] | None = None
+    """How many tokens of a prompt the server keeps. -1 keeps what fits the context, and null cuts nothing."""
     truncation_side: Literal["left", "right"] | None = None
+    """Which end of a prompt is cut off. Null leaves the choice to the engine."""
     truncation_strategy: Literal["tokens", "turns"] = "tokens"
+    """How a chat is cut: by `tokens`, or by `turns`, which drops whole turns and keeps the system prompt."""
     detokenize: bool = True
+    """Whether answers come as text. False asks for their token ids alone."""
     detokenize_candidates: bool = False
+    """Whether the engine turns every beam candidate into text, to show what that costs."""
     extra_body: dict[str, Any] = field(default_factory=dict)
-    beams_returned: Width | None = None  # None: all
-    choices_path: InputFile | None = None  # a catalog that the client reads, and sends with each request
-    catalog: str | None = None  # the name of one that the server has loaded
+    """More fields for the body of each request. A field that is set to null is removed from the body."""
+    beams_returned: Width | None = None
+    """How many of the best beams come back. It is sent as `n`, beside `beam_width`. Null returns all."""
+    choices_path: InputFile | None = None
+    """A catalog file of the allowed answers, which each request carries as `structured_outputs.choice`."""
+    catalog: str | None = None
+    """The name of a catalog of allowed answers that the server has already loaded."""
 
     def __post_init__(self) -> None:
         for option in fields(self):  # programs make these too, with no config to check them
@@ -98,18 +115,31 @@ class RequestOptions:
 class LoadOptions:
     """When sessions begin, and their turns are sent."""
 
-    concurrency: PositiveInt | Literal["auto"] | None = "auto"  # auto: 4, or no cap when arrivals are timed
-    rate: Positive | None = None  # sessions per second; a plain request is one
+    concurrency: PositiveInt | Literal["auto"] | None = "auto"
+    """The most requests or sessions under way. Null is no cap; auto is 4, or no cap for timed arrivals."""
+    rate: Positive | None = None
+    """How many requests or sessions begin each second. With null, each begins when a slot comes free."""
     burstiness: Positive = 1.0
-    self_timed: bool | None = None  # None: if the dataset has arrival times and no rate is set
+    """The shape of the gamma distribution of the gaps between arrivals. 1 is Poisson; less is burstier."""
+    self_timed: bool | None = None
+    """Whether each row is sent at its own time. Null means true if the rows have times and no rate is set."""
     warmups: NonNegativeInt = 1
+    """How many requests are sent before the load and left out of the results."""
     duration_s: Positive | None = None
-    timeout_s: Positive = 1200.0  # for one request
+    """Stops sending after this many seconds; in a capacity search, the most for one load. Null sends all."""
+    timeout_s: Positive = 1200.0
+    """How many seconds one request may take before it counts as failed."""
     workers: Annotated[int, Field(ge=1, le=256)] = 1
-    retries: Annotated[int, Field(ge=0, le=100)] = 0  # of a request that the server is too busy for
-    max_error_share: Annotated[float, Field(ge=0, le=1)] = 0.0  # of requests that may fail in a valid point
-    think_time_s: NonNegative | tuple[NonNegative, NonNegative] | None = None  # None: the dataset's delays
-    window: Literal["auto", "steady", "all"] = "auto"  # auto: the steady state of a closed loop, else all
+    """How many processes send the requests."""
+    retries: Annotated[int, Field(ge=0, le=100)] = 0
+    """How many more times a request is tried when the server is too busy for it."""
+    max_error_share: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of requests that may fail in a valid point."""
+    think_time_s: NonNegative | tuple[NonNegative, NonNegative] | None = None
+    """Seconds from an answer to the next turn: a number or `[low,high]`. Null takes the file's, or else 0."""
+    window: Literal["auto", "steady", "all"] = "auto"
+    """Whether times and rates cover the `steady` state or `all` the load. Auto is `steady` for a closed loop
+    or a capacity search, and otherwise `all`."""
 
     def __post_init__(self) -> None:
         if isinstance(self.think_time_s, tuple) and self.think_time_s[0] > self.think_time_s[1]:

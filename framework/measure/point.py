@@ -17,9 +17,7 @@ from inferlab.contracts.specs import SMALL_MODEL, ClientSpec, EngineSpec, spec_o
 class Question:
     """What a sweep asks of its loads, which decides how long they must be."""
 
-    percent: float | None = (
-        None  # the most extreme percentile that a limit or the pick names; p1 counts as 99
-    )
+    percent: float | None = None  # the most extreme percentile in a limit or the pick; p1 counts as 99
     limits: Mapping[str, float] = field(default_factory=dict)  # of a capacity search, whose points are probes
     settles_slowly: bool = False  # a shorter load has shown that its opening lasts
 
@@ -33,8 +31,11 @@ class Point:
     engine: Engine
     metrics: Mapping[str, Metric]
     model: str | None = field(default=None, metadata={"unset_means": SMALL_MODEL})
-    tokenizer: str | None = None  # None: the model's
+    """The model's hub name or folder. Unset, it is a small model, or the one that a running server lists."""
+    tokenizer: str | None = None
+    """The tokenizer's hub name or folder, loaded only if something needs it. Null means the model's."""
     seed: int = 0
+    """The seed for prompts, lengths and arrival times."""
     request: RequestOptions = field(default_factory=RequestOptions)
     load: LoadOptions = field(default_factory=LoadOptions)
     automatic_metrics: Mapping[str, Metric] = field(default_factory=dict)  # each joins loads that it suits
