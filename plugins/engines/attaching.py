@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,20 +13,36 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from inferlab import ConfigError, EngineError, Handle, Launch
-from inferlab.plugins.engines.routes import call, is_unwell, knows_model, reset_cache
-from inferlab.plugins.engines.versions import versions
+from inferlab.plugins.engines import routes
 
 FACTS = ("device", "device_name", "backend", "dtype", "weights", "threads", "quantization", "cache_dtype")
-KNOWN_SERVERS = ("vllm", "sglang", "llamacpp")  # by their `owned_by`
-TAKE_CACHE_SALT = ("vllm", "sglang")
 CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "n_ctx")
-SGLANG_UNUSABLE_TOKENS = (
-    2  # of the context that it lists. Before 1.0 it cuts an answer short there, in silence
-)
+OPTIONAL_ROUTE_S = 0.75  # how much longer than the list of models an optional route may take
 NO_IMAGES = "inferlab's own engine takes no images. Use engine=remote, or another that does."
-VERSION = re.compile(r"/v\d")
+SAMPLES_AS_THE_MODEL_SAYS = (
+    "for a chat, SGLang takes what the request leaves unset, such as top_k and top_p, "
+    "from the model's generation config. Start it with --sampling-defaults openai"
+)
 
-Card = dict[str, Any]
+Card = dict[str, Any]  # a model's entry in the server's list
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one kind of server differs from the others."""
+
+    info_routes: tuple[str, ...] = ("/version", "/api/version")  # inferlab's and vLLM's, and Ollama's
+    other_resets: tuple[str, ...] = ()  # the routes that empty its caches of images
+    cache: Literal["salt"] | None = None
+    unusable_tokens: int = 0  # of the context that it lists
+
+
+DIALECTS = {  # by a card's `owned_by`
+    "vllm": Dialect(other_resets=("/reset_mm_cache", "/reset_encoder_cache"), cache="salt"),
+    # Before 1.0, SGLang silently cuts an answer two tokens short of the context's end.
+    "sglang": Dialect(("/server_info", "/get_server_info"), cache="salt", unusable_tokens=2),
+    "llamacpp": Dialect(("/props",)),
+}
 
 
 @dataclass(frozen=True)
@@ -47,33 +64,54 @@ def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool 
     """The handle of the server at `url`. One that was started for the model may list it by another name."""
     headers = {**({"Authorization": f"Bearer {api_key}"} if api_key else {}), **launch.headers}
     handle = Handle(launch.model, api_key=api_key, headers=headers)
-    places = [replace(handle, url=root, api_url=api_url) for root, api_url in _places(url)]
-    handle, status, cards = _find_models(places)
+    began_s = time.monotonic()
+    handle, status, cards = _find_models(
+        [replace(handle, url=root, api_url=api) for root, api in _places(url)]
+    )
+    listing_s = time.monotonic() - began_s
     where = handle.address("/models").partition("?")[0]
     if status in (401, 403) and not (status == 403 and launch.model and headers):
         raise ConfigError(
             f"{where} refused {'the API key' if api_key else 'a request with no API key'} (HTTP {status}). "
             "Set engine.api_key_env to the name of the environment variable that holds the key."
         )
-    if is_unwell(status):
+    if routes.is_unwell(status):
         raise EngineError(f"the server is not ready: {where} gave HTTP {status}.")
     if not (cards or launch.model):
         raise EngineError(f"{where} lists no model (HTTP {status}). Check the URL, or set model=.")
     model, card = _choose_model(cards, launch, handle, started_here)
+    # A route that hangs must not hold up the run. Ours, and a server that was started here, get their time.
+    is_trusted = started_here or card.get("extensions")
+    timeout_s = routes.TIMEOUT_S if is_trusted else OPTIONAL_ROUTE_S + 2 * listing_s
+    return _described(replace(handle, model=model), card, timeout_s)
 
-    setup = card.get("setup") or {}
-    owner = card.get("owned_by")
-    server = {"server": str(owner)} if owner in KNOWN_SERVERS else {}
+
+def _described(server: Handle, card: Card, timeout_s: float) -> Handle:
+    """With all that the model's card and the server's optional routes say."""
+    owner, setup = str(card.get("owned_by")), card.get("setup") or {}
+    dialect = DIALECTS.get(owner, Dialect())
+    info: dict[str, Any] = {}
+    version = None
+    with suppress(routes.RouteHangs):
+        for route in dialect.info_routes:
+            info |= routes.ask(server, "GET", route, timeout_s) or {}
+            if version := info.get("version") or info.get("build_info"):
+                break
+    # Ollama's names stay when a model is pulled anew. Its `created` is when that was.
+    pulled = f"{card['id']} as of {card.get('created')}" if owner == "library" else None
+    root = (info.get("model_path") if version else None) or card.get("root") or pulled
+    stated = {"server": owner if owner in DIALECTS else None, "version": version, "root": root}
+    facts = {name: str(value) for name, value in stated.items() if value}
+    notes = (SAMPLES_AS_THE_MODEL_SAYS,) if info.get("sampling_defaults") == "model" else ()
     return replace(
-        handle,
-        model=model,
-        context_len=_context_len(card),
+        server,
+        context_len=(listed := _context_len(card)) and listed - dialect.unusable_tokens,
         extensions=frozenset(card.get("extensions") or ()),
-        reset_cache=partial(reset_cache, str(handle.url), headers, images_too=owner == "vllm"),
+        reset_cache=partial(routes.reset_cache, server, dialect.other_resets, timeout_s),
+        cache=dialect.cache,
         image_refusal=NO_IMAGES if card.get("extensions") else None,
-        cache="salt" if owner in TAKE_CACHE_SALT else None,
-        facts=server | versions(handle, card) | {name: str(setup[name]) for name in FACTS if name in setup},
-        notes=_sglang_notes(handle) if owner == "sglang" else tuple(setup.get("notes", ())),
+        facts=facts | {name: str(setup[name]) for name in FACTS if name in setup},
+        notes=(*notes, *setup.get("notes", ())),
     )
 
 
@@ -85,7 +123,7 @@ def _places(url: str) -> list[tuple[str, str]]:
     root = parts._replace(path=path.removesuffix("/v1"), query="").geturl()
     if path.endswith("/v1") or path != given:
         paths = [path]
-    elif VERSION.search(path) or "/deployments/" in path:
+    elif re.search(r"/v\d", path) or "/deployments/" in path:
         paths = [path, f"{path}/v1"]
     else:
         paths = [f"{path}/v1", path]
@@ -96,7 +134,7 @@ def _find_models(places: list[Handle]) -> tuple[Handle, int, dict[str, Card]]:
     """The first place that lists any, or else the likeliest."""
     answers = []
     for place in places:
-        status, body = call("GET", place.address("/models"), place.headers)
+        status, body = routes.call("GET", place.address("/models"), place.headers)
         answers.append((place, status, _cards(body) if status == 200 else {}))
         if answers[-1][2]:
             return answers[-1]
@@ -128,7 +166,7 @@ def _choose_model(
         name = next(iter(own or cards))
         return name, cards[name]
     # A gateway may hide its aliases, and Azure lists models where requests name deployments.
-    if model and knows_model(server, model):
+    if model and routes.knows_model(server, model):
         return model, {}
     where = server.address("/models").partition("?")[0]
     listed = ", ".join(list(cards)[:20]) + (f" and {len(cards) - 20} more" if len(cards) > 20 else "")
@@ -145,16 +183,5 @@ def _context_len(card: Card) -> int | None:
     for name in CONTEXT_FIELDS:
         with suppress(KeyError, TypeError, ValueError, OverflowError):
             if (length := int(float(fields[name]))) > 0:
-                return length - SGLANG_UNUSABLE_TOKENS if card.get("owned_by") == "sglang" else length
+                return length
     return None
-
-
-def _sglang_notes(handle: Handle) -> tuple[str, ...]:
-    with suppress(EngineError, ValueError, AttributeError):
-        settings = json.loads(call("GET", f"{handle.url}/server_info", handle.headers)[1])
-        if settings.get("sampling_defaults") == "model":
-            return (
-                "for a chat, SGLang takes what the request leaves unset, such as top_k and top_p, "
-                "from the model's generation config. Start it with --sampling-defaults openai",
-            )
-    return ()

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field, fields
+from importlib.util import find_spec
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
@@ -44,10 +45,12 @@ class OwnServer:
         self._options()
 
     def start(self, launch: Launch) -> AbstractContextManager[Handle]:
+        self._check_installed()
         return self._in_process(launch) if launch.in_process else self._as_child(launch)
 
     def serve(self, model: str) -> None:
         """Serve in this process, until SIGTERM or Ctrl-C."""
+        self._check_installed()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("inferlab.engine").setLevel(logging.INFO)
         settings, api_key = self._settings(self.port or SERVE_PORT), read_api_key(self.api_key_env)
@@ -91,6 +94,13 @@ class OwnServer:
                 notes=llm.setup.notes,
                 read_counters=llm.metrics,
                 image_refusal=NO_IMAGES,
+            )
+
+    def _check_installed(self) -> None:
+        if missing := [package for package in ("torch", "transformers") if not find_spec(package)]:
+            raise ConfigError(
+                f"engine={self.core} needs {' and '.join(missing)}. Run `pip install {' '.join(missing)}`, "
+                "or measure a server that is already running, with engine=remote engine.url=URL."
             )
 
     def _settings(self, port: int) -> dict[str, Any]:

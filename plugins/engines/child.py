@@ -46,15 +46,11 @@ def serve(
     launch.log_path.parent.mkdir(parents=True, exist_ok=True)
     log_start = launch.log_path.stat().st_size if launch.log_path.exists() else 0
     with launch.log_path.open("ab") as log, _guarded(argv, env or {}, log) as process:
-        deadline = time.monotonic() + timeout_s
-        while not is_ready(url):
-            if (status := process.poll()) is not None:
-                raise ChildExited(
-                    argv[0], status, launch.log_path.read_bytes()[log_start:].decode(errors="replace")
-                )
-            if time.monotonic() > deadline:
+        if not _becomes_ready(process, url, timeout_s):
+            if (status := process.poll()) is None:
                 raise EngineError(f"{argv[0]} did not answer at {url} in {timeout_s:g} s. See engine.log.")
-            time.sleep(0.05)
+            output = launch.log_path.read_bytes()[log_start:].decode(errors="replace")
+            raise ChildExited(argv[0], status, output)
         yield replace(attach(url, launch, api_key, started_here=True), pid=process.pid)
 
 
@@ -62,9 +58,7 @@ def output_of(argv: Sequence[str], url: str, env: Mapping[str, str], timeout_s: 
     """What a command prints before it ends. One that serves at `url` instead is stopped."""
     with tempfile.TemporaryFile() as output:
         with _guarded(argv, env, output) as process:
-            deadline = time.monotonic() + timeout_s
-            while process.poll() is None and not is_ready(url) and time.monotonic() < deadline:
-                time.sleep(0.05)
+            _becomes_ready(process, url, timeout_s)
         output.seek(0)
         return output.read().decode(errors="replace")
 
@@ -73,6 +67,16 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+def _becomes_ready(process: subprocess.Popen[bytes], url: str, timeout_s: float) -> bool:
+    """Waits until it answers at `url`, or it ends, or the time is up."""
+    deadline = time.monotonic() + timeout_s
+    while not is_ready(url):
+        if process.poll() is not None or time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import http.client
 import json
 import ssl
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -13,7 +13,6 @@ from inferlab import ConfigError, EngineError, Handle
 
 TIMEOUT_S = 10
 RESET_ROUTES = ("/reset_prefix_cache", "/flush_cache")  # inferlab's and vLLM's, and SGLang's
-IMAGE_RESET_ROUTES = ("/reset_mm_cache", "/reset_encoder_cache")  # vLLM's
 NO_SUCH_MODEL = "inferlab-no-such-model"
 SMALLEST_REQUESTS: dict[str, dict[str, Any]] = {
     "/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
@@ -21,6 +20,10 @@ SMALLEST_REQUESTS: dict[str, dict[str, Any]] = {
     "/embeddings": {"input": "Hi"},
     "/rerank": {"query": "Hi", "documents": ["Hi"]},
 }
+
+
+class RouteHangs(EngineError):
+    """The server gave no answer in time."""
 
 
 def is_ready(url: str) -> bool:
@@ -36,27 +39,41 @@ def is_unwell(status: int) -> bool:
     return status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
 
 
-def reset_cache(url: str, headers: Mapping[str, str], *, images_too: bool = False) -> bool:
+def ask(server: Handle, method: str, route: str, timeout_s: float) -> dict[str, Any] | None:
+    """The JSON object from an optional route, which is empty if it gave none. None if the route failed."""
+    try:
+        status, body = call(method, f"{server.url}{route}", server.headers, timeout_s=timeout_s)
+    except RouteHangs:
+        raise  # its other routes may hang too, so the caller stops asking
+    except EngineError:  # if the server is gone, the load will say so
+        return None
+    if status not in (200, 204):
+        return None
+    with suppress(ValueError):
+        if isinstance(answer := json.loads(body), dict):
+            return answer
+    return {}
+
+
+def reset_cache(server: Handle, other_resets: Sequence[str], timeout_s: float) -> bool:
     """Empty the prefix cache, and say whether that worked. Some servers say yes to any route."""
 
     def succeeds(route: str) -> bool:
-        try:
-            status, body = call("POST", url + route, headers)
-        except EngineError:  # if the server is gone, the load will say so
-            return False
-        with suppress(ValueError, AttributeError):
-            if (answer := json.loads(body)).get("error") or answer.get("success") is False:
-                return False
-        return status in (200, 204)
+        answer = ask(server, "POST", route, timeout_s)
+        return answer is not None and not answer.get("error") and answer.get("success") is not False
 
-    if images_too:
-        for route in IMAGE_RESET_ROUTES:
+    is_empty = False
+    with suppress(RouteHangs):
+        for route in other_resets:
             succeeds(route)  # the answer tells nothing: vLLM does not check that it worked
-    return any(map(succeeds, RESET_ROUTES)) and not succeeds("/inferlab_no_such_route")
+        is_empty = any(map(succeeds, RESET_ROUTES))
+        if is_empty and succeeds("/inferlab_no_such_route"):
+            return False
+    return is_empty
 
 
 def knows_model(server: Handle, model: str) -> bool:
-    """Whether a server takes the name and refuses a made-up one. Many answer to any name at all."""
+    """Whether a server takes the name and refuses an invented one. Many answer to any name at all."""
     headers = {"Content-Type": "application/json", **server.headers}
 
     def status(route: str, name: str) -> int:
@@ -64,19 +81,21 @@ def knows_model(server: Handle, model: str) -> bool:
         return call("POST", server.address(route), headers, body)[0]
 
     for route in SMALLEST_REQUESTS:
-        if (made_up := status(route, NO_SUCH_MODEL)) == HTTPStatus.OK:
+        if (invented := status(route, NO_SUCH_MODEL)) == HTTPStatus.OK:
             return False
         # A 400 after a 404 is about something else, such as `max_tokens` for a model that reasons.
-        if (own := status(route, model)) == HTTPStatus.OK or (made_up, own) == (404, 400):
+        if (own := status(route, model)) == HTTPStatus.OK or (invented, own) == (404, 400):
             return True
     return False
 
 
-def call(method: str, url: str, headers: Mapping[str, str], body: bytes | None = None) -> tuple[int, bytes]:
+def call(
+    method: str, url: str, headers: Mapping[str, str], body: bytes | None = None, timeout_s: float = TIMEOUT_S
+) -> tuple[int, bytes]:
     """One request's status and body. No redirect is followed, so the key goes nowhere else."""
     parts = urlsplit(url)
     kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    connection, server = kind(parts.netloc, timeout=TIMEOUT_S), f"{parts.scheme}://{parts.netloc}"
+    connection, server = kind(parts.netloc, timeout=timeout_s), f"{parts.scheme}://{parts.netloc}"
     try:
         connection.request(method, url.removeprefix(server), body, headers)
         response = connection.getresponse()
@@ -91,6 +110,7 @@ def call(method: str, url: str, headers: Mapping[str, str], body: bytes | None =
             f"{server} does not speak TLS ({error.reason}). Try http:// in engine.url."
         ) from error
     except (OSError, http.client.HTTPException) as error:
-        raise EngineError(f"no server answers at {server}: {error}. Start it, or check the URL.") from error
+        failure = RouteHangs if isinstance(error, TimeoutError) else EngineError
+        raise failure(f"no server answers at {server}: {error}. Start it, or check the URL.") from error
     finally:
         connection.close()

@@ -1,5 +1,6 @@
 """The `remote` and `command` engines, and what the HTTP clients send them."""
 
+import asyncio
 import json
 import signal
 import subprocess
@@ -136,6 +137,23 @@ def test_llamacpps_prompt_tokens_are_those_that_it_computed(counts_cached):
     always = {"server_uncached_prompt_tokens": 4, "server_output_tokens": 6, "server_steps": 8}
     of_the_cache = {"server_prompt_tokens": 16, "server_cache_hits": 12, "server_cache_hit_share": 0.75}
     assert numbers == always | (of_the_cache if counts_cached else {})
+
+
+@pytest.mark.parametrize("owner", ["someone", "vllm", "sglang", "llamacpp"])
+@pytest.mark.parametrize("can_reset", [False, True])
+def test_optional_routes_that_hang_cost_two_short_waits(owner, can_reset):
+    asked = []
+
+    async def hang(request):
+        asked.append(request.method)
+        await asyncio.sleep(600)
+
+    with ScriptedServer(card={"owned_by": owner}, can_reset=can_reset, elsewhere=hang) as server:
+        began_s = time.monotonic()
+        is_empty = attach(server.url).reset_cache()
+        assert time.monotonic() - began_s < 5
+    assert asked == ["GET", "POST"]
+    assert is_empty == (can_reset and owner != "vllm")  # whose caches of images come first
 
 
 def test_a_server_that_is_not_there_is_an_engine_error():
