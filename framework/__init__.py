@@ -5,6 +5,7 @@ from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.errors import ConfigError, EngineError
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.hookspecs import hookimpl
+from inferlab.contracts.metrics import MetricSpec
 from inferlab.contracts.options import RequestOptions
 from inferlab.contracts.protocols import Client, Dataset, Engine, Metric, Send
 from inferlab.contracts.records import Choice, Record
@@ -27,6 +28,7 @@ __all__ = [
     "InputFile",
     "Launch",
     "Metric",
+    "MetricSpec",
     "Record",
     "Request",
     "RequestOptions",

@@ -1,10 +1,11 @@
-"""What each kind of plugin must do, and may do. A plugin is a dataclass whose fields are its options."""
+"""What each kind of plugin must do. A plugin is a dataclass whose fields are its options.
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+What it may do besides is in specs.py and metrics.py.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Literal, Protocol, runtime_checkable
-
-from numpy.typing import ArrayLike
+from typing import Protocol, runtime_checkable
 
 from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.records import Record
@@ -13,7 +14,6 @@ from inferlab.contracts.run import Run
 
 # In place of a record, `send` may return a function that makes it, which is called when the client has time.
 Send = Callable[[Request], Awaitable[Record | Callable[[], Record]]]
-Direction = Literal["higher", "lower"]
 
 
 class Dataset(Protocol):
@@ -49,54 +49,6 @@ class Metric(Protocol):
 
     def measure(self, run: Run) -> Mapping[str, float]:
         """Named numbers. It is called only if a request succeeded."""
-
-
-# A plugin may have any of the members below.
-
-
-@runtime_checkable
-class WatchingMetric(Protocol):
-    def watch(self, handle: Handle) -> AbstractContextManager[object]:
-        """Surrounds the load, without the warm-ups. What it yields is `run.watched`."""
-
-
-@runtime_checkable
-class SamplingMetric(Protocol):
-    samples: bool  # true makes its watch the last to start and the first to end
-
-
-@runtime_checkable
-class MetricWithHeadline(Protocol):
-    headline: Sequence[str]  # the numbers that tables show, in place of the first
-
-
-@runtime_checkable
-class MetricWithChosenHeadline(Protocol):
-    def headline_for(self, run: Run) -> Sequence[str]:
-        """In place of `headline`, where the numbers to show depend on the load."""
-
-
-@runtime_checkable
-class DirectedMetric(Protocol):
-    better: Mapping[str, Direction]  # for `compare`, which otherwise goes by a number's name
-
-
-@runtime_checkable
-class ForeseeingMetric(Protocol):
-    def expected_names(self, requests: Sequence[Request]) -> Iterable[str]:
-        """Before any load: the numbers that it may give. Raise ConfigError for requests that it cannot judge.
-
-        There are no requests yet if the dataset needs the engine's tokenizer.
-        """
-
-
-@runtime_checkable
-class DistributedMetric(Protocol):
-    def distributions(self, run: Run) -> Mapping[str, ArrayLike]:
-        """The samples behind figures such as `p99_NAME` and `mean_NAME`, by NAME and in the order sent.
-
-        The pick and the capacity search then know how far to trust those figures.
-        """
 
 
 @runtime_checkable

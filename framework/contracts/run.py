@@ -33,7 +33,7 @@ class Run:
     records: Sequence[Record]
     options: RequestOptions
     handle: Handle
-    note: Callable[[str], None]  # tells the user why a figure is missing
+    note: Callable[[str], None]  # tells the user why a metric is missing
     watched: Any = None  # what this metric's own `watch` yielded
     unsent: Sequence[Request] = ()  # the turns that were left of sessions that ended early
     steady: Window | None = None  # None: the load is measured whole

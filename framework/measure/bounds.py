@@ -1,4 +1,4 @@
-"""How far a figure of one load may be from what an endless load would give.
+"""How far a metric of one load may be from what an endless load would give.
 
 Requests that queue together share their luck, so they say less than as many independent ones would. Each
 bound is therefore the wider of two. One is exact for independent samples, and guards against a rare slow
@@ -31,7 +31,7 @@ class Bounds:
 
 
 def percent_of(metric: str) -> float | None:
-    """99 for p99_ttft_ms, and None for a figure that is no percentile."""
+    """99 for p99_ttft_ms, and None for a metric that is no percentile."""
     if not (match := STATISTIC.fullmatch(metric)) or match[1] == "mean":
         return None
     return 50.0 if match[1] == "median" else float(match[1][1:]) or None

@@ -7,13 +7,14 @@ from datetime import datetime
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding, Verdict
+from inferlab.contracts.metrics import MetricSpec
 from inferlab.contracts.options import LoadOptions, RequestOptions
-from inferlab.contracts.protocols import Direction
 from inferlab.contracts.records import Record
 from inferlab.load.plan import Tally
 from inferlab.measure.bounds import RISK, Bounds, bounds_of
 from inferlab.measure.dry_run import planned_size
 from inferlab.measure.machine import CoreUse, usable_cores
+from inferlab.measure.metering import Scores
 from inferlab.measure.point import Point
 from inferlab.measure.probing import UNDECIDED, Decision, Look
 from inferlab.measure.sending import Sent, send_load
@@ -21,14 +22,6 @@ from inferlab.measure.sizing import MOST_LOADS, next_size
 from inferlab.measure.verdict.evidence import Evidence
 from inferlab.measure.verdict.judge import judge
 
-# What a table must show beside its usual figures, where there is a finding of that code.
-FIGURE_OF_CODE = {
-    "errors": "error_share",
-    "some_errors": "error_share",
-    "retried": "retries",
-    "slot_wait": "mean_wait_ms",
-    "outgrown": "turns_not_sent",
-}
 TOO_SHORT = ("load_not_reached", "too_short", "still_settling")
 
 
@@ -37,16 +30,16 @@ class Measurement:
     records: list[Record]
     metrics_by_plugin: dict[str, dict[str, float]]  # empty if no request succeeded
     headline: list[str]
-    better: dict[str, Direction]
+    specs: dict[str, MetricSpec]
     verdict: Verdict
-    failure: str | None  # why there are no figures to keep: no request succeeded, or the engine was lost
+    failure: str | None  # why there are no metrics to keep: no request succeeded, or the engine was lost
     cores: CoreUse | None
     request: RequestOptions  # these two with the defaults that depend on the dataset decided
     load: LoadOptions
     scores: dict[int, dict[str, float]]  # by a record's index
     fingerprints: dict[int, tuple[int, int]]  # of the prompts as they were sent, by a record's index
     in_window: set[int]  # the indices of the records that latencies and throughputs are of
-    bounds: dict[str, Bounds]  # of the figures that have samples
+    bounds: dict[str, Bounds]  # of the metrics that have samples
     decision: Decision | None  # if it is a probe of a capacity search
     size: int  # the sessions that were asked of the dataset
     next_size: int | None  # of a longer load, if this one was too short and one would help
@@ -76,7 +69,8 @@ def measure(
     for number in itertools.count(1):
         started, findings = datetime.now().astimezone(), [Finding("engine", note) for note in handle.notes]
         sent = send_load(point, handle, size, sent_before, findings.append, progress, announce)
-        measurement = _judged(point, size, sent, findings, sent_before, started)
+        scores = sent.meters.score(sent.run)
+        measurement = _judged(point, size, sent, scores, findings, sent_before, started)
         if workers := _more_workers(point, measurement):
             point = replace(point, load=replace(point.load, workers=workers))
         elif measurement.next_size and (point.question.limits or number < MOST_LOADS):
@@ -95,18 +89,14 @@ def _judged(
     point: Point,
     size: int,
     sent: Sent,
+    scores: Scores,
     findings: list[Finding],
     sent_before: set[tuple[int, int]],
     started: datetime,
 ) -> Measurement:
-    run, meters, is_probe = sent.run, sent.meters, bool(point.question.limits)
-    metrics = meters.measure(run) if run.completed else {}
-    figures = {name: value for numbers in metrics.values() for name, value in numbers.items()}
-    distributions = meters.distributions(run) if run.completed else {}
-    scores = meters.score(run)
-
+    run, meters, metrics, is_probe = sent.run, sent.meters, scores.metrics, bool(point.question.limits)
     cached = None if sent.began_clean else sent_before
-    evidence = Evidence(sent.workload, run, sent.outcome, list(figures), meters.cores, cached, is_probe)
+    evidence = Evidence(sent.workload, run, sent.outcome, list(metrics), meters.cores, cached, is_probe)
     verdict = judge(evidence, findings)
     fingerprints = {index: prompt.fingerprint for index, prompt in sent.outcome.summaries.items()}
     if cached is not None:
@@ -115,27 +105,28 @@ def _judged(
     failure = verdict.reasons[0].message if sent.outcome.engine_lost or not run.completed else None
     decision, longer = None, None
     if is_probe and not failure:
-        look = Look(point, size, evidence, verdict, figures, distributions)
+        look = Look(point, size, evidence, verdict, scores)
         decision = look.decision()
         longer = look.next_size() if decision.outcome in UNDECIDED else None
     elif point.sizes_itself and not failure and any(note.code in TOO_SHORT for note in verdict.notes):
         longer = next_size(point, size, run)
 
-    shown = [FIGURE_OF_CODE.get(finding.code) for finding in (*verdict.reasons, *verdict.notes)]
+    codes = [finding.code for finding in (*verdict.reasons, *verdict.notes)]
+    shown = [spec.name for code in codes for spec in scores.specs.values() if code in spec.shown_with]
     return Measurement(
         records=sent.outcome.records,
-        metrics_by_plugin=metrics,
-        headline=list(dict.fromkeys([*meters.headline(metrics), *filter(None, shown)])),
-        better=meters.directions(),
+        metrics_by_plugin=scores.by_plugin,
+        headline=list(dict.fromkeys([*scores.headline, *shown])),
+        specs=scores.specs,
         verdict=verdict,
         failure=failure,
         cores=meters.cores,
         request=sent.workload.options,
         load=replace(sent.workload.load, window="steady" if run.steady else "all"),
-        scores=scores,
+        scores=scores.by_request,
         fingerprints=fingerprints,
         in_window={record.index for record in (run.steady or run).records},
-        bounds=bounds_of(figures, distributions, RISK),
+        bounds=bounds_of(metrics, scores.distributions, RISK),
         decision=decision,
         size=size,
         next_size=longer,

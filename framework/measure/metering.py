@@ -1,28 +1,17 @@
-"""Runs a point's metrics around a load and after it. One that fails takes nothing from the others."""
+"""Runs a point's metric plugins around a load and after it. One that fails takes nothing from the others."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, describe
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.protocols import (
-    DirectedMetric,
-    Direction,
-    DistributedMetric,
-    ForeseeingMetric,
-    Metric,
-    MetricWithChosenHeadline,
-    MetricWithHeadline,
-    SamplingMetric,
-    ScoringMetric,
-    WatchingMetric,
-)
+from inferlab.contracts.metrics import MetricPlugin, MetricSpec
+from inferlab.contracts.protocols import Metric
 from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
 from inferlab.measure.bounds import Samples
@@ -30,101 +19,78 @@ from inferlab.measure.machine import CoreUse, CoreWatch
 from inferlab.measure.point import Point
 
 
-def automatic_metrics(offered: Mapping[str, type]) -> dict[str, Metric]:
-    """Those that join a load unasked if they suit it, with their default options."""
-    return {name: cls() for name, cls in offered.items() if hasattr(cls, "suits")}
+@dataclass(frozen=True)
+class Scores:
+    """What the metric plugins made of one load."""
 
+    by_plugin: dict[str, dict[str, float]] = field(default_factory=dict)  # empty if no request succeeded
+    by_request: dict[int, dict[str, float]] = field(default_factory=dict)  # by a record's index
+    specs: dict[str, MetricSpec] = field(default_factory=dict)
+    headline: list[str] = field(default_factory=list)
+    distributions: dict[str, Samples] = field(default_factory=dict)
 
-def metrics_for(point: Point, requests: Sequence[Request]) -> dict[str, Metric]:
-    automatic: Mapping[str, Any] = point.automatic_metrics
-    joining = {
-        name: one for name, one in automatic.items() if name not in point.metrics and one.suits(requests)
-    }
-    return {**point.metrics, **joining}
-
-
-def expected_names(metrics: Mapping[str, Metric], requests: Sequence[Request]) -> set[str] | None:
-    """All the numbers that may come of these requests, or None if a metric does not say."""
-    foreseeing = [metric for metric in metrics.values() if isinstance(metric, ForeseeingMetric)]
-    names = {name for metric in foreseeing for name in metric.expected_names(requests)}
-    return names if len(foreseeing) == len(metrics) else None
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: value for values in self.by_plugin.values() for name, value in values.items()}
 
 
 class Meters:
-    """The metrics of one measurement."""
+    """The metric plugins of one measurement."""
 
     def __init__(
         self, metrics: Mapping[str, Metric], handle: Handle, found: Callable[[Finding], None]
     ) -> None:
         self.cores: CoreUse | None = None
-        self._metrics, self._handle, self._found = metrics, handle, found
+        self._handle, self._found = handle, found
         self._watched: dict[str, object] = {}
-        self._chosen_headlines: dict[str, Sequence[str]] = {}
         self._failed: set[str] = set()
+        self._plugins: dict[str, MetricPlugin] = {}
+        for name, metric in metrics.items():
+            with self._noting_failure(name):  # a member may be a property
+                self._plugins[name] = MetricPlugin.of(metric)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Those that sample the machine go last, so that what the others do first is not in their figures."""
-        last = {
-            name for name, each in self._metrics.items() if isinstance(each, SamplingMetric) and each.samples
-        }
+        """Those that sample the machine start last, so that they do not see what the others do first."""
         with ExitStack() as stack:
-            for name in sorted(self._metrics, key=lambda name: (name in last, name)):
-                stack.enter_context(self._watch(name))
+            for name in sorted(self._plugins, key=lambda name: (bool(self._plugins[name].samples), name)):
+                stack.enter_context(self._watch(name, self._plugins[name]))
             cores = CoreWatch(self._handle) if self._handle.pid else None
             yield
             self.cores = cores.use() if cores else None
 
-    def measure(self, run: Run) -> dict[str, dict[str, float]]:
-        """The numbers of each metric."""
-        numbers = {}
-        for name, metric in self._metrics.items():
-            if name not in self._failed:
-                with self._noting_failure(name):
-                    given = metric.measure(replace(run, watched=self._watched.get(name)))
-                    numbers[name] = self._finite({key: float(value) for key, value in given.items()})
-                    if isinstance(metric, MetricWithChosenHeadline):
-                        self._chosen_headlines[name] = metric.headline_for(run)
-        return numbers
-
-    def score(self, run: Run) -> dict[int, dict[str, float]]:
-        """The scores of each request that has any, by its index."""
-        scores: dict[int, dict[str, float]] = {}
-        for name, metric in self._metrics.items():
-            if name not in self._failed and isinstance(metric, ScoringMetric):
-                with self._noting_failure(name):
-                    for record in run.records:
-                        if given := {
-                            key: float(value) for key, value in metric.score_request(record).items()
-                        }:
-                            scores.setdefault(record.index, {}).update(self._finite(given))
+    def score(self, run: Run) -> Scores:
+        scores = Scores()
+        for name, plugin in self._plugins.items():
+            with self._noting_failure(name):
+                scores.specs.update(plugin.specs())
+                if name not in self._failed:
+                    self._add(scores, name, plugin, replace(run, watched=self._watched.get(name)))
         return scores
 
-    def distributions(self, run: Run) -> dict[str, Samples]:
-        samples: dict[str, Samples] = {}
-        for name, metric in self._metrics.items():
-            if name not in self._failed and isinstance(metric, DistributedMetric):
-                with self._noting_failure(name):
-                    given = metric.distributions(replace(run, watched=self._watched.get(name)))
-                    samples |= {key: np.asarray(values, float) for key, values in given.items()}
-        return samples
-
-    def headline(self, numbers: Mapping[str, Mapping[str, float]]) -> Iterator[str]:
-        for name, own in numbers.items():
-            metric = self._metrics[name]
-            usual = metric.headline if isinstance(metric, MetricWithHeadline) else list(own)[:1]
-            yield from self._chosen_headlines.get(name, usual)
-
-    def directions(self) -> dict[str, Direction]:
-        directed = (metric for metric in self._metrics.values() if isinstance(metric, DirectedMetric))
-        return {name: direction for metric in directed for name, direction in metric.better.items()}
+    def _add(self, scores: Scores, name: str, plugin: MetricPlugin, run: Run) -> None:
+        """If the plugin fails on the way, what it has given so far stays."""
+        values = self._finite(plugin.measure(run)) if run.completed else {}
+        scores.specs.update(plugin.specs(values))
+        if run.completed:
+            scores.by_plugin[name] = values
+            usual = list(values)[:1] if plugin.headline is None else plugin.headline
+            scores.headline.extend(plugin.headline_for(run) if plugin.headline_for else usual)
+            for key, samples in plugin.distributions(run).items() if plugin.distributions else ():
+                scores.distributions[key] = np.asarray(samples, float)
+        for record in run.records:
+            if plugin.score_request and (given := self._finite(plugin.score_request(record))):
+                scores.by_request.setdefault(record.index, {}).update(given)
+        for finding in plugin.check_run(run, values) if plugin.check_run and run.completed else ():
+            self._found(Finding(str(finding.code), str(finding.message), finding.severity))
 
     @contextmanager
-    def _watch(self, name: str) -> Iterator[None]:
+    def _watch(self, name: str, plugin: MetricPlugin) -> Iterator[None]:
         entered = ExitStack()
-        if isinstance(metric := self._metrics[name], WatchingMetric):
-            with self._noting_failure(name, unless=ConfigError):  # nothing is measured yet, so none is lost
-                self._watched[name] = entered.enter_context(metric.watch(self._handle))
+        if plugin.watch:
+            # Nothing is measured yet, so a wrong setting may still end the run, unless nobody asked for it.
+            with self._noting_failure(name, unless=() if plugin.suits_load else ConfigError):
+                self._watched[name] = entered.enter_context(plugin.watch(self._handle))
         try:
             yield
         finally:
@@ -141,8 +107,55 @@ class Meters:
             self._failed.add(name)
             self._found(Finding("metric_failed", f"the metric {name} gave no figures: {describe(error)}"))
 
-    def _finite(self, numbers: dict[str, float]) -> dict[str, float]:
-        finite = {key: value for key, value in numbers.items() if math.isfinite(value)}
-        if lost := [key for key in numbers if key not in finite]:
+    def _finite(self, given: Mapping[str, float]) -> dict[str, float]:
+        finite = {key: float(value) for key, value in given.items() if math.isfinite(float(value))}
+        if lost := [key for key in given if key not in finite]:
             self._found(Finding("metric_failed", f"left out, as no finite number: {', '.join(lost)}"))
         return finite
+
+
+def automatic_metrics(offered: Mapping[str, type]) -> dict[str, Metric]:
+    """The plugins that join a load unasked if they suit it. One that is broken stays out."""
+    automatic = {}
+    for name, cls in offered.items():
+        with suppress(Exception):
+            if hasattr(cls, "suits_load") and (plugin := MetricPlugin.of(metric := cls())).suits_load:
+                plugin.foresee([])
+                automatic[name] = metric
+    return automatic
+
+
+def metrics_for(point: Point, requests: Sequence[Request]) -> dict[str, Metric]:
+    """The point's own plugins, and the automatic ones that suit these requests and do not refuse them."""
+    metrics = dict(point.metrics)
+    for name, metric in point.automatic_metrics.items():
+        with suppress(Exception):
+            if (plugin := MetricPlugin.of(metric)).suits_load and plugin.suits_load(requests):
+                plugin.foresee(requests)
+                metrics.setdefault(name, metric)
+    return metrics
+
+
+def expected_names(metrics: Mapping[str, Metric], requests: Sequence[Request]) -> set[str] | None:
+    """All the metrics that may come of these requests, or None if a plugin does not say."""
+    foreseen: list[list[str] | None] = []
+    for metric in metrics.values():
+        try:
+            foreseen.append(MetricPlugin.of(metric).foresee(requests))
+        except ConfigError:
+            raise
+        except Exception:  # this costs the foresight, and not the run
+            foreseen.append(None)
+    return None if None in foreseen else {name for names in foreseen for name in names or ()}
+
+
+def specs_of(cls: type, options: Mapping[str, object]) -> dict[str, MetricSpec]:
+    """What a plugin would give with these options. If it refuses them, its class may still tell."""
+    with suppress(Exception):
+        plugin = MetricPlugin.of(cls(**options))
+        return plugin.specs(plugin.foresee([]) or plugin.headline or ())
+    with suppress(Exception):
+        return {spec.name: spec for spec in MetricPlugin.of(cls).metric_specs}
+    with suppress(Exception):
+        return {name: MetricSpec(name) for name in MetricPlugin.of(cls).headline or ()}
+    return {}

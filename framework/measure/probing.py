@@ -23,6 +23,7 @@ from inferlab.measure.bounds import (
     samples_of,
     slope_bounds,
 )
+from inferlab.measure.metering import Scores
 from inferlab.measure.point import Point
 from inferlab.measure.sizing import for_percentile
 from inferlab.measure.verdict.evidence import Evidence
@@ -44,8 +45,8 @@ Outcome = Literal[
     "failed",
     "client",  # the client could not keep up, so the server was not tested
     "erred",  # a few requests failed, which says little of the load
-    "over",  # undecided, with a figure over its limit
-    "near",  # undecided, with every figure within its limit
+    "over",  # undecided, with a metric over its limit
+    "near",  # undecided, with every metric within its limit
     "starved",  # undecided, as load.duration_s holds too few requests at this load
     "sustained",
 ]
@@ -83,8 +84,7 @@ class Look:
     size: int  # the sessions that were asked for
     evidence: Evidence
     verdict: Verdict
-    metrics: Mapping[str, float]
-    distributions: Mapping[str, Samples]
+    scores: Scores
 
     def decision(self) -> Decision:
         outcome, reason = self._objection() or self._doubt() or ("sustained", "")
@@ -109,7 +109,8 @@ class Look:
         """What is sure to be wrong."""
         codes = {finding.code for finding in (*self.verdict.reasons, *self.verdict.notes)}
         run = self.evidence.run
-        if "errors" in codes and "error_share" not in self._limits:
+        specs = (spec for name, spec in self.scores.specs.items() if name in self._limits)
+        if "errors" in codes and not any("errors" in spec.shown_with for spec in specs):  # no limit on them
             failed = f"{len(run.records) - len(run.completed)} of {len(run.records)} requests failed"
             if len(run.completed) > (1 - RARE_ERRORS) * len(run.records):
                 return "erred", f"{failed}, as they might at any load: set load.max_error_share to allow it"
@@ -118,13 +119,13 @@ class Look:
             return "client", f"the client could not keep up, with load.workers={self.point.load.workers}"
         if others := [reason.code for reason in self.verdict.reasons if reason.code != "errors"]:
             return "invalid", f"the point is invalid ({', '.join(others)})"
-        if lacking := self._limits.keys() - self.metrics.keys():
+        if lacking := self._limits.keys() - self.scores.metrics.keys():
             return "invalid", f"there is no {', '.join(sorted(lacking))}"
         # Users who were measured whole began in a burst, whose misses are not the server's.
         if self.evidence.workload.due_s is not None or not self._lacks_steady_state:
             for metric, limit in self._limits.items():
                 if (low := self._bounds(metric).low) is not None and low > limit:
-                    return "failed", f"{self._figure(metric)}, over the limit of {limit:g}"
+                    return "failed", f"{self._stated(metric)}, over the limit of {limit:g}"
         if "slot_wait" in codes:
             return "failed", "requests waited for a slot (load.concurrency), which the limits do not see"
         least, quickest_s = self._growth(self._risk)[0], self._latencies_s.min()
@@ -142,8 +143,8 @@ class Look:
         if percent and self._spent_key == "dataset.num_prompts" and sent < samples_needed(percent):
             return "invalid", f"{sent} requests are too few to bound p{percent:g}: {remedy}"
         for metric, limit in self._limits.items():
-            if self.metrics[metric] > limit:
-                return "over", f"{self._figure(metric)}, and may be over the limit of {limit:g}: {remedy}"
+            if self.scores.metrics[metric] > limit:
+                return "over", f"{self._stated(metric)}, and may be over the limit of {limit:g}: {remedy}"
         if self._lacks_steady_state:
             return "near", f"the load was too short to have a steady state: {remedy}"
         for metric, limit in self._limits.items():
@@ -152,7 +153,7 @@ class Look:
                 outcome: Outcome = "starved" if self._spent_key == "load.duration_s" else "near"
                 return outcome, f"{count} requests are too few to bound {metric}: {remedy}"
             if high > limit:
-                return "near", f"{self._figure(metric)}, and may be over the limit of {limit:g}: {remedy}"
+                return "near", f"{self._stated(metric)}, and may be over the limit of {limit:g}: {remedy}"
         if self._growth(RISK if self._spent_key else RISK / 5)[1] > LEVEL:
             return "near", f"the queue may have been growing: {remedy}"
         if self.evidence.run.duration_s < SHORTEST_S and not self._spent_key:
@@ -160,11 +161,11 @@ class Look:
         return None
 
     def _bounds(self, metric: str) -> Bounds:
-        """A figure with no samples of its own is taken at its word, once the load has been long enough."""
-        if bounds := bounds_of([metric], self.distributions, self._risk).get(metric):
+        """A metric with no samples of its own is taken at its word, once the load has been long enough."""
+        if bounds := bounds_of([metric], self.scores.distributions, self._risk).get(metric):
             return bounds
         is_long = self._spent_key or self.evidence.run.duration_s >= SHORTEST_S
-        return Bounds(self.metrics[metric], self.metrics[metric]) if is_long else Bounds()
+        return Bounds(self.scores.metrics[metric], self.scores.metrics[metric]) if is_long else Bounds()
 
     def _growth(self, risk: float) -> tuple[float, float]:
         """The bounds on how fast latency rises. Users wait for their answers, so their queue cannot grow."""
@@ -177,15 +178,15 @@ class Look:
     def _misses(self) -> dict[str, Misses]:
         misses = {}
         for metric, limit in self._limits.items():
-            samples = samples_of(metric, self.distributions)
+            samples = samples_of(metric, self.scores.distributions)
             if samples is not None and len(over := samples[samples > limit]):
                 allowed = 1 - (percent_of(metric) or 50) / 100
                 if len(over) > allowed * len(samples) / 2:
                     misses[metric] = Misses(len(over), len(samples), float(over.mean() - limit))
         return misses
 
-    def _figure(self, metric: str) -> str:
-        return f"{metric} is {self.metrics[metric]:,.4g}"
+    def _stated(self, metric: str) -> str:
+        return f"{metric} is {self.scores.metrics[metric]:,.4g}"
 
     @property
     def _limits(self) -> Mapping[str, float]:

@@ -8,13 +8,13 @@ from typing import Any, Literal
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten, suggestion
 from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.results.files import INDEX
 from inferlab.results.folder import PointResults, read_any, show
-from inferlab.results.gate import GATE_METRICS, Gate, gated, judge_gate, read_limits
+from inferlab.results.gate import Gate, gated, judge_gate, read_limits
 from inferlab.results.intervals import Ratio
 from inferlab.results.pairs import Pair, pair_points, pair_with_baseline
 
-TAIL_METRICS = ("p99_e2el_ms", "p99_ttft_ms")
 NO_DIFFERENCE = "no detectable difference"
 
 
@@ -51,11 +51,11 @@ def compare(path_a: Path, path_b: Path | None, named: Sequence[str], gates: Sequ
     a = read_any(path_a)
     b = read_any(path_b) if path_b else a
     pairs = pair_points(a, b) if path_b else pair_with_baseline(a)
-    metrics = _choose_metrics(pairs, named, [*a.main_metrics, *b.main_metrics, *TAIL_METRICS])
+    metrics = _choose_metrics(pairs, named, [*a.main_metrics, *b.main_metrics, *CONVENTIONS.tails])
     limits = _limits(pairs, given, metrics, named)
     metrics = list(dict.fromkeys([*metrics, *limits]))
 
-    # A figure has one interval, in the table and in the gate. The gate's hold at once, and so do the others.
+    # A metric has one interval, in the table and in the gate. The gate's hold at once, and so do the others.
     in_gate = len(gated(pairs, limits))
     others = sum(len(pair.shared(metrics)) for pair in pairs) - in_gate
 
@@ -107,8 +107,8 @@ def _limits(
             raise ConfigError(f"--fail-if-worse cannot tell from its name whether more {name} is better")
     if None not in given:
         return own
-    quality = [name for name in shown if any(name in pair.a.scores for pair in pairs)]
-    return dict.fromkeys(shown if named else [*GATE_METRICS, *quality], given[None]) | own
+    scored = [name for name in shown if any(name in pair.a.scores for pair in pairs)]
+    return dict.fromkeys(shown if named else [*CONVENTIONS.gated, *scored], given[None]) | own
 
 
 def _difference(pair: Pair, metric: str, comparisons: int, limit: float | None) -> Difference:

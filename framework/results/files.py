@@ -15,7 +15,7 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from inferlab.config.options import PickOptions, TrackingOptions
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Verdict
-from inferlab.contracts.protocols import Direction
+from inferlab.contracts.metrics import Direction, MetricSpec
 from inferlab.measure.bounds import Bounds
 from inferlab.measure.probing import Decision
 
@@ -47,7 +47,8 @@ class Result:
     metrics: dict[str, FiniteFloat]
     verdict: Verdict
     headline: list[str] = field(default_factory=list)  # the metrics that tables show
-    better: dict[str, Direction] = field(default_factory=dict, repr=False)  # where a metric declared it
+    specs: dict[str, MetricSpec] = field(default_factory=dict, repr=False)  # empty up to release 0.3.0
+    better: dict[str, Direction] = field(default_factory=dict, repr=False)  # all that those kept of a spec
     scored: list[str] = field(default_factory=list, repr=False)  # the metrics that are means over prompts
     bounds: dict[str, Bounds] = field(default_factory=dict, repr=False)  # of the metrics that have samples
     decision: Decision | None = field(default=None, repr=False)  # if it is a probe of a capacity search
@@ -68,7 +69,7 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:
-    """failure.json: a measurement that gave no figures."""
+    """failure.json: a measurement that gave no metrics."""
 
     format: Literal[1] = 1
     config: dict[str, Any]
@@ -116,7 +117,10 @@ def read(path: Path, form: type[T]) -> T:
 
 
 def write(path: Path, record: Result | Failure | Index) -> None:
-    write_text(path, json.dumps(asdict(record), indent=2) + "\n")
+    content = asdict(record)
+    if isinstance(record, Result):  # most members of most specs are at their defaults
+        content["specs"] = _adapter(dict[str, MetricSpec]).dump_python(record.specs, exclude_defaults=True)
+    write_text(path, json.dumps(content, indent=2) + "\n")
 
 
 def write_text(path: Path, text: str) -> None:

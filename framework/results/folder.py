@@ -10,14 +10,16 @@ from typing import Any
 
 import orjson
 
+from inferlab.config.catalog import discover
 from inferlab.config.schema import flatten
 from inferlab.contracts.errors import ConfigError
-from inferlab.contracts.findings import WARNINGS, Finding
+from inferlab.contracts.findings import Finding
+from inferlab.contracts.metrics import MetricSpec
+from inferlab.measure.metering import specs_of
 from inferlab.measure.probing import GRAVITY, Decision
 from inferlab.results.files import FAILURE, INDEX, REQUESTS, RESULT, Damaged, Failure, Index, Result, read
 from inferlab.results.intervals import margin, margin_over_prompts
 from inferlab.results.scores import (
-    AGREEMENT,
     FINGERPRINT,
     SCORES,
     ByPrompt,
@@ -27,11 +29,6 @@ from inferlab.results.scores import (
     why_no_agreement,
 )
 
-# With several answers to a request, tokens count them all. Each such figure has a fairer one, by requests.
-BY_REQUESTS = {
-    "output_throughput": "request_throughput",
-    "usd_per_million_output_tokens": "usd_per_1k_requests",
-}
 ROW_TIMES = ("scheduled_s", "sent_s", "finished_s")
 
 
@@ -68,8 +65,8 @@ class PointResults:
 
     @property
     def warnings(self) -> list[Finding]:
-        """The notes without which the figures would mislead."""
-        return _one_of_each_code(note for note in self.notes if note.code in WARNINGS)
+        """The notes without which the metrics would mislead."""
+        return _one_of_each_code(note for note in self.notes if note.severity == "warning")
 
     @property
     def window(self) -> str:
@@ -90,6 +87,15 @@ class PointResults:
     @property
     def metric_names(self) -> list[str]:
         return list(dict.fromkeys(name for result in self.results.values() for name in result.metrics))
+
+    @property
+    def agreement(self) -> str | None:
+        """The name of the metric that holds its answers against the baseline's, if a plugin asks for one."""
+        specs = (spec for result in self.results.values() for spec in result.specs.values())
+        return next((spec.name for spec in specs if spec.is_agreement), None)
+
+    def spec(self, metric: str) -> MetricSpec:
+        return spec_among([self], metric)
 
     def values(self, metric: str) -> list[float]:
         return [result.metrics[metric] for result in self.results.values() if metric in result.metrics]
@@ -155,14 +161,17 @@ class SweepResults:
         measured = {name for result in self.results for name in result.metrics}
         headline = [name for result in self.results for name in result.headline]
         if self.has_several_answers:
-            headline = [each for name in headline for each in (BY_REQUESTS.get(name, name), name)]
+            headline = [each for name in headline for each in (self.spec(name).per_request or name, name)]
         else:  # there is nothing to rank
-            headline = [name for name in headline if not name.startswith("recall_at_")]
+            headline = [name for name in headline if not self.spec(name).ranks_answers]
         scored, named = self.scored_metrics, self.index.pick.metrics
         if scored & set(named):  # the pick says which measure of quality counts
             headline = [name for name in headline if name not in scored]
         wanted = [*named, *headline, *self.index.columns]
         return [name for name in dict.fromkeys(wanted) if name in measured]
+
+    def spec(self, metric: str) -> MetricSpec:
+        return spec_among(self.points, metric)
 
     def baseline_of(self, point: PointResults) -> PointResults | None:
         """The point that differs from this one only in having the baseline's values."""
@@ -178,13 +187,8 @@ class SweepResults:
 
 
 def read_sweep(folder: Path) -> SweepResults:
-    if not (folder / INDEX).is_file():
-        raise ConfigError(f"{folder} is no sweep's folder: it has no {INDEX}")
-    index = read(folder / INDEX, Index)
-    sweep = SweepResults(folder, index, [read_point(folder / each.name, each.swept) for each in index.points])
-    for point in sweep.points:
-        _add_scores(point, sweep)
-    return sweep
+    sweep = _read_points(folder)
+    return _completed(sweep, sweep.points)
 
 
 def read_any(path: Path) -> SweepResults:
@@ -194,14 +198,11 @@ def read_any(path: Path) -> SweepResults:
     folder = path.parent if is_repeat else path
     if (folder / INDEX).is_file() or not (folder.parent / INDEX).is_file() or not folder.is_dir():
         return read_sweep(folder)
-    index = read(folder.parent / INDEX, Index)
-    points = [read_point(folder.parent / entry.name, entry.swept) for entry in index.points]
-    point = read_point(folder, next((each.swept for each in points if each.folder == folder), {}))
+    sweep = _read_points(folder.parent)
+    point = read_point(folder, next((each.swept for each in sweep.points if each.folder == folder), {}))
     if is_repeat:
         point = PointResults(folder, point.swept, {int(path.name): read(path / RESULT, Result)}, {})
-    sweep = SweepResults(folder.parent, index, points)
-    _add_scores(point, sweep)
-    return replace(sweep, points=[point])
+    return _completed(sweep, [point])
 
 
 def read_point(folder: Path, swept: dict[str, Any]) -> PointResults:
@@ -217,6 +218,12 @@ def read_point(folder: Path, swept: dict[str, Any]) -> PointResults:
     return point
 
 
+def spec_among(points: Iterable[PointResults], metric: str) -> MetricSpec:
+    """The first that a result has stored, or else what the name alone says."""
+    stored = (result.specs.get(metric) for point in points for result in point.results.values())
+    return next(filter(None, stored), None) or MetricSpec(metric)
+
+
 def show(value: Any) -> str:
     """A config's value as it is typed."""
     if isinstance(value, float):
@@ -224,10 +231,38 @@ def show(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _read_points(folder: Path) -> SweepResults:
+    if not (folder / INDEX).is_file():
+        raise ConfigError(f"{folder} is no sweep's folder: it has no {INDEX}")
+    index = read(folder / INDEX, Index)
+    return SweepResults(folder, index, [read_point(folder / each.name, each.swept) for each in index.points])
+
+
+def _completed(sweep: SweepResults, points: list[PointResults]) -> SweepResults:
+    """Those points of the sweep, with what their result files do not hold."""
+    if earlier := [result for point in points for result in point.results.values() if not result.specs]:
+        _add_specs(earlier)
+    for point in points:
+        _add_scores(point, sweep)
+    return replace(sweep, points=points)
+
+
+def _add_specs(results: list[Result]) -> None:
+    """Releases up to 0.3.0 stored none, so the installed plugins say what their metrics are."""
+    offers = [offer for offer in discover().offers if offer.kind == "metric"]
+    usual = {name: spec for offer in offers for name, spec in specs_of(offer.cls, {}).items()}
+    for result in results:
+        result.specs.update({name: usual.get(name) or MetricSpec(name) for name in result.metrics})
+        for offer in offers:
+            if offer.name in (chosen := result.config.get("metric", {})):
+                result.specs.update(specs_of(offer.cls, chosen[offer.name]))
+        for name in result.better.keys() & result.specs.keys():
+            result.specs[name] = replace(result.specs[name], better=result.better[name])
+
+
 def _add_scores(point: PointResults, sweep: SweepResults) -> None:
-    """Each prompt's scores and, where quality is measured, the agreement with the baseline's first repeat."""
-    agrees = any("quality" in result.config.get("metric", ()) for result in point.results.values())
-    baseline = sweep.baseline_of(point)
+    """Each prompt's scores and, if a plugin asks for it, the agreement with the baseline's first repeat."""
+    agrees, baseline = point.agreement, sweep.baseline_of(point)
     right = baseline.requests(min(baseline.results)) if agrees and baseline and baseline.results else []
     if baseline and right and _is_unlike_baseline(point, baseline, right, sweep):
         right = []
@@ -236,13 +271,12 @@ def _add_scores(point: PointResults, sweep: SweepResults) -> None:
         rows = point.requests(repeat) if result.scored or right else []
         for name in result.scored:
             repeats[name].append(stored_scores(rows, name))
-        if agreed := agreement(rows, right):
-            repeats[AGREEMENT].append(agreed)
+        if agrees and (agreed := agreement(rows, right)):
+            repeats[agrees].append(agreed)
             point.results[repeat] = replace(
                 result,
-                metrics=result.metrics | {AGREEMENT: statistics.fmean(agreed.values())},
-                headline=result.headline if result.scored else [*result.headline, AGREEMENT],
-                better=result.better | {AGREEMENT: "higher"},
+                metrics=result.metrics | {agrees: statistics.fmean(agreed.values())},
+                headline=result.headline if result.scored else [*result.headline, agrees],
             )
     point.scores.update({name: mean_by_prompt(each) for name, each in repeats.items()})
 
@@ -260,7 +294,7 @@ def _is_unlike_baseline(
         return next(filter(None, reasons), None)
 
     if reason := why(point):
-        note = Finding("unverified", f"there is no {AGREEMENT}, as {reason}")
+        note = Finding("unverified", f"there is no {point.agreement}, as {reason}")
         for repeat, result in point.results.items():
             verdict = replace(result.verdict, notes=[*result.verdict.notes, note])
             point.results[repeat] = replace(result, verdict=verdict)

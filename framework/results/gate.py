@@ -9,8 +9,6 @@ from inferlab.results.folder import PointResults
 from inferlab.results.pairs import Pair
 from inferlab.results.wording import figure, ratio_text
 
-GATE_METRICS = ("mean_e2el_ms", "mean_ttft_ms", "output_throughput")
-
 
 @dataclass(frozen=True)
 class Gate:

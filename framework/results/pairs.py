@@ -1,20 +1,13 @@
 """Pairs the points of two sweeps, and works out how a metric differs within a pair."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from inferlab.contracts.errors import ConfigError
-from inferlab.results.files import Result
-from inferlab.results.folder import PointResults, SweepResults
+from inferlab.results.folder import PointResults, SweepResults, spec_among
 from inferlab.results.intervals import Ratio, difference, paired_difference, ratio
-
-_LOWER_IS_BETTER = re.compile(
-    r"_(ms|s|mb|gb)$|^duration$|^failed$|^retries$|^error_share$|joules|preemptions"
-)
-_HIGHER_IS_BETTER = re.compile(r"throughput|goodput|efficiency|_per_s$|hit_share|busy_share")
 
 
 @dataclass(frozen=True)
@@ -58,21 +51,14 @@ class Pair:
         return low, high
 
     def direction(self, metric: str) -> int:
-        return direction(metric, [*self.b.results.values(), *self.a.results.values()])
+        """1 if more is better, -1 if less is, and otherwise 0."""
+        return spec_among([self.b, self.a], metric).sign
 
     def _shared_scores(self, metric: str) -> tuple[list[float], list[float]]:
         """A's and B's, for the prompts that both had."""
         one, other = self.a.scores[metric], self.b.scores[metric]
         prompts = [prompt for prompt in one if prompt in other]
         return [one[prompt] for prompt in prompts], [other[prompt] for prompt in prompts]
-
-
-def direction(metric: str, results: Sequence[Result]) -> int:
-    """1 if more is better, -1 if less is, and 0 if neither its plugin nor its name says."""
-    for result in results:
-        if metric in result.better:
-            return 1 if result.better[metric] == "higher" else -1
-    return 1 if _HIGHER_IS_BETTER.search(metric) else -1 if _LOWER_IS_BETTER.search(metric) else 0
 
 
 def pair_with_baseline(sweep: SweepResults) -> list[Pair]:

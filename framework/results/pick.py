@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from inferlab.config.options import Limit, PickOptions
 from inferlab.config.schema import suggestion
+from inferlab.contracts.metrics import CONVENTIONS, MetricSpec
 from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.pairs import Pair
 from inferlab.results.support import is_told_apart, keeps, requests_measured
-from inferlab.results.wording import figure, with_unit, words
+from inferlab.results.wording import figure, with_unit
 
 MOST_NAMED = 3  # of the points in a tie
 QUEUEING = ("queue_grew", "slot_wait")
@@ -18,9 +19,7 @@ QUEUEING = ("queue_grew", "slot_wait")
 class Pick:
     point: PointResults | None  # None if none qualifies
     sentence: str
-    tied: Sequence[
-        PointResults
-    ] = ()  # `point`, and those that the data cannot tell from it, if there are any
+    tied: Sequence[PointResults] = ()  # `point` and all that the data cannot tell from it, or none
 
     def mark(self, point: PointResults) -> str | None:
         """What to call a point wherever the pick is shown."""
@@ -40,7 +39,7 @@ def pick_point(sweep: SweepResults) -> Pick | None:
         return Pick(None, _why_none(sweep, valid))
     qualified = [point for point in candidates if all(keeps(point, limit) for limit in options.limits)]
     ranked = _ranked(qualified, objective, bool(options.lowest))
-    limits = " and ".join(map(limit_text, options.limits))
+    limits = " and ".join(limit_text(limit, sweep.spec(limit.metric)) for limit in options.limits)
     others = len(sweep.points) - len(candidates)
     causes = "not valid, not sustained" if any(map(_is_unsustained, sweep.points)) else "not valid"
     left_out = f" ({others} left out, as {causes} or lacking a figure)" if others else ""
@@ -49,7 +48,7 @@ def pick_point(sweep: SweepResults) -> Pick | None:
         return Pick(None, f"No valid point is shown to have {limits}{left_out}: {unproven}.")
     if not ranked:
         nearest = min(candidates, key=lambda point: _shortfall(point, options))
-        has = _figures(nearest, [limit.metric for limit in options.limits])
+        has = _means(nearest, [limit.metric for limit in options.limits])
         return Pick(
             None, f"No valid point has {limits}{left_out}: the nearest is {nearest.label}, with {has}."
         )
@@ -59,7 +58,7 @@ def pick_point(sweep: SweepResults) -> Pick | None:
     winner, within = ranked[0], f" with {limits}" * bool(limits) + left_out
     doubts = "".join(f"; {doubt}" for doubt in [*_doubts(winner, options.limits), *filter(None, [unproven])])
     if len(ranked) == 1:
-        reason = f"it is the only valid point{within}, and has {_figures(winner, options.metrics)}"
+        reason = f"it is the only valid point{within}, and has {_means(winner, options.metrics)}"
         return Pick(winner, f"Pick {winner.label}: {reason}{doubts}.")
     tied = _tied(ranked, objective)
     opening, subject = f"Pick {winner.label}", "it"
@@ -73,20 +72,20 @@ def pick_point(sweep: SweepResults) -> Pick | None:
 
 def fastest(sweep: SweepResults) -> str | None:
     """What a report opens with where nothing is picked."""
-    metric = "mean_e2el_ms"
+    metric = CONVENTIONS.latency
     ranked = _ranked([p for p in sweep.points if p.status == "valid" and p.values(metric)], metric, True)
     if len(ranked) > 1:
         return f"Of the {len(ranked)} valid points, {ranked[0].label} has {_lead(ranked, metric, True)}."
     if not ranked:
         return None
-    shown = [name for name in (metric, "request_throughput") if ranked[0].values(name)]
+    shown = [name for name in (metric, CONVENTIONS.request_rate) if ranked[0].values(name)]
     which = f", {ranked[0].label}," * bool(ranked[0].swept)
-    return f"The only valid point{which} has {_figures(ranked[0], shown)}."
+    return f"The only valid point{which} has {_means(ranked[0], shown)}."
 
 
-def limit_text(limit: Limit) -> str:
-    bound = with_unit(f"{limit.value:,.12g}", limit.metric)
-    return f"{words(limit.metric)} of at {'least' if limit.is_least else 'most'} {bound}"
+def limit_text(limit: Limit, spec: MetricSpec) -> str:
+    bound = with_unit(f"{limit.value:,.12g}", spec)
+    return f"{spec.title} of at {'least' if limit.is_least else 'most'} {bound}"
 
 
 def _is_unsustained(point: PointResults) -> bool:
@@ -109,7 +108,7 @@ def _lead(ranked: list[PointResults], metric: str, is_lowest: bool) -> str:
         percent = 100 * abs(best / next_best - 1)
         gap = f"{percent:,.{0 if percent >= 10 else 1 if percent >= 0.1 else 3}f}% {side}"
     else:
-        gap = f"{with_unit(figure(abs(best - next_best)), metric)} {side}"
+        gap = f"{with_unit(figure(abs(best - next_best)), winner.spec(metric))} {side}"
     tied, pair = _tied(ranked, metric), Pair(second, winner)
     whom = "them apart" if len(tied) < 2 or tied[1] is second else f"it from {tied[1].label}"
     if pair.change(metric, 1) is None and not pair.is_over_prompts(metric):
@@ -117,8 +116,8 @@ def _lead(ranked: list[PointResults], metric: str, is_lowest: bool) -> str:
     else:
         surety = f"but the data cannot tell {whom}" if tied else "and the data can tell them apart"
     return (
-        f"the {'lowest' if is_lowest else 'highest'} {words(metric)}, {_mean(winner, metric)}, {gap} the "
-        f"runner-up ({second.label}), {surety}"
+        f"the {'lowest' if is_lowest else 'highest'} {winner.spec(metric).title}, {_mean(winner, metric)}, "
+        f"{gap} the runner-up ({second.label}), {surety}"
     )
 
 
@@ -131,16 +130,14 @@ def _tied(ranked: list[PointResults], metric: str) -> list[PointResults]:
 
 def _needs_capacity(ranked: list[PointResults], objective: str) -> str | None:
     """Servers that keep up with one offered load all serve the same requests in the same time."""
-    leader = ranked[0]
-    by_the_hour = leader.settings.get("metric.cost.usd_per_hour") is not None
-    is_cost = objective.startswith("usd_") and by_the_hour
-    if not (is_cost or objective.endswith("_throughput")) or not (offer := _offer_kept_up_with(leader)):
+    spec = ranked[0].spec(objective)
+    if not spec.needs_capacity or not (offer := _offer_kept_up_with(ranked[0])):
         return None
     if (count := sum(_offer_kept_up_with(point) == offer for point in ranked)) < 2:
         return None
     return (
-        f"Nothing is picked, as {'cost' if is_cost else 'throughput'} needs capacity: {count} points all "
-        f"kept up with {offer}, so their {words(objective)} shows that load, and not what each could serve. "
+        f"Nothing is picked, as {spec.needs_capacity} needs capacity: {count} points all "
+        f"kept up with {offer}, so their {spec.title} shows that load, and not what each could serve. "
         "Set capacity.limits to find the most that each can, or use load.concurrency and no timed arrivals."
     )
 
@@ -155,7 +152,7 @@ def _offer_kept_up_with(point: PointResults) -> str | None:
 
 
 def _unproven(candidates: list[PointResults], options: PickOptions) -> str | None:
-    """Of the points whose figures are within the limits, and whose samples cannot show that the truth is."""
+    """Of the points whose means are within the limits, and whose samples cannot show that the truth is."""
     within = [point for point in candidates if not _shortfall(point, options)]
     lacking = [(point, limit) for point in within for limit in options.limits if not keeps(point, limit)]
     if not lacking:
@@ -165,7 +162,7 @@ def _unproven(candidates: list[PointResults], options: PickOptions) -> str | Non
     key = "load.duration_s" if point.settings.get("load.duration_s") else "dataset.num_prompts"
     likewise = f" (likewise at {others} more)" * bool(others)
     return (
-        f"{point.label} has {_figures(point, [limit.metric])}, but its "
+        f"{point.label} has {_means(point, [limit.metric])}, but its "
         f"{requests_measured(point, min(point.results))} requests are too few to show that the true one "
         f"keeps the limit{likewise}. Raise {key}"
     )
@@ -175,8 +172,9 @@ def _doubts(winner: PointResults, limits: list[Limit]) -> Iterator[str]:
     for limit in limits:
         mean, spread = winner.mean(limit.metric) or 0, winner.margin(limit.metric) or 0
         if limit.shortfall(mean - spread if limit.is_least else mean + spread):
-            amount = with_unit(f"{figure(mean, mean)} ±{figure(spread, mean)}", limit.metric)
-            yield f"its {words(limit.metric)}, {amount}, may yet miss the limit"
+            spec = winner.spec(limit.metric)
+            amount = with_unit(f"{figure(mean, mean)} ±{figure(spread, mean)}", spec)
+            yield f"its {spec.title}, {amount}, may yet miss the limit"
     if winner.warnings:
         yield f"it has a warning ({', '.join(warning.code for warning in winner.warnings)})"
 
@@ -197,8 +195,8 @@ def _shortfall(point: PointResults, options: PickOptions) -> float:
 
 
 def _mean(point: PointResults, metric: str) -> str:
-    return with_unit(figure(point.mean(metric)), metric)
+    return with_unit(figure(point.mean(metric)), point.spec(metric))
 
 
-def _figures(point: PointResults, metrics: Sequence[str]) -> str:
-    return " and ".join(f"{words(metric)} of {_mean(point, metric)}" for metric in metrics)
+def _means(point: PointResults, metrics: Sequence[str]) -> str:
+    return " and ".join(f"{point.spec(metric).title} of {_mean(point, metric)}" for metric in metrics)

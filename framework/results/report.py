@@ -33,7 +33,7 @@ def write_report(sweep: SweepResults) -> Path:
         index=sweep.index,
         pick=pick,
         fastest=None if pick or sweep.index.findings else fastest(sweep),
-        titles=[title(key_of.get(name, name)) for name in table.header],
+        titles=[title(sweep.spec(key_of.get(name, name))) for name in table.header],
         statuses=Counter(point.status for point in sweep.points),
         problems=[remark for remark in found if remark.kind != "note"],
         notes=[remark for remark in found if remark.kind == "note"],

@@ -1,4 +1,4 @@
-"""Figures that are means over prompts, from the lines of requests.jsonl."""
+"""Metrics that are means over prompts, from the lines of requests.jsonl."""
 
 import zlib
 from collections import Counter, defaultdict
@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
+from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.contracts.records import Choice
 from inferlab.contracts.requests import Chat, Request
 from inferlab.results.files import Result
 
 SCORES = "quality"  # the key of a line that holds them
 FINGERPRINT, QUESTION = "fingerprint", "question"  # those of its prompt as it was sent, and of what it asks
-MADE_UP = ("random", "timed_trace", "weka")  # the datasets of made-up prompts, up to release 0.2.0
-AGREEMENT = "agreement"
 
 Row = dict[str, Any]
 Prompt = tuple[str, int, int]  # its id, its turn, and how many before it had the same
@@ -55,8 +54,8 @@ def why_no_agreement(result: Result, rows: list[Row], baseline: Result, right: l
     if result.environment.get("dataset_digest") != baseline.environment.get("dataset_digest"):
         return f"{reason}: the dataset or the seed differs"
     return (
-        f"{reason}. Made-up ones differ with the tokenizer, and each time where the server's cache cannot be "
-        "emptied: use dataset=prompts"
+        f"{reason}. Synthetic ones differ with the tokenizer, and each time where the server's cache cannot "
+        "be emptied: use a file of prompts, in dataset.path"
     )
 
 
@@ -71,7 +70,7 @@ def mean_by_prompt(repeats: Iterable[Mapping[Prompt, float]]) -> ByPrompt:
 def _were_drawn_alike(*results: Result) -> bool:
     """By the configs alone. Only inferlab's own engine is known to have emptied its cache."""
     datasets = [result.config.get("dataset", {}) for result in results]
-    if not any(dataset.get("plugin") in MADE_UP for dataset in datasets):
+    if not any(dataset.get("plugin") in CONVENTIONS.synthetic_before_0_3 for dataset in datasets):
         return len({(dataset.get("path"), dataset.get("column")) for dataset in datasets}) == 1
     drawn = {(result.environment.get("dataset_digest"), result.config.get("model")) for result in results}
     return len(drawn) == 1 and all("backend" in result.environment.get("engine", ()) for result in results)

@@ -3,12 +3,12 @@
 from statistics import fmean
 
 from inferlab.config.options import Limit
+from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.measure.bounds import Bounds, percent_of, samples_needed
 from inferlab.results.folder import PointResults
 from inferlab.results.pairs import Pair
 
 RUN_TO_RUN = 0.2  # one load cannot show how much the next would differ, so this much is allowed for it
-STAND_IN = "mean_e2el_ms"  # a figure with no samples of its own is taken to be as uncertain as this one
 
 
 def keeps(point: PointResults, limit: Limit) -> bool:
@@ -43,8 +43,10 @@ def bounds_of_point(point: PointResults, metric: str) -> Bounds:
 
 
 def requests_measured(point: PointResults, repeat: int) -> int:
-    metrics = point.results[repeat].metrics
-    return int(metrics.get("window_requests") or metrics.get("completed") or len(point.requests(repeat)))
+    counts = map(
+        point.results[repeat].metrics.get, (CONVENTIONS.measured_requests, CONVENTIONS.completed_requests)
+    )
+    return int(next(filter(None, counts), 0) or len(point.requests(repeat)))
 
 
 def _of_repeat(point: PointResults, repeat: int, metric: str) -> Bounds:
@@ -54,7 +56,8 @@ def _of_repeat(point: PointResults, repeat: int, metric: str) -> Bounds:
         return result.bounds[metric]
     if (percent := percent_of(metric)) and requests_measured(point, repeat) < samples_needed(percent):
         return Bounds()
-    spread = 0.0
-    if (high := result.bounds.get(STAND_IN, Bounds()).high) and (mean := result.metrics[STAND_IN]):
+    # A metric with no samples of its own is taken to be as uncertain as the latency.
+    spread, latency = 0.0, CONVENTIONS.latency
+    if (high := result.bounds.get(latency, Bounds()).high) and (mean := result.metrics[latency]):
         spread = abs(value) * (high / mean - 1)
     return Bounds(value - spread, value + spread)

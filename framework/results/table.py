@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from inferlab.contracts.findings import WARNINGS
+from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.measure.probing import UNDECIDED
-from inferlab.results.folder import BY_REQUESTS, PointResults, SweepResults, show
+from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.intervals import Ratio, ratio
 from inferlab.results.pick import pick_point
-from inferlab.results.scores import AGREEMENT
 from inferlab.results.wording import ABSENT, figure, printable, ratio_text
 
-SPEEDUP_METRIC = "mean_e2el_ms"
 # What a probe of a capacity search found.
 LIMITS_CELL = dict.fromkeys(UNDECIDED, "undecided") | {
     "sustained": "met",
@@ -33,7 +31,7 @@ class Table:
 
     header: list[str]
     rows: list[list[str]]
-    numeric: range  # the columns that hold figures
+    numeric: range  # the columns that hold numbers
     footnotes: list[str]
 
 
@@ -59,7 +57,7 @@ def summarize(sweep: SweepResults) -> Table:
         cells = [_speedup_cell(sweep, point, gain) for point, gain in zip(sweep.points, gains, strict=True)]
         columns.append(("speed-up", cells))
         baseline = " ".join(f"{key}={show(value)}" for key, value in (sweep.index.baseline or {}).items())
-        footnotes.append(f"The speed-up is in {SPEEDUP_METRIC}, over {baseline}.")
+        footnotes.append(f"The speed-up is in {CONVENTIONS.latency}, over {baseline}.")
     if any(limits := [point.decision and LIMITS_CELL[point.decision.outcome] for point in sweep.points]):
         columns.append(("limits", [cell or ABSENT for cell in limits]))
     if len({point.window for point in sweep.points if point.results}) > 1:
@@ -82,7 +80,7 @@ def remarks(sweep: SweepResults) -> list[Remark]:
         said += [("warning", f"{damage}, and is left out") for damage in point.damaged]
         said += [("warning", f"{warning.code}: {warning.message}") for warning in point.warnings]
         said += [
-            ("note", f"{note.code}: {note.message}") for note in point.notes if note.code not in WARNINGS
+            ("note", f"{note.code}: {note.message}") for note in point.notes if note.severity != "warning"
         ]
         for kind, text in said:
             # Notes that differ only in a count are one note.
@@ -104,7 +102,9 @@ def speedups(sweep: SweepResults) -> list[Ratio | None]:
     gains = []
     for point in sweep.points:
         base = sweep.baseline_of(point)
-        gains.append(ratio(base.values(SPEEDUP_METRIC), point.values(SPEEDUP_METRIC)) if base else None)
+        gains.append(
+            ratio(base.values(CONVENTIONS.latency), point.values(CONVENTIONS.latency)) if base else None
+        )
     return gains
 
 
@@ -180,18 +180,18 @@ def _footnotes(sweep: SweepResults) -> Iterator[str]:
     overs += [f"over prompts for {', '.join(scored)}"] * bool(scored)
     if overs:
         yield f"± is the 95% confidence interval of the mean {', and '.join(overs)}."
-    if sweep.has_several_answers and BY_REQUESTS.keys() & set(metrics):
+    if sweep.has_several_answers and any(sweep.spec(name).per_request for name in metrics):
         yield "Output tokens count every beam or sample, so compare by requests."
 
 
 def _prompt_length(point: PointResults) -> float | None:
-    tokens, completed = point.mean("total_input_tokens"), point.mean("completed")
+    tokens, completed = point.mean(CONVENTIONS.input_tokens), point.mean(CONVENTIONS.completed_requests)
     return round(tokens / completed) if tokens and completed else None
 
 
 def _mean_cell(sweep: SweepResults, point: PointResults, metric: str) -> str:
     mean, spread = point.mean(metric), point.margin(metric)
-    if metric == AGREEMENT and mean == 1 and sweep.baseline_of(point) is point:
+    if metric == point.agreement and mean == 1 and sweep.baseline_of(point) is point:
         return "baseline"
     like = 0.1 if metric in point.scores and (mean or 0) <= 1 else mean  # shares all get three places
     return figure(mean) if spread is None else f"{figure(mean, like)} ±{figure(spread, like)}"

@@ -22,7 +22,6 @@ from inferlab.config.schema import flatten
 from inferlab.results.files import CHARTS, INDEX, SUMMARIES, Failure, Index, Result, replacing
 from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.pick import pick_point
-from inferlab.results.scores import AGREEMENT
 from inferlab.results.table import markdown_text
 
 SWEEP_TAG, POINT_TAG, LOGGED_TAG = "inferlab.sweep", "inferlab.point", "inferlab.logged"
@@ -196,7 +195,7 @@ def _changed_metrics(point: PointResults, run: Any, finished_ms: int | None) -> 
 
     logged, now_ms = run.data.metrics, _milliseconds(datetime.now().isoformat())
     was_invalid = run.data.tags.get("verdict") == "invalid"  # and may have been measured again
-    means = {key: math.nan for key in logged if was_invalid or key == AGREEMENT}
+    means = {key: math.nan for key in logged if was_invalid or key == point.agreement}
     means |= {_name(metric): point.mean(metric) or 0 for metric in point.metric_names}
     return [
         Metric(key, mean, now_ms if key in logged else finished_ms or now_ms, 0)

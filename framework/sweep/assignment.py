@@ -18,7 +18,7 @@ from inferlab.config.schema import meanings_of_unset, plain
 from inferlab.config.secrets import Secrets
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
-from inferlab.contracts.findings import Finding, Verdict
+from inferlab.contracts.findings import Verdict
 from inferlab.measure.dry_run import check
 from inferlab.measure.measurement import Measurement
 from inferlab.measure.point import Point
@@ -57,7 +57,7 @@ class Assignment:
     @property
     def attaches(self) -> bool:
         """Whether its engine is a server that runs before and after the command."""
-        return "url" in self.config["engine"]
+        return self.point.engine_spec.attaches
 
     @property
     def missing_repeats(self) -> list[int]:
@@ -97,7 +97,8 @@ class Assignment:
         """Write a measurement's files, last the one that marks it as finished."""
         folder = self._folder_with_log(repeat, log)
         secrets, client, handle = self.secrets, self.point.client_spec, self.as_stored(handle)
-        is_judged, column = "quality" in self.point.metrics, self.config["dataset"].get("column")
+        is_judged = any(spec.is_agreement for spec in measurement.specs.values())
+        column = self.config["dataset"].get("column")
         with (folder / files.REQUESTS).open("wb") as lines:
             for record in measurement.records:
                 row = replace(record, error=record.error and secrets.scrub(record.error)).row()
@@ -126,9 +127,9 @@ class Assignment:
             | secrets.scrub_credentials(secrets.hide(plain(resolved))),
             environment=describe_environment(handle, self.dataset_digest, measurement.cores),
             metrics=measurement.metrics,
-            verdict=Verdict.of(Finding(f.code, secrets.scrub(f.message)) for f in findings),
+            verdict=Verdict.of(replace(f, message=secrets.scrub(f.message)) for f in findings),
             headline=measurement.headline,
-            better=measurement.better,
+            specs=measurement.specs,
             scored=list(dict.fromkeys(name for scores in measurement.scores.values() for name in scores)),
             bounds=measurement.bounds,
             decision=measurement.decision,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from inferlab.config.options import CapacityOptions
 from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.measure.probing import Decision, Misses, Outcome
 from inferlab.results.folder import PointResults, show
 
@@ -145,7 +146,7 @@ class Search:
 
     def _sustained(self, best: Probe) -> str:
         """A rate is never more than was served."""
-        served = best.point.mean("request_throughput")
+        served = best.point.mean(CONVENTIONS.request_rate)
         if served and self._unit == "requests/s":
             return f"{self._amount(_rounded_down(min(best.load, served)))} sustained"
         return f"{self._amount(best.load)} sustained" + (
@@ -163,9 +164,8 @@ class Search:
     def _unit(self) -> str:
         if self._is_of_users:
             return "users"
-        return (
-            "sessions/s" if any(p.point.values("sessions_completed") for p in self.probes) else "requests/s"
-        )
+        has_sessions = any(probe.point.values(CONVENTIONS.completed_sessions) for probe in self.probes)
+        return "sessions/s" if has_sessions else "requests/s"
 
 
 def _decision(point: PointResults, options: CapacityOptions) -> Decision:
@@ -177,12 +177,11 @@ def _decision(point: PointResults, options: CapacityOptions) -> Decision:
             "capacity.over=concurrency searches for users, who ask when they have their answer. "
             "Set load.rate=null and load.self_timed=false."
         )
-    is_streamed = settings.get("request.stream", True) and settings.get("request.beam_width", 1) == 1
     for metric in options.set_limits:
         if not point.values(metric) and not point.reasons:
-            hint = suggestion(metric, point.metric_names)
-            if not is_streamed and metric.endswith(("_ttft_ms", "_ttfo_ms", "_tpot_ms", "_itl_ms")):
-                hint = " It needs a stream, and these answers come whole. Set it to null, and limit e2el."
+            needs = point.spec(metric).needs
+            hint = f" It needs {needs}. Set this limit to null." * bool(needs)
+            hint = hint or suggestion(metric, point.metric_names)
             causes = "".join(f" {warning.code}: {warning.message}." for warning in point.warnings)
             raise ConfigError(f"capacity.limits.{metric}: the points have no such metric.{hint}{causes}")
     return point.decision

@@ -1,55 +1,52 @@
 """Refuses, before any load, a sweep whose question its metrics cannot answer."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from inferlab.config.catalog import Catalog
 from inferlab.config.options import SweepOptions
 from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
-from inferlab.contracts.protocols import ForeseeingMetric
-from inferlab.results.scores import AGREEMENT
+from inferlab.contracts.metrics import MetricPlugin, MetricSpec
+from inferlab.measure.metering import specs_of
 from inferlab.sweep.assignment import Assignment
+
+Specs = dict[str, dict[str, MetricSpec]]  # by the plugin's name, and then the metric's
 
 
 def check_question(options: SweepOptions, assignments: Sequence[Assignment], catalog: Catalog) -> None:
-    chosen = {name for assignment in assignments for name in assignment.point.metrics}
+    if any(assignment.expected_metrics is None for assignment in assignments):
+        return
     expected = {name for assignment in assignments for name in assignment.expected_metrics or ()}
-    is_known = all(assignment.expected_metrics is not None for assignment in assignments)
-    if "quality" in chosen and options.baseline:
-        expected.add(AGREEMENT)
-    elif "quality" in chosen and is_known and "exact_match" not in expected:
-        raise ConfigError(
-            "metric=quality has nothing to hold the answers against. Name the right ones in "
-            "dataset.reference_column, or the point to agree with in baseline.KEY=VALUE."
-        )
+    plugins = {name: metric for each in assignments for name, metric in each.point.metrics.items()}
+    chosen = {name: MetricPlugin.of(metric).specs() for name, metric in plugins.items()}
+    for plugin, specs in chosen.items():
+        agreement = {name for name, spec in specs.items() if spec.is_agreement}
+        if agreement and not options.baseline and not expected & specs.keys():
+            needs = next((spec.needs for spec in specs.values() if spec.needs), "references")
+            raise ConfigError(
+                f"metric={plugin} has nothing to hold the answers against. It needs {needs}, or the point "
+                "to agree with in baseline.KEY=VALUE."
+            )
+        expected |= agreement if options.baseline else set()
     for name in options.pick.metrics:
-        if is_known and name not in expected:
-            hint = _hint(name, chosen, catalog) or suggestion(name, expected)
+        if name not in expected:
+            offered = {o.name: specs_of(o.cls, {}) for o in catalog.offers if o.kind == "metric"}
+            hint = _hint(name, chosen, offered) or suggestion(name, expected)
             raise ConfigError(
                 f"pick: no point will have the metric {name}."
                 + (hint or f" They will have {', '.join(sorted(expected))}.")
             )
 
 
-def _hint(name: str, chosen: set[str], catalog: Catalog) -> str | None:
+def _hint(name: str, chosen: Specs, offered: Specs) -> str | None:
     """What would give the metric."""
-    if name == AGREEMENT:
-        return " It needs +metric=quality and a baseline."
-    for offer in catalog.offers:
-        if offer.kind == "metric" and name in _usual_names(offer.cls):
-            if offer.name not in chosen:
-                return f" Add +metric={offer.name}."
-            needs = {"quality": "dataset.reference_column", "latency": "a stream, and beams have none"}
-            return f" It needs {needs[offer.name]}." if offer.name in needs else None
-    if name.startswith(("recall_at_", "ndcg_at_")):
-        return " It needs +metric=quality, with that number in metric.quality.k."
+    for plugin, specs in (offered | chosen).items():
+        if spec := specs.get(name):
+            if spec.is_agreement:
+                return f" It needs +metric={plugin} and a baseline."
+            if plugin not in chosen:
+                return f" Add +metric={plugin}."
+            return f" It needs {spec.needs}." if spec.needs else None
+        if like := next((spec for spec in specs.values() if spec.is_like(name)), None):
+            return f" It needs +metric={plugin}, with that number in metric.{plugin}.{like.number_in}."
     return None
-
-
-def _usual_names(cls: type) -> list[str]:
-    with suppress(Exception):  # it may have no defaults
-        if isinstance(metric := cls(), ForeseeingMetric):
-            return list(metric.expected_names([]))
-    headline = getattr(cls, "headline", ())
-    return list(headline) if isinstance(headline, Sequence) else []

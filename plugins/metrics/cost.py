@@ -1,12 +1,12 @@
 """What the load cost."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, ClassVar
 
 from pydantic import Field, FiniteFloat
 
-from inferlab import ConfigError, Request, Run
+from inferlab import ConfigError, MetricSpec, Run
 
 Price = Annotated[FiniteFloat, Field(ge=0)]
 
@@ -16,13 +16,17 @@ class Cost:
     """Dollars for requests and for tokens, from the price of the machine or of an API's tokens."""
 
     headline: ClassVar[tuple[str, ...]] = ("usd_per_million_output_tokens", "usd_per_1k_requests")
-    better: ClassVar[dict[str, str]] = dict.fromkeys(headline, "lower")
 
     usd_per_hour: Price | None = None
+    """The machine's price for an hour, in USD. Set either this or the prices of tokens."""
     usd_per_million_input: Price | None = None
-    usd_per_million_cached: Price | None = None  # None: as other input
+    """The price of a million input tokens, in USD. It goes with `usd_per_million_output`."""
+    usd_per_million_cached: Price | None = None
+    """The price of a million input tokens that were read from the cache. Null prices them as other input."""
     usd_per_million_output: Price | None = None
-    usd_per_million_cache_write: Price | None = None  # None: as other input
+    """The price of a million output tokens, in USD. It goes with `usd_per_million_input`."""
+    usd_per_million_cache_write: Price | None = None
+    """The price of a million input tokens that were written to the cache. Null prices them as other input."""
 
     def __post_init__(self) -> None:
         prices = self.usd_per_million_input, self.usd_per_million_cached, self.usd_per_million_output
@@ -34,9 +38,16 @@ class Cost:
                 "metric.cost.usd_per_million_input and metric.cost.usd_per_million_output"
             )
 
-    @classmethod
-    def expected_names(cls, requests: Sequence[Request]) -> Sequence[str]:
-        return cls.headline
+    @property
+    def metric_specs(self) -> list[MetricSpec]:
+        by_tokens, by_requests = self.headline
+        priced = partial(
+            MetricSpec, unit="USD", better="lower", needs_capacity="" if self.usd_per_hour is None else "cost"
+        )
+        return [
+            priced(by_tokens, title="cost per million output tokens", per_request=by_requests),
+            priced(by_requests, title="cost per 1,000 requests"),
+        ]
 
     def measure(self, run: Run) -> dict[str, float]:
         if self.usd_per_hour is None:

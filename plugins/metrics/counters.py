@@ -46,7 +46,7 @@ def _name(counter: str) -> str:
 
 
 def _page(handle: Handle) -> str:
-    if handle.url is None:
-        return str(handle.engine.metrics()) if hasattr(handle.engine, "metrics") else ""
+    if handle.read_counters or handle.url is None:
+        return handle.read_counters() if handle.read_counters else ""
     status, body = call("GET", f"{handle.url}/metrics", handle.headers)
     return body.decode() if status == 200 else ""

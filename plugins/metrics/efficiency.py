@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import ClassVar, Literal
 from urllib.parse import urlsplit
 
-from inferlab import Handle, Record, Request, Run
+from inferlab import Handle, MetricSpec, Record, Run
 from inferlab.engine import Limits, SetupError, measure_limits
 from inferlab.plugins.metrics.counters import growth
 
@@ -21,17 +21,20 @@ class Watched:
 
 @dataclass(frozen=True)
 class Efficiency:
-    """The floor that this machine's peak rates set for the requests that ran, and the share of it reached."""
+    """The roofline that this machine's peak rates set for the load, and the share of it that was reached."""
 
     headline: ClassVar[tuple[str, ...]] = ("efficiency",)
+    metric_specs: ClassVar[tuple[MetricSpec, ...]] = (
+        MetricSpec("efficiency", MetricSpec.SHARE, title="share of the hardware's limit"),
+        *map(MetricSpec, ("floor_s", "peak_gflop_per_s", "peak_read_gb_per_s")),
+    )
 
-    # These three are for a server that does not report its own.
     model: str | None = None
+    """The model's hub name or folder, for a server that has another name for it. Null takes the engine's."""
     device: str = "auto"
+    """The device of a server that does not report its own: `cpu` or `cuda:N`. `auto` takes any GPU."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-
-    def expected_names(self, requests: Sequence[Request]) -> list[str]:
-        return ["efficiency", "floor_s", "peak_gflop_per_s", "peak_read_gb_per_s"]
+    """The number type of a server that does not report its own. `auto` takes the built-in engine's choice."""
 
     @contextmanager
     def watch(self, handle: Handle) -> Iterator[Watched]:
@@ -61,18 +64,18 @@ class Efficiency:
             run.note(f"efficiency was not measured: {limits}")
             return {}
         busy_s, most_at_once = _in_flight(records)
-        floor = floor_s(records, most_at_once, limits, rows)
-        if floor > busy_s:
+        roofline = roofline_s(records, most_at_once, limits, rows)
+        if roofline > busy_s:
             run.note("efficiency is over 1, so the machine was slower when its peaks were measured")
         return {
-            "efficiency": floor / busy_s,
-            "floor_s": floor,
+            "efficiency": roofline / busy_s,
+            "floor_s": roofline,
             "peak_gflop_per_s": limits.operations_per_s / 1e9,
             "peak_read_gb_per_s": limits.bytes_per_s / 1e9,
         }
 
 
-def floor_s(
+def roofline_s(
     records: Sequence[Record], most_at_once: int, limits: Limits, decode_rows: float | None = None
 ) -> float:
     """The work's arithmetic at the peak matrix rate, or its memory traffic if that takes longer.

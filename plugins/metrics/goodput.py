@@ -1,13 +1,12 @@
 """How much work was done in time."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from pydantic import PositiveFloat
 
-from inferlab import ConfigError, Record, Request, Run
+from inferlab import ConfigError, MetricSpec, Record, Run
 from inferlab.plugins.metrics.latency import e2el_s, lacks_tpot, tpots_s, ttft_s, wait_s
 
 
@@ -16,18 +15,21 @@ class Goodput:
     """The requests that met every limit, their wait for a slot included."""
 
     headline: ClassVar[tuple[str, ...]] = ("request_goodput", "goodput_share")
+    metric_specs: ClassVar[tuple[MetricSpec, ...]] = (
+        MetricSpec("request_goodput", "requests/s", title="goodput"),
+        MetricSpec("goodput_share", title="share of requests in time"),
+    )
 
     ttft_ms: PositiveFloat | None = None
+    """The longest time to first token that a request may take, with its wait to be sent. Null sets none."""
     tpot_ms: PositiveFloat | None = None
+    """The longest time per output token that a request may take. Null sets no such limit."""
     e2el_ms: PositiveFloat | None = None
+    """The longest end-to-end latency that a request may take, with its wait to be sent. Null sets none."""
 
     def __post_init__(self) -> None:
         if not (self.ttft_ms or self.tpot_ms or self.e2el_ms):
             raise ConfigError("metric=goodput needs a limit: set metric.goodput.ttft_ms, tpot_ms or e2el_ms")
-
-    @classmethod
-    def expected_names(cls, requests: Sequence[Request]) -> Sequence[str]:
-        return cls.headline
 
     def measure(self, run: Run) -> dict[str, float]:
         if self.tpot_ms and any(map(lacks_tpot, run.completed)):

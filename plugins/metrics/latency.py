@@ -8,7 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from inferlab import Record, Request, Run
+from inferlab import MetricSpec, Record, Request, Run
+
+STREAM = "a stream, which beams and request.stream=false do not give. The metrics of e2el need none"
+# The title of each distribution, and what it needs.
+TIMES = {
+    "e2el_ms": ("latency", ""),
+    "ttft_ms": ("time to first token", STREAM),
+    "ttfo_ms": ("time to first answer token", STREAM),
+    "tpot_ms": ("time per output token", STREAM),
+    "itl_ms": ("time between tokens", STREAM),
+    "wait_ms": ("wait before sending", ""),
+}
 
 
 @dataclass(frozen=True)
@@ -18,18 +29,33 @@ class Latency:
     headline: ClassVar[tuple[str, ...]] = ("mean_e2el_ms", "mean_ttft_ms", "mean_tpot_ms")
 
     percentiles: list[Annotated[float, Field(ge=0, le=100)]] = field(default_factory=lambda: [90, 99])
+    """The percentiles to give of each time. One that a limit, a column or the pick names is added."""
+
+    @property
+    def metric_specs(self) -> list[MetricSpec]:
+        statistics = ["mean", "median", "std", *(f"p{percent:g}" for percent in self.percentiles)]
+        return [
+            MetricSpec(
+                f"{statistic}_{time}",
+                title=f"{'spread of' if statistic == 'std' else statistic} {title}",
+                needs=needs,
+                number_in="percentiles" if statistic.startswith("p") else "",
+                shown_with=("slot_wait",) if (statistic, time) == ("mean", "wait_ms") else (),
+            )
+            for time, (title, needs) in TIMES.items()
+            for statistic in statistics
+        ]
 
     def expected_names(self, requests: Sequence[Request]) -> list[str]:
-        of_tokens = ("ttft", "ttfo", "tpot", "itl") if not requests or requests[0].options.streamed else ()
-        figures = ["mean", "median", "std", *(f"p{percent:g}" for percent in self.percentiles)]
-        return [f"{figure}_{name}_ms" for name in ("e2el", *of_tokens, "wait") for figure in figures]
+        is_streamed = not requests or requests[0].options.streamed
+        return [spec.name for spec in self.metric_specs if is_streamed or spec.needs != STREAM]
 
     def measure(self, run: Run) -> dict[str, float]:
         numbers: dict[str, float] = {}
         for name, ms in self.distributions(run).items():
-            figures = {"mean": ms.mean(), "median": np.median(ms), "std": ms.std()}
-            figures |= {f"p{percent:g}": np.percentile(ms, percent) for percent in self.percentiles}
-            numbers |= {f"{figure}_{name}": float(value) for figure, value in figures.items()}
+            statistics = {"mean": ms.mean(), "median": np.median(ms), "std": ms.std()}
+            statistics |= {f"p{percent:g}": np.percentile(ms, percent) for percent in self.percentiles}
+            numbers |= {f"{statistic}_{name}": float(value) for statistic, value in statistics.items()}
         records = run.completed
         if unanswered := sum(ttft_s(record) is not None and ttfo_s(record) is None for record in records):
             run.note(
@@ -91,7 +117,7 @@ def tpots_s(record: Record) -> Iterator[float]:
             # Usage counts all choices together. Unless ids tell, share it out as well as can be known.
             share = 1 / len(record.choices) if all_full else len(times_s) / chunks
             tokens = len(choice.token_ids) or round(shown * share)
-            # An end token that is counted and not sent came after the last chunk.
+            # An EOS token that is counted and not sent came after the last chunk.
             tokens -= choice.finish_reason == "stop" and tokens == len(times_s) + 1
             if tokens > 1:
                 yield (times_s[-1] - times_s[0]) / (tokens - 1)

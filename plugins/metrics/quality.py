@@ -4,13 +4,13 @@ import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from statistics import fmean
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from inferlab import Choice, ConfigError, Record, Request, RequestOptions, Run
+from inferlab import Choice, ConfigError, MetricSpec, Record, Request, RequestOptions, Run
 from inferlab.plugins.clients.catalogs import InlineCatalog, inline_catalog
 from inferlab.plugins.metrics.marking import Reference
 
@@ -22,10 +22,31 @@ class Quality:
     k: Annotated[list[PositiveInt], Field(min_length=1)] | PositiveInt = field(
         default_factory=lambda: [1, 5, 10]
     )
-    match: Literal["text", "item"] = "text"  # item: a reference is a place in the catalog
+    """The K of `recall_at_K` and `ndcg_at_K`: one number, or a list of them."""
+    match: Literal["text", "item"] = "text"
+    """`text` compares an answer's text with the reference. `item` takes the reference as a place in the
+    catalog, counted from 0."""
+
+    @property
+    def metric_specs(self) -> list[MetricSpec]:
+        share = partial(MetricSpec, unit=MetricSpec.SHARE, better="higher")
+        marked = partial(share, needs="the right answers in dataset.reference_column")
+        of_text = [
+            marked("contains", title="share of answers with the reference"),
+            marked("final_answer", title="share of right final answers"),
+            marked("chrf", unit="0 to 100", title="chrF"),
+        ]
+        return [
+            marked("exact_match"),
+            *(of_text if self.match == "text" else ()),
+            *(marked(f"recall_at_{k}", number_in="k", ranks_answers=True) for k in self._cutoffs),
+            *(marked(f"ndcg_at_{k}", title=f"nDCG at {k}", number_in="k") for k in self._cutoffs),
+            marked("mrr", title="mean reciprocal rank"),
+            share("agreement", title="agreement with the baseline", is_agreement=True),
+        ]
 
     def headline_for(self, run: Run) -> list[str]:
-        """The figures that fit most of the references."""
+        """The metrics that fit most of the references."""
         names = ["exact_match", *["chrf"] * (self.match == "text")]
         if self.match == "text" and not run.options.has_catalog:
             references = [Reference(text) for r in run.records for text in _references(r.request)[:1]]
@@ -34,10 +55,6 @@ class Quality:
             elif 2 * sum(each.is_worked or each.is_closed for each in references) > len(references):
                 names = ["final_answer", "exact_match"]
         return [*names, f"recall_at_{max(self._cutoffs)}"]
-
-    @property
-    def better(self) -> dict[str, str]:
-        return dict.fromkeys(self._names, "higher")
 
     def expected_names(self, requests: Sequence[Request]) -> list[str]:
         scored = {request.session for request in requests if _references(request)}
@@ -90,9 +107,7 @@ class Quality:
 
     @property
     def _names(self) -> list[str]:
-        of_text = ["contains", "final_answer", "chrf"] * (self.match == "text")
-        ranking = [f"{name}_at_{k}" for name in ("recall", "ndcg") for k in self._cutoffs]
-        return ["exact_match", *of_text, *ranking, "mrr"]
+        return [spec.name for spec in self.metric_specs if not spec.is_agreement]
 
 
 def _references(request: Request) -> list[str]:

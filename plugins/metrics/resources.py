@@ -4,7 +4,7 @@ import multiprocessing
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from statistics import fmean
@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import psutil
 
-from inferlab import Handle, Request, Run
+from inferlab import Handle, MetricSpec, Run
 from inferlab.plugins.metrics.counters import growth
 from inferlab.plugins.metrics.gpu import Gpus, engine_gpus
 
@@ -27,6 +27,11 @@ class Resources:
 
     headline: ClassVar[tuple[str, ...]] = ("engine_cpu_cores", "engine_memory_mb", "gpu_busy_share")
     samples: ClassVar[bool] = True
+    metric_specs: ClassVar[tuple[MetricSpec, ...]] = (
+        *map(MetricSpec, ("engine_cpu_cores", "engine_memory_mb", "client_cpu_cores", "client_memory_mb")),
+        *map(MetricSpec, ("gpu_busy_share", "gpu_sm_share", "gpu_memory_mb")),
+        *map(MetricSpec, ("gpu_energy_j", "gpu_power_w", "gpu_joules_per_token")),
+    )
 
     @contextmanager
     def watch(self, handle: Handle) -> Iterator[tuple["_Sampler", dict[str, float]]]:
@@ -47,16 +52,9 @@ class Resources:
             with sampler.running():
                 yield sampler, counters
 
-    def expected_names(self, requests: Sequence[Request]) -> list[str]:
-        of_gpus = ("busy_share", "sm_share", "memory_mb", "energy_j", "power_w", "joules_per_token")
-        of_processes = [
-            f"{who}_{what}" for who in ("engine", "client") for what in ("cpu_cores", "memory_mb")
-        ]
-        return [*of_processes, *(f"gpu_{what}" for what in of_gpus)]
-
     def measure(self, run: Run) -> dict[str, float]:
         sampler, counters = run.watched
-        numbers: dict[str, float] = sampler.figures()
+        numbers: dict[str, float] = sampler.metrics()
         if run.handle.pid is None:
             run.note("the run did not start the engine, so its CPU, memory and GPU were not measured")
         elif run.handle.url is None:
@@ -105,7 +103,7 @@ class _Sampler:
             thread.join()
             self._sample(energy_j=self._gpus.energy_j(), time_s=time.perf_counter())
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         readings = self._readings
         wall_s = self._growth("time_s")
         numbers = {}

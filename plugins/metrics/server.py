@@ -1,15 +1,14 @@
 """What the server says of itself."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import ClassVar
 
-from inferlab import Handle, Request, Run
+from inferlab import Handle, MetricSpec, Run
 from inferlab.plugins.metrics.counters import growth
 
-# Each figure, and the names of its counter: inferlab's, which follow vLLM's, then other servers'.
-FIGURES = {
+# Each metric, and the names of its counter: inferlab's, which follow vLLM's, then other servers'.
+COUNTERS = {
     "server_prompt_tokens": ("prompt_tokens",),
     "server_uncached_prompt_tokens": ("uncached_prompt_tokens",),
     "server_output_tokens": ("generation_tokens", "tokens_predicted"),
@@ -28,17 +27,15 @@ class Server:
 
     headline: ClassVar[tuple[str, ...]] = ("server_cache_hit_share", "server_preemptions")
     samples: ClassVar[bool] = True
+    metric_specs: ClassVar[tuple[MetricSpec, ...]] = tuple(map(MetricSpec, [*COUNTERS, headline[0]]))
 
     def watch(self, handle: Handle) -> AbstractContextManager[dict[str, float]]:
         return growth(handle)
 
-    def expected_names(self, requests: Sequence[Request]) -> list[str]:
-        return [*FIGURES, "server_cache_hit_share"]
-
     def measure(self, run: Run) -> dict[str, float]:
         grown = run.watched
         numbers = {
-            figure: grown[name] for figure, names in FIGURES.items() for name in names if name in grown
+            metric: grown[name] for metric, names in COUNTERS.items() for name in names if name in grown
         }
         if not numbers:
             run.note("the server gives no known counters at /metrics, so there are no server figures")

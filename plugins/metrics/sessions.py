@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import ClassVar
 
-from inferlab import Record, Request, Run
+from inferlab import MetricSpec, Record, Request, Run
 from inferlab.plugins.metrics.latency import ttft_s
 
 
@@ -18,13 +18,16 @@ class Sessions:
         *("first_turn_mean_ttft_ms", "later_turns_mean_ttft_ms"),
         *("cache_hit_share", "ideal_cache_hit_share"),
     )
-    better: ClassVar[dict[str, str]] = {"sessions_completed": "higher", "turns_not_sent": "lower"}
+    metric_specs: ClassVar[tuple[MetricSpec, ...]] = (
+        MetricSpec("first_turn_mean_ttft_ms", title="mean time to first token, first turns"),
+        MetricSpec("later_turns_mean_ttft_ms", title="mean time to first token, later turns"),
+        MetricSpec("sessions_completed", better="higher"),
+        MetricSpec("turns_not_sent", better="lower", shown_with=("outgrown",)),
+        *map(MetricSpec, ("cache_hit_share", "ideal_cache_hit_share", "mean_session_s")),
+    )
 
-    def suits(self, requests: Sequence[Request]) -> bool:
+    def suits_load(self, requests: Sequence[Request]) -> bool:
         return any(request.turn for request in requests)
-
-    def expected_names(self, requests: Sequence[Request]) -> list[str]:
-        return [*self.headline, *self.better, "mean_session_s"]
 
     def measure(self, run: Run) -> dict[str, float]:
         sessions: dict[int, list[Record]] = defaultdict(list)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from inferlab import Record, Request, Run
+from inferlab import MetricSpec, Record, Run
 
 TOTALS = ("total_input_tokens", "total_output_tokens", "total_items")
 
@@ -14,10 +14,22 @@ class Throughput:
     """Requests and tokens, in all and per second."""
 
     headline: ClassVar[tuple[str, ...]] = ("output_throughput", "item_throughput", "request_throughput")
-
-    def expected_names(self, requests: Sequence[Request]) -> list[str]:
-        counts = ["completed", "failed", "error_share", "retries", "duration", "reasoning_tokens"]
-        return [*counts, "window_requests", *TOTALS, *self.headline, "total_token_throughput"]
+    metric_specs: ClassVar[tuple[MetricSpec, ...]] = (
+        MetricSpec("request_throughput", "requests/s", title="throughput"),
+        MetricSpec("output_throughput", "tokens/s", per_request="request_throughput"),
+        MetricSpec("total_token_throughput", "tokens/s", title="input and output throughput"),
+        MetricSpec("item_throughput", "items/s"),
+        MetricSpec("duration", "s", "lower"),
+        MetricSpec("failed", better="lower"),
+        MetricSpec("retries", better="lower", shown_with=("retried",)),
+        MetricSpec(
+            "error_share",
+            better="lower",
+            title="share of requests that failed",
+            shown_with=("errors", "some_errors"),
+        ),
+        *map(MetricSpec, ("completed", "window_requests", "reasoning_tokens", *TOTALS)),
+    )
 
     def measure(self, run: Run) -> dict[str, float]:
         completed, window = run.completed, run.window

@@ -41,6 +41,7 @@ def as_an_earlier_release_stored_it():
     for file in Path("out").glob("*/*/result.json"):
         result = json.loads(file.read_text())
         del result["config"]["load"]["window"], result["inputs"], result["bounds"], result["decision"]
+        del result["specs"]
         file.write_text(json.dumps(result))
 
 

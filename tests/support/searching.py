@@ -35,7 +35,12 @@ def search(server, dataset, client, capacity, **options):
         keys = {"warmups": 1, "timeout_s": 3600, key: load, **options}
         found = probes[load] = run(server, dataset, client, question=asked.question, **keys)
         stored = Result(
-            config={}, environment={}, metrics=found.metrics, verdict=found.verdict, decision=found.decision
+            config={},
+            environment={},
+            metrics=found.metrics,
+            specs=found.specs,
+            verdict=found.verdict,
+            decision=found.decision,
         )
         return [PointResults(Path("point"), {f"load.{key}": load}, {0: stored}, {})]
 

@@ -11,7 +11,7 @@ from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record
 from inferlab.measure.sizing import FOR_EACH_USER
 from inferlab.measure.verdict.evidence import Evidence
-from inferlab.measure.verdict.trends import QueueGrowth, Step, clearest_step, queue_growth
+from inferlab.measure.verdict.trends import QueueGrowth, Step, clearest_step, columns, queue_growth
 from inferlab.measure.window import FEWEST_FOR_EACH_USER
 
 NOTABLE_S = 0.020
@@ -87,7 +87,7 @@ def too_short(evidence: Evidence) -> Iterator[Finding]:
         return
     if users and begun < users and workload.cap_is_set:  # `not_reached` has said so
         return
-    if users == 1:  # both windows give the same figures
+    if users == 1:  # both windows give the same metrics
         return
     key, each = _key_that_ended_it(evidence), f" for {users} users" if users else ""
     enough = f" to {FOR_EACH_USER * users} or more" if users and begun < FOR_EACH_USER * users else ""
@@ -107,8 +107,8 @@ def still_settling(evidence: Evidence) -> Iterator[Finding]:
     records = sorted(evidence.measured, key=lambda record: record.sent_s)
     if not (evidence.workload.load.users and evidence.run.steady) or len(records) < TAIL_SAMPLES:
         return
-    ttfts_s = [(record.first_token_s or record.finished_s) - record.sent_s for record in records]
-    means_s = [part.mean() for part in np.array_split(np.array(ttfts_s), 5)]
+    first_tokens_s = [(record.first_token_s or record.finished_s) - record.sent_s for record in records]
+    means_s = [part.mean() for part in np.array_split(np.array(first_tokens_s), 5)]
     if (np.diff(means_s) < 0).all() and means_s[-1] < (1 - NOTABLE_SHARE) * means_s[0]:
         yield Finding(
             "still_settling",
@@ -163,9 +163,8 @@ def change_over_time(evidence: Evidence) -> Iterator[Finding]:
     opening = together if together > 1 and not evidence.run.steady else 0
     records = sorted(completed, key=lambda record: record.sent_s)[opening:]
     shortest = max(3, together, len(records) // 10)
-    for name, (seconds, lengths) in _series(records).items():
+    for name, least_s, seconds, lengths in _series(records):
         step = clearest_step(seconds, shortest) if np.isfinite(seconds).all() else None
-        least_s = NOTABLE_S / 10 if name == "tpot" else NOTABLE_S
         if step and _is_clear(step, _explained(step, lengths), least_s, timed=bool(workload.due_s)):
             yield Finding(
                 "unsteady",
@@ -199,25 +198,18 @@ def few_samples(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("few_samples", f"{count} requests are too few for a percentile: {', '.join(thin)}")
 
 
-def _series(records: list[Record]) -> dict[str, tuple[np.ndarray, list[np.ndarray]]]:
-    """Times that a steady server keeps, each with the lengths that it depends on. NaN if unknown."""
-    sent, first, finished, prompt, cached, output = (
-        np.array([getattr(record, name) for record in records], float)
-        for name in (
-            "sent_s",
-            "first_token_s",
-            "finished_s",
-            "prompt_tokens",
-            "cached_tokens",
-            "output_tokens",
-        )
-    )
+def _series(records: list[Record]) -> list[tuple[str, float, np.ndarray, list[np.ndarray]]]:
+    """Times that a steady server keeps: their name, the least notable change, the times, and the lengths
+    that they depend on. What is not known is NaN."""
+    sent, first, finished = columns(records, "sent_s", "first_token_s", "finished_s")
+    prompt, cached, output = columns(records, "prompt_tokens", "cached_tokens", "output_tokens")
     computed = prompt - np.nan_to_num(cached)
-    return {
-        "e2el": (finished - sent, [computed, prompt, output]),
-        "ttft": (first - sent, [computed, prompt]),
-        "tpot": ((finished - first) / np.maximum(output - 1, 1), [computed, prompt]),
-    }
+    per_token = (finished - first) / np.maximum(output - 1, 1)
+    return [
+        ("end-to-end latency", NOTABLE_S, finished - sent, [computed, prompt, output]),
+        ("time to first token", NOTABLE_S, first - sent, [computed, prompt]),
+        ("time per output token", NOTABLE_S / 10, per_token, [computed, prompt]),
+    ]
 
 
 def _is_clear(step: Step, explained: float, least_s: float, *, timed: bool) -> bool:

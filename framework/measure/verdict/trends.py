@@ -50,9 +50,8 @@ class Step:
 def queue_growth(completed: Sequence[Record]) -> QueueGrowth | None:
     """None if first turns are too few to tell, or were all due at once."""
     firsts = sorted((r for r in completed if not r.request.turn), key=lambda record: record.scheduled_s)
-    due, first, finished, tokens = (
-        np.array([getattr(record, key) for record in firsts], float)
-        for key in ("scheduled_s", "first_token_s", "finished_s", "output_tokens")
+    due, first, finished, tokens = columns(
+        firsts, "scheduled_s", "first_token_s", "finished_s", "output_tokens"
     )
     count = len(due)
     if count < FEWEST_REQUESTS or due[0] == due[-1]:
@@ -88,6 +87,11 @@ def clearest_step(values: Floats, shortest: int) -> Step | None:
     sigmas = np.abs(ranks.cumsum()[places - 1]) / np.sqrt(places * (count - places) * (count + 1) / 12)
     place = int(places[sigmas.argmax()])
     return Step(place, float(np.median(values[:place])), float(np.median(values[place:])), sigmas.max())
+
+
+def columns(records: Sequence[Record], *names: str) -> list[Floats]:
+    """Those fields of the records, with NaN for None."""
+    return [np.array([getattr(record, name) for record in records], float) for name in names]
 
 
 def _rises(values: Floats) -> bool:

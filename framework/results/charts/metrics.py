@@ -5,6 +5,7 @@ import textwrap
 import numpy as np
 from matplotlib.ticker import NullLocator
 
+from inferlab.contracts.metrics import MetricSpec
 from inferlab.results.charts.drawing import (
     COLOURS,
     INK,
@@ -17,22 +18,22 @@ from inferlab.results.charts.drawing import (
     spread,
 )
 from inferlab.results.folder import PointResults, show
-from inferlab.results.wording import figure, heading, title, words
+from inferlab.results.wording import figure, heading, title
 
 MAX_BARS = 40
 
 
-def against_keys(layout: Layout, metric: str) -> Chart | None:
-    measured = [point for point in layout.points if point.values(metric)]
+def against_keys(layout: Layout, metric: MetricSpec) -> Chart | None:
+    measured = [point for point in layout.points if point.values(metric.name)]
     if len(measured) < 2:
         return None
     return _lines(layout, layout.x, metric) if layout.x else _bars(layout, measured, metric)
 
 
-def _lines(layout: Layout, key: str, metric: str) -> Chart:
+def _lines(layout: Layout, key: str, metric: MetricSpec) -> Chart:
     axes = new_axes()
     for name, points in layout.series.items():
-        points = [point for point in points if point.values(metric)]
+        points = [point for point in points if point.values(metric.name)]
         xs, ys = [p.swept[key] for p in points], _means(points, metric)
         label = name if len(layout.series) <= MAX_POINTS else None
         axes.errorbar(xs, ys, _margins(points, metric), marker="o", ms=4, elinewidth=1, lw=1.5, label=label)
@@ -45,14 +46,14 @@ def _lines(layout: Layout, key: str, metric: str) -> Chart:
             axes.set_xticks(values)
     elif len(values) <= 8 and min(np.diff(values), default=np.inf) > np.ptp(values) / 24:
         axes.set_xticks(values)
-    axes.set(xlabel=title(key), ylabel=title(metric))
+    axes.set(xlabel=title(MetricSpec(key)), ylabel=title(metric))
     axes.update_datalim([(values[0], 0)])
     axes.autoscale_view()
     axes.set_ylim(bottom=min(0, *_means(layout.points, metric)))
-    return finish(axes, heading(f"{words(metric)} by {words(key)}"))
+    return finish(axes, heading(f"{metric.title} by {MetricSpec(key).title}"))
 
 
-def _bars(layout: Layout, measured: list[PointResults], metric: str) -> Chart:
+def _bars(layout: Layout, measured: list[PointResults], metric: MetricSpec) -> Chart:
     points = spread(measured, MAX_BARS)
     axes = new_axes(height=1.3 + 0.28 * len(points))
     places, means = range(len(points)), _means(points, metric)
@@ -67,13 +68,13 @@ def _bars(layout: Layout, measured: list[PointResults], metric: str) -> Chart:
     axes.set(xlim=(min(0, *means), None), xlabel=title(metric))
     axes.grid(False, axis="y")
     some = f" ({len(points)} of {len(measured)} points)" if len(points) < len(measured) else ""
-    return finish(axes, heading(words(metric) + some), numeric_y=False)
+    return finish(axes, heading(metric.title + some), numeric_y=False)
 
 
-def _means(points: list[PointResults], metric: str) -> list[float]:
-    return [point.mean(metric) or 0 for point in points]
+def _means(points: list[PointResults], metric: MetricSpec) -> list[float]:
+    return [point.mean(metric.name) or 0 for point in points]
 
 
-def _margins(points: list[PointResults], metric: str) -> list[float] | None:
-    margins = [point.margin(metric) or 0 for point in points]
+def _margins(points: list[PointResults], metric: MetricSpec) -> list[float] | None:
+    margins = [point.margin(metric.name) or 0 for point in points]
     return margins if any(margins) else None

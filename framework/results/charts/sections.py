@@ -57,7 +57,7 @@ def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:
             _section(
                 "Each figure against what was swept",
                 "Whiskers are 95% intervals, where there are any. A cross marks a point that is not valid.",
-                (against_keys(layout, metric) for metric in sweep.main_metrics),
+                (against_keys(layout, sweep.spec(metric)) for metric in sweep.main_metrics),
             ),
             _section(
                 "Over time",

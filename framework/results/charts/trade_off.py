@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
+from inferlab.contracts.metrics import CONVENTIONS, MetricSpec
 from inferlab.results.charts.drawing import COLOURS, GREY, Chart, Layout, cross_invalid, finish, new_axes
 from inferlab.results.folder import PointResults, SweepResults, show
-from inferlab.results.pairs import direction
 from inferlab.results.pick import Pick, limit_text
-from inferlab.results.wording import TOKENS_PER_USER, heading, title, words
+from inferlab.results.wording import heading, title
 
 MAX_NAMED = 12  # points with a label and whiskers
 LONGEST_NAME = 24
@@ -24,12 +24,9 @@ class Dimension:
     """A metric along an axis."""
 
     metric: str
+    label: MetricSpec
     sign: int  # 1 if more is better, -1 if less is, 0 if that is not known
     per_second: bool = False  # shown as a rate, where the metric is the milliseconds that one token takes
-
-    @property
-    def name(self) -> str:
-        return TOKENS_PER_USER if self.per_second else self.metric
 
     def place(self, value: float) -> float:
         return 1000 / value if self.per_second else value
@@ -61,23 +58,24 @@ def _candidates(sweep: SweepResults) -> Iterator[tuple[Dimension, Dimension]]:
     signs |= {pick.objective: -1 if pick.lowest else 1} if pick.objective else {}
 
     def along(metric: str) -> Dimension:
-        return Dimension(metric, signs.get(metric) or direction(metric, sweep.results))
+        return Dimension(metric, sweep.spec(metric), signs.get(metric) or sweep.spec(metric).sign)
 
     scored = sweep.scored_metrics
     quality = [name for name in (*pick.metrics, *_most_varied(sweep, scored)) if name in scored]
     others = [name for name in pick.metrics if name not in scored]
-    for cost in (*others, "usd_per_1k_requests", "mean_e2el_ms") if quality else ():
+    for cost in (*others, CONVENTIONS.request_cost, CONVENTIONS.latency) if quality else ():
         yield along(cost), along(quality[0])
     if len(others) > 1:
         yield along(others[1]), along(others[0])
     if not sweep.has_several_answers:
-        yield Dimension("mean_tpot_ms", 1, per_second=True), along("output_throughput")
-    yield along("mean_e2el_ms"), along("request_throughput")
-    yield along("mean_e2el_ms"), along("output_throughput")
+        per_user = Dimension(CONVENTIONS.token_time, MetricSpec("tokens_per_s_per_user"), 1, per_second=True)
+        yield per_user, along(CONVENTIONS.token_rate)
+    yield along(CONVENTIONS.latency), along(CONVENTIONS.request_rate)
+    yield along(CONVENTIONS.latency), along(CONVENTIONS.token_rate)
 
 
 def _most_varied(sweep: SweepResults, scored: set[str]) -> list[str]:
-    """The table's figures of quality, first the one that the sweep moves most."""
+    """The table's metrics of quality, first the one that the sweep moves most."""
 
     def variation(metric: str) -> float:
         means = [mean for point in sweep.points if (mean := point.mean(metric)) is not None]
@@ -121,21 +119,24 @@ def _draw(
         for dimension, line in ((x, axes.axvline), (y, axes.axhline)):
             if limit.metric == dimension.metric and (limit.value or not dimension.per_second):
                 where = dimension.place(limit.value)
-                lines.append(line(where, color=LIMIT, ls="--", lw=1, label=limit_text(limit)))
+                label = limit_text(limit, sweep.spec(limit.metric))
+                lines.append(line(where, color=LIMIT, ls="--", lw=1, label=label))
     axes.update_datalim([(0, 0)])
     axes.margins(0.1)
     axes.autoscale_view()
     least_x, least_y = np.minimum(0, places.min(0) - 0.06 * np.abs(places).max(0))  # room for a dot at 0
-    axes.set(xlabel=title(x.name), ylabel=title(y.name), xlim=(least_x, None), ylim=(least_y, None))
+    axes.set(xlabel=title(x.label), ylabel=title(y.label), xlim=(least_x, None), ylim=(least_y, None))
 
     order = sorted(range(len(points)), key=lambda n: (not is_picked[n], not on_front[n]))
     named = order if len(points) <= MAX_NAMED else [n for n in order if is_picked[n] or on_front[n]]
     names = [layout.name(point) for point in points]
     if max(map(len, names)) > LONGEST_NAME:  # the keys would cover the chart, so the legend has them
         names = [", ".join(show(value)[-20:] for value in point.swept.values()) for point in points]
-        axes.plot([], [], " ", label=f"labels: {', '.join(map(words, sweep.swept_keys))}"[:70])
+        axes.plot(
+            [], [], " ", label=f"labels: {', '.join(MetricSpec(key).title for key in sweep.swept_keys)}"[:70]
+        )
     _label(axes, [(names[n], places[n]) for n in named[:MAX_NAMED]], places, lines)
-    return finish(axes, heading(f"{words(y.name)} against {words(x.name)}"), least_in_legend=1)
+    return finish(axes, heading(f"{y.label.title} against {x.label.title}"), least_in_legend=1)
 
 
 def _label(axes: Axes, labels: list[tuple[str, np.ndarray]], places: np.ndarray, lines: list[Line2D]) -> None:

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from inferlab import Choice, Handle, Record, RequestOptions, Run
-from inferlab.plugins.metrics.efficiency import Efficiency, Limits, Watched, floor_s
+from inferlab.plugins.metrics.efficiency import Efficiency, Limits, Watched, roofline_s
 from support.models import write_model
 
 # SmolLM2-135M in bfloat16, on two cores that reach 832 GFLOP/s and 41 GB/s.
@@ -22,18 +22,18 @@ def measured(records, handle):
 
 @pytest.mark.parametrize(("width", "seconds"), [(20, 1.48), (60, 3.30)])
 def test_beams_are_bound_by_arithmetic(width, seconds):
-    assert floor_s([record(512, 32, width)] * 4, 4, SMOLLM) == pytest.approx(seconds, abs=0.01)
+    assert roofline_s([record(512, 32, width)] * 4, 4, SMOLLM) == pytest.approx(seconds, abs=0.01)
 
 
 def test_greedy_requests_are_bound_by_reading_the_weights_once_a_step():
     weights_s, cache_s = 128 * 269e6 / 41e9, 127 * 192 * 23040 / 41e9
-    assert floor_s([record(128, 128)] * 2, 2, SMOLLM) == pytest.approx(weights_s + 2 * cache_s)
-    assert floor_s([record(128, 128)] * 2, 1, SMOLLM) == pytest.approx(2 * weights_s + 2 * cache_s)
+    assert roofline_s([record(128, 128)] * 2, 2, SMOLLM) == pytest.approx(weights_s + 2 * cache_s)
+    assert roofline_s([record(128, 128)] * 2, 1, SMOLLM) == pytest.approx(2 * weights_s + 2 * cache_s)
 
 
 def test_cached_tokens_are_no_work():
     expected = (2 * 106.2e6 * 1000 + 4 * 30 * 576 * (4000**2 - 3000**2) / 2) / 832e9
-    assert floor_s([replace(record(4000, 1), cached_tokens=3000)], 1, SMOLLM) == pytest.approx(expected)
+    assert roofline_s([replace(record(4000, 1), cached_tokens=3000)], 1, SMOLLM) == pytest.approx(expected)
 
 
 def test_time_with_nothing_in_flight_is_not_held_against_the_engine():
