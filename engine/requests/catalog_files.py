@@ -1,42 +1,42 @@
-"""Reads a catalog's file: a JSON list, a JSON object's values, JSON Lines, lines of text, or one column."""
+"""Finds a catalog's items in its file: a JSON list, an object's values, lines, or a table's one column."""
 
-import gzip
+import itertools
 import os
 import re
-import zlib
-from pathlib import Path
 from typing import Any
-
-import orjson
 
 from inferlab.engine.errors import SetupError
 from inferlab.engine.host.collector import no_collection
-from inferlab.engine.requests.catalog_columns import items_in_lines, items_in_table
+from inferlab.readers.files import LINE, NO_SEPARATOR, File, csv_rows, open_file
 
 Item = str | list[int] | list[str]  # text, ids, or the names of tokens
 
-TABLE_SUFFIXES, UNREAD_SUFFIXES = (".csv", ".tsv"), (".parquet", ".xlsx")
-STARTS_AS_JSON = re.compile(r'\s*(\[\s*["\[]|\{\s*")')
 SURROGATE = re.compile("[\ud800-\udfff]")
 LIST_KINDS: tuple[set[type], ...] = ({int}, {str}, set())
+STARTS_WITH_LIST = re.compile(r'\s*\[\s*["\[]')
+STARTS_WITH_LONG_LIST = re.compile(r"\s*\[[^]\n]*\n")  # of several lines, so it is not one item of JSON Lines
+# A header is made of these words.
+COLUMN_WORDS = re.compile(
+    r"(label|item|name|title|choice|option|answer|intent|topic|tag|product|value|text|id|string|catalog)s?"
+    r"|class(es)?|(categor|entit|cit|countr)(y|ies)"
+)
+IDENTIFIER = re.compile(r"[a-z][a-z_]*")
+# Markdown's fences, and comments or Excel's hint at the top.
+AROUND_TABLE = re.compile(r"\A(\s*(```\w*|# .*|sep=.)\n)+|\n```\s*\Z")
+TITLE_LINES = 5
+SEVERAL_COLUMNS = (
+    "a table does not say which cells are items. Save the items alone, one on each line, in a .txt file"
+)
 
 
 def read_catalog(path: str | os.PathLike[str]) -> list[Item]:
     """The file's items, in order. Raises SetupError if it cannot be read, or holds something else."""
-    name = os.fspath(path).lower()
-    suffix = Path(name.removesuffix(".gz")).suffix
     try:
-        if suffix in UNREAD_SUFFIXES:
-            raise ValueError("it is not text. Save its items as CSV, or as lines of text")
-        opener: Any = gzip.open if name.endswith(".gz") else open
-        with opener(Path(path).expanduser(), "rt", encoding="utf-8-sig") as file, no_collection():
-            items = _items_in(file.read(), suffix)
+        with no_collection(), open_file(path, whole=True) as file:
+            items = _items_in(file)
         check_items(items)
-    except UnicodeError as error:
-        raise SetupError(f"the catalog {path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise SetupError(f"the catalog {path} cannot be read: {cause}.") from error
+    except ValueError as error:
+        raise SetupError(f"the catalog {path} cannot be read: {error}.") from error
     return items
 
 
@@ -58,25 +58,34 @@ def name_item(index: int, item: object) -> str:
     return f"item {index} ({item!r:.80})"
 
 
-def _items_in(text: str, suffix: str) -> list[Any]:
-    if "\0" in text:
-        raise UnicodeError
-    if suffix in TABLE_SUFFIXES:
-        return items_in_table(text)
-    if suffix in (".jsonl", ".ndjson"):
-        lines = enumerate(text.split("\n"), 1)
-        return _without_name([_parse(line, number) for number, line in lines if line.strip()])
-    if suffix != ".json" and not STARTS_AS_JSON.match(text):
-        return items_in_lines(text)
-    whole = _parse(text, 1)
+def _items_in(file: File) -> list[Any]:
+    if file.format == "table":
+        return _below_header(_only_column(file.start))
+    if file.format == "parquet":
+        return _without_name(list(file.parquet_rows()))
+    if file.format == "jsonl" and not STARTS_WITH_LONG_LIST.match(file.start):
+        return _without_name([value for _, value in file.json_values()])
+    if file.format != "text" or STARTS_WITH_LIST.match(file.start):
+        return _items_in_json(file)
+    items = [text for _, text in file.texts(may_all_be_quoted=True)]
+    if len(items) > 1 and all("\t" in item.lstrip() for item in items):
+        raise ValueError(f"each line has tabs, and {SEVERAL_COLUMNS}")
+    return items
+
+
+def _items_in_json(file: File) -> list[Any]:
+    values = file.json_values()
+    _, whole = next(values, (1, []))
+    if second := next(values, None):
+        raise ValueError(
+            f"line {second[0]} holds a second JSON value. If it is an item, name the file *.jsonl"
+        )
     if isinstance(whole, list):
         return _without_name(whole)
     if not isinstance(whole, dict):
         raise ValueError("it must hold a list of items, or an object whose values are items")
-    if len(whole) == 1 and isinstance(
-        column := next(iter(whole.values())), dict
-    ):  # as pandas' to_json has it
-        whole = column
+    if len(whole) == 1 and isinstance(column := next(iter(whole.values())), dict):
+        whole = column  # as pandas saves a frame with one column
     lists = [key for key, value in whole.items() if isinstance(value, list)]
     if len(lists) == 1:
         raise ValueError(f"{lists[0]!r:.80} could hold all items, or the tokens of one. Save a list of items")
@@ -90,8 +99,49 @@ def _without_name(rows: list[Any]) -> list[Any]:
     return rows
 
 
-def _parse(text: str, first_line: int) -> Any:
-    try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        raise ValueError(f"line {first_line + error.lineno - 1} is not JSON: {error.msg}") from error
+def _only_column(text: str) -> list[str]:
+    text = AROUND_TABLE.sub(lambda match: "\n" * match[0].count("\n"), text)
+    first_line = text.lstrip("\n").partition("\n")[0]
+    unquoted = re.sub(r'"[^"]*"', "", first_line)
+    # Under a header with no separator, a comma is part of an item.
+    usual = NO_SEPARATOR if _is_header(first_line) else ","
+    rows = csv_rows(LINE.findall(text), next((each for each in ",;\t" if each in unquoted), usual))
+    cells: list[str] = []
+    column = 0
+    for line, row in itertools.dropwhile(lambda numbered: not numbered[1], rows):
+        if not cells and len(row) == 2 and not row[0]:  # pandas' index has no name
+            row, column = ["", "item"], 1
+        if any(cell.strip() for cell in row[column + 1 :]):
+            raise ValueError(f"line {line} has several cells, and {SEVERAL_COLUMNS}")
+        cells.append(row[column].rstrip() if len(row) > column else "")
+    return cells
+
+
+def _below_header(cells: list[str]) -> list[str]:
+    """A catalog's column needs no header, so a first cell that could be either is refused."""
+    for place, cell in enumerate(cells[:TITLE_LINES]):
+        # A title has an empty row below it.
+        if _is_header(cell) and (place == 0 or not cells[place - 1]):
+            items = list(filter(None, cells[place + 1 :]))
+            if cell != "text" or not all(map(IDENTIFIER.fullmatch, items)):  # it may go with image and audio
+                return items
+    items = list(filter(None, cells))
+    if items and _may_be_header(items[0], items[1:]):
+        raise ValueError(f"{items[0]!r:.80} could be a header or an item. Head the column with `item`")
+    return items
+
+
+def _is_header(cell: str) -> bool:
+    return all(map(COLUMN_WORDS.fullmatch, _words(cell)))
+
+
+def _may_be_header(first: str, others: list[str]) -> bool:
+    """It ends as a column's name does, or is of another form than all below it."""
+    is_named = COLUMN_WORDS.fullmatch(_words(first)[-1]) or first == "0"  # pandas' name for one with none
+    forms = (IDENTIFIER.fullmatch, lambda cell: not any(map(str.isdigit, cell)))
+    stands_out = len(others) > 1 and any(form(first) and not any(map(form, others)) for form in forms)
+    return stands_out or bool(is_named and not (first == "0" and others[:1] == ["1"]))
+
+
+def _words(cell: str) -> list[str]:
+    return re.split(r"[\s_-]+", cell.strip().casefold())

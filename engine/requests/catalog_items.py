@@ -15,7 +15,7 @@ MAX_ITEM_TOKENS = 1024
 MAX_ITEM_CHARACTERS = 16 * MAX_ITEM_TOKENS
 # Tokenizing takes some 200 bytes of memory for each character, so it goes a block at a time.
 BLOCK_CHARACTERS = 2**16
-CODEBOOK = 8192  # ids for each place of a made-up item
+CODEBOOK = 8192  # ids for each place of a synthetic item
 
 
 def trie_of(items: list[Item], tokenizer: Tokenizer, vocab_size: int, most_tokens: int = 2**31 - 2) -> Trie:
@@ -41,7 +41,7 @@ def trie_of(items: list[Item], tokenizer: Tokenizer, vocab_size: int, most_token
     raise ValueError(f"{name_item(index, items[index])} {fault}")
 
 
-def made_up_trie(count: int, tokens: int, vocab_size: int) -> Trie:
+def synthetic_trie(count: int, tokens: int, vocab_size: int) -> Trie:
     """Items like semantic ids, the same ones at every start."""
     generator, size = np.random.default_rng(0), min(CODEBOOK, vocab_size)
     codebooks = (generator.choice(vocab_size, size, replace=False).astype(np.int32) for _ in range(tokens))

@@ -42,7 +42,7 @@ class InlineCatalog:
             # A special token has no text.
             texts = _letters(item), _letters(SPECIAL_TOKEN.sub("", item))
             fits = not options.detokenize or _letters(choice.text) in texts
-        else:  # the end token may follow an item's ids
+        else:  # an EOS token may follow an item's ids
             ids = list(choice.token_ids)
             fits = not ids or isinstance(item[0], str) or item in (ids, ids[:-1])
         return choice.item if fits else None

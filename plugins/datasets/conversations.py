@@ -6,7 +6,8 @@ from typing import Any
 
 from inferlab import Chat
 from inferlab.plugins.datasets.messages import ROLES, Message
-from inferlab.plugins.datasets.rows import Row, plain
+from inferlab.plugins.datasets.rows import Row
+from inferlab.readers.tables import plain
 
 SYSTEM_ROLES = ("system", "developer")
 

@@ -1,4 +1,4 @@
-"""Images, from files or made up. Each becomes a data URL only shortly before it is sent."""
+"""Images, from files or synthetic. Each becomes a data URL only shortly before it is sent."""
 
 import base64
 import io
@@ -10,10 +10,9 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
-from inferlab.plugins.datasets.cells import shown
-from inferlab.plugins.datasets.rows import Row
+from inferlab.plugins.datasets.rows import Row, shown
 
-# Pixels between a made-up image's random ones. Noise in each would make it far larger than a photo.
+# Pixels between a synthetic image's random ones. Noise in each would make it far larger than a photo.
 DETAIL = 8
 LONGEST_SHOWN_PATH = 300  # what is longer is the image itself, in base64
 
@@ -59,7 +58,7 @@ class StoredImage:
 
 
 @dataclass(frozen=True)
-class MadeUpImage:
+class SyntheticImage:
     key: int
     width: int
     height: int

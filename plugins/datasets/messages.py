@@ -1,13 +1,12 @@
 """Reads conversations and tools, in the shapes of public files, into those of OpenAI's API."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
-from inferlab.plugins.datasets.anthropic import restated_tool
-from inferlab.plugins.datasets.cells import shown
 from inferlab.plugins.datasets.images import read_image
-from inferlab.plugins.datasets.literals import read_literal
-from inferlab.plugins.datasets.rows import Row, plain
+from inferlab.plugins.datasets.rows import Row, shown
+from inferlab.readers.tables import plain
 
 Message = dict[str, Any]
 
@@ -16,6 +15,8 @@ ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "
 ROLES |= {"functioncall": "assistant", "observation": "tool"}  # LLaMA-Factory's
 ROLES |= {"function": "tool"}  # OpenAI's older name
 IMAGE_MARK = "<image>"
+# Anthropic's blocks that are not content. Reasoning is not sent back, as with a live history.
+NO_CONTENT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
 def read_messages(row: Row, name: str, given: list[dict[str, Any]]) -> list[Message]:
@@ -34,16 +35,33 @@ def read_messages(row: Row, name: str, given: list[dict[str, Any]]) -> list[Mess
     return messages
 
 
+def with_anthropic_blocks_restated(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Anthropic's calls are blocks of the assistant's content, and their results of the user's."""
+    for message in messages:
+        blocks = message.get("content")
+        if not isinstance(blocks, list) or not any(_type(block) in NO_CONTENT for block in blocks):
+            yield message
+            continue
+        results = [block for block in blocks if _type(block) == "tool_result"]
+        for result in results:
+            content = result.get("content") or ""
+            yield message | {"role": "tool", "toolcallid": result.get("tool_use_id"), "content": content}
+        calls = [block | {"arguments": block.get("input")} for block in blocks if _type(block) == "tool_use"]
+        said = [block for block in blocks if _type(block) not in NO_CONTENT]
+        if said or not results:
+            calls = calls or message.get("toolcalls") or []
+            yield message | {"content": said or (None if calls else ""), "toolcalls": calls}
+
+
 def read_tools(row: Row) -> list[dict[str, Any]]:
     name = "tools" if row.get("tools") else "functions"
-    tools = from_json(row, name, row.get(name) or [])
+    tools = row.literal(name, row.get(name) or [])
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise row.error(name, f"it must be a list of objects, not {shown(tools)}")
-    tools = [restated_tool(_filled(tool)) for tool in tools]
-    return [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
+    return [_tool(_filled(tool)) for tool in tools]
 
 
-def read_content(row: Row, name: str, value: Any) -> str | list[dict[str, Any]]:
+def _content(row: Row, name: str, value: Any) -> str | list[dict[str, Any]]:
     """A text, or parts if one of them is an image."""
     if not isinstance(value, list) or not any(map(_image_in, value)):
         return read_text(row, name, value)
@@ -62,7 +80,7 @@ def place_own_images(row: Row, messages: list[Message]) -> None:
     if not (given := row.get(name)) or not questions:
         return
     if isinstance(given, str) and given.lstrip().startswith("["):
-        given = from_json(row, name, given)
+        given = row.literal(name, given)
     images = [read_image(row, name, each) for each in (given if isinstance(given, list) else [given])]
     counts = list(map(image_marks, questions))
     if sum(counts) > len(images):
@@ -96,12 +114,15 @@ def read_text(row: Row, name: str, value: Any) -> str:
     return value
 
 
-def from_json(row: Row, name: str, value: Any) -> Any:
-    """A list or an object, which a table holds as text."""
-    try:
-        return read_literal(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise row.error(name, f"it is neither JSON nor as pandas prints a list: {error}") from error
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if "input_schema" in tool:  # Anthropic's
+        named = {key: tool[key] for key in ("name", "description") if key in tool}
+        tool = named | {"parameters": tool["input_schema"]}
+    return tool if "type" in tool else {"type": "function", "function": tool}
+
+
+def _type(block: Any) -> Any:
+    return block.get("type") if isinstance(block, dict) else None
 
 
 def _image_in(part: Any) -> Any:
@@ -128,11 +149,11 @@ def _message(row: Row, name: str, fields: dict[str, Any], place: int) -> Message
         content, calls = None, content
     message: Message = {"role": ROLES[plain(role)], "content": None}
     if content is not None:
-        message["content"] = read_content(row, name, content)
+        message["content"] = _content(row, name, content)
     if isinstance(fields.get("name"), str):
         message["name"] = fields["name"]
     if calls:
-        calls = from_json(row, name, calls)
+        calls = row.literal(name, calls)
         calls = calls if isinstance(calls, list) else [calls]
         # Mistral's template wants nine letters or digits.
         message["tool_calls"] = [
@@ -141,7 +162,7 @@ def _message(row: Row, name: str, fields: dict[str, Any], place: int) -> Message
     return message
 
 
-def _call(row: Row, name: str, call: Any, made_up_id: str) -> dict[str, Any]:
+def _call(row: Row, name: str, call: Any, default_id: str) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise row.error(name, f"a tool call needs a function's name, and is {shown(call)}")
@@ -149,7 +170,7 @@ def _call(row: Row, name: str, call: Any, made_up_id: str) -> dict[str, Any]:
     if not isinstance(arguments, str):
         arguments = json.dumps(_filled(arguments), ensure_ascii=False, default=str)
     function = {"name": function["name"], "arguments": arguments}
-    return {"id": call.get("id") or made_up_id, "type": "function", "function": function}
+    return {"id": call.get("id") or default_id, "type": "function", "function": function}
 
 
 def _filled(value: Any) -> Any:

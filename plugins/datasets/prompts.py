@@ -5,19 +5,24 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from inferlab import Chat, ConfigError, DatasetContext, InputFile, Request, Session
-from inferlab.plugins.datasets.cells import USUAL_SESSION_LABEL, read_count, read_duration, read_id
 from inferlab.plugins.datasets.conversations import Conversation, Exchange, joined
-from inferlab.plugins.datasets.envelopes import opened, read_sampling
 from inferlab.plugins.datasets.files import read_rows
-from inferlab.plugins.datasets.limits import Count
-from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT, RowNotes
-from inferlab.plugins.datasets.questions import FIELDS, HINT, LENGTH_FIELDS, Reading, read_conversation
-from inferlab.plugins.datasets.references import read_references
-from inferlab.plugins.datasets.rows import Row
-from inferlab.plugins.datasets.templates import template_fields
+from inferlab.plugins.datasets.options import USUAL_SESSION_LABEL, Count, Overflow
+from inferlab.plugins.datasets.overflow import fit_turns
+from inferlab.plugins.datasets.questions import (
+    FIELDS,
+    HINT,
+    LENGTH_FIELDS,
+    Reading,
+    opened,
+    read_conversation,
+    read_sampling,
+    template_fields,
+)
+from inferlab.plugins.datasets.rows import Row, RowNotes, shown, unpacked, whole_if_possible
 
 USUAL_OUTPUT_LEN = 128
 ID_FIELDS = ("id", "question_id", "custom_id", "session_id", "conversation_id", "uid")
@@ -52,7 +57,7 @@ class PromptsDataset:
     row's own length, or else 128, or all the room in the context if answers are scored."""
     template: str | None = None
     r"""Makes each prompt from the row's fields, as in `{instruction}\n\n{input}`. Null sends one field."""
-    overflow: Literal["error", "skip", "truncate"] = "error"
+    overflow: Overflow = "error"
     """Whether a prompt that is too long for the model is an `error`, is left out (`skip`), or loses the end
     of its longest message (`truncate`)."""
     sessions: bool = False
@@ -106,7 +111,7 @@ class PromptsDataset:
             if self.reference_column and first_row.get("is_impossible") is True:
                 notes.add(first_row, "left out, as the question has no answer")  # in SQuAD 2.0
                 continue
-            session_id = read_id(first_row, self.label_session_id) if self.label_session_id else None
+            session_id = first_row.id(self.label_session_id)
             reading = Reading(
                 self.column, self.template, self.system, self.sessions or session_id is not None
             )
@@ -130,10 +135,8 @@ class PromptsDataset:
                     asked, self._references(asked), strict=True
                 )
             ]
-            if turns and (first := self._fit(turns[0], first_row, context, notes)):
-                if len(turns) > 1 and _excess(turns[-1], first_row, context):
-                    notes.add(first_row, "the session ends early, at a turn too long for the model's context")
-                yield Found(Session([first, *turns[1:]]) if len(turns) > 1 else first, place, session_id)
+            if turns and (turns := fit_turns(turns, first_row, self.overflow, context, notes)):
+                yield Found(Session(turns) if len(turns) > 1 else turns[0], place, session_id)
 
     def _rows(self) -> Iterator[Row]:
         names = template_fields(self.template) if self.template else [self.column] if self.column else FIELDS
@@ -174,7 +177,7 @@ class PromptsDataset:
             elif following and following.exchange.row is row:
                 yield []
             else:
-                yield read_references(row, self.reference_column)
+                yield _references_in(row, self.reference_column)
 
     def _output_len(
         self, exchange: Exchange, references: list[str], context: DatasetContext, notes: RowNotes
@@ -191,25 +194,7 @@ class PromptsDataset:
             )
         # Read only now, so that a file with a wrong one can still be used.
         source = exchange.source_of(*LENGTH_FIELDS)
-        return read_count(*source) if source else None
-
-    def _fit(self, request: Request, row: Row, context: DatasetContext, notes: RowNotes) -> Request | None:
-        excess = _excess(request, row, context)
-        if excess is None and self.overflow != "error":
-            context.note(UNKNOWN_CONTEXT)
-        if not excess:
-            return request
-        if self.overflow == "skip":
-            notes.add(row, "left out, as too long for the model's context")
-            return None
-        if self.overflow == "truncate" and (cut := _cut(request, context)):
-            notes.add(row, "cut, as too long for the model's context")
-            return cut
-        raise ConfigError(
-            f"{row.path}, {row.place}: with an output of {request.output_len}, the prompt is {excess} "
-            "tokens too long for the model's context. Set dataset.overflow to skip or truncate, or lower "
-            "dataset.output_len."
-        )
+        return Row.count(*source) if source else None
 
 
 def _in_turns(found: list[Found], context: DatasetContext) -> list[Request | Session]:
@@ -233,7 +218,7 @@ def _by_session_id(rows: Iterator[tuple[int, Row]], label: str | None) -> Iterat
     groups: dict[object, list[tuple[int, Row]]] = defaultdict(list)
     for place, row in rows:
         name = "conversation_id" if label == USUAL_SESSION_LABEL and row.get(label) is None else label
-        if (session_id := read_id(row, name) if name else None) is None and not groups:
+        if (session_id := row.id(name)) is None and not groups:
             yield [(place, row)]
         else:
             groups[place if session_id is None else str(session_id)].append((place, row))
@@ -245,7 +230,7 @@ def _by_session_id(rows: Iterator[tuple[int, Row]], label: str | None) -> Iterat
 
 def _id_of(row: Row, place: int) -> str | int:
     names = (name for name in ID_FIELDS if type(row.get(name)) in (str, int, float))
-    return next((id_ for name in names if (id_ := read_id(row, name)) is not None), place)
+    return next((id_ for name in names if (id_ := row.id(name)) is not None), place)
 
 
 def _one_turn(conversation: Conversation, notes: RowNotes) -> Turn:
@@ -259,34 +244,30 @@ def _one_turn(conversation: Conversation, notes: RowNotes) -> Turn:
 
 def _delay_s(exchange: Exchange) -> float | None:
     source = exchange.source_of("delay")
-    delay_ms = read_duration(*source) if source else None
+    delay_ms = Row.duration(*source) if source else None
     return None if delay_ms is None else delay_ms / 1000
 
 
-def _excess(request: Request, row: Row, context: DatasetContext) -> int | None:
-    try:
-        return context.excess(request)
-    except ConfigError as error:
-        raise ConfigError(f"{row.path}, {row.place}: {error}") from error
+def _references_in(row: Row, name: str) -> list[str]:
+    value = row.get(name)
+    if row.separator and isinstance(inner := unpacked(value), list | dict):
+        value = inner if isinstance(inner, list) or "text" in inner else value
+    given = _texts_of(value)
+    if not all(isinstance(each, str | int | float | None) for each in given):
+        raise row.error(
+            name,
+            f"it must be a text, a number or a list of them, not {shown(value)}. Dots lead into objects.",
+        )
+    texts = (str(whole_if_possible(each)) for each in given if each is not None and each == each)  # not NaN
+    if references := [text for text in texts if text.strip() not in ("", "[]")]:
+        return list(dict.fromkeys(references))
+    fault = "it is empty" if row.has(name) else f"the row has only {', '.join(row.fields)}"
+    raise row.error(name, f"dataset.reference_column names it, and {fault}. Each row needs a reference.")
 
 
-def _cut(request: Request, context: DatasetContext) -> Request | None:
-    """Take the end off the longest text until all fits. None if nothing would be left of it."""
-
-    def shortened(text: str, excess: int) -> str:
-        ids = context.tokenizer.encode(text, add_special_tokens=False)
-        # A cut inside a character decodes to U+FFFD, which may be longer than what was taken.
-        return context.tokenizer.decode(ids[: max(len(ids) - excess, len(ids) // 2)]).rstrip("\ufffd")
-
-    while excess := context.excess(request):
-        prompt = request.prompt
-        if isinstance(prompt, Chat):
-            longest = max(prompt.messages, key=lambda message: len(message["content"] or ""))
-            text = shortened(longest["content"] or "", excess)
-            messages = [m | {"content": text} if m is longest else m for m in prompt.messages]
-            request = replace(request, prompt=replace(prompt, messages=messages))
-        else:
-            request = replace(request, prompt=(text := shortened(str(prompt), excess)))
-        if not text:
-            return None
-    return request
+def _texts_of(value: Any) -> list[Any]:
+    """SQuAD has its answers as objects with a `text` or, on the Hub, as one object with a list of them."""
+    if isinstance(value, dict) and "text" in value:
+        return _texts_of(value["text"])
+    given = value if isinstance(value, list) else [value]
+    return [each.get("text", each) if isinstance(each, dict) else each for each in given]

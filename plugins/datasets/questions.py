@@ -1,11 +1,11 @@
 """Finds in a row what is asked, turn by turn, and all else in it that bears on the requests."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from inferlab import ConfigError
-from inferlab.plugins.datasets.anthropic import restated_messages
 from inferlab.plugins.datasets.conversations import (
     SYSTEM_ROLES,
     Conversation,
@@ -13,19 +13,17 @@ from inferlab.plugins.datasets.conversations import (
     by_role,
     exchanges_in,
 )
-from inferlab.plugins.datasets.envelopes import sampling_names
 from inferlab.plugins.datasets.messages import (
     Message,
-    from_json,
     image_marks,
     place_own_images,
     read_messages,
     read_text,
     read_tools,
+    with_anthropic_blocks_restated,
 )
-from inferlab.plugins.datasets.notes import RowNotes
-from inferlab.plugins.datasets.rows import Row, by_plain_name, plain, unpacked
-from inferlab.plugins.datasets.templates import fill_template, template_fields
+from inferlab.plugins.datasets.rows import Row, RowNotes, by_plain_name, unpacked
+from inferlab.readers.tables import plain
 
 CONVERSATION_FIELDS = ("messages", "turns", "conversations", "conversation")
 FIELDS = ("prompt", "text", *CONVERSATION_FIELDS, "instruction", "query")
@@ -37,6 +35,9 @@ LENGTH_FIELDS = (
     *("max_completion_tokens", "max_tokens", "max_new_tokens", "max_output_tokens"),
 )
 ANSWER_FIELDS = ("output", "response", "completion", "answer")
+PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
+SAMPLING_NUMBERS = ("temperature", "top_p", "top_k", "min_p", *PENALTIES)
+SAMPLING_FIELDS = (*SAMPLING_NUMBERS, "stop", "stop_sequences")
 # These would change the load, and are not sent.
 UNSENT_FIELDS = (
     *("temperature", "top_p", "top_k", "n", "stop", "seed", "logprobs", "logit_bias", "min_tokens"),
@@ -46,6 +47,8 @@ UNSENT_FIELDS = (
     *("image_path", "image_url", "stop_sequences", "thinking"),
 )
 HINT = "Name the one with the prompts in dataset.column, or make them with dataset.template."
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\\n|\{([^{}]*)\}")
+ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n"}  # a shell leaves \n as two characters
 
 
 @dataclass(frozen=True)
@@ -61,16 +64,13 @@ class Reading:
 def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversation | None:
     """None for one that holds no question."""
     if reading.template:
-        used, conversation = (
-            template_fields(reading.template),
-            _asked(row, fill_template(reading.template, row)),
-        )
+        used, conversation = template_fields(reading.template), _asked(row, _filled(reading.template, row))
     else:
         used, conversation = _from_fields(row, reading.column)
     if not conversation.exchanges:
         notes.add(row, "left out, as the conversation has no question")
         return None
-    if sampling := sampling_names(row):
+    if sampling := _sampling_names(row):
         notes.add(
             row,
             f"sent with the row's own {', '.join(sampling)}, unless it is a search or the request keys "
@@ -115,6 +115,36 @@ def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversati
     )
 
 
+def opened(row: Row, column: str | None, kept: Collection[str]) -> Row:
+    """The row with the fields that stand beside its prompt, where a batch file or a log nests the request.
+
+    For the names in `kept`, the row's own values hold.
+    """
+    parts = plain(column or "").split(".")
+    paths = ["body", *["params"] * (row.get("params.messages") is not None)]  # OpenAI's, and Anthropic's
+    paths += (".".join(parts[:end]) for end in range(1, len(parts)))
+    inner = {name: value for path in paths for name, value in _fields_at(row, path).items()}
+    own = {plain(name).partition(".")[0] for name in kept if row.has(name)}
+    inner = {name: value for name, value in inner.items() if name not in own and value not in (None, "")}
+    return replace(row, fields=row.fields | inner, nested=frozenset(inner)) if inner else row
+
+
+def read_sampling(row: Row) -> dict[str, Any]:
+    sampling: dict[str, Any] = {}
+    for name in _sampling_names(row):
+        if name not in SAMPLING_NUMBERS:
+            sampling["stop"] = unpacked(row.get(name)) if row.separator else row.get(name)
+        elif (number := row.number(name)) is None:
+            raise row.must_be(name, "a number")
+        else:
+            sampling[name] = int(number) if name == "top_k" else number
+    return sampling
+
+
+def template_fields(template: str) -> list[str]:
+    return [match[1] for match in PLACEHOLDER.finditer(template) if match[1] is not None]
+
+
 def _from_fields(row: Row, column: str | None) -> tuple[list[str], Conversation]:
     """The names of the fields that were read, and the conversation in them."""
     names = [column] if column else list(FIELDS)
@@ -133,7 +163,7 @@ def _from_fields(row: Row, column: str | None) -> tuple[list[str], Conversation]
     if name is None:
         if blank := [name for name in names if plain(name) in row.fields]:
             raise row.error(blank[0], "it is empty")
-        raise row.error(" or ".join(names), f"the row has only {', '.join(row.fields)}. {HINT}")
+        raise row.lacks(" or ".join(names), HINT)
     if name == "instruction" and not column:
         parts = [part for part in INSTRUCTION_PARTS if row.get(part) is not None]
         return parts, _asked(row, _joined(row, parts))
@@ -141,7 +171,7 @@ def _from_fields(row: Row, column: str | None) -> tuple[list[str], Conversation]
     value = row.get(name)
     own_name = plain(name).rpartition(".")[2]
     if isinstance(value, str) and own_name in CONVERSATION_FIELDS and value.lstrip().startswith("["):
-        value = from_json(row, name, value)
+        value = row.literal(name, value)
     elif row.separator and _are_messages(inner := unpacked(value)):
         value = inner
     if not isinstance(value, list):
@@ -150,9 +180,41 @@ def _from_fields(row: Row, column: str | None) -> tuple[list[str], Conversation]
     has_roles = all(turn.keys() & {"role", "from"} for turn in turns)
     are_questions = own_name == "turns" and all(turn.get("role") in ("user", "system") for turn in turns)
     if has_roles and not are_questions:
-        turns = restated_messages(turns)
+        turns = list(with_anthropic_blocks_restated(turns))
         return [name], Conversation(exchanges_in(row, read_messages(row, name, turns), turns))
     return [name], Conversation(by_role([_turn(row, name, turn) for turn in value]), is_plain=True)
+
+
+def _filled(template: str, row: Row) -> str:
+    def value_of(match: re.Match[str]) -> str:
+        if (name := match[1]) is None:
+            return ESCAPES[match[0]]
+        if not row.has(name):
+            raise row.error(name, f"dataset.template names it, and the row has only {', '.join(row.fields)}")
+        value = row.get(name)
+        if value is None and plain(name) not in row.fields:
+            raise row.error(name, "dataset.template names it, and the row has nothing there")
+        lines = value if isinstance(value, list) else [value]  # such as a question's choices
+        return "\n".join(
+            str(line) if isinstance(line, int | float) else read_text(row, name, line or "") for line in lines
+        )
+
+    if not (text := PLACEHOLDER.sub(value_of, template)).strip():
+        raise row.error(" and ".join(template_fields(template)), "it is empty")
+    return text
+
+
+def _sampling_names(row: Row) -> list[str]:
+    """Only those within a request. A table's own `temperature` may be about anything."""
+    return [name for name in SAMPLING_FIELDS if plain(name) in row.nested and row.get(name) not in (None, [])]
+
+
+def _fields_at(row: Row, path: str) -> dict[str, Any]:
+    if isinstance(value := unpacked(row.get(path)), dict):
+        return by_plain_name(value)
+    # pandas' json_normalize makes a column of each.
+    prefix = f"{path}."
+    return {name.removeprefix(prefix): value for name, value in row.fields.items() if name.startswith(prefix)}
 
 
 def _are_messages(value: Any) -> bool:
@@ -181,9 +243,9 @@ def _if_readable(read: Callable[[Row], list[Message]], name: str, row: Row, note
 
 def _history(row: Row) -> list[Message]:
     """LLaMA-Factory's pairs of an earlier question and its answer."""
-    pairs = from_json(row, "history", row.get("history"))
+    pairs = row.literal("history", row.get("history"))
     if isinstance(pairs, list) and all(isinstance(message, dict) for message in pairs):
-        return read_messages(row, "history", restated_messages([*map(by_plain_name, pairs)]))
+        return read_messages(row, "history", [*with_anthropic_blocks_restated([*map(by_plain_name, pairs)])])
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise row.error("history", "it must be a list of messages, or of pairs of a question and an answer")
     said = ((role, text) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True))

@@ -9,9 +9,9 @@ import numpy as np
 from pydantic import Field
 
 from inferlab import ConfigError, DatasetContext, Request, Session
-from inferlab.plugins.datasets.images import MadeUpImage
-from inferlab.plugins.datasets.limits import MAX_COUNT, Count, Length
-from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
+from inferlab.plugins.datasets.images import SyntheticImage
+from inferlab.plugins.datasets.options import MAX_COUNT, Count, Length
+from inferlab.plugins.datasets.synthetic import SyntheticIds, TokenSource, key_of
 
 USUAL_COUNT = 32  # of prompts. Unless it is set, the framework raises it to what the load needs
 
@@ -70,19 +70,19 @@ class RandomDataset:
         start = before + source.tokens([key_of("prefix")], self.prefix_len, self.prefix_len).tolist()
         for index, length in enumerate(input_lens):
             # Offsets repeat, so the index is part of the key: no two prompts may be the same.
-            prompt = MadeUpIds(source, [index << 32 | offsets[index]], length, length, start, after)
+            prompt = SyntheticIds(source, [index << 32 | offsets[index]], length, length, start, after)
             turns = [self._request(prompt, output_lens[index], f"{context.seed} {index} 0")]
             for turn in range(1, self.turns):
                 added = max(1, int(generator.integers(*self._range(self.input_len, "input"), endpoint=True)))
                 name = f"{context.seed} {index} {turn}"
                 output_len = int(generator.integers(output_low, output_high, endpoint=True))
-                request = self._request(MadeUpIds(source, [key_of(name)], added, added), output_len, name)
+                request = self._request(SyntheticIds(source, [key_of(name)], added, added), output_len, name)
                 turns.append(replace(request, continues=True))
             yield Session(turns) if len(turns) > 1 else turns[0]
 
-    def _request(self, prompt: MadeUpIds, output_len: int, name: str) -> Request:
+    def _request(self, prompt: SyntheticIds, output_len: int, name: str) -> Request:
         size = self.image_size if isinstance(self.image_size, tuple) else (self.image_size, self.image_size)
-        images = tuple(MadeUpImage(key_of(f"{name} {number}"), *size) for number in range(self.images))
+        images = tuple(SyntheticImage(key_of(f"{name} {number}"), *size) for number in range(self.images))
         return Request(prompt, output_len, prefers_ignore_eos=True, images=images)
 
     @property

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
-from inferlab.plugins.datasets.cells import USUAL_SESSION_LABEL, read_count, read_duration, read_id
 from inferlab.plugins.datasets.files import read_rows
-from inferlab.plugins.datasets.limits import Count, Factor, Shrinking
-from inferlab.plugins.datasets.made_up import TokenSource, key_of
-from inferlab.plugins.datasets.notes import RowNotes
-from inferlab.plugins.datasets.rows import Row, plain
+from inferlab.plugins.datasets.options import USUAL_SESSION_LABEL, Count, Factor, Overflow, Shrinking
+from inferlab.plugins.datasets.overflow import fit_trace
+from inferlab.plugins.datasets.rows import Row, RowNotes
+from inferlab.plugins.datasets.synthetic import TokenSource, key_of
 from inferlab.plugins.datasets.times import read_times
-from inferlab.plugins.datasets.traces import FAILED, Entry, Overflow, fit, read_hashes, scaled, without
+from inferlab.plugins.datasets.traces import FAILED, Entry, read_hashes, scaled, without
+from inferlab.readers.tables import plain
 
 HINT = "Set dataset.label_timestamp, label_input_length and label_output_length to the trace's own names."
 MILLISECOND = 0.001
@@ -71,7 +71,7 @@ class TimedTraceDataset:
             raise ConfigError(f"{self.path} holds no row with tokens")
         if len(entries) < (self.num_prompts or 0):
             context.note(f"{self.path} holds only {len(entries)} of the {self.num_prompts} rows asked for")
-        fitted = fit(entries, self.overflow, context, self.label_input_length)
+        fitted = fit_trace(entries, self.overflow, context, self.label_input_length)
         entries = list(self._kept(zip((entry.row for entry in entries), fitted, strict=True), notes))
         notes.tell(context)
         if not entries:
@@ -83,19 +83,19 @@ class TimedTraceDataset:
     def _entries(self, notes: RowNotes) -> Iterator[tuple[Row, Entry | None]]:
         rows = read_rows(str(self.path), [self.label_input_length], HINT)
         for place, row in enumerate(_linked(rows)):
-            session_id = self._session_id(row)
+            session_id = row.id(self.label_session_id)
             times = [self.label_timestamp] if session_id is None else []  # a turn may have a delay instead
             for label in (*times, self.label_input_length):
                 if not row.has(label):
-                    raise row.error(label, f"the row has only {', '.join(row.fields)}. {HINT}")
-            input_len = read_count(row, self.label_input_length, least=0)
+                    raise row.lacks(label, HINT)
+            input_len = row.count(self.label_input_length, least=0)
             is_needed = not self.output_len or str(row.get(self.label_output_length)).strip() == "0"
-            output_len = read_count(row, self.label_output_length, least=0) if is_needed else 1
+            output_len = row.count(self.label_output_length, least=0) if is_needed else 1
             if not (input_len and output_len):
                 notes.add(row, FAILED)
                 yield row, None
                 continue
-            delay_ms = None if session_id is None else read_duration(row, "delay")
+            delay_ms = None if session_id is None else row.duration("delay")
             entry = Entry(
                 without(row, self.label_hash_ids),
                 scaled(input_len, self.length_scale),
@@ -111,14 +111,11 @@ class TimedTraceDataset:
         broken = set()
         for row, entry in rows:
             if entry is None:
-                broken.add(str(self._session_id(row)))
+                broken.add(str(row.id(self.label_session_id)))
             elif str(entry.id) in broken and row.get(self.label_timestamp) is None:
                 notes.add(row, "left out, as an earlier turn of its session was")
             else:
                 yield entry
-
-    def _session_id(self, row: Row) -> str | int | None:
-        return read_id(row, self.label_session_id) if self.label_session_id else None
 
     def _sessions(self, entries: list[Entry], context: DatasetContext) -> list[Turns]:
         label = self.label_session_id
@@ -126,7 +123,7 @@ class TimedTraceDataset:
             raise entries[0].row.error(label, "no row has it. Check dataset.label_session_id")
         sessions: dict[object, Turns] = defaultdict(list)
         for place, (entry, time_s) in enumerate(zip(entries, self._times_s(entries, context), strict=True)):
-            sessions[place if self._session_id(entry.row) is None else str(entry.id)].append((entry, time_s))
+            sessions[place if entry.row.id(label) is None else str(entry.id)].append((entry, time_s))
         untimed = [turns[0][0] for turns in sessions.values() if turns[0][1] is None]
         if 0 < len(untimed) < len(sessions):
             raise untimed[0].row.error(
@@ -164,7 +161,7 @@ class TimedTraceDataset:
         rows = {
             n: e.row
             for n, e in enumerate(entries)
-            if e.row.get(label) is not None or self._session_id(e.row) is None
+            if e.row.get(label) is not None or e.row.id(self.label_session_id) is None
         }
         if not rows:
             context.note(
@@ -207,7 +204,7 @@ def _linked(rows: Iterator[Row]) -> Iterator[Row]:
     firsts: dict[object, object] = {}
     for row in rows:
         if row.has("parent_chat_id") and not row.has(USUAL_SESSION_LABEL):
-            own, parent = (read_id(row, name) for name in ("chat_id", "parent_chat_id"))
+            own, parent = (row.id(name) for name in ("chat_id", "parent_chat_id"))
             firsts[own] = firsts.get(parent, own)
             yield replace(row, fields=row.fields | {plain(USUAL_SESSION_LABEL): firsts[own]})
         else:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from dateutil import parser
 
-from inferlab.plugins.datasets.cells import read_number, shown
-from inferlab.plugins.datasets.rows import Row
+from inferlab.plugins.datasets.rows import Row, shown
 
 HOUR_S, DAY_S, YEAR_S = 3600, 86_400, 366 * 86_400
 NO_YEAR = datetime(1904, 1, 1)  # a leap year, so that any day is in it
@@ -45,13 +44,12 @@ class Column(NamedTuple):
 def read_times(rows: Sequence[Row], name: str, unit_s: float) -> tuple[list[float], bool]:
     """Each row's time as a number, and whether the column held dates or clock times. Those become seconds."""
     column = Column(name, rows, [str(row.get(name)).strip() for row in rows])
-    numbers = [read_number(row, name) for row in rows]
+    numbers = [row.number(name) for row in rows]
     known = [number for number in numbers if number is not None]
     if not known:
         return _stopwatch_s(column) or _dates_s(column), True
     if len(known) < len(rows):
-        row = rows[numbers.index(None)]
-        raise row.error(name, f"it must be a number, as in other rows, not {shown(row.get(name))}")
+        raise rows[numbers.index(None)].must_be(name, "a number, as in other rows")
     if all(map(ROUNDED_BY_EXCEL.fullmatch, column.texts)):
         raise column.error(0, "has lost its last digits in a spreadsheet. Format the column as Number there.")
     if unit_s < 1 and 2 * sum(bool(EXCEL_DAYS.fullmatch(text)) for text in column.texts) > len(rows):

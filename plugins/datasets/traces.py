@@ -1,18 +1,16 @@
-"""What all traces share: a request as its lengths and hashes, scaled and fitted to the model."""
+"""What all traces share: a request as its lengths and hashes, from which a synthetic prompt is made."""
 
-import math
 import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
-from inferlab import DatasetContext, Request
-from inferlab.plugins.datasets.made_up import MadeUpIds, TokenSource, key_of
-from inferlab.plugins.datasets.notes import UNKNOWN_CONTEXT
-from inferlab.plugins.datasets.rows import Row, plain
+from inferlab import Request
+from inferlab.plugins.datasets.rows import Row
+from inferlab.plugins.datasets.synthetic import SyntheticIds, TokenSource, key_of
+from inferlab.readers.tables import plain
 
-Overflow = Literal["error", "skip", "truncate"]
 FAILED = "left out, as a request with 0 tokens is one that failed"
 
 
@@ -30,7 +28,7 @@ class Entry:
     awaits_subagents: bool = False
 
     def request(self, source: TokenSource, chunk_len: float, arrival_s: float | None = None) -> Request:
-        prompt = MadeUpIds(source, self.keys, chunk_len, self.input_len)
+        prompt = SyntheticIds(source, self.keys, chunk_len, self.input_len)
         return Request(
             prompt,
             self.output_len,
@@ -65,34 +63,6 @@ def read_hashes(row: Row, name: str | None) -> "array[int]":
     if not isinstance(hashes, list) or not all(map(_is_hash, hashes)):
         raise row.error(name, f"it must be a list of whole numbers, not {str(hashes)[:60]}")
     return array("Q", map(_key, hashes))
-
-
-def fit(entries: list[Entry], overflow: Overflow, context: DatasetContext, name: str) -> list[Entry | None]:
-    """None in place of each that is left out. `name` is the field with the input's length."""
-    if context.context_len is None and overflow != "error":
-        context.note(UNKNOWN_CONTEXT)
-    limit = context.context_len or math.inf
-    long = [entry for entry in entries if entry.input_len + entry.output_len > limit]
-    if not long:
-        return list(entries)
-    problem = f"{len(long)} of {len(entries)} rows do not fit the model's context of {limit} tokens"
-    if overflow == "error" or (overflow == "skip" and len(long) == len(entries)):
-        raise long[0].row.error(
-            name,
-            f"{problem}, this one first. Set dataset.overflow to skip or truncate, or lower "
-            "dataset.length_scale.",
-        )
-    if overflow == "skip":
-        context.note(f"{problem}, and were left out")
-        return [entry if entry.input_len + entry.output_len <= limit else None for entry in entries]
-    context.note(f"{problem}, and were cut")
-    return [_cut(entry, int(limit)) for entry in entries]
-
-
-def _cut(entry: Entry, limit: int) -> Entry:
-    """Keep the prompt's start, where its shared part is. An output gives way only past half the context."""
-    input_len = min(entry.input_len, max(limit - entry.output_len, limit // 2))
-    return replace(entry, input_len=input_len, output_len=min(entry.output_len, limit - input_len))
 
 
 def _is_hash(value: Any) -> bool:

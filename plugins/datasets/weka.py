@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import ClassVar
 
 from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
-from inferlab.plugins.datasets.cells import read_count, read_duration, read_id
 from inferlab.plugins.datasets.files import read_rows
-from inferlab.plugins.datasets.limits import Count, Factor, Shrinking
-from inferlab.plugins.datasets.made_up import TokenSource, key_of
-from inferlab.plugins.datasets.notes import RowNotes
-from inferlab.plugins.datasets.rows import Row, by_plain_name
-from inferlab.plugins.datasets.traces import FAILED, Entry, Overflow, fit, read_hashes, scaled, without
+from inferlab.plugins.datasets.options import Count, Factor, Overflow, Shrinking
+from inferlab.plugins.datasets.overflow import fit_trace
+from inferlab.plugins.datasets.rows import Row, RowNotes
+from inferlab.plugins.datasets.synthetic import TokenSource, key_of
+from inferlab.plugins.datasets.traces import FAILED, Entry, read_hashes, scaled, without
 
 SUFFIXES = (".json", ".jsonl", ".gz", ".parquet")
 USUAL_BLOCK_SIZE = 64
@@ -67,7 +66,7 @@ class WekaDataset:
         if not entries:
             raise ConfigError(f"{self.path} holds no session with a request")
         notes.tell(context)
-        fitted, source = iter(fit(entries, self.overflow, context, "in")), TokenSource.of(context)
+        fitted, source = iter(fit_trace(entries, self.overflow, context, "in")), TokenSource.of(context)
 
         def session(agent: Agent, chunk_len: float) -> Session:
             turns: list[Request | Session] = []
@@ -90,12 +89,11 @@ class WekaDataset:
         path = Path(str(self.path)).expanduser()
         files = sorted(f for f in path.iterdir() if f.suffix.lower() in SUFFIXES) if path.is_dir() else [path]
         hint = "A Weka trace is a JSON object with a list of `requests`."
-        for place, row in enumerate(
-            row for file in files for row in read_rows(str(file), ["requests"], hint)
-        ):
-            block_size = USUAL_BLOCK_SIZE if row.get("block_size") is None else read_count(row, "block_size")
+        rows = (row for file in files for row in read_rows(str(file), ["requests"], hint))
+        for place, row in enumerate(rows):
+            block_size = USUAL_BLOCK_SIZE if row.get("block_size") is None else row.count("block_size")
             namespace = 0 if row.get("hash_id_scope") == "global" else key_of(f"session {place}")
-            id_ = read_id(row, "id")
+            id_ = row.id("id")
             yield _Trace(row, place if id_ is None else id_, block_size, namespace, itertools.count(1))
 
     def _agent(self, parent: Row, trace: _Trace, ended_s: float, notes: RowNotes) -> Agent:
@@ -110,19 +108,12 @@ class WekaDataset:
         agent: Agent = []
         is_first, awaits, failed_s = True, False, 0.0
         for fields in given:
-            row = Row(
-                parent.path,
-                next(trace.places),
-                by_plain_name(fields),
-                None,
-                f"{trace.row.place}, request",
-                fields,
-            )
+            row = Row.of(parent.path, f"{trace.row.place}, request {next(trace.places)}", fields)
             if row.get("type") == "subagent":
                 agent.append(self._agent(row, trace, ended_s, notes))
                 awaits = awaits or row.get("status") != "async_launched"
                 continue
-            time_s, think_s = read_duration(row, "t") or 0.0, read_duration(row, "think_time")
+            time_s, think_s = row.duration("t") or 0.0, row.duration("think_time")
             pause_s = max(0.0, time_s - ended_s) if think_s is None or is_first else think_s
             delay_s = failed_s + min(pause_s, math.inf if self.max_delay_s is None else self.max_delay_s)
             if entry := self._entry(row, trace, delay_s, notes):
@@ -131,14 +122,11 @@ class WekaDataset:
             else:
                 notes.add(row, FAILED)
                 failed_s = delay_s
-            is_first, ended_s = False, time_s + (read_duration(row, "api_time") or 0.0)
+            is_first, ended_s = False, time_s + (row.duration("api_time") or 0.0)
         return agent
 
     def _entry(self, row: Row, trace: _Trace, delay_s: float, notes: RowNotes) -> Entry | None:
-        input_len, output_len = (
-            read_count(row, "in", least=0),
-            self.output_len or read_count(row, "out", least=0),
-        )
+        input_len, output_len = row.count("in", least=0), self.output_len or row.count("out", least=0)
         if not (input_len and output_len):
             return None
         hashes = read_hashes(row, "hash_ids")

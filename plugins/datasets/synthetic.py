@@ -1,4 +1,4 @@
-"""Prompts of made-up ids, which take almost no memory until they are read."""
+"""Prompts of synthetic ids, which take almost no memory until they are read."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -33,8 +33,8 @@ class TokenSource:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class MadeUpIds(Sequence[int]):
-    """The recipe of a prompt: fixed ids, then `length` made-up ones, then fixed ones again."""
+class SyntheticIds(Sequence[int]):
+    """The recipe of a prompt: fixed ids, then `length` synthetic ones, then fixed ones again."""
 
     source: TokenSource
     keys: Sequence[int]

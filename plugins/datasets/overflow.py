@@ -1,0 +1,98 @@
+"""Does what `dataset.overflow` says with the requests that are too long for the model's context."""
+
+import math
+from dataclasses import replace
+
+from inferlab import Chat, ConfigError, DatasetContext, Request
+from inferlab.plugins.datasets.options import Overflow
+from inferlab.plugins.datasets.rows import Row, RowNotes
+from inferlab.plugins.datasets.traces import Entry
+
+UNKNOWN_CONTEXT = (
+    "dataset.overflow had no effect on some rows: it needs the model's context (engine.max_model_len) and, "
+    "for text, a tokenizer, and it leaves the cutting to request.truncate_prompt_tokens where that is set"
+)
+
+
+def fit_turns(
+    turns: list[Request], row: Row, overflow: Overflow, context: DatasetContext, notes: RowNotes
+) -> list[Request]:
+    """Only a session's first turn is cut. If that is left out, all are."""
+    first, *later = turns
+    excess = _excess(first, row, context)
+    if excess is None and overflow != "error":
+        context.note(UNKNOWN_CONTEXT)
+    if excess and overflow == "skip":
+        notes.add(row, "left out, as too long for the model's context")
+        return []
+    if excess:
+        if overflow == "error" or not (cut := _cut_text(first, context)):
+            raise ConfigError(
+                f"{row.path}, {row.place}: with an output of {first.output_len}, the prompt is {excess} "
+                "tokens too long for the model's context. Set dataset.overflow to skip or truncate, or lower "
+                "dataset.output_len."
+            )
+        notes.add(row, "cut, as too long for the model's context")
+        first = cut
+    if later and _excess(later[-1], row, context):
+        notes.add(row, "the session ends early, at a turn too long for the model's context")
+    return [first, *later]
+
+
+def fit_trace(
+    entries: list[Entry], overflow: Overflow, context: DatasetContext, name: str
+) -> list[Entry | None]:
+    """None in place of each that is left out. `name` is the field with the input's length."""
+    if context.context_len is None and overflow != "error":
+        context.note(UNKNOWN_CONTEXT)
+    limit = context.context_len or math.inf
+    long = [entry for entry in entries if entry.input_len + entry.output_len > limit]
+    if not long:
+        return list(entries)
+    problem = f"{len(long)} of {len(entries)} rows do not fit the model's context of {limit} tokens"
+    if overflow == "error" or (overflow == "skip" and len(long) == len(entries)):
+        raise long[0].row.error(
+            name,
+            f"{problem}, this one first. Set dataset.overflow to skip or truncate, or lower "
+            "dataset.length_scale.",
+        )
+    if overflow == "skip":
+        context.note(f"{problem}, and were left out")
+        return [entry if entry.input_len + entry.output_len <= limit else None for entry in entries]
+    context.note(f"{problem}, and were cut")
+    return [_cut_lengths(entry, int(limit)) for entry in entries]
+
+
+def _excess(request: Request, row: Row, context: DatasetContext) -> int | None:
+    try:
+        return context.excess(request)
+    except ConfigError as error:
+        raise ConfigError(f"{row.path}, {row.place}: {error}") from error
+
+
+def _cut_text(request: Request, context: DatasetContext) -> Request | None:
+    """Take the end off the longest text until all fits. None if nothing would be left of it."""
+
+    def shortened(text: str, excess: int) -> str:
+        ids = context.tokenizer.encode(text, add_special_tokens=False)
+        # A cut inside a character decodes to U+FFFD, which may be longer than what was taken.
+        return context.tokenizer.decode(ids[: max(len(ids) - excess, len(ids) // 2)]).rstrip("\ufffd")
+
+    while excess := context.excess(request):
+        prompt = request.prompt
+        if isinstance(prompt, Chat):
+            longest = max(prompt.messages, key=lambda message: len(message["content"] or ""))
+            text = shortened(longest["content"] or "", excess)
+            messages = [m | {"content": text} if m is longest else m for m in prompt.messages]
+            request = replace(request, prompt=replace(prompt, messages=messages))
+        else:
+            request = replace(request, prompt=(text := shortened(str(prompt), excess)))
+        if not text:
+            return None
+    return request
+
+
+def _cut_lengths(entry: Entry, limit: int) -> Entry:
+    """Keep the prompt's start, where its shared part is. An output gives way only past half the context."""
+    input_len = min(entry.input_len, max(limit - entry.output_len, limit // 2))
+    return replace(entry, input_len=input_len, output_len=min(entry.output_len, limit - input_len))
