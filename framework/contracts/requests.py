@@ -102,7 +102,7 @@ class DatasetContext:
     seed: int
     tokenizer: Tokenizer
     context_len: int | None = None  # the room for a prompt and its output; None if no limit is known
-    salt: int = 0  # mix it into made-up tokens: it is new each time that a cache cannot be emptied
+    salt: int = 0  # mix it into synthetic tokens: it is new each time that a cache cannot be emptied
     note: Callable[[str], None] = lambda message: None  # tells the user of rows that were left out or cut
     announce: Callable[[str], None] = lambda message: None  # prints a line before the load, and stores none
     # By how many tokens a request, as it will be sent, is too long for the model; None if that is not known.

@@ -2,10 +2,11 @@
 
 import json
 import re
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,11 @@ FILES += ["vocab.*", "merges.txt", "tekken.json"]
 # transformers builds any other class anew from the file's vocabulary, and it may then encode otherwise.
 READ_DIRECTLY = ("PreTrainedTokenizer", "TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer")
 TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}  # Mistral's tekken.json does not name them
+HUB_PATIENCE_S = 2.0  # for an optional tokenizer
 
 
 class TokenizerUnknown(Exception):
-    """The tokenizer was used before the engine had named its model."""
+    """Nothing raises this. It stays only until sweep/same_load.py stops naming it."""
 
 
 class TokenizerMissing(ConfigError):
@@ -30,8 +32,9 @@ class TokenizerMissing(ConfigError):
 class Tokenizer:
     """A model's tokenizer and chat template, loaded on first use from a folder or the hub."""
 
-    def __init__(self, name: str | None) -> None:
+    def __init__(self, name: str, *, is_optional: bool = False) -> None:
         self.name = name
+        self.is_optional = is_optional  # a run can do without it, and so does not wait long for the hub
         self._last_segments: dict[str, list[int]] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True, pair: str | None = None) -> list[int]:
@@ -44,8 +47,11 @@ class Tokenizer:
     def encode_chat(self, messages: Sequence[dict[str, Any]], **template_options: Any) -> list[int]:
         """The ids of a conversation in the chat template, up to where the assistant's answer begins."""
         from jinja2 import TemplateError
-        from transformers.utils.chat_template_utils import render_jinja_template
 
+        try:
+            from transformers.utils.chat_template_utils import render_jinja_template
+        except ImportError as error:
+            raise self._missing("its chat template needs transformers, which is not installed") from error
         if self._chat_template is None:
             raise ConfigError(
                 f"'{self.name}' has no chat template, so it takes no messages and no system prompt. Use "
@@ -94,7 +100,7 @@ class Tokenizer:
     @property
     def on_disk(self) -> bool:
         """Whether it can be had with no download."""
-        folder = self._find(download=False)
+        folder = _local_folder(self.name)
         return folder is not None and any(
             (folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tekken.json")
         )
@@ -125,10 +131,13 @@ class Tokenizer:
 
     @cached_property
     def _folder(self) -> Path:
-        folder = self._find(download=not self.on_disk)
-        if folder is None:
-            raise self._missing("it is no folder, and the hub did not give it")
-        return folder
+        folder = _local_folder(self.name)
+        if folder and (self.on_disk or folder == _as_path(self.name)):
+            return folder
+        with suppress(OSError, ValueError):
+            if not self.is_optional or _hub_has(self.name):
+                return _download(self.name)
+        raise self._missing("it is no folder, and the hub did not give it")
 
     @cached_property
     def _backend(self) -> Any:
@@ -187,27 +196,53 @@ class Tokenizer:
             return {named["name"]: named["template"] for named in template}.get("default")
         return template
 
-    def _find(self, *, download: bool) -> Path | None:
-        if self.name is None:
-            raise TokenizerUnknown
-        with suppress(RuntimeError):  # "~maker/latest" names a hosted model, and no user's home
-            if (folder := Path(self.name).expanduser()).is_dir():
-                return folder
-        from huggingface_hub import try_to_load_from_cache
-
-        try:
-            if download:
-                return _download(self.name)
-            cached = try_to_load_from_cache(self.name, "tokenizer_config.json")
-        except (OSError, ValueError):
-            return None
-        return Path(cached).parent if isinstance(cached, str) else None
-
     def _missing(self, cause: str) -> ConfigError:
         return TokenizerMissing(
             f"the tokenizer '{self.name}' cannot be loaded: {cause}. Set tokenizer= to the model's hub name "
-            "or folder. dataset=prompts needs none, nor does client=chat on a remote server."
+            "or folder. A file of text needs none, nor does a remote server that is sent text."
         )
+
+
+@lru_cache(maxsize=4)
+def load_tokenizer(name: str, working_dir: Path, *, is_optional: bool) -> Tokenizer:
+    """Points share one, as loading it takes longer than checking a point. A name may be a relative path."""
+    return Tokenizer(name, is_optional=is_optional)
+
+
+def _as_path(name: str) -> Path:
+    try:
+        return Path(name).expanduser()
+    except RuntimeError:  # "~maker/latest" names a hosted model, and no user's home
+        return Path(name)
+
+
+def _local_folder(name: str) -> Path | None:
+    """The folder of that name, or else the model's in the hub's cache."""
+    if _as_path(name).is_dir():
+        return _as_path(name)
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(OSError, ValueError):
+        if isinstance(cached := try_to_load_from_cache(name, "tokenizer_config.json"), str):
+            return Path(cached).parent
+    return None
+
+
+@cache  # so a sweep waits once, and all its points make their prompts in the same way
+def _hub_has(name: str) -> bool:
+    """Whether the hub says so in time. A thread asks, as no timeout covers the look-up of a host's name."""
+    from huggingface_hub import file_exists
+
+    answers = []
+
+    def ask() -> None:
+        with suppress(Exception):  # it is out of reach, the model is gated, or the name is none of the hub's
+            answers.append(file_exists(name, "tokenizer_config.json") or file_exists(name, "config.json"))
+
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(HUB_PATIENCE_S)
+    return any(answers)
 
 
 def _download(name: str) -> Path:

@@ -1,27 +1,26 @@
-"""Turns a point into the sessions to send and their times, and refuses what could not be measured."""
+"""The first stage: turns a point into sessions and their times, and refuses what could not be measured."""
 
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import DEFAULT_CONCURRENCY, LoadOptions, RequestOptions
 from inferlab.contracts.requests import Chat, DatasetContext, Request, Session
-from inferlab.contracts.specs import SMALL_MODEL
-from inferlab.contracts.tokenizer import Tokenizer, TokenizerMissing
+from inferlab.contracts.tokenizer import Tokenizer, TokenizerMissing, load_tokenizer
 from inferlab.load.arrivals import random_arrivals_s
-from inferlab.load.plan import Plan, Ramp
+from inferlab.load.plan import Plan
 from inferlab.measure.answer_room import with_room
 from inferlab.measure.point import Point
 from inferlab.measure.preparing import Preparer
+from inferlab.measure.stand_in import StandInTokenizer
 from inferlab.measure.turns import ScriptedSession
-from inferlab.measure.warmups import shuffled
 
-TRIAL_HEAD = 8  # tokens or words
+DRY_RUN_SESSIONS = 32  # a synthetic dataset has checked its input before it yields its first
 
 
 @dataclass(frozen=True)
@@ -56,34 +55,15 @@ class Workload:
     def cap(self) -> int | None:
         return self.load.concurrency if isinstance(self.load.concurrency, int) else None
 
-    def plan(self, ramp: Ramp | None = None) -> Plan:
+    def plan(self) -> Plan:
+        """The same, in the form that the load generator takes."""
         origin_s = self.requests[0].arrival_s if self.load.self_timed else None
         firsts = (index for index, request in enumerate(self.requests) if request.turn == 0)
         sessions = [
             ScriptedSession(session, first, origin_s, self.preparer)
             for session, first in zip(self.sessions, firsts, strict=True)
         ]
-        return Plan(self.preparer.client, sessions, self.due_s, self.cap, self.load, ramp)
-
-    def salted(self, salt: int) -> "Workload":
-        """With a `cache_salt`, under which a server finds nothing that it cached under another."""
-        return replace(self, preparer=replace(self.preparer, extra_body={"cache_salt": f"{salt:x}"}))
-
-    def warmups(self, salt: int) -> "Workload":
-        shuffler = random.Random(salt)
-        models = itertools.islice(itertools.cycle(map(_first, self.sessions)), self.load.warmups)
-        return self._off_the_record([shuffled(request, shuffler) for request in models])
-
-    def trial_round(self, salt: int) -> "Workload":
-        """A warm-up for each user. All are changed alike, so they share prefixes as the real prompts do."""
-        models = map(_first, self.sessions[: self.cap])
-        return self._off_the_record([shuffled(each, random.Random(salt + 1), TRIAL_HEAD) for each in models])
-
-    def _off_the_record(self, requests: list[Request]) -> "Workload":
-        load = LoadOptions(
-            self.cap or DEFAULT_CONCURRENCY, timeout_s=self.load.timeout_s, retries=self.load.retries
-        )
-        return Workload([Session([request]) for request in requests], None, load, self.preparer)
+        return Plan(self.preparer.client, sessions, self.due_s, self.cap, self.load)
 
 
 def build_workload(
@@ -94,105 +74,124 @@ def build_workload(
     note: Callable[[str], None] = lambda message: None,
     announce: Callable[[str], None] = lambda message: None,
     cached: Set[tuple[int, int]] = frozenset(),
+    tokenizer: Tokenizer | None = None,
 ) -> Workload:
     """`size` is the sessions of a probe, or of a dataset that sizes itself. A probe avoids `cached` prompts.
 
-    With no handle yet, this raises TokenizerUnknown where the model's tokenizer is first needed.
+    A dry run has no `handle`, and may bring its own `tokenizer`.
     """
-    tokenizer = _tokenizer(point.tokenizer or (handle.model if handle else None), Path.cwd())
+    tokenizer = tokenizer or _tokenizer_for(point, handle)
     context = DatasetContext(point.seed, tokenizer, salt=salt, note=note, announce=announce)
     try:
-        return _build(point, handle, size, cached, context)
-    except TokenizerMissing:
-        if point.tokenizer or handle is None or handle.pid is not None:
+        return _workload(point, handle, size, cached, context)
+    except TokenizerMissing as missing:
+        if handle is None or not tokenizer.is_optional:
             raise
-        # Nobody has a hosted model's tokenizer. Any other makes text of about the right length, but no ids.
-        workload = _build(
-            point, handle, size, cached, replace(context, tokenizer=_tokenizer(SMALL_MODEL, Path.cwd()))
+        workload = _workload(point, handle, size, cached, replace(context, tokenizer=StandInTokenizer()))
+        of_each_form = {type(request.prompt): request for request in workload.requests}.values()
+        if not all(isinstance(workload.preparer.as_sent(each).prompt, str | Chat) for each in of_each_form):
+            raise  # the client insists on ids
+        note(
+            "the lengths of the prompts are the server's own count. They were planned in words and sent as "
+            f"text, because {missing}"
         )
-        if not isinstance(workload.preparer.as_sent(workload.requests[0]).prompt, str | Chat):
-            raise
         return workload
 
 
-def _build(
+def _tokenizer_for(point: Point, handle: Handle | None) -> Tokenizer:
+    if point.tokenizer:
+        return load_tokenizer(point.tokenizer, Path.cwd(), is_optional=False)
+    if handle is None:
+        return StandInTokenizer()
+    # Nobody has the tokenizer of a hosted model, so a server that runs elsewhere is measured without it.
+    return load_tokenizer(handle.model, Path.cwd(), is_optional=handle.pid is None)
+
+
+def _workload(
     point: Point,
     handle: Handle | None,
     size: int | None,
     cached: Set[tuple[int, int]],
     context: DatasetContext,
 ) -> Workload:
-    preparer, options = _preparer(point, handle, context.tokenizer), point.request
-    if point.tokenizer and not preparer.generates:
-        context.tokenizer.encode("")  # fetches it, as such a client counts only with one that is at hand
-    if options.choices_path and preparer.generates:
-        preparer.as_sent(Request("a", 1, options=options))  # the client reads the file, with no engine yet
-    template_tokens = preparer.template_tokens(options)
-
-    def excess(request: Request) -> int | None:
-        return preparer.excess(replace(request, options=options), template_tokens)
-
-    if preparer.context_len is not None and options.truncate_prompt_tokens is None:
-        context = replace(context, context_len=preparer.context_len - template_tokens)
-    dataset = point.dataset_of(size) if size else point.dataset
-    sessions = _as_sessions(dataset.requests(replace(context, excess=excess)))
-    if not sessions:
-        raise ConfigError("the dataset holds no request to send")
-    if handle and handle.extensions and any(r.has_images for each in sessions for r in each.requests()):
-        raise ConfigError("inferlab's own engine takes no images. Use engine=remote, or another that does.")
-    _check_lengths([_first(session) for session in sessions], excess, preparer, options)
-    sessions = with_room(sessions, point, preparer, handle)
+    preparer, is_probe = _preparer(point, handle, context.tokenizer), bool(point.question.limits)
+    sessions = with_room(_read_sessions(point, handle, size, preparer, context), point, preparer, handle)
     if combine := point.client_spec.combine:
-        sessions, options = _combined(sessions, combine), replace(options, stream=False)
-    if "request.temperature" in point.overridden and any(r.sampling for s in sessions for r in s.requests()):
-        # Even 0, which is the default, then overrules a row's own.
-        options = replace(options, extra_body={"temperature": options.temperature} | options.extra_body)
-    if options.ignore_eos is None:
-        options = replace(options, ignore_eos=preparer.generates and _first(sessions[0]).prefers_ignore_eos)
-
-    is_probe = bool(point.question.limits)
+        sessions = _combined(sessions, combine)
+    options = _decided_options(point, sessions)
     if is_probe:
-        fresh = (
-            each for each in sessions if not cached or _fingerprint(each, preparer, options) not in cached
-        )
+        fresh = (s for s in sessions if not cached or _fingerprint(s, preparer, options) not in cached)
         sessions = list(itertools.islice(fresh, size)) or sessions[:size]
-    load = _decide(point.load, sessions, is_probe)
+
+    load = _decided_load(point.load, sessions, is_probe)
     if load.think_time_s and all(len(session.turns) == 1 for session in sessions):
         context.note("load.think_time_s had no effect, as no session has a second turn")
     if load.self_timed:
         sessions.sort(key=lambda session: _first(session).arrival_s or 0.0)
     think_times_s = _think_times_s(load, point.seed)
-    sessions = [
-        _numbered(each, number, itertools.count(), options, think_times_s)
-        for number, each in enumerate(sessions)
-    ]
+    sessions = [_numbered(s, n, itertools.count(), options, think_times_s) for n, s in enumerate(sessions)]
     preparer.expect(preparer.as_sent(_first(sessions[0])))  # a client that cannot send these says so now
-    return Workload(
-        sessions,
-        _due_s(sessions, load, point.seed, is_probe),
-        load,
-        preparer,
-        point.load.concurrency != "auto",
-    )
+    due_s = _due_s(sessions, load, point.seed, is_probe)
+    return Workload(sessions, due_s, load, preparer, cap_is_set=point.load.concurrency != "auto")
 
 
 def _preparer(point: Point, handle: Handle | None, tokenizer: Tokenizer) -> Preparer:
-    # One that the user names is taken at its word for open weights, and where no template comes into it.
-    facts = handle.facts.keys() - {"version", "root"} if handle else set()  # any gateway may state those two
-    has_open_weights = handle is not None and (handle.pid is not None or bool(facts))
-    is_trusted = bool(point.tokenizer) and (has_open_weights or not point.client_spec.generates)
-    return Preparer(
-        point.client_spec,
-        tokenizer,
-        counts_text=point.tokenizer is not None or (handle is not None and tokenizer.on_disk),
-        is_servers_own=handle is not None and (is_trusted or tokenizer.name == handle.model),
-        context_len=handle.context_len if handle else None,
+    client = point.client_spec
+    if handle is None:
+        preparer = Preparer(client, tokenizer, bool(point.tokenizer), is_servers_own=False, context_len=None)
+    else:
+        # One that the user names is trusted for open weights, and where no chat template comes into it.
+        is_trusted = bool(point.tokenizer) and (handle.has_open_weights or not client.generates)
+        preparer = Preparer(
+            client,
+            tokenizer,
+            counts_text=bool(point.tokenizer) or tokenizer.on_disk,
+            is_servers_own=is_trusted or tokenizer.name == handle.model,
+            context_len=handle.context_len,
+            ids_as_text=client.generates and isinstance(tokenizer, StandInTokenizer),
+        )
+    if point.request.choices_path and client.generates:
+        preparer.as_sent(Request("a", 1, options=point.request))  # the client reads the file, or refuses it
+    if preparer.counts_text:
+        tokenizer.encode("")  # one that cannot be loaded shows now, and not after the load
+    return preparer.with_template_counted(point.request)
+
+
+def _read_sessions(
+    point: Point, handle: Handle | None, size: int | None, preparer: Preparer, context: DatasetContext
+) -> list[Session]:
+    """The dataset's sessions, if the engine can take them."""
+    context = replace(
+        context, excess=lambda request: preparer.excess(replace(request, options=point.request))
     )
+    if preparer.context_len is not None and point.request.truncate_prompt_tokens is None:
+        context = replace(context, context_len=preparer.context_len - preparer.template_tokens)
+    given = (point.dataset_of(size) if size else point.dataset).requests(context)
+    is_sample = handle is None and point.dataset_spec.synthetic and not point.tokenizer
+    sessions = _as_sessions(itertools.islice(given, DRY_RUN_SESSIONS if is_sample else None))
+    if not sessions:
+        raise ConfigError("the dataset holds no request to send")
+    if handle and handle.image_refusal and any(r.has_images for each in sessions for r in each.requests()):
+        raise ConfigError(handle.image_refusal)
+    if preparer.context_len is not None:
+        _check_lengths(list(map(_first, sessions)), point, preparer.context_len, context)
+    return sessions
 
 
-@lru_cache(maxsize=4)  # loading one takes longer than checking a point
-def _tokenizer(name: str | None, working_dir: Path) -> Tokenizer:
-    return Tokenizer(name)
+def _check_lengths(requests: list[Request], point: Point, limit: int, context: DatasetContext) -> None:
+    """Checks first turns. A later one that is too long only ends its session."""
+    if (keep := point.request.truncate_prompt_tokens or 0) > limit:
+        raise ConfigError(
+            f"request.truncate_prompt_tokens is {keep}, past the model's context of {limit} tokens"
+        )
+    if too_long := [(index, tokens) for index, tokens in enumerate(map(context.excess, requests)) if tokens]:
+        index, tokens = too_long[0]
+        output_len = requests[index].output_len * point.client_spec.generates
+        raise ConfigError(
+            f"{len(too_long)} of {len(requests)} requests do not fit the model's context of {limit} tokens. "
+            f"The first is request {index}, with a prompt of {limit + tokens - output_len} and an output of "
+            f"{output_len}. Shorten them, or set request.truncate_prompt_tokens."
+        )
 
 
 def _as_sessions(given: Iterable[Request | Session]) -> list[Session]:
@@ -205,9 +204,8 @@ def _first(session: Session) -> Request:
 
 
 def _fingerprint(session: Session, preparer: Preparer, options: RequestOptions) -> tuple[int, int]:
-    return preparer.expect(
-        preparer.as_sent(replace(_first(session), options=options)), count=False
-    ).fingerprint
+    sent = preparer.as_sent(replace(_first(session), options=options))
+    return preparer.expect(sent, count=False).fingerprint
 
 
 def _combined(
@@ -219,7 +217,17 @@ def _combined(
     return _as_sessions(combine(requests))
 
 
-def _decide(load: LoadOptions, sessions: list[Session], is_probe: bool) -> LoadOptions:
+def _decided_options(point: Point, sessions: list[Session]) -> RequestOptions:
+    options, generates = point.request, point.client_spec.generates
+    if "request.temperature" in point.overridden and any(r.sampling for s in sessions for r in s.requests()):
+        # Even 0, which is the default, then overrules a row's own.
+        options = replace(options, extra_body={"temperature": options.temperature} | options.extra_body)
+    if options.ignore_eos is None:
+        options = replace(options, ignore_eos=generates and _first(sessions[0]).prefers_ignore_eos)
+    return replace(options, stream=options.stream and generates)
+
+
+def _decided_load(load: LoadOptions, sessions: list[Session], is_probe: bool) -> LoadOptions:
     has_times = all(_first(session).arrival_s is not None for session in sessions)
     if load.self_timed and not has_times:
         raise ConfigError("load.self_timed needs a dataset with arrival times, such as timed_trace")
@@ -243,7 +251,7 @@ def _due_s(sessions: list[Session], load: LoadOptions, seed: int, is_probe: bool
 
 
 def _think_times_s(load: LoadOptions, seed: int) -> Iterator[float]:
-    """None of them if the dataset's own delays hold."""
+    """Yields nothing if the dataset's own delays hold."""
     asked, draw = load.think_time_s, random.Random(seed)
     while asked is not None:
         yield draw.uniform(*asked) if isinstance(asked, Sequence) else asked
@@ -256,7 +264,7 @@ def _numbered(
     options: RequestOptions,
     think_times_s: Iterator[float],
 ) -> Session:
-    """With what the framework sets in each request."""
+    """The session, with the fields that the framework sets in each request."""
     steps: list[Request | Session] = []
     for step in session.turns:
         if isinstance(step, Session):
@@ -266,27 +274,3 @@ def _numbered(
         delay_s = next(think_times_s, step.delay_s) if turn else 0.0
         steps.append(replace(step, options=options, id=id_, session=number, turn=turn, delay_s=delay_s))
     return Session(steps)
-
-
-def _check_lengths(
-    requests: list[Request],
-    excess: Callable[[Request], int | None],
-    preparer: Preparer,
-    options: RequestOptions,
-) -> None:
-    """Of first turns. A later one that is too long only ends its session."""
-    limit = preparer.context_len
-    if limit is None:
-        return
-    if (keep := options.truncate_prompt_tokens or 0) > limit:
-        raise ConfigError(
-            f"request.truncate_prompt_tokens is {keep}, past the model's context of {limit} tokens"
-        )
-    if too_long := [(index, tokens) for index, tokens in enumerate(map(excess, requests)) if tokens]:
-        index, tokens = too_long[0]
-        output_len = requests[index].output_len * preparer.generates
-        raise ConfigError(
-            f"{len(too_long)} of {len(requests)} requests do not fit the model's context of {limit} tokens. "
-            f"The first is request {index}, with a prompt of {limit + tokens - output_len} and an output of "
-            f"{output_len}. Shorten them, or set request.truncate_prompt_tokens."
-        )

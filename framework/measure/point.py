@@ -10,7 +10,7 @@ from inferlab.contracts.declarations import Secret, declared
 from inferlab.contracts.engines import Launch
 from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.contracts.protocols import Client, Dataset, Engine, Metric
-from inferlab.contracts.specs import SMALL_MODEL, ClientSpec, EngineSpec, spec_of
+from inferlab.contracts.specs import SMALL_MODEL, ClientSpec, DatasetSpec, EngineSpec, spec_of
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ class Point:
     automatic_metrics: Mapping[str, Metric] = field(default_factory=dict)  # each joins loads that it suits
     question: Question = field(default_factory=Question)
     overridden: frozenset[str] = frozenset()  # keys that were set, perhaps to their defaults
+
+    @cached_property
+    def dataset_spec(self) -> DatasetSpec:
+        return spec_of(self.dataset, DatasetSpec)
 
     @cached_property
     def client_spec(self) -> ClientSpec:

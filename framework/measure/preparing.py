@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -43,13 +42,17 @@ class Preparer:
     is_servers_own: bool  # whether the tokenizer is known to be the server's
     context_len: int | None
     extra_body: Mapping[str, Any] = field(default_factory=dict)  # for every request, unless it has its own
+    template_tokens: int = 0  # how many the client adds to a prompt of ids
+    ids_as_text: bool = False  # true if a stand-in made the ids, which then mean nothing to the server
 
-    @cached_property
+    @property
     def generates(self) -> bool:
         return self.client.generates
 
     def as_sent(self, request: Request) -> Request:
         request = with_fields(request, self.extra_body)
+        if self.ids_as_text and not isinstance(ids := request.prompt, str | Chat):
+            request = replace(request, prompt=self.tokenizer.decode(ids), meant_tokens=len(ids))
         return self.client.prepare(request, self.tokenizer) if self.client.prepare else request
 
     def expect(self, sent: Request, before: Expected | None = None, *, count: bool = True) -> Expected:
@@ -71,43 +74,47 @@ class Preparer:
             if options.truncation_strategy == "turns" or options.truncate_prompt_tokens == -1:
                 return Expected(fingerprint)  # where the cut falls is the server's choice
             meant, ids = min(meant, keep), ids[:keep] if options.truncation_side == "right" else ids[-keep:]
-        is_rewritten = before is not None and before.checksum not in (
-            None,
-            zlib.crc32(ids[: before.tokens].data),
-        )
+        is_rewritten = False
+        if before and before.checksum is not None:
+            is_rewritten = before.checksum != zlib.crc32(ids[: before.tokens].data)
         checksum, opens = zlib.crc32(ids.data), self._opens_reasoning(sent, ids[-LONGEST_TAG:].tolist())
         return Expected(
             fingerprint, meant, hash_blocks(ids), is_estimate, checksum, None, is_rewritten, opens
         )
 
-    def excess(self, request: Request, template_tokens: int) -> int | None:
-        """By how many tokens a prompt and its output are too long for the context, if that is known."""
-        if self.context_len is None or request.has_images:
-            return None
-        room = self.context_len - request.output_len * self.generates
-        if not isinstance(request.prompt, str | Chat):
-            length: int | None = len(request.prompt) + template_tokens
-        elif len(ascii(request.prompt)) + LONGEST_TEMPLATE <= room:  # a token is at least a byte
-            return 0
-        else:
-            length = self._length(request)
-        if length is None:
-            return 1 - room if room < 1 else None
-        return max(0, min(length, self._kept_tokens(request) or length) - room)
+    def overflow(self, request: Request, prompt_tokens: int) -> int:
+        """By how many tokens a request with so long a prompt overflows the context. 0 if it fits.
 
-    def template_tokens(self, options: RequestOptions) -> int:
-        """How many tokens the client adds to a prompt of ids, if they can be counted."""
-        if not (self.counts_text and self.generates) or self.context_len is None:
+        Every check of a request against the context comes down to this one.
+        """
+        kept, room = self._kept_tokens(request) or prompt_tokens, self._room(request)
+        return 0 if room is None else max(0, min(prompt_tokens, kept) - room)
+
+    def excess(self, request: Request) -> int | None:
+        """The overflow of a request as the dataset gave it. None if its prompt cannot be counted."""
+        if (room := self._room(request)) is None or request.has_images:
+            return None
+        if not isinstance(request.prompt, str | Chat):
+            return self.overflow(request, len(request.prompt) + self.template_tokens)
+        if len(ascii(request.prompt)) + LONGEST_TEMPLATE <= room:  # a token is at least a byte
             return 0
+        if (length := self._length(request)) is None:
+            return self.overflow(request, 1) or None  # the output alone may be too long
+        return self.overflow(request, length)
+
+    def with_template_counted(self, options: RequestOptions) -> "Preparer":
+        if not (self.counts_text and self.generates) or self.context_len is None:
+            return self
         probe = self.tokenizer.encode("a")
-        return (self._length(Request(probe, 1, options=options)) or len(probe)) - len(probe)
+        length = self._length(Request(probe, 1, options=options)) or len(probe)
+        return replace(self, template_tokens=length - len(probe))
 
     def _opens_reasoning(self, sent: Request, last_ids: list[int]) -> bool | None:
         """Only the server's own template can show that it does not."""
         if isinstance(sent.prompt, str):
             return leaves_reasoning_open(sent.prompt[-LONGEST_TAG:]) or None
-        is_made_up = sent.prefers_ignore_eos and not isinstance(sent.prompt, Chat)
-        if is_made_up or not (last_ids and self.counts_text):
+        is_synthetic = sent.prefers_ignore_eos and not isinstance(sent.prompt, Chat)
+        if is_synthetic or not (last_ids and self.counts_text):
             return None
         opens = leaves_reasoning_open(self.tokenizer.decode(last_ids, skip_special_tokens=False))
         return opens or (False if self.is_servers_own and isinstance(sent.prompt, Chat) else None)
@@ -118,10 +125,14 @@ class Preparer:
         ids = self._ids(sent) if self.generates else None
         return sent.meant_tokens or (None if ids is None else len(ids))
 
+    def _room(self, request: Request) -> int | None:
+        """The tokens that its output leaves for its prompt, if the context length is known."""
+        return None if self.context_len is None else self.context_len - request.output_len * self.generates
+
     def _kept_tokens(self, request: Request) -> int | None:
-        keep = request.options.truncate_prompt_tokens
+        keep, room = request.options.truncate_prompt_tokens, self._room(request)
         if keep == -1:
-            return self.context_len and max(1, self.context_len - request.output_len * self.generates)
+            return None if room is None else max(1, room)
         return keep
 
     def _ids(self, request: Request) -> Sequence[int] | None:

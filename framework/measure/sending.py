@@ -1,23 +1,23 @@
-"""Sends one load: empties the cache, warms up, plays the sessions and completes their records."""
+"""Sends one load in three stages: plans the workload, prepares the server, and plays the sessions."""
 
 import secrets
 import socket
 from collections.abc import Callable, Set
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
-from inferlab.load.plan import STARTING, Outcome, Ramp, Tally
+from inferlab.load.plan import STARTING, Outcome, Plan, Tally
 from inferlab.load.workers import check_open_files, run_load
 from inferlab.measure.metering import Meters, expected_names, metrics_for
 from inferlab.measure.planning import Workload, build_workload
 from inferlab.measure.point import Point
-from inferlab.measure.ramp import plan_ramp
 from inferlab.measure.records import completed_records
+from inferlab.measure.warmups import warm_up
 from inferlab.measure.window import steady_window
 
 
@@ -46,27 +46,28 @@ def send_load(
     # A salt of the user's own stays the same from one measurement to the next.
     salts = handle.cache == "salt" and "cache_salt" not in point.request.extra_body
     is_clean = is_empty or salts
-    workload = build_workload(
-        point,
-        handle,
-        size,
-        salt,
-        lambda note: found(Finding("dataset", note)),
-        announce,
-        frozenset() if is_clean else sent_before,
-    )
-    workload = workload.salted(secrets.randbits(64)) if salts else workload
-    check_open_files(workload.plan())
-    expected_names(point.metrics, workload.requests)  # a metric may refuse them
+
+    def note(message: str) -> None:
+        found(Finding("dataset", message))
 
     def report(tally: Tally) -> None:
         progress(tally, len(workload.requests))
 
-    report(STARTING)
-    warmups, ramp = _warm_up(workload, handle, point.seed, salt)
-    meters = Meters(metrics_for(point, workload.requests), handle, found)
-    outcome = run_load(workload.plan(ramp), handle, meters.watching(), report)
+    def run_unmeasured(warmups: Plan) -> Outcome:
+        return run_load(warmups, handle, nullcontext(), lambda tally: None)
 
+    workload = build_workload(point, handle, size, salt, note, announce, set() if is_clean else sent_before)
+    if salts:  # under a new salt, a server finds nothing that it cached under another
+        salted = replace(workload.preparer, extra_body={"cache_salt": f"{secrets.randbits(64):x}"})
+        workload = replace(workload, preparer=salted)
+    check_open_files(plan := workload.plan())
+    expected_names(point.metrics, workload.requests)  # a metric may refuse them
+
+    report(STARTING)
+    warmups, ramp = warm_up(workload, point.seed, salt, run_unmeasured)
+
+    meters = Meters(metrics_for(point, workload.requests), handle, found)
+    outcome = run_load(replace(plan, ramp=ramp), handle, meters.watching(), report)
     outcome.records = completed_records(outcome, warmups, workload, handle, found)
     outcome.engine_lost |= any(record.error for record in outcome.records) and _is_gone(handle)
     run = Run(
@@ -80,27 +81,10 @@ def send_load(
     return Sent(workload, outcome, run, meters, began_clean=is_clean)
 
 
-def _warm_up(workload: Workload, handle: Handle, seed: int, salt: int) -> tuple[Outcome, Ramp | None]:
-    """All the prompts that were sent off the record, and how the load is to begin."""
-    sent = Outcome()
-
-    def send(warmups: Workload) -> Outcome:
-        outcome = run_load(warmups.plan(), handle, nullcontext(), lambda tally: None)
-        sent.summaries |= dict(enumerate(outcome.summaries.values(), start=len(sent.summaries)))
-        return outcome
-
-    if workload.load.warmups:
-        send(workload.warmups(salt))
-    return sent, plan_ramp(workload, seed, send_trial_round=lambda: send(workload.trial_round(salt)))
-
-
 def _unsent(outcome: Outcome, workload: Workload) -> list[Request]:
     begun = {record.request.session for record in outcome.records}
-    return [
-        r
-        for index, r in enumerate(workload.requests)
-        if r.session in begun and index not in outcome.summaries
-    ]
+    unsent = (request for index, request in enumerate(workload.requests) if index not in outcome.summaries)
+    return [request for request in unsent if request.session in begun]
 
 
 def _is_gone(handle: Handle) -> bool:

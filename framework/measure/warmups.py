@@ -1,21 +1,84 @@
-"""Requests of the same sizes as the measured ones, shuffled so that they put nothing of those in a cache."""
+"""Prepares a server for a load: warms it up, and learns how to spread a closed loop's users over a cycle.
 
+Warm-ups have the sizes of the measured requests, but are shuffled, so that a cache learns nothing of those.
+"""
+
+import itertools
 import random
+from collections.abc import Callable
 from dataclasses import replace
+from statistics import fmean, median
 from typing import Any, TypeVar
 
-from inferlab.contracts.requests import Chat, Prompt, Request
+from inferlab.contracts.options import DEFAULT_CONCURRENCY, LoadOptions
+from inferlab.contracts.requests import Chat, Prompt, Request, Session
+from inferlab.load.arrivals import random_phases
+from inferlab.load.plan import Outcome, Plan, Ramp
+from inferlab.measure.planning import Workload
+from inferlab.measure.window import FEWEST_FOR_EACH_USER
 
 OPEN_OUTPUT_LEN = 128  # a model may never end its answer to shuffled words
+ROUND_HEAD = 8  # how many tokens or words are shuffled in the round that times a cycle
+TO_SPARE_A_ROUND = 6  # sessions for each user
+KNOWN_SHARE = 1 / 3  # of a session's length: its think time and first turn must be at least that
 
 T = TypeVar("T")
 
 
-def shuffled(request: Request, shuffler: random.Random, head: int | None = None) -> Request:
-    """With a `head`, only so many tokens or words from the start. The answer then stays much the same."""
+def warm_up(
+    workload: Workload, seed: int, salt: int, run: Callable[[Plan], Outcome]
+) -> tuple[Outcome, Ramp | None]:
+    """Gives all the prompts that it sent, and how the load is to begin."""
+    firsts, sent = [request for request in workload.requests if request.turn == 0], Outcome()
+    users, asked = workload.cap or DEFAULT_CONCURRENCY, workload.load
+    load = LoadOptions(users, timeout_s=asked.timeout_s, retries=asked.retries)
+
+    def send(requests: list[Request]) -> Outcome:
+        outcome = run(Workload([Session([each]) for each in requests], None, load, workload.preparer).plan())
+        sent.summaries |= dict(enumerate(outcome.summaries.values(), start=len(sent.summaries)))
+        return outcome
+
+    def send_round() -> Outcome:
+        """One for each user. All are shuffled alike, so they share prefixes as the real prompts do."""
+        return send([_shuffled(each, random.Random(salt + 1), ROUND_HEAD) for each in firsts[:users]])
+
+    if asked.warmups:
+        shuffler = random.Random(salt)
+        send([_shuffled(each, shuffler) for each in itertools.islice(itertools.cycle(firsts), asked.warmups)])
+    return sent, _ramp(workload, seed, send_round)
+
+
+def _ramp(workload: Workload, seed: int, send_round: Callable[[], Outcome]) -> Ramp | None:
+    """None if all are to begin at once.
+
+    The load's own first round shows the cycle best. A load that cannot spare one sends a round of warm-ups.
+    """
+    load, users, sessions = workload.load, workload.load.users or 0, len(workload.sessions)
+    if load.window != "steady" or users < 2 or sessions < FEWEST_FOR_EACH_USER * users:
+        return None
+    phases = random_phases(users, seed)
+    can_spare = sessions >= TO_SPARE_A_ROUND * users and not load.duration_s
+    cycle_s = _cycle_s(workload, send_round()) if load.warmups and not can_spare else None
+    if cycle_s is None:
+        return Ramp(phases) if workload.has_turns or sessions >= (FEWEST_FOR_EACH_USER + 1) * users else None
+    is_too_short = load.duration_s is not None and load.duration_s < FEWEST_FOR_EACH_USER * cycle_s
+    return None if is_too_short else Ramp(phases, cycle_s)
+
+
+def _cycle_s(workload: Workload, warmups: Outcome) -> float | None:
+    """None if the warm-ups, which are only first turns, show too little of a session."""
+    if not (latencies_s := [r.finished_s - r.sent_s for r in warmups.records if r.error is None]):
+        return None
+    think_s = fmean(sum(request.delay_s or 0.0 for request in each.requests()) for each in workload.sessions)
+    latency_s, turns = median(latencies_s), len(workload.requests) / len(workload.sessions)
+    return think_s + latency_s if think_s + latency_s >= KNOWN_SHARE * (think_s + turns * latency_s) else None
+
+
+def _shuffled(request: Request, shuffler: random.Random, head: int | None = None) -> Request:
+    """With a `head`, only so many tokens or words at the start are shuffled, so the answer stays alike."""
     if request.output_len_is_default:
         request = replace(request, output_len=min(request.output_len, OPEN_OUTPUT_LEN))
-    parts = [shuffled(part, shuffler, head) for part in request.parts]
+    parts = [_shuffled(part, shuffler, head) for part in request.parts]
     return replace(request, prompt=_prompt(request.prompt, shuffler, head), parts=parts, turn=0, delay_s=None)
 
 
