@@ -66,20 +66,14 @@ def _items_in(file: File) -> list[Any]:
     if file.format == "jsonl" and not STARTS_WITH_LONG_LIST.match(file.start):
         return _without_name([value for _, value in file.json_values()])
     if file.format != "text" or STARTS_WITH_LIST.match(file.start):
-        return _items_in_json(file)
+        return _items_in_json(file.json_document())
     items = [text for _, text in file.texts(may_all_be_quoted=True)]
     if len(items) > 1 and all("\t" in item.lstrip() for item in items):
         raise ValueError(f"each line has tabs, and {SEVERAL_COLUMNS}")
     return items
 
 
-def _items_in_json(file: File) -> list[Any]:
-    values = file.json_values()
-    _, whole = next(values, (1, []))
-    if second := next(values, None):
-        raise ValueError(
-            f"line {second[0]} holds a second JSON value. If it is an item, name the file *.jsonl"
-        )
+def _items_in_json(whole: Any) -> list[Any]:
     if isinstance(whole, list):
         return _without_name(whole)
     if not isinstance(whole, dict):

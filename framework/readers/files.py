@@ -15,6 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
+import orjson
+
 Format = Literal["text", "table", "json", "jsonl", "parquet"]
 
 FORMATS: dict[str, Format] = {
@@ -88,6 +90,13 @@ class File:
             lines = enumerate(self.lines(), 1)
         # A space at a line's end cannot be seen, and would be a token.
         return ((number, text) for number, line in lines if (text := line.rstrip()))
+
+    def json_document(self) -> Any:
+        """The file's one value. This is faster than `json_values`, but holds all in memory."""
+        try:
+            return orjson.loads(self.start + self.rest.read())
+        except orjson.JSONDecodeError as error:
+            raise ReadError(f"line {error.lineno} is not JSON: {error.msg}") from error
 
     def json_values(self, *, unpack_list: bool = False) -> Iterator[tuple[int, Any]]:
         """The values that follow each other, or with `unpack_list` those in a list, each with its line.

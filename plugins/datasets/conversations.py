@@ -1,6 +1,7 @@
 """A conversation as the places where the assistant speaks, whether one row holds it or several."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,10 @@ from inferlab.plugins.datasets.rows import Row
 from inferlab.readers.tables import plain
 
 SYSTEM_ROLES = ("system", "developer")
+LENGTH_FIELDS = (
+    *("output_length", "output_len", "output_tokens", "output_tokens_count"),
+    *("max_completion_tokens", "max_tokens", "max_new_tokens", "max_output_tokens"),
+)
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,17 @@ class Exchange:
     def reference(self) -> str | None:
         return Chat(self.answer).as_text() or None
 
-    def source_of(self, *names: str) -> tuple[Row, str] | None:
-        """Where the first of these fields stands. The turn's own go before the row's."""
+    def output_len(self) -> int | None:
+        return next((source.count(name) for source, name in self._sources_of(*LENGTH_FIELDS)), None)
+
+    def delay_s(self) -> float | None:
+        delay_ms = next((source.duration(name) for source, name in self._sources_of("delay")), None)
+        return None if delay_ms is None else delay_ms / 1000
+
+    def _sources_of(self, *names: str) -> Iterable[tuple[Row, str]]:
+        """Where these fields stand. The turn's own go before the row's."""
         sources = filter(None, (self.own, self.row))
-        return next(((s, name) for s in sources for name in names if s.get(name) is not None), None)
+        return ((source, name) for source in sources for name in names if source.get(name) is not None)
 
 
 @dataclass(frozen=True)
@@ -53,19 +65,18 @@ class Conversation:
         return str(first["content"]) if is_text else Chat(messages, self.tools or ())
 
 
-def exchanges_in(row: Row, messages: list[Message], fields: list[dict[str, Any]]) -> list[Exchange]:
+def exchanges_in(row: Row, messages: Iterable[tuple[Message, Row]]) -> list[Exchange]:
     """What the assistant says before any question is only context. One that ends unanswered is asked too."""
     exchanges: list[Exchange] = []
     said: list[Message] = []
     own, is_asked = None, False
-    pairs = zip(messages, fields, strict=True)
-    for is_answer, run in itertools.groupby(pairs, lambda pair: pair[0]["role"] == "assistant"):
-        spoken, given = map(list, zip(*run, strict=True))
+    for is_answer, run in itertools.groupby(messages, lambda pair: pair[0]["role"] == "assistant"):
+        spoken, sources = map(list, zip(*run, strict=True))
         if is_answer and is_asked:
             exchanges.append(Exchange(row, said, spoken, own))
             said = []
         else:
-            said, own = said + spoken, replace(row, fields=given[-1])
+            said, own = said + spoken, sources[-1]
             is_asked = is_asked or any(message["role"] == "user" for message in spoken)
     return [*exchanges, Exchange(row, said, own=own)] if said and is_asked else exchanges
 

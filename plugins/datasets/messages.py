@@ -1,11 +1,12 @@
 """Reads conversations and tools, in the shapes of public files, into those of OpenAI's API."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from inferlab.plugins.datasets.images import read_image
-from inferlab.plugins.datasets.rows import Row, shown
+from inferlab.plugins.datasets.rows import Row, by_plain_name, shown
 from inferlab.readers.tables import plain
 
 Message = dict[str, Any]
@@ -19,11 +20,10 @@ IMAGE_MARK = "<image>"
 NO_CONTENT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
-def read_messages(row: Row, name: str, given: list[dict[str, Any]]) -> list[Message]:
-    """`given` has each message's fields by their `plain` names."""
-    messages: list[Message] = []
+def read_messages(row: Row, name: str, given: list[dict[str, Any]]) -> Iterator[tuple[Message, Row]]:
+    """Each message, with all the fields that the file gives it."""
     open_calls: list[str] = []
-    for place, fields in enumerate(given):
+    for place, fields in enumerate(_without_blocks(map(by_plain_name, given))):
         message = _message(row, name, fields, place)
         if calls := message.get("tool_calls"):
             open_calls = [call["id"] for call in calls]
@@ -31,26 +31,7 @@ def read_messages(row: Row, name: str, given: list[dict[str, Any]]) -> list[Mess
             call_id = open_calls.pop(0) if open_calls else None
             if call_id := fields.get("toolcallid") or call_id:
                 message["tool_call_id"] = call_id
-        messages.append(message)
-    return messages
-
-
-def with_anthropic_blocks_restated(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Anthropic's calls are blocks of the assistant's content, and their results of the user's."""
-    for message in messages:
-        blocks = message.get("content")
-        if not isinstance(blocks, list) or not any(_type(block) in NO_CONTENT for block in blocks):
-            yield message
-            continue
-        results = [block for block in blocks if _type(block) == "tool_result"]
-        for result in results:
-            content = result.get("content") or ""
-            yield message | {"role": "tool", "toolcallid": result.get("tool_use_id"), "content": content}
-        calls = [block | {"arguments": block.get("input")} for block in blocks if _type(block) == "tool_use"]
-        said = [block for block in blocks if _type(block) not in NO_CONTENT]
-        if said or not results:
-            calls = calls or message.get("toolcalls") or []
-            yield message | {"content": said or (None if calls else ""), "toolcalls": calls}
+        yield message, replace(row, fields=fields)
 
 
 def read_tools(row: Row) -> list[dict[str, Any]]:
@@ -59,18 +40,6 @@ def read_tools(row: Row) -> list[dict[str, Any]]:
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise row.error(name, f"it must be a list of objects, not {shown(tools)}")
     return [_tool(_filled(tool)) for tool in tools]
-
-
-def _content(row: Row, name: str, value: Any) -> str | list[dict[str, Any]]:
-    """A text, or parts if one of them is an image."""
-    if not isinstance(value, list) or not any(map(_image_in, value)):
-        return read_text(row, name, value)
-    return [
-        read_image(row, name, image)
-        if (image := _image_in(part))
-        else {"type": "text", "text": read_text(row, name, [part])}
-        for part in value
-    ]
 
 
 def place_own_images(row: Row, messages: list[Message]) -> None:
@@ -121,8 +90,38 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
     return tool if "type" in tool else {"type": "function", "function": tool}
 
 
+def _without_blocks(messages: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Anthropic's calls are blocks of the assistant's content, and their results of the user's."""
+    for message in messages:
+        blocks = message.get("content")
+        if not isinstance(blocks, list) or not any(_type(block) in NO_CONTENT for block in blocks):
+            yield message
+            continue
+        results = [block for block in blocks if _type(block) == "tool_result"]
+        for result in results:
+            content = result.get("content") or ""
+            yield message | {"role": "tool", "toolcallid": result.get("tool_use_id"), "content": content}
+        calls = [block | {"arguments": block.get("input")} for block in blocks if _type(block) == "tool_use"]
+        said = [block for block in blocks if _type(block) not in NO_CONTENT]
+        if said or not results:
+            calls = calls or message.get("toolcalls") or []
+            yield message | {"content": said or (None if calls else ""), "toolcalls": calls}
+
+
 def _type(block: Any) -> Any:
     return block.get("type") if isinstance(block, dict) else None
+
+
+def _content(row: Row, name: str, value: Any) -> str | list[dict[str, Any]]:
+    """A text, or parts if one of them is an image."""
+    if not isinstance(value, list) or not any(map(_image_in, value)):
+        return read_text(row, name, value)
+    return [
+        read_image(row, name, image)
+        if (image := _image_in(part))
+        else {"type": "text", "text": read_text(row, name, [part])}
+        for part in value
+    ]
 
 
 def _image_in(part: Any) -> Any:

@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from inferlab import Chat, ConfigError, DatasetContext, InputFile, Request, Session
@@ -15,8 +16,6 @@ from inferlab.plugins.datasets.overflow import fit_turns
 from inferlab.plugins.datasets.questions import (
     FIELDS,
     HINT,
-    LENGTH_FIELDS,
-    Reading,
     opened,
     read_conversation,
     read_sampling,
@@ -28,7 +27,7 @@ USUAL_OUTPUT_LEN = 128
 ID_FIELDS = ("id", "question_id", "custom_id", "session_id", "conversation_id", "uid")
 
 
-class Turn(NamedTuple):
+class Question(NamedTuple):
     exchange: Exchange
     prompt: str | Chat
     continues: bool = False  # whether the prompt is only what follows the server's last answer
@@ -112,29 +111,25 @@ class PromptsDataset:
                 notes.add(first_row, "left out, as the question has no answer")  # in SQuAD 2.0
                 continue
             session_id = first_row.id(self.label_session_id)
-            reading = Reading(
-                self.column, self.template, self.system, self.sessions or session_id is not None
-            )
-            conversations = [each for _, row in group if (each := read_conversation(row, reading, notes))]
-            asked = list(self._turns(conversations, notes))
-            turns = [
-                Request(
-                    prompt,
-                    (output_len := self._output_len(exchange, references, context, notes))
-                    or USUAL_OUTPUT_LEN,
+            rows_of_group, may_wait = [row for _, row in group], self.sessions or session_id is not None
+            questions = list(self._questions(rows_of_group, may_wait, notes))
+            turns = []
+            for question, references in zip(questions, self._references(questions), strict=True):
+                exchange = question.exchange
+                output_len = self._output_len(exchange, references, context, notes)
+                request = Request(
+                    question.prompt,
+                    output_len or USUAL_OUTPUT_LEN,
                     output_len_is_default=output_len is None,
                     sampling=read_sampling(exchange.row),
                     id=_id_of(first_row, place),
                     reference=references[0] if references else None,
                     references=references,
                     row=exchange.row.given,
-                    continues=continues,
-                    delay_s=_delay_s(exchange) if reading.sessions else None,
+                    continues=question.continues,
+                    delay_s=exchange.delay_s() if may_wait else None,
                 )
-                for (exchange, prompt, continues), references in zip(
-                    asked, self._references(asked), strict=True
-                )
-            ]
+                turns.append(request)
             if turns and (turns := fit_turns(turns, first_row, self.overflow, context, notes)):
                 yield Found(Session(turns) if len(turns) > 1 else turns[0], place, session_id)
 
@@ -145,31 +140,31 @@ class PromptsDataset:
         for row in read_rows(str(self.path), names, HINT, bare=bare):
             yield opened(row, self.column, kept)
 
-    def _turns(self, conversations: list[Conversation], notes: RowNotes) -> Iterator[Turn]:
-        """Of the rows of one session."""
+    def _questions(self, rows: list[Row], may_wait: bool, notes: RowNotes) -> Iterator[Question]:
+        """What the rows of one session ask, turn by turn."""
+        read = partial(read_conversation, column=self.column, template=self.template, system=self.system)
+        conversations = [each for row in rows if (each := read(row, notes, may_wait=may_wait))]
         if not self.sessions or any(each.holds_history for each in conversations[1:]):
             yield from (_one_turn(conversation, notes) for conversation in conversations)
         elif conversations:
             yield from self._every_turn(joined(conversations), notes)
 
-    def _every_turn(self, conversation: Conversation, notes: RowNotes) -> Iterator[Turn]:
-        exchanges, is_live = conversation.exchanges, self._is_live(conversation, notes)
+    def _every_turn(self, conversation: Conversation, notes: RowNotes) -> Iterator[Question]:
+        exchanges = conversation.exchanges
+        is_live = self.history == "live" and not conversation.has_tool_results  # those answer its own calls
+        unanswered = [each for each in exchanges[:-1] if not each.answer]
+        if self.history == "recorded" and unanswered:
+            notes.add(unanswered[0].row, "no answers are recorded, so the server's own went into the history")
+            is_live = True
         conversation = replace(conversation, is_plain=conversation.is_plain and len(exchanges) == 1)
         for place, exchange in enumerate(exchanges):
             if is_live and place > 0:
-                yield Turn(exchange, Chat(exchange.said), continues=True)
+                yield Question(exchange, Chat(exchange.said), continues=True)
             else:
-                yield Turn(exchange, conversation.recorded_prompt(place))
+                yield Question(exchange, conversation.recorded_prompt(place))
 
-    def _is_live(self, conversation: Conversation, notes: RowNotes) -> bool:
-        unanswered = [each for each in conversation.exchanges[:-1] if not each.answer]
-        if self.history == "recorded" and unanswered:
-            notes.add(unanswered[0].row, "no answers are recorded, so the server's own went into the history")
-            return True
-        return self.history == "live" and not conversation.has_tool_results  # those answer its own calls
-
-    def _references(self, turns: list[Turn]) -> Iterator[list[str]]:
-        """Of each turn. A row's column is for the last turn that the row gives."""
+    def _references(self, turns: list[Question]) -> Iterator[list[str]]:
+        """The right answers of each turn. A row's column is for the last turn that the row gives."""
         for turn, following in itertools.zip_longest(turns, turns[1:]):
             row, recorded = turn.exchange.row, turn.exchange.reference
             if not self.reference_column:
@@ -192,9 +187,7 @@ class PromptsDataset:
                 exchange.row,
                 f"no recorded answer, so the row's own length was asked for, or {USUAL_OUTPUT_LEN}",
             )
-        # Read only now, so that a file with a wrong one can still be used.
-        source = exchange.source_of(*LENGTH_FIELDS)
-        return Row.count(*source) if source else None
+        return exchange.output_len()  # read only now, so that a file with a wrong one can still be used
 
 
 def _in_turns(found: list[Found], context: DatasetContext) -> list[Request | Session]:
@@ -233,19 +226,13 @@ def _id_of(row: Row, place: int) -> str | int:
     return next((id_ for name in names if (id_ := row.id(name)) is not None), place)
 
 
-def _one_turn(conversation: Conversation, notes: RowNotes) -> Turn:
+def _one_turn(conversation: Conversation, notes: RowNotes) -> Question:
     """The first of several texts, or else the last question with all before it."""
     exchanges = conversation.exchanges
     if conversation.is_plain and len(exchanges) > 1:
         notes.add(exchanges[0].row, "only the first turn was sent. For all, set dataset.sessions=true")
     place = 0 if conversation.is_plain else len(exchanges) - 1
-    return Turn(exchanges[place], conversation.recorded_prompt(place))
-
-
-def _delay_s(exchange: Exchange) -> float | None:
-    source = exchange.source_of("delay")
-    delay_ms = Row.duration(*source) if source else None
-    return None if delay_ms is None else delay_ms / 1000
+    return Question(exchanges[place], conversation.recorded_prompt(place))
 
 
 def _references_in(row: Row, name: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from inferlab import ConfigError
@@ -20,7 +20,6 @@ from inferlab.plugins.datasets.messages import (
     read_messages,
     read_text,
     read_tools,
-    with_anthropic_blocks_restated,
 )
 from inferlab.plugins.datasets.rows import Row, RowNotes, by_plain_name, unpacked
 from inferlab.readers.tables import plain
@@ -30,43 +29,29 @@ FIELDS = ("prompt", "text", *CONVERSATION_FIELDS, "instruction", "query")
 INSTRUCTION_PARTS = ("instruction", "input", "context")  # Alpaca's and Dolly's
 SQUAD_PARTS = ("context", "question")
 SYSTEM_FIELDS = ("system", "system_prompt")
-LENGTH_FIELDS = (
-    *("output_length", "output_len", "output_tokens", "output_tokens_count"),
-    *("max_completion_tokens", "max_tokens", "max_new_tokens", "max_output_tokens"),
-)
 ANSWER_FIELDS = ("output", "response", "completion", "answer")
 PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 SAMPLING_NUMBERS = ("temperature", "top_p", "top_k", "min_p", *PENALTIES)
 SAMPLING_FIELDS = (*SAMPLING_NUMBERS, "stop", "stop_sequences")
-# These would change the load, and are not sent.
+# These would change the load, so a note names those that are not sent.
 UNSENT_FIELDS = (
-    *("temperature", "top_p", "top_k", "n", "stop", "seed", "logprobs", "logit_bias", "min_tokens"),
-    *("frequency_penalty", "presence_penalty", "reasoning_effort", "response_format", "tool_choice"),
-    *("parallel_tool_calls", "ignore_eos", "extra_body", "audio", "audios", "video"),
-    *("videos", "timestamp", "prefix", "repetition_penalty", "min_p", "instruction", "input", "context"),
-    *("image_path", "image_url", "stop_sequences", "thinking"),
+    *(*SAMPLING_FIELDS, "n", "seed", "logprobs", "logit_bias", "min_tokens", "ignore_eos", "extra_body"),
+    *("reasoning_effort", "thinking", "response_format", "tool_choice", "parallel_tool_calls", "timestamp"),
+    *("audio", "audios", "video", "videos", "image_path", "image_url", "prefix", *INSTRUCTION_PARTS),
 )
 HINT = "Name the one with the prompts in dataset.column, or make them with dataset.template."
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\\n|\{([^{}]*)\}")
 ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n"}  # a shell leaves \n as two characters
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How to read a row."""
-
-    column: str | None
-    template: str | None
-    system: str | None  # for a row that has none
-    sessions: bool  # whether it may be a later turn, and so have a delay
-
-
-def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversation | None:
-    """None for one that holds no question."""
-    if reading.template:
-        used, conversation = template_fields(reading.template), _asked(row, _filled(reading.template, row))
+def read_conversation(
+    row: Row, notes: RowNotes, *, column: str | None, template: str | None, system: str | None, may_wait: bool
+) -> Conversation | None:
+    """None if the row holds no question. With `may_wait`, it may be a later turn, and so have a delay."""
+    if template:
+        used, conversation = template_fields(template), _asked(row, _filled(template, row))
     else:
-        used, conversation = _from_fields(row, reading.column)
+        used, conversation = _from_fields(row, column)
     if not conversation.exchanges:
         notes.add(row, "left out, as the conversation has no question")
         return None
@@ -77,7 +62,7 @@ def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversati
             "differ from their defaults. For greedy answers, set request.extra_body.temperature=0",
         )
     taken = set(map(plain, (*used, *sampling)))
-    names = UNSENT_FIELDS if reading.sessions else (*UNSENT_FIELDS, "delay")
+    names = UNSENT_FIELDS if may_wait else (*UNSENT_FIELDS, "delay")
     sources = [row, *(exchange.own for exchange in conversation.exchanges if exchange.own)]
     given = (name for name in names if any(source.get(name) not in (None, []) for source in sources))
     if unsent := [name for name in given if plain(name) not in taken]:
@@ -100,7 +85,7 @@ def read_conversation(row: Row, reading: Reading, notes: RowNotes) -> Conversati
         said = [*_if_readable(_history, "history", row, notes), *said]
     name = first_of(SYSTEM_FIELDS)
     if said[0]["role"] not in SYSTEM_ROLES:
-        system = read_text(row, name, row.get(name)) if name else reading.system
+        system = read_text(row, name, row.get(name)) if name else system
         said = [{"role": "system", "content": system}, *said] if system else said
     elif name:
         notes.add(row, f"not sent: {name}, as the conversation has a system message of its own")
@@ -177,11 +162,9 @@ def _from_fields(row: Row, column: str | None) -> tuple[list[str], Conversation]
     if not isinstance(value, list):
         return [name], _asked(row, read_text(row, name, value))
     turns = [by_plain_name(each) if isinstance(each, dict) else {} for each in value]
-    has_roles = all(turn.keys() & {"role", "from"} for turn in turns)
     are_questions = own_name == "turns" and all(turn.get("role") in ("user", "system") for turn in turns)
-    if has_roles and not are_questions:
-        turns = list(with_anthropic_blocks_restated(turns))
-        return [name], Conversation(exchanges_in(row, read_messages(row, name, turns), turns))
+    if _are_messages(turns) and not are_questions:
+        return [name], Conversation(exchanges_in(row, read_messages(row, name, value)))
     return [name], Conversation(by_role([_turn(row, name, turn) for turn in value]), is_plain=True)
 
 
@@ -245,7 +228,7 @@ def _history(row: Row) -> list[Message]:
     """LLaMA-Factory's pairs of an earlier question and its answer."""
     pairs = row.literal("history", row.get("history"))
     if isinstance(pairs, list) and all(isinstance(message, dict) for message in pairs):
-        return read_messages(row, "history", [*with_anthropic_blocks_restated([*map(by_plain_name, pairs)])])
+        return [message for message, _ in read_messages(row, "history", pairs)]
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise row.error("history", "it must be a list of messages, or of pairs of a question and an answer")
     said = ((role, text) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True))

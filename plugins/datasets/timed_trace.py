@@ -21,8 +21,6 @@ HINT = "Set dataset.label_timestamp, label_input_length and label_output_length 
 MILLISECOND = 0.001
 UNITS = {1e-9: "nanoseconds", 1e-6: "microseconds", MILLISECOND: "milliseconds", 1: "seconds", 60: "minutes"}
 
-Turns = list[tuple[Entry, float | None]]  # each with its time, if it has one
-
 
 @dataclass(frozen=True)
 class TimedTraceDataset:
@@ -117,29 +115,26 @@ class TimedTraceDataset:
             else:
                 yield entry
 
-    def _sessions(self, entries: list[Entry], context: DatasetContext) -> list[Turns]:
+    def _sessions(self, entries: list[Entry], context: DatasetContext) -> list[list[Entry]]:
         label = self.label_session_id
         if label and label != USUAL_SESSION_LABEL and not any(entry.row.has(label) for entry in entries):
             raise entries[0].row.error(label, "no row has it. Check dataset.label_session_id")
-        sessions: dict[object, Turns] = defaultdict(list)
-        for place, (entry, time_s) in enumerate(zip(entries, self._times_s(entries, context), strict=True)):
-            sessions[place if entry.row.id(label) is None else str(entry.id)].append((entry, time_s))
-        untimed = [turns[0][0] for turns in sessions.values() if turns[0][1] is None]
+        sessions: dict[object, list[Entry]] = defaultdict(list)
+        for place, entry in enumerate(self._timed(entries, context)):
+            sessions[place if entry.row.id(label) is None else str(entry.id)].append(entry)
+        untimed = [first.row for first, *_ in sessions.values() if first.arrival_s is None]
         if 0 < len(untimed) < len(sessions):
-            raise untimed[0].row.error(
-                self.label_timestamp, "a session's first row needs it, as others have one"
-            )
-        return [
-            sorted(turns, key=lambda turn: turn[1] or 0) if _are_timed(turns) else turns
-            for turns in sessions.values()
-        ]
+            raise untimed[0].error(self.label_timestamp, "a session's first row needs it, as others have one")
+        for turns in filter(_are_timed, sessions.values()):
+            turns.sort(key=lambda turn: turn.arrival_s or 0)
+        return list(sessions.values())
 
-    def _is_live(self, sessions: list[Turns], context: DatasetContext) -> bool:
+    def _is_live(self, sessions: list[list[Entry]], context: DatasetContext) -> bool:
         """aiperf's later rows hold only what is new. But a server's log has each request whole."""
         several = [turns for turns in sessions if len(turns) > 1]
         if self.history != "auto" or not several:
             return self.history == "live"
-        repeating = sum(first.keys[0] == second.keys[0] for (first, _), (second, _), *_ in several)
+        repeating = sum(first.keys[0] == second.keys[0] for first, second, *_ in several)
         is_log = 2 * repeating > len(several) or all(map(_are_timed, several))
         meaning, other = ("its whole prompt", "live") if is_log else ("what it adds", "recorded")
         context.note(
@@ -147,28 +142,26 @@ class TimedTraceDataset:
         )
         return not is_log
 
-    def _session(self, turns: Turns, is_live: bool, source: TokenSource) -> Request | Session:
+    def _session(self, turns: list[Entry], is_live: bool, source: TokenSource) -> Request | Session:
         chunk_len = self.chunk_hash_size * self.length_scale
-        requests = [
-            replace(entry, continues=is_live and place > 0).request(source, chunk_len, time_s)
-            for place, (entry, time_s) in enumerate(turns)
-        ]
+        turns = [turns[0], *(replace(turn, continues=is_live) for turn in turns[1:])]
+        requests = [turn.request(source, chunk_len) for turn in turns]
         return Session(requests) if len(requests) > 1 else requests[0]
 
-    def _times_s(self, entries: list[Entry], context: DatasetContext) -> list[float | None]:
-        """From the earliest row. A wrong unit gives a load that looks right, so the span is always shown."""
+    def _timed(self, entries: list[Entry], context: DatasetContext) -> list[Entry]:
+        """Counts from the earliest row. A wrong unit gives a load that looks right, so the span is shown."""
         label = self.label_timestamp
         rows = {
-            n: e.row
-            for n, e in enumerate(entries)
-            if e.row.get(label) is not None or e.row.id(self.label_session_id) is None
+            place: entry.row
+            for place, entry in enumerate(entries)
+            if entry.row.get(label) is not None or entry.row.id(self.label_session_id) is None
         }
         if not rows:
             context.note(
                 f"no row has a '{label}', so sessions begin as the load's keys say. If the trace has times, "
                 "name them in dataset.label_timestamp"
             )
-            return [None] * len(entries)
+            return entries
         times, are_dates = read_times(list(rows.values()), label, self.sec_multiplier)
         earliest, unit_s = min(times), 1 if are_dates else self.sec_multiplier
         span = max(times) - earliest
@@ -183,10 +176,8 @@ class TimedTraceDataset:
                 f"times with a fraction were read as milliseconds, so the trace spans {span * unit_s:,.6g} "
                 "s. If they are seconds, set dataset.sec_multiplier=1"
             )
-        times_s = {
-            n: (time - earliest) * unit_s * self.time_scale for n, time in zip(rows, times, strict=True)
-        }
-        return list(map(times_s.get, range(len(entries))))
+        times_s = {n: (t - earliest) * unit_s * self.time_scale for n, t in zip(rows, times, strict=True)}
+        return [replace(entry, arrival_s=times_s.get(place)) for place, entry in enumerate(entries)]
 
     def _hashes(self, row: Row, input_len: int) -> Sequence[int]:
         hashes, needed = read_hashes(row, self.label_hash_ids), math.ceil(input_len / self.chunk_hash_size)
@@ -211,5 +202,5 @@ def _linked(rows: Iterator[Row]) -> Iterator[Row]:
             yield row
 
 
-def _are_timed(turns: Turns) -> bool:
-    return all(time_s is not None for _, time_s in turns)
+def _are_timed(turns: list[Entry]) -> bool:
+    return all(turn.arrival_s is not None for turn in turns)

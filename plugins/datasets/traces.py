@@ -24,15 +24,15 @@ class Entry:
     keys: Sequence[int]  # one for each chunk of its tokens
     id: str | int
     delay_s: float | None = None
+    arrival_s: float | None = None
     continues: bool = False
     awaits_subagents: bool = False
 
-    def request(self, source: TokenSource, chunk_len: float, arrival_s: float | None = None) -> Request:
-        prompt = SyntheticIds(source, self.keys, chunk_len, self.input_len)
+    def request(self, source: TokenSource, chunk_len: float) -> Request:
         return Request(
-            prompt,
+            SyntheticIds(source, self.keys, chunk_len, self.input_len),
             self.output_len,
-            arrival_s,
+            self.arrival_s,
             prefers_ignore_eos=True,
             id=self.id,
             row=self.row.given,

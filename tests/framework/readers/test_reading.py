@@ -80,7 +80,13 @@ def test_a_long_column_loses_a_spreadsheets_quotes(write):
         assert [text for _, text in file.texts()] == cells
 
 
-def test_a_catalog_loses_them_even_if_the_first_comes_late(write):
+def test_a_line_keeps_its_leading_space_whether_or_not_others_are_quoted(write):
+    for text in (" yes \na, b\n", ' yes \n"a, b"\n'):
+        with open_file(write("a.txt", text)) as file:
+            assert list(file.texts()) == [(1, " yes"), (2, "a, b")]
+
+
+def test_a_catalog_loses_its_quotes_even_if_the_first_comes_late(write):
     items = [*(f"item {n}" for n in range(20_000)), "red, dry"]
     assert read_catalog(write("a.txt", pandas.Series(items).to_csv(index=False, header=False))) == items
 
@@ -92,7 +98,7 @@ def test_a_catalog_may_be_a_parquet_column(tmp_path):
 
 def test_a_catalogs_list_is_never_taken_for_the_tokens_of_one_item(write):
     assert read_catalog(write("a.jsonl", json.dumps(["yes", "no"], indent=1))) == ["yes", "no"]
-    with pytest.raises(SetupError, match="line 2 holds a second JSON value"):
+    with pytest.raises(SetupError, match="line 2 is not JSON"):
         read_catalog(write("a.json", '["yes", "no"]\n["up", "down"]'))
 
 
