@@ -5,5 +5,4 @@ defaults:
   - client: completions
   - engine: builtin
   - metric: [latency, throughput]
-  - override hydra/launcher: inferlab
   - _self_

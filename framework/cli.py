@@ -6,28 +6,28 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from importlib.resources import files
 from pathlib import Path
+from textwrap import indent
+
+import yaml
 
 from inferlab.contracts.errors import ConfigError, EngineError
 
 RUN_EPILOG = """\
 examples:
-  run +experiment=beam_sweep                 a packaged experiment, or ./experiments/NAME.yaml
-  run -m request.beam_width=4,20 repeats=3   a grid
-  run engine=remote engine.url=http://127.0.0.1:8000 dataset=prompts dataset.path=prompts.txt
-  run +experiment=beam_quality pick.at_least.recall_at_10=0.4
-  run +experiment=beam_sweep output_dir=DIR  resume the sweep in DIR
-
+{examples}
 `inferlab plugins` lists the experiments, plugins and presets, with their options.
 Exit status: 0 every point ran; 1 a point failed, or was invalid under strict=true; 2 bad config or input.
 """
 
 
 def run(argv: Sequence[str] | None = None) -> int:
+    texts = yaml.safe_load(files("inferlab.conf").joinpath("help.yaml").read_text(encoding="utf-8"))
     parser = argparse.ArgumentParser(
         "run",
         description="Measure an LLM engine at one point, or sweep it over many.",
-        epilog=RUN_EPILOG,
+        epilog=RUN_EPILOG.format(examples=indent(texts["examples"], "  ")),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
@@ -38,9 +38,9 @@ def run(argv: Sequence[str] | None = None) -> int:
     _add_version(parser)
     arguments, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
-        from inferlab.config.flags import advice_for_flags
+        from inferlab.config.listing import advice_for_flags
 
-        parser.error(advice_for_flags(unknown))
+        parser.error(advice_for_flags(unknown, texts["flags"], texts["flag_prefix"]))
     return _exit_status(_show_config if arguments.cfg else _run, arguments)
 
 
@@ -145,15 +145,16 @@ def _serve(arguments: argparse.Namespace) -> int:
     from inferlab.config.catalog import discover
     from inferlab.config.compose import Composer
     from inferlab.config.points import build_point
+    from inferlab.contracts.specs import EngineSpec, spec_of
 
     composer = Composer(discover(), arguments.overrides)
     if composer.axes:
         raise ConfigError(f"a server has one config: give {', '.join(composer.axes)} one value")
     point = build_point(composer.point([]).config, composer.catalog)
     if point.engine_spec.serve is None:
-        raise ConfigError(
-            "this engine cannot be served by inferlab: use engine=builtin or engine=transformers"
-        )
+        engines = composer.catalog.of_kind("engine")
+        served = (f"engine={name}" for name, cls in engines.items() if spec_of(cls, EngineSpec).serve)
+        raise ConfigError(f"this engine cannot be served by inferlab: use {' or '.join(served)}")
     point.engine_spec.serve(point.launch(Path()).model)
     return 0
 

@@ -1,5 +1,6 @@
 """Finds the installed plugins. A package that is broken stops only the runs that need it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields, is_dataclass
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -24,6 +25,11 @@ class Offer:
     package: str
     cls: type
 
+    @property
+    def prefix(self) -> str:
+        """The key that holds its options."""
+        return f"metric.{self.name}" if self.kind == "metric" else self.kind
+
 
 @dataclass(frozen=True)
 class Catalog:
@@ -33,11 +39,13 @@ class Catalog:
     folders: list[Path]  # each may hold experiments/ and conf/
     broken: list[str]  # a sentence on each package that did not load
 
+    def of_kind(self, kind: str) -> dict[str, type]:
+        return {offer.name: offer.cls for offer in self.offers if offer.kind == kind}
+
     def find(self, kind: str, name: str) -> type:
         offers = self._offers_of(kind, name)
         if not offers:
-            names = [offer.name for offer in self.offers if offer.kind == kind]
-            raise ConfigError(self.unknown(kind, name, names))
+            raise self.unknown(kind, name, self.of_kind(kind))
         if len(offers) > 1:
             raise ConfigError(_clash(offers))
         return offers[0].cls
@@ -45,12 +53,10 @@ class Catalog:
     def options(self, kind: str, name: str) -> set[str]:
         return {option.name for offer in self._offers_of(kind, name) for option in fields(offer.cls)}
 
-    def unknown(self, group: str, name: str, choices: list[str]) -> str:
-        """The message for a choice that nothing offers."""
+    def unknown(self, group: str, name: str, choices: Collection[str]) -> ConfigError:
+        """The error for a choice that nothing offers, perhaps because its package is broken."""
         message = f"there is no {group} '{name}'.{suggestion(name, choices)}"
-        if group == "experiment" and Path("experiments", f"{name}.yml").exists():
-            return f"experiments/{name}.yml must be named {name}.yaml"
-        return "\n".join([f"{message} The choices: {', '.join(sorted(choices))}.", *self.broken])
+        return ConfigError("\n".join([f"{message} The choices: {', '.join(sorted(choices))}.", *self.broken]))
 
     def problems(self) -> list[str]:
         rivals = (self._offers_of(offer.kind, offer.name) for offer in self.offers)

@@ -1,31 +1,32 @@
-"""Turns a command line into the options of a sweep and, one by one, its points.
+"""Turns overrides into the options of a sweep and, one by one, its points.
 
-Hydra composes the plugins, presets and experiment, once for each set of choices. Values are laid over
-that here, so that a point costs milliseconds and a wrong key gets a suggestion.
+Hydra composes the experiment, presets and plugins. That takes it over 0.1 s, so it does so once for each
+choice of plugins, and each point's values are set on a copy.
 """
 
 import itertools
 import json
 import math
-import re
-from collections.abc import Sequence
-from copy import deepcopy
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException, MissingConfigException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
-from inferlab.config import cases
 from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
-from inferlab.config.hydra_internals import resolving_from
-from inferlab.config.options import SWEEP_KEYS, SweepOptions
-from inferlab.config.overrides import Setting, parse, quoted, setting_of
-from inferlab.config.points import check_keys
+from inferlab.config.interpolation import (
+    KEPT_UNRESOLVED,
+    as_written,
+    find_unresolved,
+    resolve,
+    resolve_with_meanings,
+)
+from inferlab.config.options import SWEEP_KEYS, SweepOptions, is_sweep_key
+from inferlab.config.overrides import read_case, read_command_line, read_grid, read_override, sweep_over_cases
+from inferlab.config.points import add_percentiles, check_keys
 from inferlab.config.schema import (
     NAME_KEY,
     build,
@@ -35,14 +36,12 @@ from inferlab.config.schema import (
     set_key,
     suggestion,
 )
-from inferlab.config.secrets import Secrets, is_secret
-from inferlab.config.sources import config_loader
-from inferlab.config.unresolved import Unresolved, find_unresolved, is_kept_unresolved
+from inferlab.config.secrets import Secrets, Unresolved
+from inferlab.config.sources import Sources
 from inferlab.contracts.errors import ConfigError
 from inferlab.measure.point import Point
 
 MAX_POINTS = 10_000
-PERCENTILE = re.compile(r"p(\d+(?:\.\d+)?)_(?:ttft|ttfo|tpot|itl|e2el|wait)_ms")
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Composed:
 
     config: dict[str, Any]
     swept: dict[str, Any]
-    unresolved: Unresolved = field(default_factory=Unresolved)  # it holds no secret
+    unresolved: Unresolved = field(default_factory=Unresolved)
     overridden: frozenset[str] = frozenset()  # the keys that the command line, the grid or a case sets
 
 
@@ -59,39 +58,36 @@ class Composer:
     """The points that a command line stands for. Later wins: experiment, grid, case, command line."""
 
     def __init__(self, catalog: Catalog, arguments: Sequence[str]) -> None:
+        command, sources = read_command_line(arguments), Sources(catalog)
         self.catalog = catalog
-        self.loader = config_loader(catalog)
         self._notes: dict[str, bool] = {}  # and whether each has been taken
-        self.axes: dict[str, Override] = {}  # the swept keys
-        self._fixed: dict[str, Setting] = {}
-        self._typed_keys: set[str] = set()
-        self._chosen_cases: str | None = None  # as it was written
-        self._compositions: dict[tuple[str, ...], tuple[dict[str, Any], DictConfig]] = {}
-
-        self._for_hydra = [
-            _hydra_argument(parse(argument, self.loader)) for argument in arguments if _is_for_hydra(argument)
-        ]
-        self.hydra = self._compose(())[1]
+        self._compose = cache(partial(sources.compose, *command.for_hydra))
+        self.hydra = self._compose().hydra
         self.experiment: str = self.hydra.runtime.choices.get("experiment") or "run"
-        for key, values in (self.hydra.sweeper.get("params") or {}).items():
-            text = ",".join(map(_as_typed, values)) if OmegaConf.is_list(values) else values
-            self._add(f"{key}={text}", typed=False)
-        # An experiment may set options for each of the plugins that it sweeps.
+        self.launcher: str = self.hydra.runtime.choices["hydra/launcher"]
+        self.sweeper: str = self.hydra.runtime.choices["hydra/sweeper"]
+
+        grid = read_grid(resolve(self.hydra.sweeper, ["params"], self.hydra).get("params") or {})
+        self._typed_keys = {override.key_or_group for override in command.overrides}
+        self._fixed_in_grid, self._typed = _fixed(grid), _fixed(command.overrides)
+        self.axes: dict[str, Override] = {}  # the swept keys
+        for override in [*grid, *command.overrides]:
+            override.config_loader = sources.loader  # for a sweep such as engine=glob(*)
+            if _is_axis(override):
+                self.axes[override.key_or_group] = override
+            elif not _adds_metrics(override):
+                self.axes.pop(override.key_or_group, None)
         self._swept_plugins = [
-            f"{kind}={name}"
-            for kind in SINGLE_KINDS
-            if kind in self.axes
-            for name in self.axes[kind].sweep_string_iterator()
+            f"{sweep.key_or_group}={name}"
+            for sweep in grid
+            if sweep.key_or_group in SINGLE_KINDS and sweep.is_sweep_override()
+            for name in sweep.sweep_string_iterator()
         ]
-        for argument in arguments:
-            if not _is_for_hydra(argument):
-                self._add(argument, typed=True)
         self.options = self._sweep_options()
-        if self._chosen_cases is not None:
-            names = cases.chosen(self._chosen_cases, self.options.cases, self.loader)
-            self.axes["case"] = cases.axis(names, self.loader)
+        if "case" in self.axes:
+            self.axes["case"] = sweep_over_cases(self.options.cases, self.axes["case"])
         elif self.options.cases:
-            self.axes = {"case": cases.axis(self.options.cases, self.loader), **self.axes}
+            self.axes = {"case": sweep_over_cases(self.options.cases, None), **self.axes}
 
     def grid(self) -> list[list[str]]:
         """Every combination of the swept values, as overrides for `point`."""
@@ -99,27 +95,39 @@ class Composer:
         for key, override in self.axes.items():
             if not override.is_discrete_sweep():
                 raise ConfigError(f"{key}: an interval needs a sweeper such as hydra/sweeper=optuna")
-            texts = cases.names_of(override) if key == "case" else override.sweep_string_iterator()
+            texts = override.sweep_iterator() if key == "case" else override.sweep_string_iterator()
             values = itertools.islice(texts, MAX_POINTS + 1)
             axes.append([f"{override.get_key_element()}={value}" for value in values])
         if not 0 < math.prod(map(len, axes)) <= MAX_POINTS:
             raise ConfigError(f"the sweep over {', '.join(self.axes)} must have 1 to {MAX_POINTS} points")
         return [list(combination) for combination in itertools.product(*axes)]
 
-    def point(self, overrides: Sequence[str]) -> Composed:
+    def point(self, swept_values: Sequence[str]) -> Composed:
         """The point where the swept keys have these values."""
-        swept = list(map(self._swept_setting, overrides))
-        settings = [s for s in [*self._fixed.values(), *swept] if s.key != "case"]
-        settings += [
-            setting for case in swept if case.key == "case" for setting in self._case(str(case.value))
-        ]
-        settings.sort(key=lambda setting: setting.typed)
-        config, settings = self._choose_plugins(settings)
-        config, unresolved = self._resolve_point(settings, config)
-        self._add_percentiles(config)
-        last = {setting.key: setting for setting in [*(s for s in swept if s.key == "case"), *settings]}
-        values = {setting.key: last[setting.key].value for setting in swept if setting.key in last}
-        return Composed(config, values, unresolved, frozenset(last))
+        swept = {override.key_or_group: override for override in map(read_override, swept_values)}
+        from_experiment = self._fixed_in_grid + [swept[key] for key in swept if key not in self._typed_keys]
+        if "case" in swept:
+            name = str(swept["case"].value())
+            from_experiment += read_case(name, self.options.cases[name] or {})
+        typed = self._typed + [swept[key] for key in swept if key in self._typed_keys]
+
+        choices = list(filter(_is_choice, from_experiment + typed))
+        # Only metrics add up. Any other choice replaces the one before.
+        last = {_for_hydra(each) if _adds_metrics(each) else each.key_or_group: each for each in choices}
+        composed = self._compose(*map(_for_hydra, last.values())).keys
+        # The cases may be many, and a point needs only its own.
+        node = OmegaConf.create({key: value for key, value in composed.items() if key != "cases"})
+        overrides = self._drop_displaced(node, from_experiment, choices) + typed
+        _apply((each for each in overrides if each.key_or_group.split(".")[0] not in ("case", "cases")), node)
+
+        dataset = self.catalog.find("dataset", composed["dataset"][NAME_KEY])
+        meanings = meanings_of_unset(Point) | flatten(meanings_of_unset(dataset), "dataset.")
+        own_keys = [key for key in node if key not in SWEEP_KEYS]
+        config = resolve_with_meanings(node, own_keys, self.hydra, meanings)
+        add_percentiles(self.options.metrics, config, self.catalog)
+        values = {override.key_or_group: override.value() for override in overrides}
+        shown = {key: values[key] for key in swept if key in values}
+        return Composed(config, shown, find_unresolved(node, self.hydra), frozenset(values))
 
     def take_notes(self) -> list[str]:
         """What composing the points so far has to tell the user, each thing once."""
@@ -127,230 +135,106 @@ class Composer:
         self._notes = dict.fromkeys(self._notes, True)
         return new
 
-    def _swept_setting(self, text: str) -> Setting:
-        if choice := cases.CHOICE.fullmatch(text):
-            return Setting("case", cases.chosen(choice["names"], self.options.cases, self.loader)[0])
-        override = parse(text, self.loader)
-        return setting_of(override, typed=override.key_or_group in self._typed_keys)
-
-    def _add(self, text: str, *, typed: bool) -> None:
-        if choice := cases.CHOICE.fullmatch(text):
-            self._chosen_cases = choice["names"]
-            self.axes["case"] = cases.axis([""], self.loader)  # holds its place until the cases are known
-        elif setting := cases.definition(text, self.loader):
-            self._fixed[text] = setting
-        else:
-            self._add_override(parse(text, self.loader), typed=typed)
-
-    def _add_override(self, override: Override, *, typed: bool) -> None:
-        key = override.key_or_group
-        if typed:
-            self._typed_keys.add(key)
-        if not override.is_sweep_override():
-            setting = setting_of(override, typed=typed)
-            if setting.adds_metrics:
-                key = setting.choice  # so that the next one does not replace it
-            self.axes.pop(key, None)
-            self._fixed[key] = setting
-        elif _is_sweep_key(key):
-            raise ConfigError(
-                f"{key} holds for the whole sweep and cannot be swept. A list is written [a,b]."
-            )
-        elif any(is_secret(key, value) for value in _some_values(override)):
-            raise ConfigError(f"{key} is never shown, so it cannot be swept. Use cases, or quote its commas.")
-        else:
-            self._fixed.pop(key, None)
-            self.axes[key] = override
-
     def _sweep_options(self) -> SweepOptions:
-        node = _apply(list(self._fixed.values()), self._config(()))
-        config = self._resolve(node, [key for key in SWEEP_KEYS if key != "cases"])
-        config["cases"] = _plain(node).get("cases") or {}  # their interpolations are each point's own
+        node = OmegaConf.create(self._compose().keys)
+        _apply(self._fixed_in_grid + self._typed, node)
+        written = as_written(node)
+        config = resolve(node, [key for key in SWEEP_KEYS if key != "cases"], self.hydra)
+        config["cases"] = written.get("cases") or {}  # their interpolations are each point's own
         check_keys(config, defaults_of(SweepOptions))
         options = build(SweepOptions, config, "")
+
         baseline = flatten(options.baseline or {})
-        known = [
-            *self.axes,
-            *KINDS,
-            "case",
-            *(key for key in flatten(_plain(node)) if not _is_sweep_key(key)),
-        ]
+        known = [*self.axes, *KINDS, "case", *(key for key in flatten(written) if not is_sweep_key(key))]
         for key in baseline.keys() - set(known):
             raise ConfigError(f"baseline: unknown key {key}.{suggestion(key, known)}")
-        # It is compared with the swept values as they are shown.
-        written = _plain(node).get("baseline")
-        written = flatten(written) if isinstance(written, dict) else {}
-        baseline |= {key: value for key, value in written.items() if is_kept_unresolved(key, value)}
-        baseline |= {"case": str(baseline["case"])} if "case" in baseline else {}
+        # The baseline is compared with the swept values as they are shown.
+        if isinstance(written.get("baseline"), dict):
+            for key, value in flatten(written["baseline"]).items():
+                if _option_of(key) in KEPT_UNRESOLVED and "${" in str(value):
+                    baseline[key] = value
+        if "case" in baseline:
+            baseline["case"] = str(baseline["case"])
         return replace(options, baseline=Secrets().hide(baseline) or None)
 
-    def _resolve_point(
-        self, settings: list[Setting], config: dict[str, Any]
-    ) -> tuple[dict[str, Any], Unresolved]:
-        """The point's keys. OmegaConf takes milliseconds for a whole config, so it gets what it must."""
-        own = {key: value for key, value in config.items() if key not in SWEEP_KEYS}
-        if "${" not in str([own, settings]):
-            touched = {re.split(r"[.\[]", setting.key)[0] for setting in settings}
-            node = _apply(settings, {key: value for key, value in config.items() if key in touched})
-            return own | self._resolve(
-                node, [str(key) for key in node if key not in SWEEP_KEYS]
-            ), Unresolved()
-        node = _apply(settings, config)
-        # An interpolation gets what an unset key means, and the key itself stays unset.
-        dataset = self.catalog.find("dataset", config["dataset"][NAME_KEY])
-        meanings = {("", key): value for key, value in meanings_of_unset(Point).items()}
-        meanings |= {("dataset", key): value for key, value in meanings_of_unset(dataset).items()}
-        raw = _plain(node)
-        unset = [(group, key) for group, key in meanings if (raw[group] if group else raw).get(key) is None]
-        for group, key in unset:
-            (node[group] if group else node)[key] = meanings[group, key]
-        resolved = self._resolve(node, [str(key) for key in node if key not in SWEEP_KEYS])
-        for group, key in unset:
-            (resolved[group] if group else resolved)[key] = None
-        with resolving_from(self.hydra):
-            found = find_unresolved(node)
-        hide = Secrets().hide
-        return resolved, replace(found, options={key: hide(each, key) for key, each in found.options.items()})
-
-    def _resolve(self, node: DictConfig, keys: list[str]) -> dict[str, Any]:
-        """The values of `keys`, with their interpolations filled in."""
-        try:
-            with resolving_from(self.hydra):
-                values = {key: node[key] for key in keys if key in node}
-                return {
-                    key: OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-                    for key, value in values.items()
-                }
-        except OmegaConfBaseException as error:
-            raise ConfigError(
-                f"{error.full_key}: {str(error).splitlines()[0].split('interpolation: ')[-1]}"
-            ) from None
-
-    def _add_percentiles(self, config: dict[str, Any]) -> None:
-        """Those that the sweep's limits, columns, pick and objective name."""
-        options, metrics = self.options, config.get("metric")
-        latency = metrics.get("latency") if isinstance(metrics, dict) else None
-        if isinstance(latency, dict) and isinstance(given := latency.get("percentiles"), list):
-            names = [*options.capacity.set_limits, *options.columns, *options.pick.metrics, options.objective]
-            named = [float(match[1]) for name in names if (match := PERCENTILE.fullmatch(name))]
-            latency["percentiles"] = list(dict.fromkeys([*given, *named])) if named else given
-
-    def _case(self, name: str) -> list[Setting]:
-        settings = [
-            Setting(key.lstrip("+"), value, sign="+" * key.startswith("+"))
-            for key, value in flatten(self.options.cases[name] or {}).items()
-        ]
-        for setting in settings:
-            if _is_sweep_key(setting.key):
-                raise ConfigError(f"cases.{name}: {setting.key} holds for the whole sweep, not for one case")
-        return settings
-
-    def _choose_plugins(self, settings: list[Setting]) -> tuple[dict[str, Any], list[Setting]]:
-        """Compose the chosen plugins, and drop what the experiment set for those that they displace."""
-        choices = [setting for setting in settings if setting.is_choice]
-        last = {setting.key: setting.choice for setting in choices if not setting.adds_metrics}
-        added = [setting.choice for setting in choices if setting.adds_metrics]
-        config = deepcopy(self._config((*last.values(), *added)))
-        stale = self._stale_keys(config, choices)
-        kept = [setting for setting in settings if setting.typed or setting.option not in stale]
-        for key, reason in stale.items():
+    def _drop_displaced(
+        self, node: DictConfig, overrides: list[Override], choices: list[Override]
+    ) -> list[Override]:
+        """Removes what the experiment set for a plugin that is not chosen, and returns the overrides left."""
+        keys = {f"{kind}.{option}" for kind in KINDS for option in as_written(node[kind])}
+        keys |= {_option_of(override.key_or_group) for override in overrides}
+        dropped = set()
+        for key in sorted(keys):
             kind, _, option = key.partition(".")
-            if option in config[kind] or any(s.option == key and not s.typed for s in settings):
-                config[kind].pop(option, None)
-                self._notes.setdefault(f"dropped the experiment's {key}: {reason}", False)
-        return config, kept
-
-    def _stale_keys(self, config: dict[str, Any], choices: list[Setting]) -> dict[str, str]:
-        """The keys that only a displaced plugin has, each with the reason to give."""
-        experiment = self._config(())
-        stale: dict[str, str] = {}
-        others = [*self._swept_plugins, *(setting.choice for setting in choices)]
-        for earlier in [experiment, *(self._config((choice,)) for choice in others)]:
-            for kind in SINGLE_KINDS:
-                name = config[kind][NAME_KEY]
-                lost = self.catalog.options(kind, earlier[kind][NAME_KEY]) - self.catalog.options(kind, name)
-                stale |= {f"{kind}.{option}": f"{kind}={name} has no such option" for option in sorted(lost)}
-        metrics = [setting for setting in choices if setting.key == "metric"]
-        if not all(setting.adds_metrics for setting in metrics):
-            chosen = {name for setting in metrics for name in setting.names}
-            stale |= {
-                f"metric.{name}": "it is not chosen" for name in experiment["metric"] if name not in chosen
-            }
-        return stale
-
-    def _config(self, choices: tuple[str, ...]) -> dict[str, Any]:
-        return self._compose(choices)[0]
-
-    def _compose(self, choices: tuple[str, ...]) -> tuple[dict[str, Any], DictConfig]:
-        """Our keys, and Hydra's own."""
-        if choices not in self._compositions:
-            try:
-                config = self.loader.load_configuration("config", [*self._for_hydra, *choices], RunMode.RUN)
-            except MissingConfigException as error:
-                group, _, name = (error.missing_cfg_file or "").rpartition("/")
-                if (kind := group.removeprefix("experiment/")) != group:
-                    raise ConfigError(_how_to_choose(kind)) from None
-                options = self.loader.get_group_options(group)
-                raise ConfigError(self.catalog.unknown(group, name, options)) from None
-            except (HydraException, YAMLError) as error:
-                raise ConfigError(str(error) or str(error.__cause__)) from None
-            for kind in KINDS:
-                node = config.get(kind)
-                if not OmegaConf.is_dict(node) or (kind in SINGLE_KINDS and NAME_KEY not in node):
-                    raise ConfigError(_how_to_choose(kind))
-            self._compositions[choices] = _plain(config), config.hydra
-        return self._compositions[choices]
-
-
-def _apply(settings: list[Setting], config: dict[str, Any]) -> DictConfig:
-    node = OmegaConf.create(config)
-    for setting in settings:
-        group, _, name = setting.key.rpartition(".")
-        try:
-            if setting.is_choice or setting.key == "case":
+            if kind == "metric" and self._is_displaced_metric(option, choices):
+                reason = "it is not chosen"
+            elif kind in SINGLE_KINDS and self._is_displaced_option(kind, node[kind].plugin, option, choices):
+                reason = f"{kind}={node[kind].plugin} has no such option"
+            else:
                 continue
-            if setting.sign == "~":
+            node[kind].pop(option, None)
+            dropped.add(key)
+            self._notes.setdefault(f"dropped the experiment's {key}: {reason}", False)
+        return [override for override in overrides if _option_of(override.key_or_group) not in dropped]
+
+    def _is_displaced_metric(self, name: str, choices: list[Override]) -> bool:
+        metrics = [choice for choice in choices if choice.key_or_group == "metric"]
+        is_chosen = all(map(_adds_metrics, metrics)) or any(name in _names(choice) for choice in metrics)
+        return not is_chosen and name in self._compose().keys["metric"]
+
+    def _is_displaced_option(self, kind: str, plugin: str, option: str, choices: list[Override]) -> bool:
+        """Whether `plugin` lacks it, and a plugin that the experiment or the command also names has it."""
+        if option in ("", NAME_KEY) or option in self.catalog.options(kind, plugin):
+            return False
+        others = [(), *((choice,) for choice in [*self._swept_plugins, *map(_for_hydra, choices)])]
+        names = (self._compose(*other).keys[kind][NAME_KEY] for other in others)
+        return any(option in self.catalog.options(kind, name) for name in names)
+
+
+def _apply(overrides: Iterable[Override], node: DictConfig) -> None:
+    """Unlike in a Hydra job, a new key needs no `+`. A wrong one is refused later, with a suggestion."""
+    for override in itertools.filterfalse(_is_choice, overrides):
+        key = override.key_or_group
+        try:
+            if override.is_delete():
+                group, _, name = key.rpartition(".")
                 del OmegaConf.select(node, group)[name]
             else:
-                set_key(node, setting.key, setting.value, merge=setting.key != "baseline")
+                set_key(node, key, override.value(), merge=key != "baseline")
         except (OmegaConfBaseException, TypeError, ValueError):
-            raise ConfigError(f"cannot change {setting.key}: there is no such key") from None
-    return node
+            raise ConfigError(f"cannot change {key}: there is no such key") from None
 
 
-def _plain(config: DictConfig) -> Any:
-    return OmegaConf.to_container(
-        OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    )
+def _fixed(overrides: list[Override]) -> list[Override]:
+    return list(itertools.filterfalse(_is_axis, overrides))
 
 
-def _how_to_choose(kind: str) -> str:
-    return (
-        f"no {kind} is chosen. Under `defaults:`, an experiment needs `- override /{kind}: NAME`, "
-        "and a preset `- NAME`"
-    )
+def _is_axis(override: Override) -> bool:
+    return override.is_sweep_override() or override.key_or_group == "case"
 
 
-def _is_sweep_key(key: str) -> bool:
-    return key.partition(".")[0] in SWEEP_KEYS
+def _is_choice(override: Override) -> bool:
+    """Whether it picks a plugin or preset, rather than setting an option."""
+    return override.key_or_group in KINDS and not isinstance(override.value(), dict)
 
 
-def _some_values(sweep: Override) -> list[Any]:
-    """A range or an interval holds numbers, and one stands for all."""
-    return list(sweep.sweep_string_iterator()) if sweep.is_choice_sweep() else [2]
+def _adds_metrics(override: Override) -> bool:
+    return override.get_key_element() in ("+metric", "++metric") and _is_choice(override)
 
 
-def _as_typed(value: Any) -> str:
-    return quoted(value) if isinstance(value, str) else json.dumps(value)
+def _names(choice: Override) -> list[str]:
+    value = choice.value()
+    return list(map(str, value if isinstance(value, list) else [value]))
 
 
-def _is_for_hydra(argument: str) -> bool:
-    return bool(re.match(r"[+~]*(experiment(=|$)|hydra[./])", argument))
+def _for_hydra(choice: Override) -> str:
+    kind = choice.key_or_group
+    if choice.is_delete() or choice.value() is None:
+        raise ConfigError(f"a run needs its {kind}: choose one with {kind}=NAME")
+    value = _names(choice) if kind == "metric" else str(choice.value())
+    return f"{'+' if _adds_metrics(choice) else ''}{kind}={json.dumps(value)}"
 
 
-def _hydra_argument(override: Override) -> str:
-    if override.is_sweep_override():
-        raise ConfigError(f"{override.key_or_group} cannot be swept")
-    if override.key_or_group == "experiment":
-        return f"+experiment={override.get_value_element_as_str()}"
-    return str(override.input_line)
+def _option_of(key: str) -> str:
+    """The key down to the plugin's option: engine.env for engine.env.HOME."""
+    return ".".join(key.split(".")[:2])

@@ -27,7 +27,8 @@ _SETTING_NAME = re.compile(
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _SWITCH = re.compile(r"|true|false|on|off|none|auto|0|1|\{port\}|\{model\}", re.IGNORECASE)
 _NUMBERS = re.compile(r"[-\d.,]+[kmg]?", re.IGNORECASE)
-_OPAQUE = re.compile(r"(bearer|basic|token) .+|(?=.*\d)\S{16,}", re.IGNORECASE)
+SCHEME = r"(?:(?:bearer|basic|token) )"  # what stands before the key in an Authorization header
+_OPAQUE = re.compile(rf"{SCHEME}.+|(?=.*\d)\S{{16,}}", re.IGNORECASE)
 
 # Those that their issuers mark: OpenAI and others like it, Hugging Face, GitHub, GitLab, NVIDIA, Google, AWS.
 ISSUED = re.compile(
@@ -43,7 +44,7 @@ _QUOTED = r"""\\?"[^"]*"|'[^']*'"""
 # NAME=VALUE, or NAME: VALUE as in JSON and headers. It looks ahead, as a value may hold further pairs.
 _PAIR = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]+)\\?["']?\s*(?:=|:(?!//))\s*"""
-    rf"""(?=(?P<secret>{_QUOTED}|\[[^\]]*\]|(?:(?:bearer|basic|token) )?(?:(?![,;&][\w.-]+=)[^\s"'])+))""",
+    rf"""(?=(?P<secret>{_QUOTED}|\[[^\]]*\]|{SCHEME}?(?:(?![,;&][\w.-]+=)[^\s"'])+))""",
     re.IGNORECASE,
 )
 _SHELL_WORD = re.compile(rf"((?:{_QUOTED}|\S)+)")

@@ -2,8 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-__all__ = ["LAUNCHER", "FileConfigSource", "bare_hydra", "new_loader", "offer_launcher", "resolving_from"]
+__all__ = ["LAUNCHER", "FileConfigSource", "bare_hydra", "new_loader", "offer_launcher"]
 
 # Hydra starts a launcher only if its name begins like this, wherever the class lives.
 LAUNCHER = "hydra_plugins.inferlab.SweepLauncher"
@@ -32,24 +31,6 @@ def new_loader(places: Iterable[str]) -> ConfigLoader:
     for place in places:  # before the plugins' defaults, which Hydra wants last
         search_path.prepend("inferlab", place, SearchPathQuery("schema"))
     return ConfigLoaderImpl(search_path)
-
-
-@contextmanager
-def resolving_from(hydra: DictConfig) -> Iterator[None]:
-    """Makes ${hydra:KEY} work, which otherwise reads the config of a running Hydra application."""
-
-    def value_of(key: str) -> Any:
-        if (value := OmegaConf.select(hydra, key)) is None:
-            raise ValueError(
-                f"${{hydra:{key}}} has no value, as Hydra runs no job here. Try hydra:runtime.cwd"
-            )
-        return value
-
-    OmegaConf.register_new_resolver("hydra", value_of, replace=True)
-    try:
-        yield
-    finally:
-        setup_globals()
 
 
 def offer_launcher(launcher: type[Launcher]) -> None:

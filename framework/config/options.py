@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, FiniteFloat, PositiveInt
 
 from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.contracts.options import Positive
 from inferlab.measure.bounds import percent_of
 from inferlab.measure.point import Question
@@ -77,7 +78,7 @@ class PickOptions:
         if self.limits and not self.objective:
             raise ConfigError(
                 "pick has limits, and nothing to minimize or maximize within them. "
-                "Add pick.lowest=mean_e2el_ms, or another metric in pick.lowest or pick.highest."
+                f"Add pick.lowest={CONVENTIONS.latency}, or another metric in pick.lowest or pick.highest."
             )
 
     @property
@@ -126,7 +127,7 @@ class SweepOptions:
     """Whether points of different engines take turns too, each on a newly started engine."""
     strict: bool = False
     """Whether an invalid point makes the exit status 1, as a failed one always does."""
-    objective: str = "mean_e2el_ms"
+    objective: str = CONVENTIONS.latency
     """The metric that a sweeper such as Optuna's minimizes or maximizes."""
     cases: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     """Named sets of overrides, which are crossed with the grid. Any text is a name.
@@ -142,6 +143,11 @@ class SweepOptions:
     tracking: TrackingOptions = field(default_factory=TrackingOptions)
 
     @property
+    def metrics(self) -> list[str]:
+        """Those that its limits, columns, pick and objective name."""
+        return [*self.capacity.set_limits, *self.columns, *self.pick.metrics, self.objective]
+
+    @property
     def question(self) -> Question:
         limits = self.capacity.set_limits
         for metric in [*limits, *(limit.metric for limit in self.pick.limits)]:
@@ -155,3 +161,7 @@ class SweepOptions:
 
 
 SWEEP_KEYS = tuple(option.name for option in fields(SweepOptions))
+
+
+def is_sweep_key(key: str) -> bool:
+    return key.partition(".")[0] in SWEEP_KEYS

@@ -1,6 +1,7 @@
 """Builds a point from its resolved config."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,10 @@ from pydantic import NonNegativeInt
 from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
 from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import NAME_KEY, as_shown, build, defaults_of, flatten, plain, suggestion
-from inferlab.config.sources import POINT_KEYS
+from inferlab.config.sources import POINT_KEYS, point_defaults
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import LoadOptions, RequestOptions
-from inferlab.measure.metering import automatic_metrics
+from inferlab.measure.metering import automatic_metrics, specs_of
 from inferlab.measure.point import Point, Question
 from inferlab.measure.sizing import first_size
 
@@ -24,8 +25,7 @@ def build_point(config: Mapping[str, Any], catalog: Catalog, question: Question 
             raise ConfigError(f"{group} is a group of keys: set {group}.KEY=VALUE")
     plugins = {kind: catalog.find(kind, config[kind].get(NAME_KEY)) for kind in SINGLE_KINDS}
     metrics = {name: catalog.find("metric", name) for name in config["metric"]}
-    known = {key: value for key, value in defaults_of(Point).items() if key in POINT_KEYS}
-    known |= {kind: defaults_of(cls) | {NAME_KEY: None} for kind, cls in plugins.items()}
+    known = point_defaults() | {kind: defaults_of(cls) | {NAME_KEY: None} for kind, cls in plugins.items()}
     known["metric"] = {name: defaults_of(cls) for name, cls in metrics.items()}
     check_keys(config, known | dict.fromkeys([*SWEEP_KEYS, "case"]), catalog)
 
@@ -42,7 +42,7 @@ def build_point(config: Mapping[str, Any], catalog: Catalog, question: Question 
         },
         request=build(RequestOptions, config["request"], "request."),
         load=build(LoadOptions, config["load"], "load."),
-        automatic_metrics=automatic_metrics({o.name: o.cls for o in catalog.offers if o.kind == "metric"}),
+        automatic_metrics=automatic_metrics(catalog.of_kind("metric")),
         question=question or Question(),
         **vars(root),
     )
@@ -57,6 +57,19 @@ def config_of(point: Point, config: Mapping[str, Any]) -> dict[str, Any]:
     if point.sizes_itself:
         understood["dataset"]["num_prompts"] = point.prompts_for(first_size(point))
     return understood | {"metric": plain(dict(point.metrics))}
+
+
+def add_percentiles(wanted: Sequence[str], config: dict[str, Any], catalog: Catalog) -> None:
+    """Makes the chosen plugins give each wanted percentile. Their specs say which option lists them."""
+    percents = {name: float(match[1]) for name in wanted if (match := re.match(r"p(\d+(\.\d+)?)_", name))}
+    chosen = config.get("metric")
+    for plugin, cls in catalog.of_kind("metric").items():
+        if percents and isinstance(chosen, dict) and isinstance(options := chosen.get(plugin), dict):
+            specs = specs_of(cls, {}).values()
+            for name, percent in percents.items():
+                listed = options.get(next((spec.number_in for spec in specs if spec.is_like(name)), None))
+                if isinstance(listed, list) and percent not in listed:
+                    listed.append(percent)
 
 
 def check_keys(config: Mapping[str, Any], known: Mapping[str, Any], catalog: Catalog | None = None) -> None:
@@ -82,8 +95,7 @@ def _owners(key: str, catalog: Catalog | None) -> str:
     kind, option, *_ = f"{key}.".split(".")
     if catalog is None or kind not in SINGLE_KINDS:
         return ""
-    names = dict.fromkeys(offer.name for offer in catalog.offers if offer.kind == kind)
-    owners = [f"{kind}={name}" for name in names if option in catalog.options(kind, name)]
+    owners = [f"{kind}={name}" for name in catalog.of_kind(kind) if option in catalog.options(kind, name)]
     return f" Add {' or '.join(owners)}, which has it." if owners else ""
 
 

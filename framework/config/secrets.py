@@ -4,11 +4,11 @@ import json
 import os
 import re
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, unquote
 
-from inferlab.config.credentials import ISSUED, is_credential, is_opaque, masked, may_be_credential
-from inferlab.config.unresolved import Unresolved
+from inferlab.config.credentials import ISSUED, SCHEME, is_credential, is_opaque, masked, may_be_credential
 
 HIDDEN = "<hidden>"
 SEALED = "INFERLAB_SECRET_"  # begins the variables that carry whole options to a launcher's job
@@ -16,7 +16,15 @@ SHORTEST = 6  # a shorter value, such as a header's "1", stands in other texts b
 SHORTEST_WORD = 3  # a credential that is shorter than SHORTEST is looked for as a whole word
 _CREDENTIAL_HEADER = re.compile(r"auth|key|token|secret|passw|cookie|credential|signature|jwt", re.IGNORECASE)
 # With no default and no text beside it, either of which may be the secret.
-_ONLY_VARIABLES = re.compile(r"""["']?((bearer|basic|token) )?(\$\{[\w.:]+\}[,:]?)+["']?""", re.IGNORECASE)
+_ONLY_VARIABLES = re.compile(rf"""["']?{SCHEME}?(\$\{{[\w.:]+\}}[,:]?)+["']?""", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Unresolved:
+    """The options that take a value from the environment, as they were written, and the variables' names."""
+
+    options: dict[str, Any] = field(default_factory=dict)  # with no secret in them
+    variables: frozenset[str] = frozenset()
 
 
 class Secrets:

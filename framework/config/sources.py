@@ -1,61 +1,85 @@
 """Tells Hydra where configs come from: plugins' dataclasses, conf/ folders and experiments/ folders."""
 
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra import version
-from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 
-from inferlab.config.cases import quote_names
-from inferlab.config.catalog import KINDS, Catalog
-from inferlab.config.hydra_internals import LAUNCHER, FileConfigSource, new_loader
+from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
+from inferlab.config.hydra_internals import FileConfigSource, new_loader
+from inferlab.config.interpolation import as_written
 from inferlab.config.options import SweepOptions
 from inferlab.config.schema import NAME_KEY, defaults_of, set_key
 from inferlab.contracts.errors import ConfigError
 from inferlab.measure.point import Point
 
+POINT_KEYS = ("model", "tokenizer", "seed", "request", "load")  # those that belong to no plugin
 # The keys that hold other keys, by their last part.
 SECTIONS = {*KINDS, "defaults", "request", "load", "extra_body", "headers", "flags", "env", "cases"}
 SECTIONS |= {"columns", "capacity", "limits", "tracking", "tags", "hydra", "sweeper", "params"}
 FREE_FORM = ("extra_body", "flags", "env", "cases", "params", "baseline")
-POINT_KEYS = ("model", "tokenizer", "seed", "request", "load")
+_TEXT_TAG, _MERGE_TAG = "tag:yaml.org,2002:str", "tag:yaml.org,2002:merge"
 
 
-def config_loader(catalog: Catalog) -> ConfigLoader:
-    version.setbase("1.3")
-    _store_defaults(catalog)
-    Plugins.instance().register(ExperimentSource)
-    homes = [Path.cwd(), *catalog.folders]
-    experiments = [home / "experiments" for home in homes]
-    experiments.insert(1, Path(str(files("inferlab.experiments"))))
-    places = [f"file://{home / 'conf'}" for home in homes if (home / "conf").is_dir()]
-    places += [f"experiments://{folder}" for folder in experiments if folder.is_dir()]
+@dataclass(frozen=True)
+class Composition:
+    """What Hydra makes of an experiment and a choice of plugins."""
 
-    def experiment_file(name: str) -> str:
-        paths = [folder / name for folder in experiments]
-        return str(next(filter(Path.exists, paths), paths[0]))
-
-    OmegaConf.register_new_resolver("experiment_file", experiment_file, replace=True)
-    return new_loader(places)
+    keys: dict[str, Any]  # ours, with their interpolations left in
+    hydra: DictConfig
 
 
-def _store_defaults(catalog: Catalog) -> None:
-    store = ConfigStore.instance().store
-    point = defaults_of(Point)
-    store("inferlab_options", {key: point[key] for key in POINT_KEYS} | defaults_of(SweepOptions))
-    store("inferlab", {"_target_": LAUNCHER}, group="hydra/launcher")
-    for offer in catalog.offers:
-        if offer.kind == "metric":
-            store(offer.name, defaults_of(offer.cls), group="metric", package=f"metric.{offer.name}")
-        else:
-            store(offer.name, {NAME_KEY: offer.name} | defaults_of(offer.cls), group=offer.kind)
+class Sources:
+    """The configs of the installed plugins and of the working directory."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        version.setbase("1.3")
+        _store_defaults(catalog)
+        Plugins.instance().register(ExperimentSource)
+        homes = [Path.cwd(), *catalog.folders]
+        experiments = [home / "experiments" for home in homes]
+        experiments.insert(1, Path(str(files("inferlab.experiments"))))
+        places = [f"file://{home / 'conf'}" for home in homes if (home / "conf").is_dir()]
+        places += [f"experiments://{folder}" for folder in experiments if folder.is_dir()]
+
+        def experiment_file(name: str) -> str:
+            paths = [folder / name for folder in experiments]
+            return str(next(filter(Path.exists, paths), paths[0]))
+
+        OmegaConf.register_new_resolver("experiment_file", experiment_file, replace=True)
+        self.loader = new_loader(places)
+        self._catalog = catalog
+
+    def compose(self, *overrides: str) -> Composition:
+        try:
+            config = self.loader.load_configuration("config", list(overrides), RunMode.RUN)
+        except MissingConfigException as error:
+            raise self._missing(error.missing_cfg_file or "") from None
+        except (HydraException, yaml.YAMLError) as error:
+            raise ConfigError(str(error) or str(error.__cause__)) from None
+        keys = {key: value for key, value in as_written(config).items() if key != "hydra"}
+        for kind in KINDS:
+            if not isinstance(keys.get(kind), dict) or (kind in SINGLE_KINDS and NAME_KEY not in keys[kind]):
+                raise _not_chosen(kind)
+        return Composition(keys, config.hydra)
+
+    def _missing(self, config_path: str) -> ConfigError:
+        group, _, name = config_path.rpartition("/")
+        if group.startswith("experiment/"):
+            return _not_chosen(group.removeprefix("experiment/"))
+        if group == "experiment" and Path("experiments", f"{name}.yml").exists():
+            return ConfigError(f"experiments/{name}.yml must be named {name}.yaml")
+        return self._catalog.unknown(group, name, self.loader.get_group_options(group))
 
 
 class ExperimentSource(FileConfigSource):
@@ -70,37 +94,69 @@ class ExperimentSource(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         name = config_path.removeprefix(self.PREFIX)
         try:
-            result = self._load(name)
+            keys = _read_experiment(Path(self.path, name.removesuffix(".yaml") + ".yaml"))
         except (yaml.YAMLError, OSError, UnicodeError) as error:
             raise ConfigError(f"the experiment {name} in {self.path} cannot be read: {error}") from error
-        if not OmegaConf.is_dict(result.config) or not result.config:
+        if not isinstance(keys, dict) or not keys:
             raise ConfigError(f"the experiment {name} in {self.path} must hold keys and values")
         # `request.n: 4` is how cases and grids spell a key, so it works at the top too.
-        keys: Any = OmegaConf.to_container(result.config)
-        result.config = OmegaConf.create()
+        config = OmegaConf.create()
         for key, value in _without_empty_sections(keys).items():
-            set_key(result.config, str(key), value)
-        result.header["package"] = "_global_"
-        return result
-
-    def _load(self, name: str) -> ConfigResult:
-        with Path(self.path, name.removesuffix(".yaml") + ".yaml").open(encoding="utf-8") as file:
-            tree = yaml.compose(file, yaml.SafeLoader)
-        if tree is None or not quote_names(tree):
-            return super().load_config(name)
-        config = OmegaConf.create(yaml.serialize(tree))
-        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, {})
+            set_key(config, str(key), value)
+        return ConfigResult(self.provider, self.full_path(), config, {"package": "_global_"})
 
     def is_group(self, config_path: str) -> bool:
         return config_path in ("", "experiment")
 
     def is_config(self, config_path: str) -> bool:
-        return config_path.startswith(self.PREFIX) and super().is_config(
-            config_path.removeprefix(self.PREFIX)
-        )
+        name = config_path.removeprefix(self.PREFIX)
+        return name != config_path and super().is_config(name)
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         return [file.stem for file in Path(self.path).glob("*.yaml")] if config_path else ["experiment"]
+
+
+def point_defaults() -> dict[str, Any]:
+    return {key: value for key, value in defaults_of(Point).items() if key in POINT_KEYS}
+
+
+def _store_defaults(catalog: Catalog) -> None:
+    store = ConfigStore.instance().store
+    store("inferlab_options", point_defaults() | defaults_of(SweepOptions))
+    for offer in catalog.offers:
+        if offer.kind == "metric":
+            store(offer.name, defaults_of(offer.cls), group="metric", package=offer.prefix)
+        else:
+            store(offer.name, {NAME_KEY: offer.name} | defaults_of(offer.cls), group=offer.kind)
+
+
+def _not_chosen(kind: str) -> ConfigError:
+    return ConfigError(
+        f"no {kind} is chosen. Under `defaults:`, an experiment needs `- override /{kind}: NAME`, "
+        "and a preset `- NAME`"
+    )
+
+
+def _read_experiment(path: Path) -> Any:
+    """Any text is a case's name, so names such as `on`, `1.10` and `null` stay as they are written."""
+    with path.open(encoding="utf-8") as file:
+        tree = yaml.compose(file, yaml.SafeLoader)
+    names: list[yaml.Node | None] = [name for name, _ in _pairs(_value_of("cases", tree))]
+    names += [_value_of("case", _value_of("baseline", tree)), _value_of("baseline.case", tree)]
+    plain = [n for n in names if isinstance(n, yaml.ScalarNode) and not n.style and n.tag != _MERGE_TAG]
+    misread = [name for name in plain if name.tag != _TEXT_TAG or not name.value[:1].isalpha()]
+    for name in misread:
+        name.tag, name.style = _TEXT_TAG, '"'
+    # Where it can, OmegaConf reads the file itself, so that its errors give the file's own lines.
+    return as_written(OmegaConf.create(yaml.serialize(tree)) if misread else OmegaConf.load(path))
+
+
+def _value_of(key: str, node: yaml.Node | None) -> yaml.Node | None:
+    return next((value for name, value in _pairs(node) if name.value == key), None)
+
+
+def _pairs(node: yaml.Node | None) -> list[tuple[yaml.Node, yaml.Node]]:
+    return list(node.value) if isinstance(node, yaml.MappingNode) else []
 
 
 def _without_empty_sections(keys: dict[Any, Any]) -> dict[Any, Any]:

@@ -1,11 +1,8 @@
 """One sweep, from the command line's overrides to the table."""
 
-import errno
-import fcntl
-import os
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -26,8 +23,8 @@ from inferlab.sweep import launchers, sweepers
 from inferlab.sweep.assignment import Assignment, make_assignment
 from inferlab.sweep.bench import Bench
 from inferlab.sweep.capacity import search_capacity
-from inferlab.sweep.earlier_prompts import SENDING
 from inferlab.sweep.foresight import check_question
+from inferlab.sweep.output_dir import claim_folder
 from inferlab.sweep.progress import counted
 from inferlab.sweep.resuming import Resumption
 
@@ -41,10 +38,10 @@ class Ending:
 def run_sweep(arguments: Sequence[str]) -> Ending:
     """Run what the overrides describe. Whatever ends it early, the finished points are published."""
     composer = Composer(discover(), arguments)
+    options = composer.options
     with (
-        _own_folder(composer) as folder,
-        _saying_how_to_resume(folder),
-        closing(Publisher(composer.options.tracking.uri)) as publisher,
+        claim_folder(options.output_dir, composer.experiment) as folder,
+        closing(Publisher(options.tracking.uri)) as publisher,
     ):
         sweep = Sweep(composer, folder, publisher)
         try:
@@ -63,7 +60,7 @@ def run_sweep(arguments: Sequence[str]) -> Ending:
                     say(f"To go on, run the same command with output_dir={folder}", stderr=True)
             raise
         points = sweep.publish().points
-    bad = {"failed", "not run", "invalid"} if composer.options.strict else {"failed", "not run"}
+    bad = {"failed", "not run", "invalid"} if options.strict else {"failed", "not run"}
     return Ending(folder, 2 if sweep.bench.late_config_error else int(any(p.status in bad for p in points)))
 
 
@@ -78,7 +75,7 @@ class Sweep:
         self._findings: list[str] = []
         self._publisher = publisher
         self._index = _first_index(composer, folder)
-        self._is_elsewhere = launchers.uses_other_launcher(composer)
+        self._is_elsewhere = composer.launcher != "basic"
         self._resumption = Resumption(self.bench.handle_of, can_start_engines=not self._is_elsewhere)
 
     @property
@@ -90,7 +87,7 @@ class Sweep:
         if composer.options.capacity.set_limits:
             for overrides in composer.grid():
                 self._findings.append(search_capacity(composer.options.capacity, overrides, self.measure))
-        elif sweepers.uses_other_sweeper(composer):
+        elif composer.sweeper != "basic":
             self._findings += sweepers.run_sweeper(composer, self._folder, self.measure)
         else:
             self.measure(composer.grid())
@@ -188,71 +185,11 @@ def _first_index(composer: Composer, folder: Path) -> Index:
     )
 
 
-@contextmanager
-def _own_folder(composer: Composer) -> Iterator[Path]:
-    """The sweep's folder, which no other run may use meanwhile. It is not left behind empty."""
-    time = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    folder = (
-        Path(composer.options.output_dir or Path("outputs", composer.experiment, time)).expanduser().resolve()
-    )
-    if folder.exists() and not composer.options.output_dir:
-        folder = folder.with_name(f"{time}_{uuid.uuid4().hex[:6]}")
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise ConfigError(f"output_dir: {folder} cannot be made: {error.strerror}") from None
-    try:
-        if not os.access(folder, os.W_OK):
-            raise ConfigError(f"output_dir: {folder} cannot be written to")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(f"output_dir: another run is using {folder}") from None
-        except OSError:
-            pass  # some network file systems have no locks
-        _refuse_to_overwrite(folder)
-        yield folder
-    finally:
-        os.close(lock)
-        with suppress(OSError):
-            if not composer.options.output_dir and not (folder / files.INDEX).exists():  # nobody will resume
-                for marker in folder.glob(f"{SENDING}*"):
-                    marker.unlink()
-            for path in made:
-                path.rmdir()
-
-
-def _refuse_to_overwrite(folder: Path) -> None:
-    """A sweep writes its index before any summary, so without one they are somebody else's."""
-    ours = (*files.SUMMARIES, f"{files.CHARTS}/*.svg", sweepers.BEST)
-    taken = [str(path.relative_to(folder)) for name in ours for path in sorted(folder.glob(name))]
-    if taken and not (folder / files.INDEX).exists():
-        raise ConfigError(
-            f"output_dir: {folder} holds no sweep, and a sweep could overwrite its {', '.join(taken[:4])}. "
-            "Name a new folder."
-        )
-
-
-@contextmanager
-def _saying_how_to_resume(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
-            raise
-        raise OSError(
-            f"cannot write to {error.filename or folder}: {error.strerror}. The finished measurements are "
-            f"kept. To resume, make room and run the same command with output_dir={folder}"
-        ) from error
-
-
 def _in_brief(result: files.Result | None) -> str:
     if result is None:
         return "failed"
-    figures = (f"{name} {figure(result.metrics[name])}" for name in result.headline if name in result.metrics)
-    return next(figures, "done")
+    shown = (f"{name} {figure(result.metrics[name])}" for name in result.headline if name in result.metrics)
+    return next(shown, "done")
 
 
 def _note_what_the_table_lacks(sweep: SweepResults) -> None:
@@ -260,9 +197,8 @@ def _note_what_the_table_lacks(sweep: SweepResults) -> None:
     for name in sweep.index.columns:
         if measured and name not in measured:
             say(f"note: no point has the column {name}.{suggestion(name, measured)}")
-    has_quality = any("quality" in result.config["metric"] for result in sweep.results)
-    if has_quality and not sweep.scored_metrics:
-        say("note: figures of quality need references, or a baseline point with the same prompts")
+    if any(point.agreement for point in sweep.points) and not sweep.scored_metrics:
+        say("note: scoring the answers needs references, or a baseline point with the same prompts")
     for key, value in (sweep.index.baseline or {}).items():
         if key in sweep.swept_keys and all(point.swept.get(key) != value for point in sweep.points):
             say(f"note: there is no speed-up, as no point has the baseline's {key}={show(value)}")

@@ -23,10 +23,6 @@ from inferlab.sweep.capacity import MeasureBatch
 BEST = "optimization_results.yaml"  # Optuna's sweeper writes it
 
 
-def uses_other_sweeper(composer: Composer) -> bool:
-    return bool(composer.hydra.runtime.choices["hydra/sweeper"] != "basic")
-
-
 def run_sweeper(composer: Composer, folder: Path, launch: MeasureBatch) -> list[str]:
     """Let a sweeper such as Optuna's ask for points, and return what it found."""
     objectives = []

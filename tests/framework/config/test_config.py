@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from inferlab import ConfigError
-from inferlab.cli import run
+from inferlab.cli import main, run
 from inferlab.config.catalog import discover
 from inferlab.config.compose import Composer
 from inferlab.config.options import SweepOptions
@@ -167,6 +167,20 @@ def test_an_experiment_saved_as_yml_is_named_as_the_cause():
         compose("+experiment=other")
 
 
+def test_an_experiments_name_may_be_a_number():
+    Path("experiments/2030.yaml").write_text("seed: 7")
+    assert compose("+experiment=2030")[1][0].seed == 7
+
+
+def test_a_glob_sweeps_the_presets_that_it_matches():
+    assert compose("engine=glob(*ll*)")[0] == [{"engine": name} for name in ("llamacpp", "ollama", "vllm")]
+
+
+def test_a_key_that_is_given_twice_is_merged_as_in_hydra():
+    _, (point,), _ = compose("request.extra_body={a:1,b:1}", "request.extra_body={b:2}")
+    assert point.request.extra_body == {"a": 1, "b": 2}
+
+
 def test_a_swap_drops_a_swept_key_too():
     experiment = "hydra: {sweeper: {params: {engine.prefix_caching: 'true,false'}}}"
     swept, _, notes = compose("engine=transformers", experiment=experiment)
@@ -236,6 +250,27 @@ def test_a_wrong_config_gets_one_message_and_leaves_nothing(arguments, experimen
     assert error.startswith("error: ")
     assert message in error
     assert not Path("outputs").exists()
+
+
+@pytest.mark.parametrize(
+    ("flag", "advice"),
+    [
+        ("--base-url=hush", "For --base-url, write engine=remote engine.url=URL."),
+        ("--random-input-len", "write dataset.input_len=VALUE."),
+        ("--top-p", "write request.top_p=VALUE."),
+        ("--repeat", "There is no key for --repeat. Did you mean repeats?"),
+    ],
+)
+def test_another_tools_flag_is_answered_with_its_key_and_without_its_value(flag, advice, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run([flag])
+    error = capsys.readouterr().err
+    assert (advice in error, "hush" in error) == (True, False)
+
+
+def test_an_engine_that_cannot_be_served_is_answered_with_those_that_can(capsys):
+    assert main(["serve", "engine=vllm"]) == 2
+    assert "use engine=builtin or engine=transformers\n" in capsys.readouterr().err
 
 
 def test_secrets_are_hidden_wherever_a_config_can_hold_them(monkeypatch):
