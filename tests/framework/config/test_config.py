@@ -298,7 +298,7 @@ def test_secrets_are_hidden_wherever_a_config_can_hold_them(monkeypatch):
 
 
 def test_the_reference_names_every_key():
-    reference = set(re.findall(r"`([\w.]+)", (ROOT / "docs" / "config.md").read_text()))
+    reference = set(re.findall(r"`([\w.]+)", (ROOT / "docs" / "reference.md").read_text()))
     keys = set(flatten(defaults_of(SweepOptions)))
     keys |= {f"request.{field.name}" for field in fields(RequestOptions)}
     keys |= {f"load.{field.name}" for field in fields(LoadOptions)}
