@@ -1,8 +1,7 @@
 """What a client gives for one request."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from inferlab.contracts.reasoning import answer_spans
@@ -17,13 +16,15 @@ class Choice:
     token_ids: Sequence[int] = ()  # if the engine gave them
     chunk_times_s: Sequence[float] = ()  # when each chunk with a token came; none if not streamed
     finish_reason: str | None = None
-    reasoning: str = ""  # what the model thought before `text`, if the engine showed it
-    reasoning_chunks: int = 0  # how many of the chunks came before the answer proper
+    _: KW_ONLY
     score: float | None = None  # a beam's, by which the engine ranked it
     item: int | None = None  # its place in the catalog; None if there is none, or this is no item of it
     calls: str = ""  # the end of `text` that is the names and arguments of tool calls
+    reasoning: str = ""  # what the model thought before `text`, if the engine showed it
     chunk_ends: Sequence[int] = ()  # how long `text` was after each chunk
-    starts_in_reasoning: bool | None = None  # as the prompt had opened it; None if that is not known
+    # The framework works these out from the prompt, the text and `chunk_ends`.
+    reasoning_chunks: int = 0  # how many of the chunks came before the answer proper
+    starts_in_reasoning: bool | None = None  # because the prompt had opened it; None if that is not known
 
     @property
     def answer(self) -> str:
@@ -33,24 +34,13 @@ class Choice:
             return self.text
         return "".join(self.text[start:end] for start, end in spans).lstrip()
 
-    def with_reasoning(self, starts_in_reasoning: bool | None = None) -> "Choice":
-        """With `reasoning_chunks` worked out from its text and `chunk_ends`."""
-        text, chunks = self.text, 0
-        spans = answer_spans(text, starts_in_reasoning)
-        if self.reasoning or spans != [(0, len(text))]:
-            firsts = (end - len(said) for start, end in spans if (said := text[start:end].lstrip()))
-            if (first := next(firsts, None)) is None:
-                chunks = len(self.chunk_times_s)
-            else:  # where reasoning is in a field of its own, its chunks add no text
-                chunks = bisect_right(self.chunk_ends, first) if self.chunk_ends else self.reasoning_chunks
-        return replace(self, starts_in_reasoning=starts_in_reasoning, reasoning_chunks=chunks)
-
 
 @dataclass(frozen=True)
 class Record:
     """What became of one request.
 
-    A client gives times by `time.perf_counter()`. Metrics see them counted from the start of the load.
+    A client gives times by the clock, which is `time.perf_counter()` unless the engine is simulated.
+    Metrics see them counted from the start of the load.
     """
 
     sent_s: float
@@ -60,27 +50,25 @@ class Record:
     cached_tokens: int | None = None
     output_tokens: int | None = None  # of all choices
     error: str | None = None
-    # The framework fills in these,
-    index: int = 0
-    scheduled_s: float = 0.0  # when it was due; with no timed arrivals, when a slot came free for it
-    output_len: int = 0  # as asked for, per choice
-    expected_prompt_tokens: int | None = None
-    retries: int = 0
-    request: Request = field(default=Request("", 0), repr=False)  # as the dataset gave it
-    ideal_cached_tokens: int | None = None  # what a cache without bounds would have held; known for sessions
-    # and a client these.
-    items: int | None = None  # vectors or scores, where nothing is generated
-    reasoning_tokens: int | None = None  # how many of `output_tokens`, shown or not
-    retry_after_s: float | None = None  # if it failed and may be tried again: the wait asked for, or 0
-    cache_write_tokens: int | None = None  # how many of `prompt_tokens` were billed as written to the cache
+    _: KW_ONLY
     # What summaries say of `error`. It holds none of the server's words, as those may quote the prompt.
     error_kind: str | None = None  # None: what `error` has before its first ": "
+    retry_after_s: float | None = None  # if it failed and may be tried again: the wait asked for, or 0
+    reasoning_tokens: int | None = None  # how many of `output_tokens`, shown or not
+    cache_write_tokens: int | None = None  # how many of `prompt_tokens` were billed as written to the cache
+    items: int | None = None  # vectors or scores, where nothing is generated
+    # The framework fills in the rest.
+    index: int = 0
+    request: Request = field(default=Request("", 0), repr=False)  # as the dataset gave it
+    scheduled_s: float = 0.0  # when it was due; with no timed arrivals, when a slot came free for it
+    retries: int = 0
+    output_len: int = 0  # as asked for, per choice
+    expected_prompt_tokens: int | None = None
+    ideal_cached_tokens: int | None = None  # what a cache without bounds would have held, if that is known
 
     @property
     def hidden_tokens(self) -> int:
-        """Reasoning that was counted and not shown, or shown only as a summary."""
-        shown = sum(len(choice.reasoning) + choice.reasoning_chunks for choice in self.choices)
-        return self.reasoning_tokens if self.reasoning_tokens and shown < self.reasoning_tokens else 0
+        return count_hidden(self.choices, self.reasoning_tokens)
 
     @property
     def answer_tokens(self) -> int:
@@ -117,3 +105,9 @@ class Record:
             "retries": self.retries,
             "error": self.error,
         }
+
+
+def count_hidden(choices: Sequence[Choice], reasoning_tokens: int | None) -> int:
+    """The tokens of reasoning that was counted and not shown, or shown only as a summary."""
+    shown = sum(len(choice.reasoning) + choice.reasoning_chunks for choice in choices)
+    return reasoning_tokens if reasoning_tokens and shown < reasoning_tokens else 0

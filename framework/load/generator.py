@@ -2,30 +2,30 @@
 
 import asyncio
 import math
-import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
 from inferlab.contracts.protocols import Send
-from inferlab.contracts.records import Record
-from inferlab.load.plan import Outcome, Plan, Script, Tally, Turn
-from inferlab.load.sender import Answer, Sender
+from inferlab.load.plan import Exchange, Outcome, Plan, PlannedTurn, Script, Tally
+from inferlab.load.sender import Sender, Tries
 from inferlab.load.slots import Slots
 
-STARTS_PER_TURN = 16  # in a burst, answers are read between this many
+STARTS_AT_ONCE = 16  # in a burst of sessions, answers are read after this many have begun
 PULSE_S = 0.01
 
 
 class LoadGenerator:
-    """Sends one plan once. Its times count from `start`."""
+    """Sends one plan once. Its times count from `start_s`."""
 
-    def __init__(self, plan: Plan, slots: Slots, send: Send, start: float) -> None:
+    def __init__(
+        self, plan: Plan, slots: Slots, send: Send, now: Callable[[], float], start_s: float
+    ) -> None:
         self.tally = Tally()
-        self._plan, self._slots, self._start = plan, slots, start
+        self._plan, self._slots, self._now, self._start = plan, slots, now, start_s
         self._end_s = plan.options.duration_s or math.inf
-        self._sender = Sender(send, plan.options, self._give_up)
-        self._outcome = Outcome()
-        self._sent: list[Turn] = []
+        self._sender = Sender(send, plan.options, now, self._give_up)
+        self._outcome = Outcome(start_s)
+        self._sent: list[PlannedTurn] = []
         self._first_round_s: list[float] = []  # when the users' first sessions ended, in order
         self._tasks = asyncio.TaskGroup()
         self._idle: set[asyncio.Task[None]] = set()  # those that wait to send, and so may be cancelled
@@ -40,7 +40,7 @@ class LoadGenerator:
             pulse.cancel()
 
     def outcome(self) -> Outcome:
-        """It may take a while."""
+        """It may take a while, as each turn that was sent is summed up."""
         in_order = sorted(self._sent, key=lambda turn: turn.index)
         return replace(self._outcome, summaries={turn.index: turn.summary() for turn in in_order})
 
@@ -66,7 +66,7 @@ class LoadGenerator:
             free_s = max(due_s, unblocked_s)
             script, phase = await anext(scripts), next(phases, None)
             self._tasks.create_task(self._hold_slot(script, due_s if times_s else free_s, free_s, phase))
-            if (number + 1) % STARTS_PER_TURN == 0:
+            if (number + 1) % STARTS_AT_ONCE == 0:
                 await asyncio.sleep(0)
 
     async def _hold_slot(self, script: Script, due_s: float, free_s: float, phase: float | None) -> None:
@@ -107,46 +107,35 @@ class LoadGenerator:
                 self._outcome.declined.append(turn.index)
                 break
             await self._wait_until(due_s)
-            answer = await self._sender.ask(request)
+            tries = await self._sender.ask(request)
             self.tally.answered += 1
             if turn is script[-1]:  # nothing waits for what it says, so the slot is free at once
-                self._tasks.create_task(self._record(turn, answer, due_s, free_s, patience_s=None))
+                self._tasks.create_task(self._record(turn, tries, due_s, free_s, patience_s=None))
                 break
             following = script[place + 1]
             patience_s = 0 if isinstance(following, list) else following.think_s / 2
-            last = await self._record(turn, answer, due_s, free_s, patience_s)
+            exchange = await self._record(turn, tries, due_s, free_s, patience_s)
+            last, since_s = exchange.record, exchange.finished_s
             if last.error is not None:
                 break
-            since_s = last.finished_s
         if subagents:
             await asyncio.wait(subagents)
 
     async def _record(
-        self, turn: Turn, answer: Answer, due_s: float, free_s: float, patience_s: float | None
-    ) -> Record:
-        record, start = await self._sender.read(answer, patience_s), self._start
-        record = replace(
-            record,
-            index=turn.index,
-            scheduled_s=due_s,
-            sent_s=record.sent_s - start,
-            finished_s=record.finished_s - start,
-            choices=[
-                replace(choice, chunk_times_s=[moment - start for moment in choice.chunk_times_s])
-                if choice.chunk_times_s
-                else choice
-                for choice in record.choices
-            ],
-        )
+        self, turn: PlannedTurn, tries: Tries, due_s: float, free_s: float, patience_s: float | None
+    ) -> Exchange:
+        record = await self._sender.read(tries, patience_s)
+        sent_s, finished_s = (tries.first or record).sent_s - self._start, record.finished_s - self._start
         if record.error is None:
             self.tally.completed += 1
-            self.tally.latency_s += record.finished_s - record.sent_s
+            self.tally.latency_s += finished_s - sent_s
         else:
             self.tally.failed += 1
         self._sent.append(turn)
-        self._outcome.records.append(record)
-        self._outcome.late_s[turn.index] = record.sent_s - max(due_s, free_s)
-        return record
+        self._outcome.late_s[turn.index] = sent_s - max(due_s, free_s)
+        exchange = Exchange(turn.index, record, due_s, sent_s, finished_s, tries.retries)
+        self._outcome.exchanges.append(exchange)
+        return exchange
 
     async def _wait_until(self, due_s: float) -> None:
         task = asyncio.current_task()
@@ -164,13 +153,13 @@ class LoadGenerator:
 
     async def _time_the_loop(self) -> None:
         while True:
-            asleep = time.perf_counter()
+            asleep = self._now()
             await asyncio.sleep(PULSE_S)
-            lag_s = max(0.0, time.perf_counter() - asleep - PULSE_S)
+            lag_s = max(0.0, self._now() - asleep - PULSE_S)
             # A stall also swallows the pulses that were due during it, and would count only once.
             self._outcome.loop_lag_s += [
                 lag_s - missed * PULSE_S for missed in range(int(lag_s / PULSE_S) + 1)
             ]
 
     def _now_s(self) -> float:
-        return time.perf_counter() - self._start
+        return self._now() - self._start

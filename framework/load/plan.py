@@ -10,20 +10,20 @@ from inferlab.contracts.requests import Request
 from inferlab.contracts.specs import ClientSpec
 
 
-class Turn(Protocol):
+class PlannedTurn(Protocol):
     index: int  # of its record
     think_s: float  # from the end of the last answer
     not_before_s: float  # from the start of the load
     joins: bool  # whether it also waits for the scripts that began beside it
 
     async def request_after(self, last: Record | None) -> Request | None:
-        """What to send, given the session's last answer. None ends the session."""
+        """What to send, given the client's record of the session's last turn. None ends the session."""
 
     def summary(self) -> Any:
         """What to keep of a turn that was sent. It is asked for after the load, in the session's order."""
 
 
-Script = list["Turn | Script"]  # one within another runs beside it, from its place on
+Script = list["PlannedTurn | Script"]  # a script inside another is a subagent, and runs beside it
 
 
 class PlannedSession(Protocol):
@@ -70,11 +70,25 @@ class Tally:
 STARTING = Tally()  # what progress is told before each load's warm-ups
 
 
+@dataclass(frozen=True)
+class Exchange:
+    """A request that was sent, with all its tries. Its own times count from the start of the load."""
+
+    index: int
+    record: Record  # of the last try, just as the client gave it
+    scheduled_s: float
+    sent_s: float  # of the first try
+    finished_s: float
+    retries: int
+
+
 @dataclass
 class Outcome:
     """What a load leaves."""
 
-    records: list[Record] = field(default_factory=list)
+    start_s: float = 0.0  # what the clock read when it started
+    exchanges: list[Exchange] = field(default_factory=list)  # in the order of their indices
+    records: list[Record] = field(default_factory=list)  # the client's, until the caller has completed them
     summaries: dict[int, Any] = field(default_factory=dict)  # by a record's index
     declined: list[int] = field(default_factory=list)  # the turns that ended their session unsent
     late_s: dict[int, float] = field(default_factory=dict)  # from when each request could go to when it went

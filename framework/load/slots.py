@@ -1,8 +1,8 @@
 """Caps the sessions under way, also where several workers send them."""
 
 import asyncio
-import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.synchronize import Semaphore
 
@@ -16,9 +16,9 @@ class Slots:
     on would let the quickest worker gather them all.
     """
 
-    def __init__(self, own: int, shared: Semaphore | None = None) -> None:
+    def __init__(self, own: int, shared: Semaphore | None, now: Callable[[], float]) -> None:
         self._free: deque[float | None] = deque([None] * own)  # since when, if it has been in use
-        self._shared = shared
+        self._shared, self._now = shared, now
         self._keeps = own > 0
         self._freed = asyncio.Event()
 
@@ -27,7 +27,7 @@ class Slots:
         waited = False
         while not self._free:
             if self._shared is not None and self._shared.acquire(block=False):
-                return time.perf_counter() if waited else None
+                return self._now() if waited else None
             waited = True
             self._freed.clear()
             with suppress(TimeoutError):
@@ -39,7 +39,7 @@ class Slots:
         if self._shared and not self._keeps:
             self._shared.release()
         else:
-            self._free.append(time.perf_counter())
+            self._free.append(self._now())
         self._freed.set()
 
     def leave_to_others(self) -> None:

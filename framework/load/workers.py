@@ -13,16 +13,15 @@ import resource
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
+from multiprocessing.context import SpawnProcess
 from multiprocessing.synchronize import Semaphore
 from typing import Any
 
-import uvloop
-
+from inferlab.contracts.clock import Clock
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, EngineError
 from inferlab.load.generator import LoadGenerator
@@ -44,21 +43,18 @@ def run_load(
     progress: Callable[[Tally], None],
 ) -> Outcome:
     """Send the plan. `around` is entered once every worker is ready, and left after the last answer."""
-    shares = _split(plan)
-    with ExitStack() as stack:
-        stack.enter_context(_undisturbed())
-        if len(shares) == 1:
-            pipes = [stack.enter_context(_thread(plan, handle))]
-        else:
-            # Timed arrivals fall on any worker, so all slots are shared from the start.
-            shared = SPAWN.Semaphore(min(plan.cap or 0, len(plan.sessions)) if plan.due_s else 0)
-            pipes = [stack.enter_context(_process(share, handle, shared)) for share in shares]
+    shares, shared, clock = _split(plan), None, Clock()
+    if len(shares) > 1:  # timed arrivals fall on any worker, so their slots are all shared from the start
+        shared = SPAWN.Semaphore(min(plan.cap or 0, len(plan.sessions)) if plan.due_s else 0)
+        handle = replace(handle, reset_cache=None, read_counters=None)  # functions may not be picklable
+    with _undisturbed(), ExitStack() as stack:
+        pipes = [stack.enter_context(_started(_Worker(share, handle, clock, shared))) for share in shares]
         for pipe in pipes:
             _receive(pipe)
         with around:
-            start = time.perf_counter()  # this clock is the same in every process
+            start_s = clock.now()
             for pipe in pipes:
-                pipe.send(start)
+                pipe.send(start_s)
             _follow(pipes, progress)
         for pipe in pipes:  # only now, as summing up would take cores from those still at work
             pipe.send(None)
@@ -117,16 +113,18 @@ def _follow(pipes: list[Connection], progress: Callable[[Tally], None]) -> None:
 
 def _merge(outcomes: list[Outcome]) -> Outcome:
     whole = Outcome(
+        outcomes[0].start_s,
         ramp_end_s=max(outcome.ramp_end_s for outcome in outcomes),
         engine_lost=any(outcome.engine_lost for outcome in outcomes),
     )
     for outcome in outcomes:
-        whole.records += outcome.records
+        whole.exchanges += outcome.exchanges
         whole.summaries |= outcome.summaries
         whole.declined += outcome.declined
         whole.late_s |= outcome.late_s
         whole.loop_lag_s += outcome.loop_lag_s
-    whole.records.sort(key=lambda record: record.index)
+    whole.exchanges.sort(key=lambda exchange: exchange.index)
+    whole.records = [exchange.record for exchange in whole.exchanges]
     return whole
 
 
@@ -140,73 +138,69 @@ def _receive(pipe: Connection) -> Any:
     return message
 
 
-@contextmanager
-def _thread(plan: Plan, handle: Handle) -> Iterator[Connection]:
-    """Not the caller's, which may have an event loop of its own, as a notebook does."""
-    ours, theirs = multiprocessing.Pipe()
-    worker = threading.Thread(target=_work, args=(plan, handle, theirs), daemon=True)
-    worker.start()
-    try:
-        yield ours
-    finally:
-        ours.close()
-        worker.join(timeout=5)
+@dataclass(frozen=True)
+class _Worker:
+    share: Plan
+    handle: Handle
+    clock: Clock
+    shared: Semaphore | None  # the slots that all workers draw on; None if this is the only one
+
+    def work_apart(self, pipe: Connection) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then closes the pipe
+        with _undisturbed():
+            self.work(pipe)
+
+    def work(self, pipe: Connection) -> None:
+        with pipe, suppress(ConnectionError, EOFError, asyncio.CancelledError):  # the run no longer listens
+            try:
+                generator = self.clock.run(self._generate(pipe))
+                pipe.recv()
+                result: Outcome | Exception = generator.outcome()
+            except ExceptionGroup as group:
+                result = group.exceptions[0]
+            except Exception as error:
+                result = error
+            pipe.send(result)
+
+    async def _generate(self, pipe: Connection) -> LoadGenerator:
+        share, now = self.share, self.clock.now
+        if share.cap is None:
+            slots = Slots(len(share.sessions), None, now)
+        else:
+            slots = Slots(0 if self.shared and share.due_s else _connections(share), self.shared, now)
+        with closing(Scripts(share.sessions)) as scripts:
+            await scripts.get_ready()
+            async with share.client.connect(self.handle, _connections(share)) as send:
+                pipe.send(None)
+                gc.freeze()
+                generator = LoadGenerator(share, slots, send, now, await asyncio.to_thread(pipe.recv))
+                load = asyncio.create_task(generator.run(scripts.in_order()))
+                while not (await asyncio.wait([load], timeout=REPORT_EVERY_S))[0]:
+                    gc.freeze()  # or a collection would go through every record so far, and stall the loop
+                    if pipe.poll():  # only its closing can make it readable
+                        load.cancel()
+                    else:
+                        pipe.send(generator.tally)
+                await load
+                pipe.send(None)
+        return generator
 
 
 @contextmanager
-def _process(share: Plan, handle: Handle, shared: Semaphore) -> Iterator[Connection]:
+def _started(worker: _Worker) -> Iterator[Connection]:
+    """A lone worker gets a thread, as the caller's may have an event loop already, as in a notebook."""
     ours, theirs = multiprocessing.Pipe()
-    arguments = (share, replace(handle, reset_cache=None), theirs, shared)
-    worker = SPAWN.Process(target=_work_apart, args=arguments, daemon=True)
-    worker.start()
-    theirs.close()
-    try:
-        yield ours
-    finally:
-        ours.close()
-        worker.join(timeout=5)
-
-
-def _work_apart(share: Plan, handle: Handle, pipe: Connection, shared: Semaphore) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then closes the pipe
-    with _undisturbed():
-        _work(share, handle, pipe, shared)
-
-
-def _work(share: Plan, handle: Handle, pipe: Connection, shared: Semaphore | None = None) -> None:
-    with pipe, suppress(ConnectionError, EOFError, asyncio.CancelledError):  # the run has stopped listening
-        try:
-            generator = uvloop.run(_generate(share, handle, pipe, shared))
-            pipe.recv()
-            result: Outcome | Exception = generator.outcome()
-        except ExceptionGroup as group:
-            result = group.exceptions[0]
-        except Exception as error:
-            result = error
-        pipe.send(result)
-
-
-async def _generate(share: Plan, handle: Handle, pipe: Connection, shared: Semaphore | None) -> LoadGenerator:
-    if share.cap is None:
-        slots = Slots(len(share.sessions))
+    runner: threading.Thread | SpawnProcess
+    if worker.shared is None:
+        (runner := threading.Thread(target=worker.work, args=(theirs,), daemon=True)).start()
     else:
-        slots = Slots(0 if shared and share.due_s else min(share.cap, len(share.sessions)), shared)
-    with closing(Scripts(share.sessions)) as scripts:
-        await scripts.get_ready()
-        async with share.client.connect(handle, _connections(share)) as send:
-            pipe.send(None)
-            gc.freeze()
-            generator = LoadGenerator(share, slots, send, start=await asyncio.to_thread(pipe.recv))
-            load = asyncio.create_task(generator.run(scripts.in_order()))
-            while not (await asyncio.wait([load], timeout=REPORT_EVERY_S))[0]:
-                gc.freeze()  # or a collection would go through every record so far, and stall the loop
-                if pipe.poll():  # only its closing can make it readable
-                    load.cancel()
-                else:
-                    pipe.send(generator.tally)
-            await load
-            pipe.send(None)
-    return generator
+        (runner := SPAWN.Process(target=worker.work_apart, args=(theirs,), daemon=True)).start()
+        theirs.close()
+    try:
+        yield ours
+    finally:
+        ours.close()
+        runner.join(timeout=5)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Works out what a prefix cache without bounds would have held of each prompt."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from inferlab.contracts.records import Record
 from inferlab.load.plan import Outcome
@@ -9,21 +8,28 @@ from inferlab.measure.preparing import Expected
 from inferlab.measure.sharing import BLOCK_TOKENS, reusable_blocks
 
 
-def with_ideal_cache(load: Outcome, warmups: Outcome) -> list[Record]:
-    """The load's records, with `ideal_cached_tokens` where the prompt's tokens are known."""
-    by_index = {record.index: record for record in load.records}
-    known = {index: blocks for index, each in load.summaries.items() if (blocks := each.blocks) is not None}
-    in_order = sorted(known, key=lambda index: by_index[index].sent_s)
+def shared_blocks(load: Outcome, warmups: Outcome) -> dict[int, int]:
+    """For each prompt whose tokens are known, by its index: how many blocks it shares with earlier ones."""
+    in_order = [each.index for each in sorted(load.exchanges, key=lambda each: each.sent_s)]
+    known = {index: blocks for index in in_order if (blocks := load.summaries[index].blocks) is not None}
     earlier = [each.blocks for each in warmups.summaries.values() if each.blocks is not None]
-    counts = reusable_blocks([*earlier, *(known[index] for index in in_order)])[len(earlier) :]
-    for index, blocks in zip(in_order, counts, strict=True):
-        record, expected = by_index[index], load.summaries[index]
-        length = record.prompt_tokens or expected.tokens
-        shared = blocks * BLOCK_TOKENS * length // max(1, expected.tokens)  # in the server's own tokens
-        # The prompt's last token is always computed, for its logits.
-        ideal = min(max(shared, kept_history(expected, by_index)), length - 1)
-        by_index[index] = replace(record, ideal_cached_tokens=max(0, ideal))
-    return list(by_index.values())
+    prompts, depth = [*earlier, *known.values()], 1
+    # A block's hash covers all before it. So past a depth at which all prompts differ, none is compared.
+    while len(hashes := [each[depth - 1] for each in prompts if len(each) >= depth]) > len(set(hashes)):
+        depth *= 4
+    return dict(zip(known, reusable_blocks([each[:depth] for each in prompts])[len(earlier) :], strict=True))
+
+
+def ideal_cached_tokens(
+    expected: Expected, counted: int | None, blocks: int | None, earlier: Mapping[int, Record]
+) -> int | None:
+    """`counted` is the prompt's length by the server, and `blocks` how many it shares."""
+    if blocks is None or expected.tokens is None:
+        return None
+    length = counted or expected.tokens
+    shared = blocks * BLOCK_TOKENS * length // max(1, expected.tokens)  # in the server's own tokens
+    # The prompt's last token is always computed, for its logits.
+    return max(0, min(max(shared, kept_history(expected, earlier)), length - 1))
 
 
 def kept_history(expected: Expected, records: Mapping[int, Record]) -> int:

@@ -1,4 +1,4 @@
-"""Completes the records that the client gave."""
+"""Builds the records that metrics see. Each check only decides, and what they decide is put together here."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,9 +7,9 @@ from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record
 from inferlab.load.plan import Outcome
-from inferlab.measure.ideal_cache import with_ideal_cache
+from inferlab.measure.ideal_cache import ideal_cached_tokens, shared_blocks
 from inferlab.measure.planning import Workload
-from inferlab.measure.reasoning import with_opened_reasoning
+from inferlab.measure.replies import replies_of
 from inferlab.measure.verdict.counts import check_counts
 from inferlab.measure.verdict.streams import check_streams
 
@@ -18,16 +18,27 @@ def completed_records(
     outcome: Outcome, warmups: Outcome, workload: Workload, handle: Handle, found: Callable[[Finding], None]
 ) -> list[Record]:
     """The records, each with its request, and without the counts and times that cannot be true."""
-    records = []
-    for record in outcome.records:
-        request, expected = workload.requests[record.index], outcome.summaries[record.index]
-        records.append(
-            replace(
-                record, request=request, output_len=request.output_len, expected_prompt_tokens=expected.tokens
-            )
+    replies = replies_of(outcome)
+    counts = check_counts(replies, workload, found)
+    untimed = check_streams(replies, counts, found) if workload.options.streamed else {}
+    shared = shared_blocks(outcome, warmups)
+    records: dict[int, Record] = {}
+    for exchange, reply in zip(outcome.exchanges, replies, strict=True):
+        index, expected = reply.index, reply.expected
+        request, (prompt_tokens, output_tokens) = workload.requests[index], counts[index]
+        records[index] = replace(
+            reply.given,
+            index=index,
+            request=request,
+            scheduled_s=exchange.scheduled_s,
+            sent_s=exchange.sent_s,
+            finished_s=exchange.finished_s,
+            retries=exchange.retries,
+            choices=untimed.get(index, reply.choices),
+            prompt_tokens=prompt_tokens,
+            output_tokens=output_tokens,
+            output_len=request.output_len,
+            expected_prompt_tokens=expected.tokens,
+            ideal_cached_tokens=ideal_cached_tokens(expected, prompt_tokens, shared.get(index), records),
         )
-    if workload.preparer.generates:
-        records = with_opened_reasoning(records, outcome.summaries)
-        records = check_counts(records, workload, handle, found)
-    outcome.records = check_streams(records, found) if workload.options.streamed else records
-    return with_ideal_cache(outcome, warmups)
+    return list(records.values())

@@ -14,7 +14,7 @@ from inferlab.contracts.records import Choice, Record
 from inferlab.contracts.requests import Chat, Prompt, Request, Session
 from inferlab.load.plan import Script
 from inferlab.measure.preparing import Expected, Preparer, with_fields
-from inferlab.measure.reasoning import as_opened, count_witnesses
+from inferlab.measure.replies import count_witnesses, read_choices
 
 BETWEEN_MESSAGES = 64  # tokens that a template adds for a turn, at most
 IMAGE_SIZE = 20_000  # an image takes about as much memory and work as this many tokens
@@ -46,7 +46,7 @@ class ScriptedSession:
             if isinstance(step, Session):
                 script.append(self._script(step))
                 continue
-            turn = Turn(self.first_index + step.turn, self.preparer, self.preparer.as_sent(step))
+            turn = ScriptedTurn(self.first_index + step.turn, self.preparer, self.preparer.as_sent(step))
             turn.think_s, turn.joins = step.delay_s or 0.0, step.awaits_subagents
             if step.delay_s is None and step.arrival_s is not None and self.origin_s is not None:
                 turn.not_before_s = step.arrival_s - self.origin_s
@@ -59,7 +59,9 @@ class ScriptedSession:
 
 
 @dataclass
-class Turn:
+class ScriptedTurn:
+    """One request of a session, as the load generator plays it."""
+
     index: int
     preparer: Preparer
     request: Request  # as it is sent; if it continues another, only what is new
@@ -67,25 +69,22 @@ class Turn:
     not_before_s: float = 0.0
     joins: bool = False
     expected: Expected | None = None
-    _previous: "Turn | None" = None
+    _previous: "ScriptedTurn | None" = None
     _history: list[Prompt] = field(default_factory=list)  # prompts and answers, shared by a run of turns
     _history_len: int = 1  # how many of them this one sends
     _opens_reasoning: bool | None = None  # as far as the session's first prompt and its answers show
 
-    def follow(self, previous: "Turn") -> None:
+    def follow(self, previous: "ScriptedTurn") -> None:
         form = _form(self.request.prompt)
         if form is not _form(previous.request.prompt):
             raise ConfigError("a session's turns must be all text, all conversations or all ids")
         if form is array:  # encoding the answer's text again would break the prefix
             previous.request = with_fields(previous.request, {"return_token_ids": True})
-            for turn in (previous, self):  # made-up ids are made anew each time that they are read
+            for turn in (previous, self):  # synthetic ids are made anew each time that they are read
                 turn.request = replace(turn.request, prompt=_packed(turn.request.prompt))
         previous._history = previous._history or [previous.request.prompt]
-        self._previous, self._history, self._history_len = (
-            previous,
-            previous._history,
-            previous._history_len + 2,
-        )
+        self._previous, self._history = previous, previous._history
+        self._history_len = previous._history_len + 2
 
     def count(self) -> None:
         """Of a prompt that is whole already. A first turn that cannot be counted is bad input."""
@@ -108,11 +107,10 @@ class Turn:
         )
         if self._opens_reasoning is None and count_witnesses(last.choices):
             self._opens_reasoning = True
-        last = last if self._opens_reasoning is None else as_opened(last, self._opens_reasoning)
-        answer = self._as_prompt(last.choices[0] if last.choices else Choice())
-        self._history += [answer, self.request.prompt]
+        choices = read_choices(last, self._opens_reasoning)
+        self._history += [self._as_prompt(choices[0] if choices else Choice()), self.request.prompt]
         request = self._whole()
-        return request if await self._has_room(request, last) else None
+        return request if await self._has_room(request, last, choices) else None
 
     def summary(self) -> Expected:
         if self._previous is not None:
@@ -153,14 +151,15 @@ class Turn:
             prompt = _packed(np.concatenate([np.asarray(part) for part in parts]))
         return replace(self.request, prompt=prompt, meant_tokens=None)
 
-    async def _has_room(self, whole: Request, last: Record) -> bool:
+    async def _has_room(self, whole: Request, last: Record, choices: list[Choice]) -> bool:
         if isinstance(whole.prompt, array):
             return self._fits(len(whole.prompt))
         most_added = len(ascii(self._history[-2:])) + BETWEEN_MESSAGES  # a token is at least a byte
         if self._fits(last.prompt_tokens + most_added if last.prompt_tokens else len(ascii(whole.prompt))):
             return True
         counted = await asyncio.to_thread(self._expect, whole)
-        return self._fits(counted.tokens or (last.prompt_tokens or 0) + last.answer_tokens)
+        answer_tokens = replace(last, choices=choices).answer_tokens  # reasoning is not sent back
+        return self._fits(counted.tokens or (last.prompt_tokens or 0) + answer_tokens)
 
     def _fits(self, prompt_tokens: int | None) -> bool:
         limit = self.preparer.context_len

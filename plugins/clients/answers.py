@@ -1,120 +1,82 @@
 """Reads an OpenAI-style answer, streamed or whole, into a record."""
 
-import json
-from bisect import bisect_right
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
-
-import orjson
+from typing import Any, NamedTuple
 
 from inferlab import Record, Request
 from inferlab.plugins.clients.choices import GrowingChoice
-from inferlab.plugins.clients.events import parse_events
-from inferlab.plugins.clients.usage import read_usage
+from inferlab.plugins.clients.responses import (
+    SERVERS_ERROR,
+    UNFINISHED,
+    BadAnswer,
+    Response,
+    describe_error,
+    parse_object,
+)
 
 BROKEN_OFF = ("error", "abort", "aborted", "network_error", "insufficient_system_resource")
 REFUSED = ("content_filter", "content_filtered", "refusal", "sensitive", "guardrail_intervened")
-SERVERS_ERROR = "the server answered with an error"
+# Each provider has its own name for these counts, inside `prompt_tokens_details` or beside it.
+READ_FROM_CACHE = ("cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens")
+WRITTEN_TO_CACHE = ("cache_write_tokens", "cache_creation_input_tokens", "cache_creation_tokens")
 
 
-class BadAnswer(Exception):
-    """The server's answer is an error, or is not whole. Only `said` may hold the server's own words."""
+class Usage(NamedTuple):
+    """The counts of a record. That of the prompt includes what was read from the cache or written to it."""
 
-    def __init__(self, kind: str, said: str = "") -> None:
-        super().__init__(kind)
-        self.kind, self.said = kind, said
-
-
-@dataclass(frozen=True)
-class TimedBody:
-    content_type: str
-    data: bytes
-    sizes: list[int]  # how much had come after each read
-    times_s: list[float]
-
-    def arrival_s(self, position: int) -> float:
-        return self.times_s[bisect_right(self.sizes, position)]
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    cache_write_tokens: int | None
+    output_tokens: int | None
+    reasoning_tokens: int | None
 
 
-def read_answer(body: TimedBody, sent_s: float, request: Request) -> Record:
-    if not body.data:
+def read_answer(response: Response, request: Request) -> Record:
+    if not response.data:
         raise BadAnswer("the answer is empty")
-    if body.content_type == "text/event-stream" or body.data.startswith(b"data:"):
-        return _read_stream(body, sent_s, request.output_len)
-    return _read_whole(body, sent_s)
+    is_stream = response.content_type == "text/event-stream" or response.data.startswith(b"data:")
+    growing, stated, finished_s = _read_stream(response) if is_stream else _read_whole(response)
+    _check_endings(growing)
+    usage = _read_usage(stated or {})
+
+    def streamed_tokens(choice: GrowingChoice) -> int | None:
+        if len(growing) == 1 and usage.output_tokens:
+            return usage.output_tokens - (0 if choice.thoughts else usage.reasoning_tokens or 0)
+        return request.output_len if choice.finish_reason == "length" else None
+
+    choices = [each.streamed(streamed_tokens(each)) if is_stream else each.whole() for each in growing]
+    return Record(response.sent_s, finished_s, choices, **usage._asdict())
 
 
-def describe_error(body: bytes) -> str:
-    """An error's message if it has OpenAI's form, or else all of it."""
-    try:
-        message = str(orjson.loads(body)["error"]["message"])
-    except (ValueError, KeyError, TypeError):
-        message = body.decode(errors="replace")
-    return " ".join(message.split())
-
-
-def _read_stream(body: TimedBody, sent_s: float, output_len: int) -> Record:
+def _read_stream(response: Response) -> tuple[list[GrowingChoice], Any, float]:
     growing: dict[int, GrowingChoice] = defaultdict(GrowingChoice)
     usage = finished_s = None
-    for position, kind, data in parse_events(body.data):
+    for position, kind, data in response.events():
         if kind == b"error":
             raise BadAnswer(SERVERS_ERROR, describe_error(data))
         if data == b"[DONE]":
-            finished_s = body.arrival_s(position)
+            finished_s = response.arrival_s(position)
             break
         if data and kind in (b"", b"message"):
             chunk = parse_object(data)
             usage = chunk.get("usage") or usage
             for choice in chunk.get("choices") or ():
-                growing[choice.get("index") or 0].add(choice, body.arrival_s(position))
+                growing[choice.get("index") or 0].add(choice, response.arrival_s(position))
     choices = [choice for _, choice in sorted(growing.items())]
     if finished_s is None and not (choices and all(choice.finish_reason for choice in choices)):
-        raise BadAnswer("the stream ended before the answer did")
-    record = _record(choices, usage, sent_s, finished_s or body.times_s[-1])
-
-    def tokens(choice: GrowingChoice) -> int | None:
-        if len(choices) == 1 and record.output_tokens:
-            return record.output_tokens - (0 if choice.thoughts else record.reasoning_tokens or 0)
-        return output_len if choice.finish_reason == "length" else None
-
-    return replace(record, choices=[choice.streamed(tokens(choice)) for choice in choices])
+        raise BadAnswer(UNFINISHED)
+    return choices, usage, finished_s or response.times_s[-1]
 
 
-def _read_whole(body: TimedBody, sent_s: float) -> Record:
-    answer = parse_object(body.data)
-    finished_s = body.arrival_s(len(body.data) - 1)
-    choices = []
+def _read_whole(response: Response) -> tuple[list[GrowingChoice], Any, float]:
+    answer, choices = parse_object(response.data), []
     for given in answer.get("choices") or ():
         choices.append(GrowingChoice())
-        choices[-1].add(given, finished_s)
-    record = _record(choices, answer.get("usage"), sent_s, finished_s)
-    return replace(record, choices=[choice.whole() for choice in choices])
+        choices[-1].add(given, response.finished_s)
+    return choices, answer.get("usage"), response.finished_s
 
 
-def parse_object(data: bytes) -> dict[str, Any]:
-    parsed = parse_json(data)
-    if not isinstance(parsed, dict):
-        raise BadAnswer("the answer is no JSON object", describe_error(data))
-    return parsed
-
-
-def parse_json(data: bytes) -> Any:
-    """None if it is no JSON. An error's object is raised."""
-    parsed = None
-    try:
-        parsed = orjson.loads(data)
-    except ValueError:
-        with suppress(ValueError):  # Python's servers write -Infinity, and streams may hold broken UTF-8
-            parsed = json.loads(data.decode(errors="replace"))
-    if isinstance(parsed, dict) and (parsed.get("error") or parsed.get("object") == "error"):
-        raise BadAnswer(SERVERS_ERROR, describe_error(data))
-    return parsed
-
-
-def _record(choices: list[GrowingChoice], usage: Any, sent_s: float, finished_s: float) -> Record:
-    """Without its choices yet."""
+def _check_endings(choices: list[GrowingChoice]) -> None:
     if not choices:
         raise BadAnswer("the answer has no choices")
     for choice in choices:
@@ -126,4 +88,26 @@ def _record(choices: list[GrowingChoice], usage: Any, sent_s: float, finished_s:
             raise BadAnswer(f"the server refused to answer, with '{sign}'", choice.refusal)
         if choice.is_empty:
             raise BadAnswer("the answer has no token and no finish reason")
-    return read_usage(usage or {}, sent_s, finished_s)
+
+
+def _read_usage(usage: dict[str, Any]) -> Usage:
+    prompt, output, total = (_count([usage], f"{name}_tokens") for name in ("prompt", "completion", "total"))
+    # OpenAI puts it among the details, and SGLang beside the other counts.
+    reasoning = _count([usage.get("completion_tokens_details") or usage], "reasoning_tokens")
+    places = [usage, usage.get("prompt_tokens_details") or {}]
+    cached, written = _count(places, *READ_FROM_CACHE), _count(places, *WRITTEN_TO_CACHE)
+    if prompt is not None and (in_cache := (cached or 0) + (written or 0)):
+        # Anthropic counts them apart from the prompt, and some gateways pass that on.
+        may_be_apart = "cache_read_input_tokens" in usage or "cache_creation_input_tokens" in usage
+        if may_be_apart and (in_cache > prompt or total == prompt + in_cache + (output or 0)):
+            prompt += in_cache
+    # Gemini and xAI count the reasoning only in the total.
+    if prompt and total and output is not None and (apart := total - prompt - output) > 0:
+        output, reasoning = output + apart, reasoning or apart
+    return Usage(prompt, cached, written, output, reasoning)
+
+
+def _count(places: list[dict[str, Any]], *names: str) -> int | None:
+    """The largest, as a gateway may give one count under two names and leave one of them at 0."""
+    counts = (place.get(name) for place in places for name in names)
+    return max((int(count) for count in counts if count is not None), default=None)

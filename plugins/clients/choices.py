@@ -17,7 +17,7 @@ class GrowingChoice:
 
     texts: list[str] = field(default_factory=list)  # of each chunk that may be a token
     times_s: list[float] = field(default_factory=list)
-    blanks: list[int] = field(default_factory=list)  # the places of those that may not
+    blanks: list[int] = field(default_factory=list)  # the places of the chunks that have no sign of a token
     ends_on_blank: bool = False  # whether the last of them came with the finish reason
     has_begun: bool = False
     opens_on_blank: bool = False
@@ -75,7 +75,7 @@ class GrowingChoice:
         if others := self._no_tokens(tokens):
             kept = [place for place in range(len(texts)) if place not in others]
             texts, times_s = [texts[place] for place in kept], [times_s[place] for place in kept]
-        return self._choice(texts, times_s).with_reasoning()
+        return self._choice(texts, array("d", times_s))  # a quarter of the memory of a list
 
     def _choice(self, texts: list[str], times_s: Sequence[float]) -> Choice:
         return Choice(
@@ -83,7 +83,7 @@ class GrowingChoice:
             self.token_ids,
             times_s,
             self.finish_reason,
-            _joined(self.thoughts),
+            reasoning=_joined(self.thoughts),
             score=self.score,
             item=self.item,
             calls=_joined(self.calls),
@@ -91,6 +91,7 @@ class GrowingChoice:
         )
 
     def _no_tokens(self, tokens: int | None) -> set[int]:
+        """The places of the blank chunks that were no tokens."""
         blanks = self.blanks
         if not blanks or tokens == len(self.texts):
             return set()

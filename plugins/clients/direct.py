@@ -1,17 +1,20 @@
 """Calls the engine's Python API, with no HTTP in between."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from itertools import accumulate, compress
+from typing import TYPE_CHECKING, ClassVar
 
-from inferlab import Chat, Choice, ConfigError, EngineError, Handle, Record, Request, Send, Tokenizer
+from inferlab import Choice, ConfigError, EngineError, Handle, Record, Request, Send, Tokenizer
 from inferlab.engine import EngineStopped, Output, RequestError
 from inferlab.plugins.clients.catalogs import inline_catalog
+from inferlab.plugins.clients.openai import generation_fields
 from inferlab.plugins.clients.refusals import kind_of
+from inferlab.plugins.clients.route import without_nulls
 
 if TYPE_CHECKING:
     from inferlab.engine import LLM
@@ -31,67 +34,45 @@ class Direct:
     async def connect(self, handle: Handle, connections: int) -> AsyncIterator[Send]:
         if handle.engine is None:
             raise ConfigError("client=direct needs an engine in this process: engine=builtin or transformers")
-        yield partial(_send, handle.engine)
+        yield partial(_send, handle.engine, time.perf_counter)
 
 
-async def _send(llm: "LLM", request: Request) -> Record:
-    fields = _fields(request)
+async def _send(llm: "LLM", now: Callable[[], float], request: Request) -> Record:
+    catalog = inline_catalog(request.options)
+    items = {"choice": catalog.items} if catalog else None
+    own_fields = {"max_tokens": request.output_len, "structured_outputs": items}
+    fields = without_nulls(own_fields | generation_fields(request, ids_as=list))
     deltas: dict[int, list[Output]] = defaultdict(list)
     times_s: dict[int, list[float]] = defaultdict(list)
-    chunk_ends: dict[int, list[int]] = defaultdict(list)
-    lengths: Counter[int] = Counter()
-    sent_s = time.perf_counter()
+    sent_s = now()
     try:
         async with aclosing(llm.stream(**fields)) as stream:
             async for delta in stream:
                 deltas[delta.index].append(delta)
-                lengths[delta.index] += len(delta.text)
-                if request.options.streamed and delta.token_ids:
-                    times_s[delta.index].append(time.perf_counter())
-                    chunk_ends[delta.index].append(lengths[delta.index])
+                times_s[delta.index].append(now())
     except MemoryError:  # only this request has failed
         raise
     except RequestError as error:
         kind = f"the engine refused {error.param or 'the request'}"
-        return Record(
-            sent_s, time.perf_counter(), error=f"{kind}: {error}", error_kind=kind + kind_of(str(error))
-        )
+        return Record(sent_s, now(), error=f"{kind}: {error}", error_kind=kind + kind_of(str(error)))
     except EngineStopped as error:
         raise EngineError(str(error)) from error
-    finished_s = time.perf_counter()
+    finished_s = now()
 
-    choices = [
-        Choice(
-            text="".join(delta.text for delta in deltas[index]),
-            token_ids=[token_id for delta in deltas[index] for token_id in delta.token_ids],
-            chunk_times_s=times_s[index],
-            finish_reason=deltas[index][-1].finish_reason,
-            score=deltas[index][-1].score,
-            item=deltas[index][-1].item,
-            chunk_ends=chunk_ends[index],
-        ).with_reasoning()
-        for index in sorted(deltas)
-    ]
-    record = Record(
-        sent_s,
-        finished_s,
-        choices,
-        prompt_tokens=len(delta.prompt_token_ids),
-        cached_tokens=deltas[0][0].cached_tokens,
-        output_tokens=sum(len(choice.token_ids) for choice in choices),
-    )
-    catalog = inline_catalog(request.options)
+    choices = [_choice(deltas[index], times_s[index], request.options.streamed) for index in sorted(deltas)]
+    prompt_tokens, output_tokens = len(delta.prompt_token_ids), sum(len(c.token_ids) for c in choices)
+    record = Record(sent_s, finished_s, choices, prompt_tokens, deltas[0][0].cached_tokens, output_tokens)
     return catalog.identify(record, request.options) if catalog else record
 
 
-def _fields(request: Request) -> dict[str, Any]:
-    prompt, fields = request.prompt, {"max_tokens": request.output_len} | request.options.sent_fields()
-    fields |= request.sent_sampling()
-    if catalog := inline_catalog(request.options):
-        fields = {"structured_outputs": {"choice": catalog.items}} | fields
-    fields = {name: value for name, value in fields.items() if value is not None}
-    if not isinstance(prompt, Chat):
-        return {"prompt": prompt if isinstance(prompt, str) else list(prompt)} | fields
-    if request.options.logprobs is not None:
-        fields |= {"logprobs": True, "top_logprobs": request.options.logprobs}
-    return {"messages": prompt.messages, "tools": list(prompt.tools)} | fields
+def _choice(deltas: list[Output], times_s: list[float], is_streamed: bool) -> Choice:
+    is_timed = [is_streamed and bool(delta.token_ids) for delta in deltas]
+    return Choice(
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
+        chunk_times_s=list(compress(times_s, is_timed)),
+        finish_reason=deltas[-1].finish_reason,
+        score=deltas[-1].score,
+        item=deltas[-1].item,
+        chunk_ends=list(compress(accumulate(len(delta.text) for delta in deltas), is_timed)),
+    )

@@ -1,20 +1,20 @@
 """The clients of embeddings and reranking: requests that generate no text, and hold several inputs."""
 
 import json
+from abc import abstractmethod
 from base64 import b64decode
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
 from inferlab import Chat, ConfigError, Finding, Handle, Record, Request, Run, Send, Tokenizer
-from inferlab.plugins.clients.answers import BadAnswer, TimedBody, parse_json
-from inferlab.plugins.clients.fitting import fit_text
-from inferlab.plugins.clients.openai import CompletionsClient
-from inferlab.plugins.clients.route import Headers, Route, connect
+from inferlab.plugins.clients.prompts import as_plain, fit_text
+from inferlab.plugins.clients.responses import BadAnswer, Response, parse_json
+from inferlab.plugins.clients.route import HttpClient
 
 USUAL_LIMITS = (128, 256, 384, 512, 2048, 8192)  # at which encoders cut an input
 MOST_CHARS_A_TOKEN = 6  # in ordinary text
@@ -25,12 +25,13 @@ OTHER_NUMBER_TYPES = {"embed_dtype", "endianness", "output_dtype"}  # without th
 
 
 @dataclass(frozen=True)
-class _PoolingClient:
+class _PoolingClient(HttpClient):
     path: ClassVar[str]
     item: ClassVar[str]  # what comes back for each input
 
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 1
-    headers: Headers = field(default_factory=dict, repr=False)
+    """How many of the dataset's prompts one request holds. `dataset.num_prompts` then counts prompts, while
+    `load.rate` and `load.concurrency` count requests."""
 
     def combine(self, requests: Sequence[Request]) -> Iterator[Request]:
         for start in range(0, len(requests), self.batch_size):
@@ -43,15 +44,25 @@ class _PoolingClient:
                 f"client={self.path[1:]} measures other servers, as inferlab's own engine only generates "
                 "text. Use engine=vllm or engine=remote."
             )
+        return super().connect(handle, connections)
 
-        def body_of(request: Request) -> dict[str, Any]:
-            options = request.options
-            cutting = {name: getattr(options, name) for name in ("truncate_prompt_tokens", "truncation_side")}
-            fields = {"model": handle.model, **self._inputs(request), **cutting, **options.extra_body}
-            return {name: value for name, value in fields.items() if value is not None}
+    def url(self, handle: Handle, request: Request) -> str:
+        return handle.address(self.path)
 
-        route = Route(lambda request: self.path, body_of, self._read)
-        return connect(handle, route, self.headers, connections)
+    def body(self, handle: Handle, request: Request) -> dict[str, Any]:
+        options = request.options
+        cutting = {name: getattr(options, name) for name in ("truncate_prompt_tokens", "truncation_side")}
+        return {"model": handle.model, **self._inputs(request), **cutting, **options.extra_body}
+
+    def read(self, response: Response, request: Request) -> Record:
+        answer = parse_json(response.data)  # SGLang's rerank gives a bare list
+        results = answer.get("results") or answer.get("data") if isinstance(answer, dict) else answer
+        if not results or not isinstance(results, list):
+            raise BadAnswer(f"the answer has no list of {self.item}s")
+        if not all(_is_usable(result, request) for result in results):
+            raise BadAnswer(f"the answer has a {self.item} that is null, empty or not of finite numbers")
+        tokens = _prompt_tokens(answer, request)
+        return Record(response.sent_s, response.finished_s, prompt_tokens=tokens, items=len(results))
 
     def check(self, run: Run) -> Iterator[Finding]:
         records = run.completed
@@ -80,18 +91,8 @@ class _PoolingClient:
     def row(self, record: Record) -> dict[str, Any]:
         return {"inputs": len(record.request.parts), "items": record.items}
 
-    def _inputs(self, request: Request) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _read(self, body: TimedBody, sent_s: float, request: Request) -> Record:
-        answer = parse_json(body.data)  # SGLang's rerank gives a bare list
-        results = answer.get("results") or answer.get("data") if isinstance(answer, dict) else answer
-        if not results or not isinstance(results, list):
-            raise BadAnswer(f"the answer has no list of {self.item}s")
-        if not all(_is_usable(result, request) for result in results):
-            raise BadAnswer(f"the answer has a {self.item} that is null, empty or not of finite numbers")
-        finished_s = body.arrival_s(len(body.data) - 1)
-        return Record(sent_s, finished_s, prompt_tokens=_prompt_tokens(answer, request), items=len(results))
+    @abstractmethod
+    def _inputs(self, request: Request) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -101,12 +102,13 @@ class EmbeddingsClient(_PoolingClient):
     path, item = "/embeddings", "vector"
 
     prompt_as: Literal["text", "ids"] = "text"
+    """How a prompt made of ids is sent: as `text` that encodes to the same length, or as `ids`."""
 
     def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
         parts = [
             replace(p, prompt=_text(p.prompt)) if isinstance(p.prompt, Chat) else p for p in _parts(request)
         ]
-        parts = [CompletionsClient(self.prompt_as).prepare(part, tokenizer) for part in parts]
+        parts = [as_plain(part, tokenizer, self.prompt_as) for part in parts]
         prompts = [part.prompt for part in parts]
         counts = [_count(tokenizer, _text(p)) if isinstance(p, str | Chat) else len(p) for p in prompts]
         return replace(request, prompt=prompts[0], parts=parts, meant_tokens=_total(counts, request))

@@ -1,33 +1,15 @@
-"""What an HTTP client says of its route. aiohttp is slow to import, so it waits until something is sent."""
+"""What every HTTP client has: its headers, and each request's URL, body and way to read the answer."""
 
 import re
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
 from inferlab import ConfigError, Handle, Record, Request, Send
-from inferlab.plugins.clients.answers import TimedBody
-
-
-@dataclass(frozen=True)
-class Route:
-    path_of: Callable[[Request], str]
-    body_of: Callable[[Request], dict[str, Any]]
-    read: Callable[
-        [TimedBody, float, Request], Record
-    ]  # given when it was sent, and what was, but the prompt
-    is_openai: bool = True  # or else the server's own, at its root
-
-
-def connect(
-    handle: Handle, route: Route, headers: dict[str, str], connections: int
-) -> AbstractAsyncContextManager[Send]:
-    from inferlab.plugins.clients import transport
-
-    return transport.connect(handle, route, headers, connections)
+from inferlab.plugins.clients.responses import Response
 
 
 def _checked(headers: dict[str, str]) -> dict[str, str]:
@@ -40,3 +22,29 @@ def _checked(headers: dict[str, str]) -> dict[str, str]:
 
 
 Headers = Annotated[dict[str, str], AfterValidator(_checked)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpClient(ABC):
+    headers: Headers = field(default_factory=dict, repr=False)
+    """HTTP headers for every request, as in `client.headers.X-Team=search`. Their values are never stored."""
+
+    def connect(self, handle: Handle, connections: int) -> AbstractAsyncContextManager[Send]:
+        from inferlab.plugins.clients import transport  # aiohttp is slow to import
+
+        return transport.connect(self, handle, connections)
+
+    @abstractmethod
+    def url(self, handle: Handle, request: Request) -> str: ...
+
+    @abstractmethod
+    def body(self, handle: Handle, request: Request) -> dict[str, Any]:
+        """A field that is None is not sent."""
+
+    @abstractmethod
+    def read(self, response: Response, request: Request) -> Record:
+        """Raise BadAnswer if it is an error or is not whole. The request no longer has its prompt."""
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -8,6 +8,8 @@ import selectors
 from contextlib import contextmanager
 from unittest import mock
 
+from inferlab.contracts.clock import Clock
+
 LONGEST_JUMP_S = 0.011  # a load wakes this often; between loads, the clock stands still
 TICK_S = 1e-11  # or a wait too short for a float would never end
 
@@ -34,5 +36,6 @@ def virtual_loop():
     def run(load):
         return asyncio.run_coroutine_threadsafe(load, loop).result()
 
-    with mock.patch("time.perf_counter", loop.time), mock.patch("uvloop.run", run):
+    clock = Clock(loop.time, run)
+    with mock.patch("time.perf_counter", loop.time), mock.patch("inferlab.load.workers.Clock", lambda: clock):
         yield loop

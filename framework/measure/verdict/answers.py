@@ -69,7 +69,7 @@ def prompt_drift(evidence: Evidence) -> Iterator[Finding]:
 
 def short_output(evidence: Evidence) -> Iterator[Finding]:
     def tokens(record: Record) -> int:
-        return most_tokens(record) if record.output_tokens is None else record.output_tokens
+        return most_tokens(record.choices) if record.output_tokens is None else record.output_tokens
 
     short = [record for record in evidence.completed if tokens(record) < _tokens_asked(record)]
     options = evidence.workload.options

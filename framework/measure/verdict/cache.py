@@ -9,7 +9,7 @@ from inferlab.measure.ideal_cache import kept_history
 from inferlab.measure.sharing import BLOCK_TOKENS
 from inferlab.measure.verdict.evidence import Evidence
 
-NOTABLE_SHARE = 0.05  # of prompts sent again; very short made-up ones recur by chance
+NOTABLE_SHARE = 0.05  # of prompts sent again; very short synthetic ones recur by chance
 FAR_LESS = 2 / 3
 NOTABLY_LESS = 0.9
 REMEDY = "Restart it for each measurement (interleave=true, if the run starts it), or use other prompts"

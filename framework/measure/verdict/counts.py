@@ -1,109 +1,106 @@
 """Holds the server's counts of tokens against the chunks and text that came, before any metric sees them."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.records import Choice, Record
+from inferlab.contracts.records import Choice
 from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.measure.planning import Workload
+from inferlab.measure.replies import Reply
 
-SPARE_TOKENS = 2  # of a choice: an end token, or a stop string, is counted and not sent
+SPARE_TOKENS = 2  # of a choice: an EOS or a stop string is counted and not sent
 FAR_OFF = 1.5  # a text seldom encodes to this many times more or fewer tokens than it was made of
 
 
+class Counts(NamedTuple):
+    prompt_tokens: int | None
+    output_tokens: int | None
+
+
 def check_counts(
-    records: list[Record], workload: Workload, handle: Handle, found: Callable[[Finding], None]
-) -> list[Record]:
-    """The records, with each count that is missing or cannot be true counted anew, or else left out."""
+    replies: list[Reply], workload: Workload, found: Callable[[Finding], None]
+) -> dict[int, Counts]:
+    """By index. A count that is missing or cannot be true is counted anew, or else left out."""
+    counts = {r.index: Counts(r.given.prompt_tokens, r.given.output_tokens) for r in replies}
     preparer, options = workload.preparer, workload.options
+    if not preparer.generates:
+        return counts
     tokenizer = preparer.tokenizer if preparer.counts_text or preparer.tokenizer.on_disk else None
-    completed = [record for record in records if record.error is None]
+    completed = [reply for reply in replies if reply.given.error is None]
     how = "were counted by the tokenizer" if tokenizer else "could not be counted unless each had a chunk"
     how += "" if tokenizer else ". Set tokenizer= to count them"
 
-    missing = {r.index for r in completed if not r.prompt_tokens or _lacks_output_count(r)}
-    if missing:
-        found(
-            Finding(
-                "unverified",
-                f"the server's usage was missing or zero in {len(missing)} of {len(completed)} answers, so "
-                f"lengths and truncation were not checked, and tokens {how}",
-            )
+    if missing := sum(not r.given.prompt_tokens or _lacks_output_count(r) for r in completed):
+        message = (
+            f"the server's usage was missing or zero in {missing} of {len(completed)} answers, so lengths "
+            f"and truncation were not checked, and tokens {how}"
         )
+        found(Finding("unverified", message))
     # Special tokens have no text. A stream still shows them, but a whole answer may hold any number.
     may_hide = bool(options.ignore_eos) and not options.streamed
     examined = [r for r in completed if options.detokenize or all(c.token_ids for c in r.choices)]
     witness = tokenizer if preparer.is_servers_own else None  # another may make thrice the tokens of a text
     wrong = [r for r in examined if not _lacks_output_count(r) and _cannot_be_true(r, witness)]
     if wrong:
-        first = wrong[0]
-        chunks = sum(len(choice.chunk_times_s) for choice in first.choices)
+        first, letters = wrong[0], sum(len(_text(choice)) for choice in wrong[0].choices)
         outcome = "That is true only if they were special tokens" if may_hide else f"Their tokens {how}"
-        found(
-            Finding(
-                "usage_mismatch",
-                f"the server's usage does not fit what came in {len(wrong)} of {len(completed)} answers: the "
-                f"first claims {first.output_tokens} tokens for {sum(len(_text(c)) for c in first.choices)} "
-                f"characters in {chunks or 1} chunks. {outcome}",
-            )
+        message = (
+            f"the server's usage does not fit what came in {len(wrong)} of {len(completed)} answers: the "
+            f"first claims {first.given.output_tokens} tokens for {letters} characters in "
+            f"{first.chunks or 1} chunks. {outcome}"
         )
-    untrue = set() if may_hide else {record.index for record in wrong}
-
-    def checked(record: Record) -> Record:
-        if record.index in missing and not record.prompt_tokens:
-            record = replace(record, prompt_tokens=record.expected_prompt_tokens)
-        if record.index in untrue or (record.index in missing and _lacks_output_count(record)):
-            record = replace(record, output_tokens=_count_anew(record, tokenizer))
-        return record
-
-    return list(map(checked, records))
+        found(Finding("usage_mismatch", message))
+    untrue = set() if may_hide else {reply.index for reply in wrong}
+    for reply in completed:
+        prompt_tokens, output_tokens = counts[reply.index]
+        if reply.index in untrue or _lacks_output_count(reply):
+            output_tokens = _count_anew(reply, workload.requests[reply.index].output_len, tokenizer)
+        counts[reply.index] = Counts(prompt_tokens or reply.expected.tokens, output_tokens)
+    return counts
 
 
-def most_tokens(record: Record) -> int:
+def most_tokens(choices: Sequence[Choice]) -> int:
     """The most that can have come, with no tokenizer: a token is a byte at least, or an empty chunk."""
     return sum(
-        len(choice.token_ids) or len(_text(choice).encode(errors="replace")) + len(choice.chunk_times_s)
-        for choice in record.choices
+        len(c.token_ids) or len(_text(c).encode(errors="replace")) + len(c.chunk_times_s) for c in choices
     )
 
 
-def _lacks_output_count(record: Record) -> bool:
-    return record.output_tokens is None or (record.output_tokens <= 0 < most_tokens(record))
+def _lacks_output_count(reply: Reply) -> bool:
+    return (tokens := reply.given.output_tokens) is None or tokens <= 0 < most_tokens(reply.choices)
 
 
-def _cannot_be_true(record: Record, tokenizer: Tokenizer | None) -> bool:
-    claimed = (record.output_tokens or 0) - record.hidden_tokens
-    chunks = sum(len(choice.chunk_times_s) for choice in record.choices)
-    spare = SPARE_TOKENS * len(record.choices)
+def _cannot_be_true(reply: Reply, tokenizer: Tokenizer | None) -> bool:
+    claimed, chunks = (reply.given.output_tokens or 0) - reply.hidden_tokens, reply.chunks
+    spare = SPARE_TOKENS * len(reply.choices)
     if chunks and abs(claimed - chunks) <= spare:
         return False
-    if any(choice.calls or choice.finish_reason == "tool_calls" for choice in record.choices):
+    if any(choice.calls or choice.finish_reason == "tool_calls" for choice in reply.choices):
         return False  # the markup of a call is counted and not sent
-    if tokenizer or all(choice.token_ids for choice in record.choices):
-        encoded = sum(_encoded(choice, tokenizer) for choice in record.choices)
+    if tokenizer or all(choice.token_ids for choice in reply.choices):
+        encoded = sum(_encoded(choice, tokenizer) for choice in reply.choices)
         # A token that is only a part of a character comes as U+FFFD, which may encode to three.
-        fewest = encoded - 2 * sum(c.text.count("\ufffd") for c in record.choices if not c.token_ids)
+        fewest = encoded - 2 * sum(c.text.count("\ufffd") for c in reply.choices if not c.token_ids)
         least, most = min(fewest, chunks or fewest), FAR_OFF * max(encoded, chunks)
     else:
         # A chunk is a token at least, unless a gateway deals the text out letter by letter.
-        letters = sum(len(_text(choice)) for choice in record.choices)
-        least, most = min(chunks, letters // 2), most_tokens(record)
+        letters = sum(len(_text(choice)) for choice in reply.choices)
+        least, most = min(chunks, letters // 2), most_tokens(reply.choices)
     return not least / FAR_OFF - spare <= claimed <= most + spare
 
 
-def _count_anew(record: Record, tokenizer: Tokenizer | None) -> int | None:
-    total = record.hidden_tokens
-    for choice in record.choices:
+def _count_anew(reply: Reply, output_len: int, tokenizer: Tokenizer | None) -> int | None:
+    total = reply.hidden_tokens
+    for choice in reply.choices:
         chunks, is_full = len(choice.chunk_times_s), choice.finish_reason == "length"
-        if not (tokenizer or choice.token_ids or (is_full and chunks == record.output_len)):
+        if not (tokenizer or choice.token_ids or (is_full and chunks == output_len)):
             return None
         encoded = _encoded(choice, tokenizer)
         tokens = max(encoded, chunks)
         # Encoding a text again gives only about as many tokens. A full answer's are known.
-        is_near = encoded != chunks and record.output_len / FAR_OFF < tokens < record.output_len * FAR_OFF
-        total += record.output_len if is_full and is_near and not choice.token_ids else tokens
+        is_near = encoded != chunks and output_len / FAR_OFF < tokens < output_len * FAR_OFF
+        total += output_len if is_full and is_near and not choice.token_ids else tokens
     return total
 
 

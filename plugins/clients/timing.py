@@ -2,41 +2,31 @@
 
 import asyncio
 import re
-import time
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import aiohttp
 
-from inferlab.plugins.clients.answers import TimedBody
+from inferlab import Request
+from inferlab.plugins.clients.responses import BadAnswer, Response
 
 CHUNK_HEAD = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n")
 EVENT_END = b"\n\n\r\n"  # of an event and its chunk, so the body goes on
 MOST_HELD = 64  # reads; taking in many at once is quicker than each by itself
+LONGEST_ANSWER_BYTES = 2**29
 
 
-class EndlessAnswer(Exception):
-    """Far more has come than the request could have asked for."""
-
-
-@dataclass(frozen=True)
-class Bound:
-    """The most that an answer may take."""
-
-    reads: int
-    size: int
-
-
-async def read_timed(response: aiohttp.ClientResponse, bound: Bound) -> TimedBody:
-    content, came_s = response.content, time.perf_counter()
-    body = bytearray(content.read_nowait())
-    sizes, times_s = [len(body)], [came_s]
+async def read_timed(
+    response: aiohttp.ClientResponse, request: Request, sent_s: float, now: Callable[[], float]
+) -> Response:
+    content = response.content
+    tap = _Tap(content, request, now)
     transport = response.connection.transport if response.connection else None
     if transport is not None and not content.is_eof():
-        tap = _Tap(transport, content, body, sizes, times_s, bound)
-        content.on_eof(tap.remove)  # before the connection serves another request
+        tap.insert(transport)
         await content.wait_eof()
-    body += await content.read()
-    return TimedBody(response.content_type, bytes(body), [*sizes, len(body)], [*times_s, time.perf_counter()])
+    tap.body += await content.read()
+    sizes, times_s = [*tap.sizes, len(tap.body)], [*tap.times_s, now()]
+    return Response(sent_s, response.content_type, bytes(tap.body), sizes, times_s)
 
 
 class _Tap(asyncio.Protocol):
@@ -46,30 +36,27 @@ class _Tap(asyncio.Protocol):
     the first, the last, and any that is split over reads.
     """
 
-    def __init__(
-        self,
-        transport: asyncio.Transport,
-        content: aiohttp.StreamReader,
-        body: bytearray,
-        sizes: list[int],
-        times_s: list[float],
-        bound: Bound,
-    ) -> None:
-        protocol = transport.get_protocol()
-        assert isinstance(protocol, asyncio.Protocol)
-        self._transport, self._protocol, self._content = transport, protocol, content
-        self._body, self._sizes, self._times_s = body, sizes, times_s
-        self._bound = bound
+    def __init__(self, content: aiohttp.StreamReader, request: Request, now: Callable[[], float]) -> None:
+        self.times_s, self.body = [now()], bytearray(content.read_nowait())
+        self.sizes = [len(self.body)]
+        self._content, self._now, self._output_len = content, now, request.output_len
+        self._most_reads, self._most_bytes = _limits(request)
         self._held: list[bytes] = []
         self._is_between_chunks = False
-        transport.set_protocol(self)
 
-    def remove(self) -> None:
+    def insert(self, transport: asyncio.Transport) -> None:
+        protocol = transport.get_protocol()
+        assert isinstance(protocol, asyncio.Protocol)
+        self._transport, self._protocol = transport, protocol
+        transport.set_protocol(self)
+        self._content.on_eof(self._remove)  # before the connection serves another request
+
+    def _remove(self) -> None:
         if not self._transport.is_closing():
             self._transport.set_protocol(self._protocol)
 
     def data_received(self, data: bytes) -> None:
-        self._times_s.append(time.perf_counter())
+        self.times_s.append(self._now())
         self._held.append(data)
         if not (self._is_between_chunks and data.endswith(EVENT_END)) or len(self._held) == MOST_HELD:
             self._take_in_held()
@@ -77,11 +64,12 @@ class _Tap(asyncio.Protocol):
     def _take_in_held(self) -> None:
         held, self._held = self._held, []
         for data in held:
-            self._body += self._payload(data)
-            self._sizes.append(len(self._body))
-        size, reads = len(self._body), len(self._sizes)
-        if (size > self._bound.size or reads > self._bound.reads) and not self._content.is_eof():
-            self._content.set_exception(EndlessAnswer(f"{size:,} bytes in {reads:,} reads"))
+            self.body += self._payload(data)
+            self.sizes.append(len(self.body))
+        size, reads = len(self.body), len(self.sizes)
+        if (size > self._most_bytes or reads > self._most_reads) and not self._content.is_eof():
+            came = f"{size:,} bytes in {reads:,} reads came for {self._output_len} tokens"
+            self._content.set_exception(BadAnswer("the answer did not end", came))
             self._transport.abort()
 
     def _payload(self, data: bytes) -> bytes:
@@ -105,6 +93,16 @@ class _Tap(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._protocol.resume_writing()
+
+
+def _limits(request: Request) -> tuple[int, int]:
+    """The most reads and bytes. A server may send heartbeats, the prompt, or an event for each letter."""
+    options = request.options
+    if options.extra_body.keys() & {"n", "echo", "prompt_logprobs", "logprobs", "top_logprobs"}:
+        return LONGEST_ANSWER_BYTES, LONGEST_ANSWER_BYTES
+    tokens = request.output_len * options.choices + 64 * len(request.parts)  # a vector counts as 64 tokens
+    size = 2**23 + tokens * (4096 + 256 * (options.logprobs or 0))
+    return 4096 + 16 * tokens, min(size, LONGEST_ANSWER_BYTES)
 
 
 def _whole_chunks(data: bytes) -> tuple[bytes, bytes]:
