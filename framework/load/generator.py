@@ -70,7 +70,7 @@ class LoadGenerator:
                 await asyncio.sleep(0)
 
     async def _hold_slot(self, script: Script, due_s: float, free_s: float, phase: float | None) -> None:
-        """A session of the first round has a `phase`: where in the second cycle its user asks again."""
+        """A ramp's first sessions have a `phase`: the point in the second cycle when the slot is freed."""
         try:
             await self._play(script, due_s, free_s)
         finally:
@@ -87,7 +87,7 @@ class LoadGenerator:
         asyncio.get_running_loop().call_later(pause_s, self._slots.give_back)
 
     async def _play(self, script: Script, since_s: float, free_s: float) -> None:
-        """`since_s` is when the session was due, and from then on when its last answer ended."""
+        """Think times count from `since_s`: at first when the session was due, then its last answer's end."""
         last, subagents = None, []
         for place, turn in enumerate(script):
             if isinstance(turn, list):
@@ -100,7 +100,7 @@ class LoadGenerator:
             if self._outcome.engine_lost:
                 break
             if due_s >= self._end_s:
-                if self._plan.cap:  # a user who is still thinking leaves no slot to another
+                if self._plan.cap:  # a user who is still thinking keeps the slot until the load ends
                     await self._wait_until(self._end_s)
                 break
             if (request := await turn.request_after(last)) is None:
@@ -109,7 +109,7 @@ class LoadGenerator:
             await self._wait_until(due_s)
             tries = await self._sender.ask(request)
             self.tally.answered += 1
-            if turn is script[-1]:  # nothing waits for what it says, so the slot is free at once
+            if turn is script[-1]:  # no turn needs this answer, so the slot is freed before it is parsed
                 self._tasks.create_task(self._record(turn, tries, due_s, free_s, patience_s=None))
                 break
             following = script[place + 1]
@@ -146,7 +146,7 @@ class LoadGenerator:
         self._idle.remove(task)
 
     def _give_up(self) -> None:
-        """Requests in flight end by themselves, and keep their records."""
+        """Send nothing more. Requests in flight end by themselves, and keep their records."""
         self._outcome.engine_lost = True
         for task in (self._beginning, *self._idle):
             task.cancel()

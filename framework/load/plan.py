@@ -58,7 +58,7 @@ class Plan:
 class Tally:
     """How a load is going."""
 
-    answered: int = 0  # a busy client reads an answer, and so counts it below, long after it came
+    answered: int = 0  # a busy client may parse an answer, and so count it below, long after it came
     completed: int = 0
     failed: int = 0
     latency_s: float = 0.0  # of the completed ones, added up
@@ -67,7 +67,7 @@ class Tally:
         return Tally(*(one + two for one, two in zip(astuple(self), astuple(other), strict=True)))
 
 
-STARTING = Tally()  # what progress is told before each load's warm-ups
+STARTING = Tally()  # the first report of progress, before a load's warm-ups
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Outcome:
     records: list[Record] = field(default_factory=list)  # the client's, until the caller has completed them
     summaries: dict[int, Any] = field(default_factory=dict)  # by a record's index
     declined: list[int] = field(default_factory=list)  # the turns that ended their session unsent
-    late_s: dict[int, float] = field(default_factory=dict)  # from when each request could go to when it went
+    late_s: dict[int, float] = field(default_factory=dict)  # how long after it could have left each one did
     loop_lag_s: list[float] = field(default_factory=list)
     ramp_end_s: float = 0.0  # when the last user joined in; 0 if there was no ramp
     engine_lost: bool = False

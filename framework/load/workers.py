@@ -74,7 +74,7 @@ def check_open_files(plan: Plan) -> None:
 def _split(plan: Plan) -> list[Plan]:
     """Deal the slots to the workers in turn, and each round of sessions in a random order.
 
-    In a fixed order, a file whose rows alternate between long and short would give one worker all the long.
+    In a fixed order, rows that alternate between long and short would give one worker all the long ones.
     """
     cap, due_s, ramp = plan.cap, plan.due_s, plan.ramp
     count = min(plan.options.workers, len(plan.sessions), cap or sys.maxsize)

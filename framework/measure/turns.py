@@ -1,6 +1,6 @@
 """A session's turns, ready for the load. One that continues another is built from the answer that came.
 
-Building only joins what is there. The whole prompt is counted after the load, or if it may not fit.
+To keep that cheap, the whole prompt is only counted after the load, or sooner if it may not fit the context.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from inferlab.measure.replies import count_witnesses, read_choices
 
 BETWEEN_MESSAGES = 64  # tokens that a template adds for a turn, at most
 IMAGE_SIZE = 20_000  # an image takes about as much memory and work as this many tokens
-# Strict servers refuse an empty message, and strict templates two of the user's in a row.
+# Strict servers refuse an empty message, and strict templates refuse two user messages in a row.
 NO_ANSWER = "..."
 
 
@@ -87,11 +87,10 @@ class ScriptedTurn:
         self._history_len = previous._history_len + 2
 
     def count(self) -> None:
-        """Of a prompt that is whole already. A first turn that cannot be counted is bad input."""
+        """Count a prompt that continues no other. A first turn that cannot be counted is bad input."""
+        expect = self._expect if self.request.turn else self.preparer.expect
         try:
-            self.expected = (
-                self._expect(self.request) if self.request.turn else self.preparer.expect(self.request)
-            )
+            self.expected = expect(self.request)
         except ConfigError as error:
             raise ConfigError(f"the row with id {self.request.id}: {error}") from error
 

@@ -44,7 +44,7 @@ def read_answer(response: Response, request: Request) -> Record:
             return usage.output_tokens - (0 if choice.thoughts else usage.reasoning_tokens or 0)
         return request.output_len if choice.finish_reason == "length" else None
 
-    choices = [each.streamed(streamed_tokens(each)) if is_stream else each.whole() for each in growing]
+    choices = [each.finished(streamed_tokens(each), is_stream=is_stream) for each in growing]
     return Record(response.sent_s, finished_s, choices, **usage._asdict())
 
 

@@ -1,7 +1,6 @@
 """Builds one choice from its chunks, and tells those with a token from those without."""
 
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -66,22 +65,16 @@ class GrowingChoice:
     def is_empty(self) -> bool:
         return self.finish_reason is None and len(self.blanks) == len(self.texts)
 
-    def whole(self) -> Choice:
-        return self._choice(self.texts, ())
-
-    def streamed(self, tokens: int | None) -> Choice:
-        """`tokens` is how many the stream should have shown, if that is known."""
-        texts, times_s = self.texts, self.times_s
-        if others := self._no_tokens(tokens):
+    def finished(self, tokens: int | None, *, is_stream: bool) -> Choice:
+        """`tokens` is how many a stream should have shown, if that is known."""
+        texts, times_s = self.texts, self.times_s if is_stream else []
+        if times_s and (others := self._no_tokens(tokens)):
             kept = [place for place in range(len(texts)) if place not in others]
             texts, times_s = [texts[place] for place in kept], [times_s[place] for place in kept]
-        return self._choice(texts, array("d", times_s))  # a quarter of the memory of a list
-
-    def _choice(self, texts: list[str], times_s: Sequence[float]) -> Choice:
         return Choice(
             _joined(texts),
             self.token_ids,
-            times_s,
+            array("d", times_s),  # it takes a quarter of the memory of a list
             self.finish_reason,
             reasoning=_joined(self.thoughts),
             score=self.score,

@@ -3,11 +3,11 @@
 import asyncio
 import json
 import threading
-import time
 from contextlib import ExitStack
 
 from aiohttp import web
 
+from inferlab.contracts.clock import Clock
 from support.virtual_time import virtual_loop
 
 TOKEN = " a"
@@ -82,10 +82,11 @@ class ScriptedServer:
         self.in_flight = self.most_in_flight = 0
 
     def __enter__(self):
-        self._clock = ExitStack()
-        self._loop = (
-            self._clock.enter_context(virtual_loop()) if self.virtual_time else asyncio.new_event_loop()
-        )
+        self._stack = ExitStack()
+        if self.virtual_time:
+            self._loop, self.clock = self._stack.enter_context(virtual_loop())
+        else:
+            self._loop, self.clock = asyncio.new_event_loop(), Clock()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
@@ -96,7 +97,7 @@ class ScriptedServer:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-        self._clock.close()
+        self._stack.close()
 
     async def die(self):
         """Stop listening and drop every connection, as a crash does."""
@@ -140,7 +141,7 @@ class ScriptedServer:
         return web.Response(text=self.metrics(self))
 
     async def _complete(self, request):
-        began = time.perf_counter()
+        began = self.clock.now()
         body = await request.json()
         self.bodies.append(body)
         self.headers.append(request.headers)
@@ -156,7 +157,7 @@ class ScriptedServer:
         ids = self._ids(body)[-body.get("truncate_prompt_tokens", 0) :]
         tokens, choices = body.get("max_tokens") or body["max_completion_tokens"], range(body.get("n", 1))
         counts = usage(len(ids), tokens * len(choices), self._cached(ids))
-        first = max(began + (self.ttft_s() if callable(self.ttft_s) else self.ttft_s), time.perf_counter())
+        first = max(began + (self.ttft_s() if callable(self.ttft_s) else self.ttft_s), self.clock.now())
 
         def choice(index, text, finish_reason):
             key = "delta" if body.get("stream") else "message"
@@ -164,12 +165,12 @@ class ScriptedServer:
             return {"index": index, "finish_reason": finish_reason, **content}
 
         if not body.get("stream"):
-            await asyncio.sleep(first + (tokens - 1) * self.itl_s - time.perf_counter())
+            await asyncio.sleep(first + (tokens - 1) * self.itl_s - self.clock.now())
             whole = [choice(index, TOKEN * (tokens - 1) + f" {index}", "length") for index in choices]
             return web.json_response({"choices": whole, "usage": counts})
         response = await stream(request)
         for step in range(tokens):
-            await asyncio.sleep(first + step * self.itl_s - time.perf_counter())
+            await asyncio.sleep(first + step * self.itl_s - self.clock.now())
             finish_reason = "length" if step == tokens - 1 else None
             await response.write(
                 b"".join(event({"choices": [choice(i, self.token_of(body), finish_reason)]}) for i in choices)

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import time
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -152,7 +151,7 @@ class SimulatedServer(ScriptedServer):
         return web.json_response({"error": "Unexpected endpoint or method"})
 
     async def _generate(self, request, body):
-        arrived_s, scenario = time.perf_counter(), self.scenario
+        arrived_s, scenario = self.clock.now(), self.scenario
         prompt = body.get("prompt") or body["messages"][0]["content"]
         number = int(prompt.split()[0])
         draw = random.Random(f"{scenario.seed} {number}")
@@ -176,11 +175,11 @@ class SimulatedServer(ScriptedServer):
         response = await stream(request)
         await response.write(answer.opening)
         async with self._slots:
-            first_s = time.perf_counter() + factor * (scenario.ttft_s - saved_s)
+            first_s = self.clock.now() + factor * (scenario.ttft_s - saved_s)
             times_s = []
             for step in range(answer.hidden, tokens):
-                await asyncio.sleep(first_s + step * factor * scenario.itl_s - time.perf_counter())
-                times_s.append(time.perf_counter() - arrived_s)
+                await asyncio.sleep(first_s + step * factor * scenario.itl_s - self.clock.now())
+                times_s.append(self.clock.now() - arrived_s)
                 if data := answer.after_token(step):
                     await response.write(data)
         self.served.append(Served(number, arrived_s, times_s, answer.thoughts, tokens, saved_s, slowed))

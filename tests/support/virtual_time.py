@@ -28,7 +28,7 @@ class JumpingSelector(selectors.DefaultSelector):
 
 @contextmanager
 def virtual_loop():
-    """The caller runs the loop in a thread. While the block lasts, loads are sent from it."""
+    """The loop, which the caller runs in a thread, and its clock. While the block lasts, loads go by it."""
     selector = JumpingSelector()
     loop = asyncio.SelectorEventLoop(selector)
     loop.time = lambda: selector.now_s
@@ -38,4 +38,4 @@ def virtual_loop():
 
     clock = Clock(loop.time, run)
     with mock.patch("time.perf_counter", loop.time), mock.patch("inferlab.load.workers.Clock", lambda: clock):
-        yield loop
+        yield loop, clock

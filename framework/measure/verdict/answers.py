@@ -73,7 +73,7 @@ def short_output(evidence: Evidence) -> Iterator[Finding]:
 
     short = [record for record in evidence.completed if tokens(record) < _tokens_asked(record)]
     options = evidence.workload.options
-    if short and options.ignore_eos and not options.has_catalog:  # an item ends where it ends
+    if short and options.ignore_eos and not options.has_catalog:  # an item of a catalog may be short
         yield Finding(
             "short_output",
             f"{len(short)} of {len(evidence.completed)} answers were short although ignore_eos was set: "
@@ -104,7 +104,7 @@ def ignored_setting(evidence: Evidence) -> Iterator[Finding]:
     for name in EXTENSIONS:
         if fields.get(name) is not None and name not in extensions:
             yield Finding("ignored_setting", f"request.{name} is set, and this server does not list it")
-    # A server that scores its choices has searched, and knows a width apart from `n`.
+    # A server that scores its choices did run a beam search, and takes a width apart from `n`.
     if foreign_beams and any(choice.score is None for record in completed for choice in record.choices):
         if options.choices < options.beam_width:
             yield Finding(

@@ -85,7 +85,7 @@ def _why_the_count_tells_nothing(evidence: Evidence) -> str | None:
 
 
 def _shared_blocks(evidence: Evidence) -> int:
-    """At most. A later turn may also repeat any of the last answer, even if that is the file's."""
+    """An upper bound. A later turn may also repeat all of the last answer, even a recorded one."""
     records = evidence.load.records
     ideal = sum(math.ceil((record.ideal_cached_tokens or 0) / BLOCK_TOKENS) for record in records)
     answers = (last.output_tokens or 0 for last, record in pairwise(records) if record.request.turn)

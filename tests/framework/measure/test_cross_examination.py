@@ -4,7 +4,6 @@ import asyncio
 import re
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -51,10 +50,11 @@ def serving_in_turn(service_s):
 
     def ttft_s():
         nonlocal free_s
-        free_s = max(free_s, time.perf_counter()) + service_s
-        return free_s - time.perf_counter()
+        free_s = max(free_s, server.clock.now()) + service_s
+        return free_s - server.clock.now()
 
-    return ScriptedServer(ttft_s, 0.01, virtual_time=True)
+    server = ScriptedServer(ttft_s, 0.01, virtual_time=True)
+    return server
 
 
 @pytest.mark.parametrize("texts", ["       abc", "abc       ", " a   b  c "])
