@@ -22,6 +22,7 @@ from inferlab.config.catalog import Offer, discover
 from inferlab.config.options import SweepOptions
 from inferlab.config.schema import defaults_of, meanings_of_unset
 from inferlab.config.sources import POINT_KEYS
+from inferlab.contracts.metrics import MetricPlugin
 from inferlab.engine.jobs import Stats
 from inferlab.engine.requests.metrics import Metrics, Totals
 from inferlab.engine.requests.params import UNSUPPORTED, ChatParams, CompletionParams
@@ -33,6 +34,7 @@ REFERENCE = ROOT / "docs" / "reference.md"
 KINDS = ("dataset", "client", "engine", "metric")
 TYPES = {"string": "text", "boolean": "true, false", "object": "mapping", "array": "list"}
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+NEEDED_OPTIONS = {"goodput": {"ttft_ms": 1}, "cost": {"usd_per_hour": 1}}  # they refuse to run with none
 ALSO_TEXT = ("prompt", "stop")  # the server puts a string in a list before it checks the field
 
 OPENING = """\
@@ -144,6 +146,14 @@ def plugins(kind: str) -> Iterator[str]:
             yield " ".join(inspect.getdoc(offer.cls).partition("\n\n")[0].split())
             if keys := list(plugin_keys(offer)):
                 yield key_table(keys)
+            if kind == "metric":
+                yield metric_table(offer)
+
+
+def metric_table(offer: Offer) -> str:
+    plugin = MetricPlugin.of(offer.cls(**NEEDED_OPTIONS.get(offer.name, {})))
+    rows = ([code(spec.name), spec.title, spec.unit, spec.better] for spec in plugin.specs().values())
+    return table(["metric", "title in reports", "unit", "better"], rows)
 
 
 def presets() -> Iterator[str]:
