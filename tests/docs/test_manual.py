@@ -16,7 +16,7 @@ from inferlab.cli import run
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE_BLOCK = re.compile(r"^```\w*\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-RUN = re.compile(r"(?:^|&& )(?:\S+/bin/)?run (.+)", re.MULTILINE)
+RUN = re.compile(r"(?:^|&& )(?:\S+/bin/)?run (.+?)(?: +# .*)?$", re.MULTILINE)
 
 
 def prose(page):
@@ -83,4 +83,4 @@ def example_plugins(tmp_path, monkeypatch):
 def test_every_run_command_composes(arguments, readers_folder, example_plugins, capsys):
     if extra := re.search(r"hydra/(launcher|sweeper)=([a-z]+)", arguments):
         pytest.importorskip(f"hydra_plugins.hydra_{extra[2]}_{extra[1]}")
-    assert run([*shlex.split(arguments, comments=True), "--cfg", "job"]) == 0, capsys.readouterr().err
+    assert run([*shlex.split(arguments), "--cfg", "job"]) == 0, capsys.readouterr().err
