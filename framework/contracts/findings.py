@@ -33,12 +33,19 @@ class Finding:
         elif self.severity not in get_args(Severity):
             raise ValueError(f"{self.code}: severity must be invalid, warning or note, not {self.severity!r}")
 
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
 
 @dataclass(frozen=True)
 class Verdict:
     valid: bool
     reasons: list[Finding]  # why it is invalid
     notes: list[Finding]  # warnings are among them
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*self.reasons, *self.notes]
 
     @classmethod
     def of(cls, findings: Iterable[Finding]) -> "Verdict":

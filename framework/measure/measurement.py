@@ -1,4 +1,4 @@
-"""One measurement, from dataset to verdict."""
+"""One measurement: its load is sent, then scored, then judged. Each stage takes the last one's value."""
 
 import itertools
 from collections.abc import Callable
@@ -7,14 +7,13 @@ from datetime import datetime
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding, Verdict
-from inferlab.contracts.metrics import MetricSpec
 from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.contracts.records import Record
 from inferlab.load.plan import Tally
 from inferlab.measure.bounds import RISK, Bounds, bounds_of
 from inferlab.measure.dry_run import planned_size
 from inferlab.measure.machine import CoreUse, usable_cores
-from inferlab.measure.metering import Scores
+from inferlab.measure.metering import Scored
 from inferlab.measure.point import Point
 from inferlab.measure.probing import UNDECIDED, Decision, Look
 from inferlab.measure.sending import Sent, send_load
@@ -25,18 +24,16 @@ from inferlab.measure.verdict.judge import judge
 TOO_SHORT = ("load_not_reached", "too_short", "still_settling")
 
 
-@dataclass(frozen=True)
-class Measurement:
+@dataclass(frozen=True, kw_only=True)
+class Measurement(Scored):
+    """A scored load with its verdict, as it is stored."""
+
     records: list[Record]
-    metrics_by_plugin: dict[str, dict[str, float]]  # empty if no request succeeded
-    headline: list[str]
-    specs: dict[str, MetricSpec]
     verdict: Verdict
     failure: str | None  # why there are no metrics to keep: no request succeeded, or the engine was lost
     cores: CoreUse | None
     request: RequestOptions  # these two with the defaults that depend on the dataset decided
     load: LoadOptions
-    scores: dict[int, dict[str, float]]  # by a record's index
     fingerprints: dict[int, tuple[int, int]]  # of the prompts as they were sent, by a record's index
     in_window: set[int]  # the indices of the records that latencies and throughputs are of
     bounds: dict[str, Bounds]  # of the metrics that have samples
@@ -45,10 +42,6 @@ class Measurement:
     next_size: int | None  # of a longer load, if this one was too short and one would help
     started: datetime
     finished: datetime
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        return {name: value for numbers in self.metrics_by_plugin.values() for name, value in numbers.items()}
 
 
 def measure(
@@ -69,64 +62,53 @@ def measure(
     for number in itertools.count(1):
         started, findings = datetime.now().astimezone(), [Finding("engine", note) for note in handle.notes]
         sent = send_load(point, handle, size, sent_before, findings.append, progress, announce)
-        scores = sent.meters.score(sent.run)
-        measurement = _judged(point, size, sent, scores, findings, sent_before, started)
+        evidence = _score(sent, findings, sent_before, is_probe=bool(point.question.limits))
+        measurement = _judge(evidence, point, size, started)
+        if not sent.began_clean:
+            sent_before.update(measurement.fingerprints.values())
         if workers := _more_workers(point, measurement):
             point = replace(point, load=replace(point.load, workers=workers))
         elif measurement.next_size and (point.question.limits or number < MOST_LOADS):
             size = measurement.next_size
-            if (
-                any(note.code == "still_settling" for note in measurement.verdict.notes)
-                and not point.question.limits
-            ):
+            is_settling = any(note.code == "still_settling" for note in measurement.verdict.notes)
+            if is_settling and not point.question.limits:
                 point = replace(point, question=replace(point.question, settles_slowly=True))
         else:
             break
     return measurement
 
 
-def _judged(
-    point: Point,
-    size: int,
-    sent: Sent,
-    scores: Scores,
-    findings: list[Finding],
-    sent_before: set[tuple[int, int]],
-    started: datetime,
-) -> Measurement:
-    run, meters, metrics, is_probe = sent.run, sent.meters, scores.metrics, bool(point.question.limits)
-    cached = None if sent.began_clean else sent_before
-    evidence = Evidence(sent.workload, run, sent.outcome, list(metrics), meters.cores, cached, is_probe)
-    verdict = judge(evidence, findings)
-    fingerprints = {index: prompt.fingerprint for index, prompt in sent.outcome.summaries.items()}
-    if cached is not None:
-        cached.update(fingerprints.values())
+def _score(
+    sent: Sent, found: list[Finding], sent_before: set[tuple[int, int]], *, is_probe: bool
+) -> Evidence:
+    scored, cached = sent.meters.score(sent.run), None if sent.began_clean else sent_before
+    return Evidence(sent.workload, sent.run, sent.outcome, scored, found, sent.meters.cores, cached, is_probe)
 
-    failure = verdict.reasons[0].message if sent.outcome.engine_lost or not run.completed else None
+
+def _judge(evidence: Evidence, point: Point, size: int, started: datetime) -> Measurement:
+    run, scored, verdict = evidence.run, evidence.scored, judge(evidence)
+    failure = verdict.reasons[0].message if evidence.load.engine_lost or not run.completed else None
     decision, longer = None, None
-    if is_probe and not failure:
-        look = Look(point, size, evidence, verdict, scores)
+    if evidence.is_probe and not failure:
+        look = Look(point, size, evidence, verdict)
         decision = look.decision()
         longer = look.next_size() if decision.outcome in UNDECIDED else None
     elif point.sizes_itself and not failure and any(note.code in TOO_SHORT for note in verdict.notes):
         longer = next_size(point, size, run)
 
-    codes = [finding.code for finding in (*verdict.reasons, *verdict.notes)]
-    shown = [spec.name for code in codes for spec in scores.specs.values() if code in spec.shown_with]
+    codes = [finding.code for finding in verdict.findings]
+    shown = [spec.name for code in codes for spec in scored.specs.values() if code in spec.shown_with]
     return Measurement(
-        records=sent.outcome.records,
-        metrics_by_plugin=scores.by_plugin,
-        headline=list(dict.fromkeys([*scores.headline, *shown])),
-        specs=scores.specs,
+        **vars(replace(scored, headline=list(dict.fromkeys([*scored.headline, *shown])))),
+        records=evidence.load.records,
         verdict=verdict,
         failure=failure,
-        cores=meters.cores,
-        request=sent.workload.options,
-        load=replace(sent.workload.load, window="steady" if run.steady else "all"),
-        scores=scores.by_request,
-        fingerprints=fingerprints,
+        cores=evidence.cores,
+        request=evidence.workload.options,
+        load=replace(evidence.workload.load, window="steady" if run.steady else "all"),
+        fingerprints={index: prompt.fingerprint for index, prompt in evidence.prompts.items()},
         in_window={record.index for record in (run.steady or run).records},
-        bounds=bounds_of(metrics, scores.distributions, RISK),
+        bounds=bounds_of(scored.metrics, scored.distributions, RISK),
         decision=decision,
         size=size,
         next_size=longer,

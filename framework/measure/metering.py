@@ -20,18 +20,18 @@ from inferlab.measure.point import Point
 
 
 @dataclass(frozen=True)
-class Scores:
+class Scored:
     """What the metric plugins made of one load."""
 
-    by_plugin: dict[str, dict[str, float]] = field(default_factory=dict)  # empty if no request succeeded
-    by_request: dict[int, dict[str, float]] = field(default_factory=dict)  # by a record's index
+    metrics_by_plugin: dict[str, dict[str, float]] = field(default_factory=dict)
+    scores: dict[int, dict[str, float]] = field(default_factory=dict)  # of each request, by its index
     specs: dict[str, MetricSpec] = field(default_factory=dict)
-    headline: list[str] = field(default_factory=list)
+    headline: list[str] = field(default_factory=list)  # the metrics that tables show
     distributions: dict[str, Samples] = field(default_factory=dict)
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {name: value for values in self.by_plugin.values() for name, value in values.items()}
+        return {name: value for values in self.metrics_by_plugin.values() for name, value in values.items()}
 
 
 class Meters:
@@ -59,28 +59,28 @@ class Meters:
             yield
             self.cores = cores.use() if cores else None
 
-    def score(self, run: Run) -> Scores:
-        scores = Scores()
+    def score(self, run: Run) -> Scored:
+        scored = Scored()
         for name, plugin in self._plugins.items():
             with self._noting_failure(name):
-                scores.specs.update(plugin.specs())
+                scored.specs.update(plugin.specs())
                 if name not in self._failed:
-                    self._add(scores, name, plugin, replace(run, watched=self._watched.get(name)))
-        return scores
+                    self._add(scored, name, plugin, replace(run, watched=self._watched.get(name)))
+        return scored
 
-    def _add(self, scores: Scores, name: str, plugin: MetricPlugin, run: Run) -> None:
+    def _add(self, scored: Scored, name: str, plugin: MetricPlugin, run: Run) -> None:
         """If the plugin fails on the way, what it has given so far stays."""
         values = self._finite(plugin.measure(run)) if run.completed else {}
-        scores.specs.update(plugin.specs(values))
+        scored.specs.update(plugin.specs(values))
         if run.completed:
-            scores.by_plugin[name] = values
+            scored.metrics_by_plugin[name] = values
             usual = list(values)[:1] if plugin.headline is None else plugin.headline
-            scores.headline.extend(plugin.headline_for(run) if plugin.headline_for else usual)
+            scored.headline.extend(plugin.headline_for(run) if plugin.headline_for else usual)
             for key, samples in plugin.distributions(run).items() if plugin.distributions else ():
-                scores.distributions[key] = np.asarray(samples, float)
+                scored.distributions[key] = np.asarray(samples, float)
         for record in run.records:
             if plugin.score_request and (given := self._finite(plugin.score_request(record))):
-                scores.by_request.setdefault(record.index, {}).update(given)
+                scored.scores.setdefault(record.index, {}).update(given)
         for finding in plugin.check_run(run, values) if plugin.check_run and run.completed else ():
             self._found(Finding(str(finding.code), str(finding.message), finding.severity))
 

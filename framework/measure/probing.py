@@ -23,7 +23,6 @@ from inferlab.measure.bounds import (
     samples_of,
     slope_bounds,
 )
-from inferlab.measure.metering import Scores
 from inferlab.measure.point import Point
 from inferlab.measure.sizing import for_percentile
 from inferlab.measure.verdict.evidence import Evidence
@@ -84,7 +83,6 @@ class Look:
     size: int  # the sessions that were asked for
     evidence: Evidence
     verdict: Verdict
-    scores: Scores
 
     def decision(self) -> Decision:
         outcome, reason = self._objection() or self._doubt() or ("sustained", "")
@@ -107,9 +105,9 @@ class Look:
 
     def _objection(self) -> tuple[Outcome, str] | None:
         """What is sure to be wrong."""
-        codes = {finding.code for finding in (*self.verdict.reasons, *self.verdict.notes)}
+        codes = {finding.code for finding in self.verdict.findings}
         run = self.evidence.run
-        specs = (spec for name, spec in self.scores.specs.items() if name in self._limits)
+        specs = (spec for name, spec in self.evidence.scored.specs.items() if name in self._limits)
         if "errors" in codes and not any("errors" in spec.shown_with for spec in specs):  # no limit on them
             failed = f"{len(run.records) - len(run.completed)} of {len(run.records)} requests failed"
             if len(run.completed) > (1 - RARE_ERRORS) * len(run.records):
@@ -119,7 +117,7 @@ class Look:
             return "client", f"the client could not keep up, with load.workers={self.point.load.workers}"
         if others := [reason.code for reason in self.verdict.reasons if reason.code != "errors"]:
             return "invalid", f"the point is invalid ({', '.join(others)})"
-        if lacking := self._limits.keys() - self.scores.metrics.keys():
+        if lacking := self._limits.keys() - self._metrics.keys():
             return "invalid", f"there is no {', '.join(sorted(lacking))}"
         # Users who were measured whole began in a burst, whose misses are not the server's.
         if self.evidence.workload.due_s is not None or not self._lacks_steady_state:
@@ -143,7 +141,7 @@ class Look:
         if percent and self._spent_key == "dataset.num_prompts" and sent < samples_needed(percent):
             return "invalid", f"{sent} requests are too few to bound p{percent:g}: {remedy}"
         for metric, limit in self._limits.items():
-            if self.scores.metrics[metric] > limit:
+            if self._metrics[metric] > limit:
                 return "over", f"{self._stated(metric)}, and may be over the limit of {limit:g}: {remedy}"
         if self._lacks_steady_state:
             return "near", f"the load was too short to have a steady state: {remedy}"
@@ -162,10 +160,10 @@ class Look:
 
     def _bounds(self, metric: str) -> Bounds:
         """A metric with no samples of its own is taken at its word, once the load has been long enough."""
-        if bounds := bounds_of([metric], self.scores.distributions, self._risk).get(metric):
+        if bounds := bounds_of([metric], self.evidence.scored.distributions, self._risk).get(metric):
             return bounds
         is_long = self._spent_key or self.evidence.run.duration_s >= SHORTEST_S
-        return Bounds(self.scores.metrics[metric], self.scores.metrics[metric]) if is_long else Bounds()
+        return Bounds(self._metrics[metric], self._metrics[metric]) if is_long else Bounds()
 
     def _growth(self, risk: float) -> tuple[float, float]:
         """The bounds on how fast latency rises. Users wait for their answers, so their queue cannot grow."""
@@ -178,7 +176,7 @@ class Look:
     def _misses(self) -> dict[str, Misses]:
         misses = {}
         for metric, limit in self._limits.items():
-            samples = samples_of(metric, self.scores.distributions)
+            samples = samples_of(metric, self.evidence.scored.distributions)
             if samples is not None and len(over := samples[samples > limit]):
                 allowed = 1 - (percent_of(metric) or 50) / 100
                 if len(over) > allowed * len(samples) / 2:
@@ -186,7 +184,11 @@ class Look:
         return misses
 
     def _stated(self, metric: str) -> str:
-        return f"{metric} is {self.scores.metrics[metric]:,.4g}"
+        return f"{metric} is {self._metrics[metric]:,.4g}"
+
+    @cached_property
+    def _metrics(self) -> Mapping[str, float]:
+        return self.evidence.scored.metrics
 
     @property
     def _limits(self) -> Mapping[str, float]:

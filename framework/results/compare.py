@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten, suggestion
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.metrics import CONVENTIONS
@@ -144,10 +143,8 @@ def _remarks(pair: Pair) -> Iterator[str]:
     for side, point in (("A", pair.a), ("B", pair.b)):
         for cause in {failure.cause for failure in point.failures.values()}:
             yield f"warning: {side} failed: {cause}"
-        for reason in point.reasons:
-            yield f"warning: {side} is invalid: {reason.code}: {reason.message}"
-        for warning in point.warnings:
-            yield f"warning: {side} has {warning.code}: {warning.message}"
+        yield from (f"warning: {side} is invalid: {reason}" for reason in point.reasons)
+        yield from (f"warning: {side} has {warning}" for warning in point.warnings)
         if point.status == "not run":
             yield f"warning: {side} was not run"
     if not (pair.a.results and pair.b.results):
@@ -157,7 +154,7 @@ def _remarks(pair: Pair) -> Iterator[str]:
     if pair.a.window != pair.b.window:
         yield (
             f"warning: the windows differ: A's is {pair.a.window} and B's is {pair.b.window}, so only one "
-            "has the load's ramp and drain in its figures. Measure both with the same load.window."
+            "has the load's ramp and drain in its metrics. Measure both with the same load.window."
         )
     one, other = _conditions(pair.a), _conditions(pair.b)
     for key in {**one, **other}:
@@ -168,9 +165,8 @@ def _remarks(pair: Pair) -> Iterator[str]:
 
 def _conditions(point: PointResults) -> dict[str, Any]:
     result = next(iter(point.results.values()))
-    settings = {key: value for key, value in result.config.items() if key not in SWEEP_KEYS}
     lasting = {key: value for key, value in result.environment.items() if key != "load"}
-    return flatten(settings) | flatten(lasting, "environment.") | {"load.window": point.window}
+    return flatten(result.point_config) | flatten(lasting, "environment.") | {"load.window": point.window}
 
 
 def _outputs(pair: Pair) -> str:

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
-from inferlab.config.options import PickOptions, TrackingOptions
+from inferlab.config.options import SWEEP_KEYS, PickOptions, TrackingOptions
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Verdict
 from inferlab.contracts.metrics import Direction, MetricSpec
@@ -38,11 +38,24 @@ class Damaged(ConfigError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
-    """result.json: one finished measurement."""
+class Attempt:
+    """What is stored of any measurement. MLflow's runs know it by its repr, so later fields stay out."""
 
     format: Literal[1] = 1
     config: dict[str, Any]
+    started: str | None = field(default=None, repr=False)
+    finished: str | None = field(default=None, repr=False)
+
+    @property
+    def point_config(self) -> dict[str, Any]:
+        """Without the keys that hold for the whole sweep."""
+        return {key: value for key, value in self.config.items() if key not in SWEEP_KEYS}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Attempt):
+    """result.json: one finished measurement."""
+
     environment: dict[str, Any]
     metrics: dict[str, FiniteFloat]
     verdict: Verdict
@@ -52,8 +65,6 @@ class Result:
     scored: list[str] = field(default_factory=list, repr=False)  # the metrics that are means over prompts
     bounds: dict[str, Bounds] = field(default_factory=dict, repr=False)  # of the metrics that have samples
     decision: Decision | None = field(default=None, repr=False)  # if it is a probe of a capacity search
-    started: str | None = field(default=None, repr=False)
-    finished: str | None = field(default=None, repr=False)
     # The model's revision and the digests of input files, by the keys that name them. None before 0.3.0.
     inputs: dict[str, str | None] | None = field(default=None, repr=False)
 
@@ -68,14 +79,10 @@ class Result:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Failure:
+class Failure(Attempt):
     """failure.json: a measurement that gave no metrics."""
 
-    format: Literal[1] = 1
-    config: dict[str, Any]
     cause: str
-    started: str | None = field(default=None, repr=False)
-    finished: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -116,7 +123,7 @@ def read(path: Path, form: type[T]) -> T:
     return record
 
 
-def write(path: Path, record: Result | Failure | Index) -> None:
+def write(path: Path, record: Attempt | Index) -> None:
     content = asdict(record)
     if isinstance(record, Result):  # most members of most specs are at their defaults
         content["specs"] = _adapter(dict[str, MetricSpec]).dump_python(record.specs, exclude_defaults=True)

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from inferlab.config.options import Limit, PickOptions
 from inferlab.config.schema import suggestion
 from inferlab.contracts.metrics import CONVENTIONS, MetricSpec
+from inferlab.measure.bounds import Bounds, percent_of, samples_needed
 from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.pairs import Pair
-from inferlab.results.support import is_told_apart, keeps, requests_measured
 from inferlab.results.wording import figure, with_unit
 
 MOST_NAMED = 3  # of the points in a tie
+RUN_TO_RUN = 0.2  # one load cannot show how much the next would differ, so this much is allowed for it
 QUEUEING = ("queue_grew", "slot_wait")
 
 
@@ -37,7 +39,7 @@ def pick_point(sweep: SweepResults) -> Pick | None:
     candidates = [point for point in valid if all(map(point.values, options.metrics))]
     if not candidates:
         return Pick(None, _why_none(sweep, valid))
-    qualified = [point for point in candidates if all(keeps(point, limit) for limit in options.limits)]
+    qualified = [point for point in candidates if all(_keeps(point, limit) for limit in options.limits)]
     ranked = _ranked(qualified, objective, bool(options.lowest))
     limits = " and ".join(limit_text(limit, sweep.spec(limit.metric)) for limit in options.limits)
     others = len(sweep.points) - len(candidates)
@@ -124,7 +126,7 @@ def _lead(ranked: list[PointResults], metric: str, is_lowest: bool) -> str:
 def _tied(ranked: list[PointResults], metric: str) -> list[PointResults]:
     """The leader and all that it cannot be told from, or none."""
     leader, *others = ranked
-    level = [other for other in others if not is_told_apart(leader, other, metric, len(others))]
+    level = [other for other in others if not _is_told_apart(leader, other, metric, len(others))]
     return [leader, *level] if level else []
 
 
@@ -154,7 +156,7 @@ def _offer_kept_up_with(point: PointResults) -> str | None:
 def _unproven(candidates: list[PointResults], options: PickOptions) -> str | None:
     """Of the points whose means are within the limits, and whose samples cannot show that the truth is."""
     within = [point for point in candidates if not _shortfall(point, options)]
-    lacking = [(point, limit) for point in within for limit in options.limits if not keeps(point, limit)]
+    lacking = [(point, limit) for point in within for limit in options.limits if not _keeps(point, limit)]
     if not lacking:
         return None
     point, limit = lacking[0]
@@ -163,7 +165,7 @@ def _unproven(candidates: list[PointResults], options: PickOptions) -> str | Non
     likewise = f" (likewise at {others} more)" * bool(others)
     return (
         f"{point.label} has {_means(point, [limit.metric])}, but its "
-        f"{requests_measured(point, min(point.results))} requests are too few to show that the true one "
+        f"{_requests_measured(point, min(point.results))} requests are too few to show that the true one "
         f"keeps the limit{likewise}. Raise {key}"
     )
 
@@ -200,3 +202,56 @@ def _mean(point: PointResults, metric: str) -> str:
 
 def _means(point: PointResults, metrics: Sequence[str]) -> str:
     return " and ".join(f"{point.spec(metric).title} of {_mean(point, metric)}" for metric in metrics)
+
+
+def _keeps(point: PointResults, limit: Limit) -> bool:
+    """A percentile keeps a limit only if its bound does. A few requests say nothing of a rare slow one."""
+    if limit.shortfall(point.mean(limit.metric) or 0):
+        return False
+    if percent_of(limit.metric) is None:
+        return True
+    bounds = _bounds(point, limit.metric)
+    bound = bounds.low if limit.is_least else bounds.high
+    return bound is not None and not limit.shortfall(bound)
+
+
+def _is_told_apart(winner: PointResults, other: PointResults, metric: str, comparisons: int) -> bool:
+    """Whether the winner's lead is more than noise."""
+    pair = Pair(other, winner)
+    if (change := pair.change(metric, comparisons)) is not None:
+        return not change[0] <= 0 <= change[1]
+    if pair.is_over_prompts(metric):
+        return False
+    lower, higher = sorted((winner, other), key=lambda point: point.mean(metric) or 0)
+    top, bottom = _bounds(lower, metric).high, _bounds(higher, metric).low
+    is_far = (higher.mean(metric) or 0) > (1 + RUN_TO_RUN) * (lower.mean(metric) or 0)
+    return is_far and top is not None and bottom is not None and top < bottom
+
+
+def _bounds(point: PointResults, metric: str) -> Bounds:
+    """The means of its repeats' own bounds."""
+    each = [
+        _bounds_of_repeat(point, n, metric) for n, result in point.results.items() if metric in result.metrics
+    ]
+    sides = [bounds.low for bounds in each], [bounds.high for bounds in each]
+    return Bounds(*(None if None in side else fmean(bound or 0 for bound in side) for side in sides))
+
+
+def _requests_measured(point: PointResults, repeat: int) -> int:
+    metrics = point.results[repeat].metrics
+    count = metrics.get(CONVENTIONS.measured_requests) or metrics.get(CONVENTIONS.completed_requests)
+    return int(count or len(point.requests(repeat)))
+
+
+def _bounds_of_repeat(point: PointResults, repeat: int, metric: str) -> Bounds:
+    result = point.results[repeat]
+    value = result.metrics[metric]
+    if metric in result.bounds:
+        return result.bounds[metric]
+    if (percent := percent_of(metric)) and _requests_measured(point, repeat) < samples_needed(percent):
+        return Bounds()
+    # A metric with no samples of its own is taken to be as uncertain as the latency.
+    spread, latency = 0.0, CONVENTIONS.latency
+    if (high := result.bounds.get(latency, Bounds()).high) and (mean := result.metrics[latency]):
+        spread = abs(value) * (high / mean - 1)
+    return Bounds(value - spread, value + spread)

@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -13,7 +15,6 @@ from inferlab.contracts.errors import ConfigError
 from inferlab.results import files
 from inferlab.results.files import Index
 from inferlab.results.folder import PointResults, SweepResults, read_sweep
-from inferlab.results.interrupts import uninterrupted
 from inferlab.results.table import markdown, write_csv
 from inferlab.results.terminal import say
 from inferlab.results.tracking import DeletedExperiment, Tracker, absolute, how_to_open
@@ -88,7 +89,7 @@ class Publisher:
     def close(self) -> None:
         """Ends the sweep's run in MLflow, if `finish` was cut short or never came."""
         if self._tracker:
-            with uninterrupted(WAITING), suppress(Exception):  # MLflow may be what failed
+            with _uninterrupted(), suppress(Exception):  # MLflow may be what failed
                 self._tracker.abandon()
 
     def _connect(self, uri: str, folder: Path, index: Index) -> Tracker:
@@ -98,7 +99,7 @@ class Publisher:
     @contextmanager
     def _writing(self, folder: Path) -> Iterator[None]:
         """Ctrl-C waits for the block, so that no run is left half made. A failure is only a warning."""
-        with uninterrupted(WAITING):
+        with _uninterrupted():
             try:
                 yield
             except Exception as error:  # MLflow passes on whatever its stores and their drivers raise
@@ -113,3 +114,28 @@ class Publisher:
             f"The results are safe. Log them later with: inferlab sync {shlex.quote(str(folder))}{other}",
             stderr=True,
         )
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back, and raises KeyboardInterrupt when the block has ended."""
+    is_pressed = False
+
+    def hold(number: int, frame: object) -> None:
+        nonlocal is_pressed
+        is_pressed = True
+        with suppress(RuntimeError, OSError):  # the press may have come in the middle of another line
+            say(WAITING, stderr=True)
+
+    # Only the main thread gets signals, and a program's own handlers are its own affair.
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    held = [each for each in signals if signal.getsignal(each) is signal.default_int_handler]
+    try:
+        for each in held:
+            signal.signal(each, hold)
+        yield
+    finally:
+        for each in held:
+            signal.signal(each, signal.default_int_handler)
+    if is_pressed:
+        raise KeyboardInterrupt

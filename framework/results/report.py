@@ -7,7 +7,6 @@ from typing import Any
 
 import jinja2
 
-from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten
 from inferlab.results.charts.sections import draw_charts
 from inferlab.results.files import CHARTS, REPORT, write_text
@@ -23,7 +22,6 @@ def write_report(sweep: SweepResults) -> Path:
         source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
     results, pick = sweep.results, pick_point(sweep)
-    configs = [{key: value for key, value in r.config.items() if key not in SWEEP_KEYS} for r in results]
     # First, as it finds out which requests cannot be read.
     charts = draw_charts(sweep, pick)
     charts.save(sweep.folder / CHARTS)
@@ -39,7 +37,7 @@ def write_report(sweep: SweepResults) -> Path:
         notes=[remark for remark in found if remark.kind == "note"],
         table=table,
         charts=charts,
-        settings=_values(configs),
+        settings=_values([result.point_config for result in results]),
         environment=_values([result.environment for result in results]),
     )
     path = sweep.folder / REPORT

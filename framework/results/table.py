@@ -76,12 +76,10 @@ def remarks(sweep: SweepResults) -> list[Remark]:
     labels: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for point in sweep.points:
         said = [("failed", failure.cause) for failure in point.failures.values()]
-        said += [("invalid", f"{reason.code}: {reason.message}") for reason in point.reasons]
+        said += [("invalid", str(reason)) for reason in point.reasons]
         said += [("warning", f"{damage}, and is left out") for damage in point.damaged]
-        said += [("warning", f"{warning.code}: {warning.message}") for warning in point.warnings]
-        said += [
-            ("note", f"{note.code}: {note.message}") for note in point.notes if note.severity != "warning"
-        ]
+        said += [("warning", str(warning)) for warning in point.warnings]
+        said += [("note", str(note)) for note in point.notes if note.severity != "warning"]
         for kind, text in said:
             # Notes that differ only in a count are one note.
             gist = kind, re.sub(r"\d+", "", text) if kind == "note" else text
@@ -168,12 +166,9 @@ def short_names(keys: list[str]) -> dict[str, str]:
 
 def _footnotes(sweep: SweepResults) -> Iterator[str]:
     metrics = sweep.main_metrics
-    if any(point.window == "steady" for point in sweep.points):
-        where = (
-            "Where the window is steady, times"
-            if any(p.window == "all" and p.results for p in sweep.points)
-            else "Times"
-        )
+    windows = {point.window for point in sweep.points if point.results}
+    if "steady" in windows:
+        where = "Where the window is steady, times" if "all" in windows else "Times"
         yield f"{where} and throughputs are of the steady state, without the load's ramp and drain."
     scored = [name for name in metrics if name in sweep.scored_metrics]
     overs = ["over repeats"] * any(len(point.results) > 1 for point in sweep.points)

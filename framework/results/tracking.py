@@ -17,9 +17,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from inferlab.config.options import SWEEP_KEYS
 from inferlab.config.schema import flatten
-from inferlab.results.files import CHARTS, INDEX, SUMMARIES, Failure, Index, Result, replacing
+from inferlab.results.files import CHARTS, INDEX, SUMMARIES, Attempt, Index, Result, replacing
 from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.pick import pick_point
 from inferlab.results.table import markdown_text
@@ -74,7 +73,7 @@ class Tracker:
     def log_point(self, point: PointResults) -> None:
         from mlflow.entities import Param, RunTag
 
-        outcomes: list[Result | Failure] = [*point.results.values(), *point.failures.values()]
+        outcomes: list[Attempt] = [*point.results.values(), *point.failures.values()]
         state = hashlib.sha256(repr(outcomes).encode()).hexdigest()[:16]
         name = point.folder.name
         run = self._runs.get(name)
@@ -91,18 +90,13 @@ class Tracker:
             tags = {**self._tags, POINT_TAG: name, "mlflow.parentRunId": self.run_id}
             run = self._client.create_run(self._experiment_id, started, tags, point.label[:250])
         run_id = run.info.run_id
-        config = {key: value for key, value in outcomes[0].config.items() if key not in SWEEP_KEYS}
-        params = {
-            _name(key): show(value)[:MAX_VALUE] for key, value in (flatten(config) | point.swept).items()
-        }
-        causes = [
-            *(f.cause for f in point.failures.values()),
-            *(f"{r.code}: {r.message}" for r in point.reasons),
-        ]
+        config = flatten(outcomes[0].point_config) | point.swept
+        params = {_name(key): show(value)[:MAX_VALUE] for key, value in config.items()}
+        causes = [*(failure.cause for failure in point.failures.values()), *map(str, point.reasons)]
         tags = {
             "verdict": point.status,
             "verdict.reasons": "\n".join(causes),
-            "verdict.notes": "\n".join(f"{note.code}: {note.message}" for note in point.notes),
+            "verdict.notes": "\n".join(map(str, point.notes)),
             "repeats": str(len(point.results)),
         }
         if isinstance(first := outcomes[0], Result):  # they tell a point's runs on two versions apart
@@ -166,9 +160,8 @@ class Tracker:
             try:
                 return str(self._client.create_experiment(name, artifacts))
             except MlflowException:
-                if not (
-                    found := self._client.get_experiment_by_name(name)
-                ):  # another run may have been first
+                # Another run may have been first.
+                if not (found := self._client.get_experiment_by_name(name)):
                     raise
         if found.lifecycle_stage == "deleted":
             raise DeletedExperiment(

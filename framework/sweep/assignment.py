@@ -120,7 +120,7 @@ class Assignment:
             shown = self.config["dataset"]["output_len"]
             if isinstance(shown, int) and any(r.output_len not in (0, shown) for r in measurement.records):
                 dataset["output_len"] = None  # the rows had their own
-        findings = (*measurement.verdict.reasons, *measurement.verdict.notes)
+        findings = measurement.verdict.findings
         result = files.Result(
             config=self.config
             | {"dataset": dataset}

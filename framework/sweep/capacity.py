@@ -182,7 +182,7 @@ def _decision(point: PointResults, options: CapacityOptions) -> Decision:
             needs = point.spec(metric).needs
             hint = f" It needs {needs}. Set this limit to null." * bool(needs)
             hint = hint or suggestion(metric, point.metric_names)
-            causes = "".join(f" {warning.code}: {warning.message}." for warning in point.warnings)
+            causes = "".join(f" {warning}." for warning in point.warnings)
             raise ConfigError(f"capacity.limits.{metric}: the points have no such metric.{hint}{causes}")
     return point.decision
 

@@ -1,13 +1,15 @@
-"""What a verdict is drawn from."""
+"""A load that has been sent and scored: all that its verdict is drawn from."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property
 
+from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record
 from inferlab.contracts.run import Run
 from inferlab.load.plan import Outcome
 from inferlab.measure.machine import CoreUse
+from inferlab.measure.metering import Scored
 from inferlab.measure.planning import Workload
 from inferlab.measure.preparing import Expected
 
@@ -17,7 +19,8 @@ class Evidence:
     workload: Workload  # what was asked for
     run: Run  # what came of it, as the metrics saw it
     load: Outcome
-    metric_names: Sequence[str]
+    scored: Scored
+    found: list[Finding]  # while the load was planned, sent and scored
     cores: CoreUse | None  # if the engine is on this machine
     sent_before: Set[tuple[int, int]] | None  # prompts that the cache may still hold; None if it began empty
     is_probe: bool  # of a capacity search, for which load.duration_s is only a budget

@@ -1,8 +1,6 @@
 """Runs every check."""
 
-from collections.abc import Iterable
-
-from inferlab.contracts.findings import Finding, Verdict
+from inferlab.contracts.findings import Verdict
 from inferlab.measure.answer_room import cut_answers
 from inferlab.measure.verdict import answers, cache, traffic
 from inferlab.measure.verdict.evidence import Evidence
@@ -30,7 +28,7 @@ OF_ANY_KIND = (
 )
 
 
-def judge(evidence: Evidence, found_so_far: Iterable[Finding]) -> Verdict:
+def judge(evidence: Evidence) -> Verdict:
     findings = list(answers.errors(evidence))
     if evidence.completed:
         if not (client := evidence.workload.preparer.client).generates:
@@ -39,4 +37,4 @@ def judge(evidence: Evidence, found_so_far: Iterable[Finding]) -> Verdict:
             findings += (finding for check in OF_GENERATION for finding in check(evidence))
             findings += cut_answers(evidence.run)
         findings += (finding for check in OF_ANY_KIND for finding in check(evidence))
-    return Verdict.of([*findings, *found_so_far])
+    return Verdict.of([*findings, *evidence.found])

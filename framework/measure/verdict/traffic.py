@@ -191,7 +191,8 @@ def busy_machine(evidence: Evidence) -> Iterator[Finding]:
 
 
 def few_samples(evidence: Evidence) -> Iterator[Finding]:
-    shown = {match[1] for name in evidence.metric_names if (match := re.match(r"p(\d\d?(?:\.\d+)?)_", name))}
+    percentiles = (re.match(r"p(\d\d?(?:\.\d+)?)_", name) for name in evidence.scored.metrics)
+    shown = {match[1] for match in percentiles if match}
     count = len(evidence.measured)
     needs = {percent: round(100 / (100 - float(percent))) for percent in sorted(shown, key=float)}
     if thin := [f"p{percent} needs {needed}" for percent, needed in needs.items() if count < needed]:

@@ -71,9 +71,8 @@ class Layout:
             if key != without
         )
         name = ", ".join(part if len(part) <= 40 else f"{part[:15]}…{part[-24:]}" for part in parts)
-        return printable(" ".join(name.split())).lstrip(
-            "_"
-        )  # matplotlib keeps such a label out of the legend
+        # matplotlib keeps a label out of the legend if it begins with an underscore.
+        return printable(" ".join(name.split())).lstrip("_")
 
 
 def new_axes(height: float = 3.2, width: float = 5.2) -> Axes:

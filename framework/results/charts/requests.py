@@ -8,20 +8,13 @@ from matplotlib.ticker import MaxNLocator
 
 from inferlab.results.charts.drawing import COLOURS, Chart, finish, new_axes, spread
 from inferlab.results.folder import PointResults
+from inferlab.results.scores import Row
 
 MAX_MARKS = 150  # requests drawn for one point
 MAX_SPANS, REQUESTS_IN_SPAN = 30, 8
 LATENCIES = {"Latency": "finished_s", "Time to first token": "first_token_s"}
 TIMES = ("scheduled_s", "sent_s", "first_token_s", "finished_s")
-FIELDS = np.dtype(
-    [
-        *((name, float) for name in TIMES),
-        ("failed", bool),
-        ("turn", int),
-        ("repeat", int),
-        ("in_window", bool),
-    ]
-)
+FIELDS = [*((name, float) for name in TIMES), ("failed", bool), ("turn", int)]
 
 
 @dataclass(frozen=True)
@@ -30,32 +23,14 @@ class Requests:
 
     name: str
     colour: str
-    rows: np.ndarray  # of FIELDS. A first token that was not seen is NaN
+    first_repeat: np.ndarray  # of FIELDS. A first token that was not seen is NaN
+    in_window: np.ndarray  # the same, of all repeats
 
     @classmethod
     def of(cls, point: PointResults, name: str, colour: str) -> "Requests":
-        rows = [
-            (
-                *(row[key] for key in TIMES),
-                row["error"] is not None,
-                row.get("turn", 0),
-                place,
-                row.get("in_window", True),
-            )
-            for place, repeat in enumerate(point.results)
-            for row in point.requests(repeat)
-        ]
-        return cls(name, colour, np.array(rows, FIELDS))
-
-    @property
-    def first_repeat(self) -> np.ndarray:
-        rows: np.ndarray = self.rows[self.rows["repeat"] == 0]
-        return rows
-
-    @property
-    def in_window(self) -> np.ndarray:
-        rows: np.ndarray = self.rows[self.rows["in_window"]]
-        return rows
+        repeats = list(map(point.requests, point.results))
+        in_window = [row for rows in repeats for row in rows if row.get("in_window", True)]
+        return cls(name, colour, _array(repeats[0]), _array(in_window))
 
 
 def over_time(points: list[Requests]) -> Iterator[Chart]:
@@ -68,14 +43,8 @@ def over_time(points: list[Requests]) -> Iterator[Chart]:
         # A request counts towards each span by its share of time in it, or a batch's end would be a spike.
         lengths_s = np.maximum(latencies_ms / 1000, 1e-9)
         done = [np.clip((edge_s - rows["sent_s"]) / lengths_s, 0, 1).sum() for edge_s in edges_s]
-        throughput.stairs(
-            np.diff(done) / np.diff(edges_s),
-            edges_s,
-            baseline=None,
-            lw=1.5,
-            color=point.colour,
-            label=point.name,
-        )
+        rates = np.diff(done) / np.diff(edges_s)
+        throughput.stairs(rates, edges_s, baseline=None, lw=1.5, color=point.colour, label=point.name)
         groups = np.array_split(np.argsort(rows["sent_s"]), np.clip(len(rows) // 4, 2, MAX_SPANS))
         xs, ys = ([np.median(values[group]) for group in groups] for values in (rows["sent_s"], latencies_ms))
         latency.plot(xs, ys, marker="o", ms=2.5, lw=1.2, color=point.colour, label=point.name)
@@ -140,6 +109,11 @@ def timeline(point: Requests) -> Chart | None:
     axes.margins(y=0.08)
     axes.invert_yaxis()
     return finish(axes, f"Requests with {point.name}" if point.name else "Requests")
+
+
+def _array(rows: list[Row]) -> np.ndarray:
+    values = [(*(row[key] for key in TIMES), row["error"] is not None, row.get("turn", 0)) for row in rows]
+    return np.array(values, FIELDS)
 
 
 def _latencies_ms(rows: np.ndarray, end: str) -> tuple[np.ndarray, np.ndarray]:
