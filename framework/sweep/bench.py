@@ -1,8 +1,11 @@
 """Measures points in this process, keeping an engine running for as long as the next can use it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from inferlab.contracts.engines import Handle
@@ -12,9 +15,11 @@ from inferlab.measure.measurement import measure
 from inferlab.results.files import LOG
 from inferlab.results.terminal import say
 from inferlab.sweep.assignment import Assignment
-from inferlab.sweep.earlier_prompts import EarlierPrompts, Fingerprint
-from inferlab.sweep.engine_log import EngineLog
+from inferlab.sweep.earlier_prompts import EarlierPrompts
 from inferlab.sweep.progress import counted, load_progress
+
+# A process of its own, because a run that gets SIGKILL can clean up nothing.
+JANITOR = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
 
 class Bench:
@@ -29,26 +34,22 @@ class Bench:
         self._start_failures: list[tuple[Any, str, str]] = []  # an engine's settings, the cause and the log
         self._log = EngineLog()
         self._said: set[str] = set()
-        self._sent: dict[object, set[Fingerprint]] = defaultdict(set)  # by the cache that may hold them
-        self._earlier: dict[object, EarlierPrompts] = {}
+        self._prompts: dict[object, EarlierPrompts] = {}  # by the cache that may hold them
 
     def run(self, assignments: Sequence[Assignment], on_stored: Callable[[Assignment, int], None]) -> None:
         """Measure what is missing. The points of one engine take turns, so that drift hits all alike."""
-        engines: list[Any] = []
-        turns = []
-        for assignment in assignments:
-            if _engine_of(assignment) not in engines:
-                engines.append(_engine_of(assignment))
-            group = 0 if self._interleave else engines.index(_engine_of(assignment))
-            turns += [(group, repeat, assignment) for repeat in assignment.missing_repeats]
+        engines = list(map(_engine_of, assignments))
+        turns = [
+            (0 if self._interleave else engines.index(engine), repeat, assignment)
+            for engine, assignment in zip(engines, assignments, strict=True)
+            for repeat in assignment.missing_repeats
+        ]
         turns.sort(key=lambda turn: turn[:2])
         self._start_failures = []
         for number, (_, repeat, assignment) in enumerate(turns):
             if handle := self._start(assignment, repeat):
                 if not self.has_begun:
-                    self._check_all(
-                        [each for each in assignments if _engine_of(each) == _engine_of(assignment)], handle
-                    )
+                    _check_the_rest(assignment, assignments, handle)
                 self._measure(assignment, repeat, handle, left=len(turns) - number)
             self.has_begun = True
             on_stored(assignment, repeat)
@@ -91,16 +92,13 @@ class Bench:
             self._say_once(assignment.secrets.scrub(f"The model is {handle.model}, as the server names it"))
         return handle
 
-    def _check_all(self, assignments: list[Assignment], handle: Handle) -> None:
-        """A prompt too long for the last point stops the run before the first. `measure` checks the first."""
-        for assignment in counted(assignments[1:], "Checking the points against the model"):
-            check(assignment.point, handle)
-
     def _measure(self, assignment: Assignment, repeat: int, handle: Handle, left: int) -> None:
         label = f"{assignment.results().label} ({left} to go)"
         try:
+            if (cache := (handle.url, handle.pid, handle.model)) not in self._prompts:
+                self._prompts[cache] = EarlierPrompts(assignment, handle)
             with (
-                self._sending(assignment, handle) as sent_before,
+                self._prompts[cache].sending(assignment, handle) as sent_before,
                 load_progress(label, assignment.point.load.duration_s) as advance,
             ):
                 measurement = measure(
@@ -113,19 +111,6 @@ class Bench:
         assignment.store(repeat, measurement, handle, self._log.new_text())
         if any(record.error for record in measurement.records):
             self._stop_engine()  # it may be dead, or still busy with what timed out
-
-    @contextmanager
-    def _sending(self, assignment: Assignment, handle: Handle) -> Iterator[set[Fingerprint]]:
-        """Yields the prompts that the engine's cache may hold, and leaves word if the load is cut short."""
-        cache = handle.url, handle.pid, handle.model
-        if not assignment.attaches:
-            yield self._sent[cache]
-            return
-        if cache not in self._earlier:
-            self._earlier[cache] = EarlierPrompts(assignment, handle)
-        with self._earlier[cache].sending(assignment, handle) as fingerprints:
-            self._sent[cache] |= fingerprints
-            yield self._sent[cache]
 
     def _cause(self, error: Exception, assignment: Assignment, repeat: int) -> str:
         """What to store as the failure. A wrong config ends the run instead, if nothing has happened yet."""
@@ -142,11 +127,47 @@ class Bench:
 
     def _stop_engine(self) -> None:
         if self._running and (handle := self._running[1]).url is None:  # its cache ends with it
-            self._sent.pop((None, handle.pid, handle.model), None)
+            self._prompts.pop((None, handle.pid, handle.model), None)
         self._running = None
         self._engine.close()
         self._log.new_text()
 
 
+def _check_the_rest(first: Assignment, assignments: Sequence[Assignment], handle: Handle) -> None:
+    """A prompt too long for the last point stops the run before the first, which `measure` checks."""
+    same_engine = [
+        each for each in assignments if each is not first and _engine_of(each) == _engine_of(first)
+    ]
+    for assignment in counted(same_engine, "Checking the points against the model"):
+        check(assignment.point, handle)
+
+
 def _engine_of(assignment: Assignment) -> Any:
     return assignment.point.engine, assignment.point.model, assignment.point.in_process
+
+
+class EngineLog:
+    """Where engines write: outside the result folder, as their output may hold secrets.
+
+    The file is deleted when this is closed, or when this process ends in any way.
+    """
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="inferlab-"), LOG)
+        self._read = 0
+        self._janitor = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", JANITOR, self.path.parent],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+    def new_text(self) -> str:
+        """What the engine has written since the last call."""
+        with self.path.open("a+b") as log:
+            log.seek(self._read)
+            text = log.read()
+        self._read += len(text)
+        return text.decode(errors="replace")
+
+    def close(self) -> None:
+        self._janitor.communicate()

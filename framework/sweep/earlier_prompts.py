@@ -1,4 +1,4 @@
-"""The prompts that earlier commands of a sweep sent to a server that outlives them."""
+"""Remembers the prompts that an engine has had, as its prefix cache may still hold them."""
 
 import hashlib
 import secrets
@@ -21,38 +21,44 @@ Fingerprint = tuple[int, int]
 
 
 class EarlierPrompts:
-    """For one server. Where its cache cannot be emptied, it may still hold them."""
+    """For one engine. A server that outlives a command has also had those of the sweep's earlier commands."""
 
     def __init__(self, assignment: Assignment, handle: Handle) -> None:
         self._folder = assignment.folder.parent
         self._server = _server(assignment.config | {"model": assignment.as_stored(handle).model})
-        self._listed: set[Fingerprint] = set()
-        # Datasets that were sent with no record of their prompts: by a load cut short, or before 0.3.0.
-        self._unlisted = set(self._folder.glob(f"{SENDING}*"))
-        for point in _all_stored(self._folder):
-            for repeat, result in point.results.items():
-                if _server(result.config) != self._server:
-                    continue
-                for row in point.requests(repeat):
-                    if FINGERPRINT not in row:
-                        self._unlisted.add(self._marker(result.environment.get("dataset_digest")))
-                        break
-                    self._listed.add(tuple(row[FINGERPRINT]))
+        self._sent: set[Fingerprint] = set()
+        # The markers of datasets whose prompts were not stored: by a load cut short, or before 0.3.0.
+        self._unlisted: set[Path] = set()
+        if assignment.attaches:
+            self._read_stored()
 
     @contextmanager
     def sending(self, assignment: Assignment, handle: Handle) -> Iterator[set[Fingerprint]]:
-        """Surrounds a load, and yields the prompts that were sent before this command."""
+        """Surrounds a load, which adds its own prompts to those that this yields."""
+        if not assignment.attaches:
+            yield self._sent
+            return
         marker = self._marker(assignment.dataset_digest)
-        is_unlisted = marker in self._unlisted
-        fingerprints = self._listed | _first_turns(assignment, handle) if is_unlisted else self._listed
+        if marker in self._unlisted:
+            self._sent |= _first_turns(assignment, handle)
         marker.touch()
         try:
-            yield fingerprints
-        except Exception:  # the load was refused. Ctrl-C is no Exception
-            if not is_unlisted:
+            yield self._sent
+        except Exception:  # the load was refused. Ctrl-C is no Exception, and leaves the marker
+            if marker not in self._unlisted:
                 marker.unlink(missing_ok=True)
             raise
         marker.unlink(missing_ok=True)
+
+    def _read_stored(self) -> None:
+        self._unlisted |= set(self._folder.glob(f"{SENDING}*"))
+        for point in _all_stored(self._folder):
+            for repeat, result in point.results.items():
+                for row in point.requests(repeat) if _server(result.config) == self._server else ():
+                    if FINGERPRINT not in row:
+                        self._unlisted.add(self._marker(result.environment.get("dataset_digest")))
+                        break
+                    self._sent.add(tuple(row[FINGERPRINT]))
 
     def _marker(self, dataset_digest: str | None) -> Path:
         name = hashlib.sha256(repr((self._server, dataset_digest)).encode()).hexdigest()[:16]
@@ -60,9 +66,8 @@ class EarlierPrompts:
 
 
 def _first_turns(assignment: Assignment, handle: Handle) -> set[Fingerprint]:
-    workload = build_workload(
-        assignment.point, handle, salt=1 + secrets.randbits(64)
-    )  # made-up ones never recur
+    salt = 1 + secrets.randbits(64)  # synthetic prompts are drawn anew for each load, so they never recur
+    workload = build_workload(assignment.point, handle, salt=salt)
     preparer, firsts = workload.preparer, (each for each in workload.requests if each.turn == 0)
     return {preparer.expect(preparer.as_sent(request), count=False).fingerprint for request in firsts}
 

@@ -3,7 +3,7 @@
 import os
 import platform
 import re
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -13,15 +13,16 @@ import psutil
 
 from inferlab.contracts.engines import Handle
 from inferlab.measure.machine import CoreUse, usable_cores
+from inferlab.sweep.stored_results import STORED
 
-PACKAGES = ("inferlab", "torch", "triton", "transformers", "tokenizers", "aiohttp")
 
-
-def describe_environment(handle: Handle, dataset_digest: str, cores: CoreUse | None) -> dict[str, Any]:
+def describe_environment(
+    handle: Handle, dataset_digest: str, cores: CoreUse | None, engine_packages: Sequence[str] = ()
+) -> dict[str, Any]:
     """`hardware` and its `load` are the client's machine; `engine` is what the engine says of itself."""
     load = {"other_cores": round(cores.others, 2), "engine_cores": round(cores.engine, 2)} if cores else {}
     return {
-        "versions": installed_versions(),
+        "versions": installed_versions(engine_packages),
         "hardware": {
             "host": platform.node(),
             "system": platform.platform(),
@@ -35,13 +36,17 @@ def describe_environment(handle: Handle, dataset_digest: str, cores: CoreUse | N
     }
 
 
+def installed_versions(engine_packages: Sequence[str] = ()) -> dict[str, str]:
+    versions = {name: installed_version(name) for name in (*STORED.packages, *engine_packages)}
+    return {"python": platform.python_version()} | {name: each for name, each in versions.items() if each}
+
+
 @cache
-def installed_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in PACKAGES:
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
-    return versions
+def installed_version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
 
 
 @cache

@@ -1,32 +1,19 @@
 """Decides which stored measurements still stand, and gives a point whose own do not a new folder."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, replace
+from itertools import chain
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import describe
 from inferlab.results.files import Result
-from inferlab.results.folder import PointResults
 from inferlab.results.terminal import say
 from inferlab.sweep.assignment import Assignment
 from inferlab.sweep.same_load import load_changes
-from inferlab.sweep.subject import PACKAGES_OF_ENGINE, Facts, Subject, served_by
+from inferlab.sweep.subject import Facts, Subject
 
-PASSING = ("errors", "client_lag")  # the invalid verdicts that another try may well not get
-
-
-def objections(stored: PointResults, assignment: Assignment, now: Subject) -> Iterator[str]:
-    """Why stored results are not of this point as it would be measured now. Each follows "as"."""
-    for repeat, result in stored.results.items():
-        yield from Subject.of(result).changes_to(now)
-        yield from load_changes(stored, repeat, assignment.point)
-
-
-def passing_faults(result: Result, assignment: Assignment) -> list[str]:
-    """The codes for which an invalid result is tried again. A newly started engine has an empty cache."""
-    passing = PASSING if assignment.attaches else (*PASSING, "cache_contamination")
-    return [reason.code for reason in result.verdict.reasons if reason.code in passing]
+TRANSIENT = ("errors", "client_lag")  # the invalid verdicts that another try may well not get
 
 
 class Resumption:
@@ -47,7 +34,7 @@ class Resumption:
             placed += (found := _placed(group, stored | (answer or {})))
             reachable += found if answer is not None else []
         for assignment in reachable:
-            _set_passing_faults_aside(assignment)
+            _set_transient_faults_aside(assignment)
         return placed
 
     def outdated(self, assignments: Sequence[Assignment]) -> list[Assignment]:
@@ -59,9 +46,9 @@ class Resumption:
         return placed
 
     def _answer(self, assignment: Assignment, stored: Facts) -> Facts | None:
-        """What the engine serves now. A start may take minutes, so none is made that would tell nothing."""
-        is_own = assignment.config["engine"]["plugin"] in PACKAGES_OF_ENGINE
-        if is_own or not (assignment.attaches or self._can_start_engines):
+        """What the engine serves now. A start may take minutes, so it is avoided where it tells nothing."""
+        engine = assignment.point.engine_spec
+        if engine.version_packages or not (engine.attaches or self._can_start_engines):
             return {}
         for asked, answer in self._answers:
             if asked.engine_settings == assignment.engine_settings:
@@ -77,15 +64,12 @@ class Resumption:
 
     def _ask(self, assignment: Assignment) -> Facts | None:
         try:
-            handle = assignment.as_stored(self._start(assignment))
+            return asdict(assignment.as_stored(self._start(assignment)).identity)
         except Exception as error:  # an engine is a plugin
             cause = assignment.secrets.scrub(describe(error))
-            say(
-                f"note: the engine could not say what it serves, so its results are kept: {cause}",
-                stderr=True,
-            )
+            note = f"note: the engine could not say what it serves, so its results are kept: {cause}"
+            say(note, stderr=True)
             return None
-        return served_by(handle.model, {"context_len": handle.context_len, **handle.facts})
 
 
 def _placed(assignments: Sequence[Assignment], served: Facts) -> list[Assignment]:
@@ -107,13 +91,23 @@ def _placed(assignments: Sequence[Assignment], served: Facts) -> list[Assignment
 
 
 def _first_objection(assignment: Assignment, now: Subject) -> str | None:
-    return next(objections(assignment.results(), assignment, now), None)
+    """Why its stored results are not of the point as it would be measured now. The words follow "as"."""
+    stored = assignment.results()
+    for repeat, result in stored.results.items():
+        for change in chain(
+            Subject.of(result).changes_to(now), load_changes(stored, repeat, assignment.point)
+        ):
+            return change
+    return None
 
 
-def _set_passing_faults_aside(assignment: Assignment) -> None:
+def _set_transient_faults_aside(assignment: Assignment) -> None:
     point = assignment.results()
+    # An engine that is started anew has an empty cache.
+    transient = TRANSIENT if assignment.attaches else (*TRANSIENT, "cache_contamination")
     for repeat, result in point.results.items():
-        if repeat < assignment.repeats and (codes := passing_faults(result, assignment)):
+        codes = [reason.code for reason in result.verdict.reasons if reason.code in transient]
+        if codes and repeat < assignment.repeats:
             place = assignment.set_aside(repeat)
             say(
                 f"Measuring {point.label} again, as it was invalid ({', '.join(codes)}). "

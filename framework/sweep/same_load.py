@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-from inferlab.config.schema import meanings_of_unset
+from inferlab.config.schema import NAME_KEY, meanings_of_unset, plain
 from inferlab.contracts.requests import Chat
 from inferlab.contracts.tokenizer import TokenizerUnknown
 from inferlab.measure.dry_run import planned_size
@@ -13,25 +12,26 @@ from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
 from inferlab.measure.window import FEWEST_FOR_EACH_USER
 from inferlab.results.folder import PointResults
+from inferlab.sweep.stored_results import STORED
 
 HAD_NO_STEADY_STATE = ("too_short", "batch_job")
 
 
 def load_changes(stored: PointResults, repeat: int, point: Point) -> Iterator[str]:
-    """In words. The point's digest has already matched all its other settings."""
+    """Says in words how it differs. The point's digest has already matched all its other settings."""
     result, dataset = stored.results[repeat], point.dataset
     searched = result.config.get("capacity", {}).get("limits", {}) if result.decision else {}
     if {metric: limit for metric, limit in searched.items() if limit is not None} != point.question.limits:
         yield "a capacity search sends each load for as long as its own limits need"
 
     if "num_prompts" in meanings_of_unset(type(dataset)):
-        had, asked = result.config["dataset"]["num_prompts"], getattr(dataset, "num_prompts", None)
+        had, asked = result.config["dataset"]["num_prompts"], plain(dataset)["num_prompts"]
         needed = point.prompts_for(planned_size(point))
         if had != asked if asked else had < needed:
             yield f"dataset.num_prompts was {had} and is now {asked or needed}"
 
     if result.inputs is None:  # which releases before 0.3.0 did not store
-        yield from _since_0_2(stored.requests(repeat), bool(result.scored), point)
+        yield from _changes_since_0_2(stored, repeat, point)
 
     load = replace(point.load, self_timed=result.config["load"]["self_timed"])
     is_steady = load.window == "steady" or (
@@ -47,14 +47,16 @@ def load_changes(stored: PointResults, repeat: int, point: Point) -> Iterator[st
             yield "the load was measured whole, and is now measured in its steady state (see load.window)"
 
 
-def _since_0_2(rows: list[dict[str, Any]], was_scored: bool, point: Point) -> Iterator[str]:
-    """What the same config led to then, and does not now."""
-    if was_scored and "quality" in point.metrics and not point.request.has_catalog:
+def _changes_since_0_2(stored: PointResults, repeat: int, point: Point) -> Iterator[str]:
+    """What the same config led to in those releases, and does not now."""
+    result = stored.results[repeat]
+    has_other_rules = any(name in STORED.metrics_with_other_rules for name in point.metrics)
+    if result.scored and has_other_rules and not point.request.has_catalog:
         yield "an earlier release marked answers by other rules"
-    with suppress(TokenizerUnknown):  # made-up prompts are as they were
+    with suppress(TokenizerUnknown):  # synthetic prompts are as they were
         workload = build_workload(point, None)
-        as_text = type(point.client).__name__ in ("CompletionsClient", "SglangClient")
-        is_regrouped = workload.has_turns and not any(row.get("turn") for row in rows)
+        as_text = result.config["client"][NAME_KEY] in STORED.clients_with_other_chats
+        is_regrouped = workload.has_turns and not any(row.get("turn") for row in stored.requests(repeat))
         if is_regrouped or any(
             r.sampling or (as_text and isinstance(r.prompt, Chat)) for r in workload.requests
         ):

@@ -73,13 +73,41 @@ def test_a_server_that_serves_the_same_name_in_another_way_is_another(remote, se
     assert requests_of(server, *remote) == requests
 
 
+def as_release_0_2_stored_it(**engine):
+    result = json.loads((file := next(Path("out").glob("*/0/result.json"))).read_text())
+    del result["inputs"]
+    result["environment"]["engine"] = engine
+    file.write_text(json.dumps(result))
+
+
+@pytest.mark.parametrize(
+    ("row", "option", "why"),
+    [
+        ({"prompt": "one"}, "client=completions", None),
+        (
+            {"prompt": "one", "a": "a"},
+            "+metric=quality dataset.reference_column=a",
+            "marked answers by other rules",
+        ),
+        ({"messages": [{"role": "user", "content": "one"}]}, "client=chat", None),
+        ({"messages": [{"role": "user", "content": "one"}]}, "client=completions", "rows otherwise"),
+    ],
+)
+def test_what_an_earlier_release_did_otherwise_is_measured_again(
+    remote, server, tiny_model, row, option, why, capsys
+):
+    Path("rows.jsonl").write_text(json.dumps(row))
+    sweep = [*remote, "dataset.path=rows.jsonl", f"tokenizer={tiny_model}", *option.split()]
+    assert run(sweep) == 0
+    as_release_0_2_stored_it()
+    assert requests_of(server, *sweep) == bool(why)
+    assert (why or "Already measured") in capsys.readouterr().err
+
+
 def test_what_an_earlier_release_did_not_ask_a_server_is_no_change(remote, server):
     server.card |= {"owned_by": "sglang", "max_model_len": 4096, "root": "some/weights"}
     assert run(remote) == 0
-    result = json.loads((file := next(Path("out").glob("*/0/result.json"))).read_text())
-    del result["inputs"]
-    result["environment"]["engine"] = {"context_len": 4096, "server": "sglang"}
-    file.write_text(json.dumps(result))
+    as_release_0_2_stored_it(context_len=4096, server="sglang")
     server.card["setup"] = {"dtype": "float16"}
     assert requests_of(server, *remote) == 0
     server.card["id"] = "another"
@@ -138,7 +166,8 @@ def test_our_own_version_counts_for_our_own_engine_alone(small, remote, server, 
     own = [*small, "model=m"]
     assert [requests_of(server, *each) for each in (own, remote, own)] == [3, 3, 0]
     assert len(program[1]) == 1
-    monkeypatch.setitem(installed_versions(), "inferlab", "99.0")
+    upgraded = installed_versions() | {"inferlab": "99.0"}
+    monkeypatch.setattr("inferlab.sweep.environment.installed_version", upgraded.get)
     assert [requests_of(server, *each) for each in (own, remote, own)] == [3, 0, 0]
 
 
@@ -350,15 +379,15 @@ AGREEING = ["+metric=quality", "load.concurrency=1,2", "baseline={load.concurren
 
 
 @pytest.fixture
-def made_up(tiny_model):
+def synthetic(tiny_model):
     sizes = ["dataset.num_prompts=3", "dataset.input_len=8", "dataset.output_len=2", "load.warmups=0"]
     return ["engine=remote", f"tokenizer={tiny_model}", *sizes, "output_dir=out", "tracking.uri=null"]
 
 
-def test_made_up_prompts_that_differ_between_points_get_no_agreement(made_up, capsys):
+def test_synthetic_prompts_that_differ_between_points_get_no_agreement(synthetic, capsys):
     pick = ["pick.lowest=mean_e2el_ms", "pick.at_least.agreement=0.5"]
     with ScriptedServer(can_reset=False, token_of=lambda body: f" {body['prompt']}") as server:
-        assert run([*made_up, f"engine.url={server.url}", *AGREEING, *pick]) == 0
+        assert run([*synthetic, f"engine.url={server.url}", *AGREEING, *pick]) == 0
     table = inferlab.load_results("out")
     assert ("agreement" in table, table["picked"].any()) == (False, False)
     assert "there is no agreement, as 3 of 3 prompts are not the baseline's" in capsys.readouterr().out
@@ -370,8 +399,8 @@ def test_made_up_prompts_that_differ_between_points_get_no_agreement(made_up, ca
     assert "there is no agreement, as an earlier release" in capsys.readouterr().out
 
 
-def test_made_up_prompts_agree_under_one_seed_and_not_under_another(made_up, server):
-    sweep = [*made_up, f"engine.url={server.url}", "+metric=quality", "dataset.turns=2"]
+def test_synthetic_prompts_agree_under_one_seed_and_not_under_another(synthetic, server):
+    sweep = [*synthetic, f"engine.url={server.url}", "+metric=quality", "dataset.turns=2"]
     assert run([*sweep, "client=completions,chat", "baseline={client:chat}"]) == 0
     assert inferlab.load_results("out")["agreement"].tolist() == [1, 1]
     assert run([*sweep, "seed=0,1", "baseline={seed:0}"]) == 0

@@ -22,8 +22,7 @@ import inferlab
 from inferlab.cli import main, run
 from inferlab.config.options import SweepOptions
 from inferlab.config.schema import defaults_of, flatten
-from inferlab.sweep.environment import installed_versions
-from inferlab.sweep.identity import LATER_KEYS
+from inferlab.sweep.stored_results import STORED
 from support.scripted_server import ScriptedServer
 from support.sweeps import mlflow_runs, read_results
 
@@ -104,8 +103,8 @@ def test_its_results_load_compare_and_report_with_every_figure(stored, capsys):
 
 def install_engine(monkeypatch, **versions):
     """As if the packages were those that the stored sweep ran on, but for `versions`."""
-    for package, version in (read_results("results")[0]["environment"]["versions"] | versions).items():
-        monkeypatch.setitem(installed_versions(), package, version)
+    then = read_results("results")[0]["environment"]["versions"]
+    monkeypatch.setattr("inferlab.sweep.environment.installed_version", (then | versions).get)
 
 
 def test_its_sweep_resumes_with_nothing_to_measure_while_the_engine_is_the_same(stored, monkeypatch):
@@ -167,10 +166,5 @@ def test_keys_added_since_a_release_stay_out_of_digests():
     for listing in Path(__file__).parent.glob("*/options.txt"):
         then = options(listing.read_text().splitlines())
         added |= {pair for pair in now - then if pair[0] in dict(then)}
-    later = {
-        (f"{key.partition('.')[0]}={name}", key)
-        for names in LATER_KEYS
-        for key in LATER_KEYS[names]
-        for name in names
-    }
+    later = {(plugin, key) for plugin, keys in STORED.later_keys.items() if plugin != "any" for key in keys}
     assert added == later
