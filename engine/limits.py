@@ -18,7 +18,7 @@ class Limits:
     head_weights: float
     attention_width: float  # of all layers together
     weight_bytes: float
-    token_bytes: float  # keys and values
+    token_bytes: float  # of one token's KV cache
     state_floats: float = 0  # of a sequence's recurrent state
     attention_operations_per_s: float | None = None  # where it is not in the type of the weights' products
 

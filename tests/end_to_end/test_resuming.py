@@ -97,7 +97,8 @@ def test_what_an_earlier_release_did_otherwise_is_measured_again(
     remote, server, tiny_model, row, option, why, capsys
 ):
     Path("rows.jsonl").write_text(json.dumps(row))
-    sweep = [*remote, "dataset.path=rows.jsonl", f"tokenizer={tiny_model}", *option.split()]
+    server.card["id"] = tiny_model  # so that its tokenizer is known only once the server has been asked
+    sweep = [*remote, "dataset.path=rows.jsonl", *option.split()]
     assert run(sweep) == 0
     as_release_0_2_stored_it()
     assert requests_of(server, *sweep) == bool(why)

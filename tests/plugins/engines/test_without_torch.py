@@ -19,8 +19,9 @@ sys.exit(run(sys.argv[1:]))
 """
 
 
-def test_a_remote_server_is_measured_without_them(tmp_path, tiny_model):
-    with ScriptedServer(itl_s=0, model=str(tiny_model)) as server:
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_a_remote_server_is_measured_without_them(tmp_path, tiny_model, has_tokenizer):
+    with ScriptedServer(itl_s=0, model=tiny_model if has_tokenizer else "an alias") as server:
         remote = ["engine=remote", f"engine.url={server.url}", "tracking.uri=null"]
         subprocess.run([sys.executable, "-c", LEAN_RUN, *remote], cwd=tmp_path, check=True)
     assert len(server.bodies) >= 32
