@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -24,11 +25,11 @@ from inferlab.measure.measurement import Measurement
 from inferlab.measure.point import Point
 from inferlab.results import files
 from inferlab.results.folder import PointResults, read_point, show
-from inferlab.results.scores import FINGERPRINT, QUESTION, SCORES, question_digest
+from inferlab.results.scores import FINGERPRINT, QUESTION, SCORES, Row, question_digest
 from inferlab.results.table import short_names
 from inferlab.sweep.environment import describe_environment, installed_versions
 from inferlab.sweep.identity import dataset_digest, point_digest
-from inferlab.sweep.subject import PACKAGES_OF_ENGINE, Facts, Subject, input_files, model_files, served_by
+from inferlab.sweep.subject import Facts, Subject, input_files, model_files
 
 TRIED = "tried"  # in a point's folder: TRIED/N/REPEAT holds an invalid measurement that was made again
 
@@ -78,7 +79,7 @@ class Assignment:
 
     def subject(self, served: Facts) -> Subject:
         """What a measurement would be of now, if the engine serves `served`."""
-        packages = PACKAGES_OF_ENGINE.get(self.config["engine"]["plugin"], ())
+        packages = self.point.engine_spec.version_packages
         versions: Facts = {name: each for name, each in installed_versions().items() if name in packages}
         models = model_files(self.point, served, None if self.attaches else self.composed.config["engine"])
         return Subject(served, versions, models | self.inputs)
@@ -96,22 +97,28 @@ class Assignment:
     def store(self, repeat: int, measurement: Measurement, handle: Handle, log: str) -> None:
         """Write a measurement's files, last the one that marks it as finished."""
         folder = self._folder_with_log(repeat, log)
-        secrets, client, handle = self.secrets, self.point.client_spec, self.as_stored(handle)
-        is_judged = any(spec.is_agreement for spec in measurement.specs.values())
-        column = self.config["dataset"].get("column")
         with (folder / files.REQUESTS).open("wb") as lines:
-            for record in measurement.records:
-                row = replace(record, error=record.error and secrets.scrub(record.error)).row()
-                row |= client.row(record) if client.row and not client.generates else {}
-                row |= {key: secrets.scrub_credentials(row[key]) for key in ("outputs", "reasoning")}
-                row |= {SCORES: scores} if (scores := measurement.scores.get(record.index)) else {}
-                row["in_window"] = record.index in measurement.in_window
-                row[FINGERPRINT] = measurement.fingerprints[record.index]
-                row |= {QUESTION: question_digest(record.request, column)} if is_judged else {}
+            for row in self._rows(measurement):
                 lines.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY))
         if measurement.failure:
             self.store_failure(repeat, measurement.failure, log, measurement.started)
-            return
+        else:
+            files.write(folder / files.RESULT, self._result(measurement, self.as_stored(handle)))
+
+    def _rows(self, measurement: Measurement) -> Iterator[Row]:
+        secrets, client, column = self.secrets, self.point.client_spec, self.config["dataset"].get("column")
+        has_agreement = any(spec.is_agreement for spec in measurement.specs.values())
+        for record in measurement.records:
+            row = record.row() | {"error": record.error and secrets.scrub(record.error)}
+            row |= client.row(record) if client.row and not client.generates else {}
+            row |= {key: secrets.scrub_credentials(row[key]) for key in ("outputs", "reasoning")}
+            row |= {SCORES: scores} if (scores := measurement.scores.get(record.index)) else {}
+            row["in_window"] = record.index in measurement.in_window
+            row[FINGERPRINT] = measurement.fingerprints[record.index]
+            yield row | ({QUESTION: question_digest(record.request, column)} if has_agreement else {})
+
+    def _result(self, measurement: Measurement, handle: Handle) -> files.Result:
+        secrets, findings = self.secrets, measurement.verdict.findings
         resolved = {"model": handle.model, "request": measurement.request, "load": measurement.load}
         dataset = self.config["dataset"] | (
             {"num_prompts": self.point.prompts_for(measurement.size)} if self.point.sizes_itself else {}
@@ -120,8 +127,7 @@ class Assignment:
             shown = self.config["dataset"]["output_len"]
             if isinstance(shown, int) and any(r.output_len not in (0, shown) for r in measurement.records):
                 dataset["output_len"] = None  # the rows had their own
-        findings = measurement.verdict.findings
-        result = files.Result(
+        return files.Result(
             config=self.config
             | {"dataset": dataset}
             | secrets.scrub_credentials(secrets.hide(plain(resolved))),
@@ -135,9 +141,8 @@ class Assignment:
             decision=measurement.decision,
             started=measurement.started.isoformat(),
             finished=measurement.finished.isoformat(),
-            inputs=self.subject(served_by(handle.model, handle.facts)).inputs,
+            inputs=self.subject(asdict(handle.identity)).inputs,
         )
-        files.write(folder / files.RESULT, result)
 
     def store_failure(self, repeat: int, cause: str, log: str, started: datetime | None = None) -> None:
         now = datetime.now().astimezone()

@@ -16,7 +16,9 @@ class Counting:
     """Prompts that count up, each from its own number."""
 
     num_prompts: int = 12
+    """How many prompts to send."""
     words: int = 8
+    """How many numbers each prompt has."""
 
     def __post_init__(self) -> None:
         if self.words < 1:
@@ -33,6 +35,7 @@ class Parrot:
     """Repeats its prompt, a word at a time."""
 
     word_ms: float = 2.0
+    """How many milliseconds it takes over each word."""
 
     @contextmanager
     def start(self, launch: inferlab.Launch) -> Iterator[inferlab.Handle]:
