@@ -64,10 +64,9 @@ def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool 
     """The handle of the server at `url`. One that was started for the model may list it by another name."""
     headers = {**({"Authorization": f"Bearer {api_key}"} if api_key else {}), **launch.headers}
     handle = Handle(launch.model, api_key=api_key, headers=headers)
+    places = [replace(handle, url=root, api_url=api_url) for root, api_url in _places(url)]
     began_s = time.monotonic()
-    handle, status, cards = _find_models(
-        [replace(handle, url=root, api_url=api) for root, api in _places(url)]
-    )
+    handle, status, cards = _find_models(places)
     listing_s = time.monotonic() - began_s
     where = handle.address("/models").partition("?")[0]
     if status in (401, 403) and not (status == 403 and launch.model and headers):
