@@ -7,7 +7,9 @@ choice of plugins, and each point's values are set on a copy.
 import itertools
 import json
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -115,19 +117,13 @@ class Composer:
         # Only metrics add up. Any other choice replaces the one before.
         last = {_for_hydra(each) if _adds_metrics(each) else each.key_or_group: each for each in choices}
         composed = self._compose(*map(_for_hydra, last.values())).keys
-        # The cases may be many, and a point needs only its own.
-        node = OmegaConf.create({key: value for key, value in composed.items() if key != "cases"})
-        overrides = self._drop_displaced(node, from_experiment, choices) + typed
-        _apply((each for each in overrides if each.key_or_group.split(".")[0] not in ("case", "cases")), node)
-
-        dataset = self.catalog.find("dataset", composed["dataset"][NAME_KEY])
-        meanings = meanings_of_unset(Point) | flatten(meanings_of_unset(dataset), "dataset.")
-        own_keys = [key for key in node if key not in SWEEP_KEYS]
-        config = resolve_with_meanings(node, own_keys, self.hydra, meanings)
+        config = deepcopy({key: value for key, value in composed.items() if key != "cases"})
+        overrides = self._drop_displaced(config, from_experiment, choices) + typed
+        config, unresolved = self._resolve_point(config, overrides)
         add_percentiles(self.options.metrics, config, self.catalog)
         values = {override.key_or_group: override.value() for override in overrides}
         shown = {key: values[key] for key in swept if key in values}
-        return Composed(config, shown, find_unresolved(node, self.hydra), frozenset(values))
+        return Composed(config, shown, unresolved, frozenset(values))
 
     def take_notes(self) -> list[str]:
         """What composing the points so far has to tell the user, each thing once."""
@@ -136,8 +132,7 @@ class Composer:
         return new
 
     def _sweep_options(self) -> SweepOptions:
-        node = OmegaConf.create(self._compose().keys)
-        _apply(self._fixed_in_grid + self._typed, node)
+        node = _apply(self._fixed_in_grid + self._typed, self._compose().keys)
         written = as_written(node)
         config = resolve(node, [key for key in SWEEP_KEYS if key != "cases"], self.hydra)
         config["cases"] = written.get("cases") or {}  # their interpolations are each point's own
@@ -157,22 +152,38 @@ class Composer:
             baseline["case"] = str(baseline["case"])
         return replace(options, baseline=Secrets().hide(baseline) or None)
 
+    def _resolve_point(
+        self, config: dict[str, Any], overrides: list[Override]
+    ) -> tuple[dict[str, Any], Unresolved]:
+        overrides = [override for override in overrides if _root_of(override) not in ("case", "cases")]
+        own = {key: value for key, value in config.items() if key not in SWEEP_KEYS}
+        if "${" not in str([own, [override.value() for override in overrides]]):
+            # OmegaConf takes 10 ms for a whole config, so it gets only the groups that change.
+            changed = set(map(_root_of, overrides))
+            node = _apply(overrides, {key: value for key, value in config.items() if key in changed})
+            return own | resolve(node, _point_keys(node), self.hydra), Unresolved()
+        node = _apply(overrides, config)
+        dataset = self.catalog.find("dataset", config["dataset"][NAME_KEY])
+        meanings = meanings_of_unset(Point) | flatten(meanings_of_unset(dataset), "dataset.")
+        resolved = resolve_with_meanings(node, _point_keys(node), self.hydra, meanings)
+        return resolved, find_unresolved(node, self.hydra)
+
     def _drop_displaced(
-        self, node: DictConfig, overrides: list[Override], choices: list[Override]
+        self, config: dict[str, Any], overrides: list[Override], choices: list[Override]
     ) -> list[Override]:
         """Removes what the experiment set for a plugin that is not chosen, and returns the overrides left."""
-        keys = {f"{kind}.{option}" for kind in KINDS for option in as_written(node[kind])}
+        keys = {f"{kind}.{option}" for kind in KINDS for option in config[kind]}
         keys |= {_option_of(override.key_or_group) for override in overrides}
         dropped = set()
         for key in sorted(keys):
             kind, _, option = key.partition(".")
             if kind == "metric" and self._is_displaced_metric(option, choices):
                 reason = "it is not chosen"
-            elif kind in SINGLE_KINDS and self._is_displaced_option(kind, node[kind].plugin, option, choices):
-                reason = f"{kind}={node[kind].plugin} has no such option"
+            elif kind in SINGLE_KINDS and self._is_displaced_option(kind, option, config, choices):
+                reason = f"{kind}={config[kind][NAME_KEY]} has no such option"
             else:
                 continue
-            node[kind].pop(option, None)
+            config[kind].pop(option, None)
             dropped.add(key)
             self._notes.setdefault(f"dropped the experiment's {key}: {reason}", False)
         return [override for override in overrides if _option_of(override.key_or_group) not in dropped]
@@ -182,17 +193,20 @@ class Composer:
         is_chosen = all(map(_adds_metrics, metrics)) or any(name in _names(choice) for choice in metrics)
         return not is_chosen and name in self._compose().keys["metric"]
 
-    def _is_displaced_option(self, kind: str, plugin: str, option: str, choices: list[Override]) -> bool:
-        """Whether `plugin` lacks it, and a plugin that the experiment or the command also names has it."""
-        if option in ("", NAME_KEY) or option in self.catalog.options(kind, plugin):
+    def _is_displaced_option(
+        self, kind: str, option: str, config: dict[str, Any], choices: list[Override]
+    ) -> bool:
+        """Whether the chosen plugin lacks it, and another that the experiment or command names has it."""
+        if option in ("", NAME_KEY) or option in self.catalog.options(kind, config[kind][NAME_KEY]):
             return False
         others = [(), *((choice,) for choice in [*self._swept_plugins, *map(_for_hydra, choices)])]
         names = (self._compose(*other).keys[kind][NAME_KEY] for other in others)
         return any(option in self.catalog.options(kind, name) for name in names)
 
 
-def _apply(overrides: Iterable[Override], node: DictConfig) -> None:
+def _apply(overrides: list[Override], config: dict[str, Any]) -> DictConfig:
     """Unlike in a Hydra job, a new key needs no `+`. A wrong one is refused later, with a suggestion."""
+    node = OmegaConf.create(config)
     for override in itertools.filterfalse(_is_choice, overrides):
         key = override.key_or_group
         try:
@@ -203,6 +217,11 @@ def _apply(overrides: Iterable[Override], node: DictConfig) -> None:
                 set_key(node, key, override.value(), merge=key != "baseline")
         except (OmegaConfBaseException, TypeError, ValueError):
             raise ConfigError(f"cannot change {key}: there is no such key") from None
+    return node
+
+
+def _point_keys(node: DictConfig) -> list[Any]:
+    return [key for key in node if key not in SWEEP_KEYS]
 
 
 def _fixed(overrides: list[Override]) -> list[Override]:
@@ -233,6 +252,10 @@ def _for_hydra(choice: Override) -> str:
         raise ConfigError(f"a run needs its {kind}: choose one with {kind}=NAME")
     value = _names(choice) if kind == "metric" else str(choice.value())
     return f"{'+' if _adds_metrics(choice) else ''}{kind}={json.dumps(value)}"
+
+
+def _root_of(override: Override) -> str:
+    return re.split(r"[.\[]", override.key_or_group)[0]
 
 
 def _option_of(key: str) -> str:

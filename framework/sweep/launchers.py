@@ -37,13 +37,13 @@ THREADS = "OMP_NUM_THREADS"
 def run_elsewhere(composer: Composer, folder: Path, assignments: Sequence[Assignment]) -> None:
     """Each assignment becomes one of the launcher's jobs. They write to the folder themselves."""
     context, config = bare_hydra(folder, launcher=composer.hydra.launcher)
-    variables = _prepare_ray(config) if "ray" in config.hydra.launcher else {}
+    threads = _prepare_ray(config) if "ray" in config.hydra.launcher else None
     options = replace(composer.options, cases={}, tracking=TrackingOptions(None))
     points = [(_sealed(assignment), assignment.folder) for assignment in assignments]
     missing = [assignment.missing_repeats for assignment in assignments]
     say(f"Handing {len(assignments)} points to {composer.launcher}", stderr=True)
     with NamedTemporaryFile(dir=folder, prefix=".launch-") as witness:
-        task = _Task(points, options, Path.cwd(), Path(witness.name), variables)
+        task = _Task(points, options, Path.cwd(), Path(witness.name), threads)
         outcomes = _launch(Plugins.instance().instantiate_launcher(context, task, config), len(points))
 
     jobs = [outcome for outcome in outcomes if isinstance(outcome, _Job)]
@@ -84,7 +84,7 @@ class _Task:
     options: SweepOptions
     working_dir: Path
     witness: Path  # a file in the sweep's folder, which only a machine that shares the disk sees
-    variables: dict[str, str | None]  # to set in the job's process, or with None to remove
+    threads: str | None  # the job's OMP_NUM_THREADS: empty for no limit, and None for the launcher's
 
     def __call__(self, config: DictConfig) -> _Job:
         start_s, config_error = time.time(), None
@@ -92,9 +92,10 @@ class _Task:
             return _Job(platform.node(), set(), start_s, start_s, None)
         with suppress(OSError):
             os.chdir(self.working_dir)
-        for name, value in self.variables.items():
-            os.environ.pop(name, None)
-            os.environ.update({name: value} if value else {})
+        if self.threads:
+            os.environ[THREADS] = self.threads
+        elif self.threads is not None:
+            os.environ.pop(THREADS, None)
         try:
             self._measure(*self.points[config.job])
         except ConfigError as error:
@@ -114,13 +115,13 @@ def _sealed(assignment: Assignment) -> Composed:
     return replace(assignment.composed, config=sealed, swept=assignment.swept)
 
 
-def _prepare_ray(config: DictConfig) -> dict[str, str | None]:
-    """Keeps Ray from limiting an engine's threads, and returns the variables that each job must restore."""
+def _prepare_ray(config: DictConfig) -> str | None:
+    """Keeps Ray from limiting an engine's threads, and returns the limit that each job must restore."""
     # Ray sets the threads of a torch that a worker has loaded, so each job gets a new worker.
     OmegaConf.update(config, "hydra.launcher.ray.remote.max_calls", 1, force_add=True)
     # Ray allows a job one thread, unless it was given a number of cores or of threads.
     is_sized = re.search(f"{THREADS}|remote.num_cpus", " ".join(flatten(config.hydra.launcher)))
-    return {} if is_sized else {THREADS: os.environ.get(THREADS)}
+    return None if is_sized else os.environ.get(THREADS, "")
 
 
 def _launch(launcher: Launcher, count: int) -> list[Any]:
