@@ -148,7 +148,7 @@ def _read_experiment(path: Path) -> Any:
     for name in misread:
         name.tag, name.style = _TEXT_TAG, '"'
     # Where it can, OmegaConf reads the file itself, so that its errors give the file's own lines.
-    return as_written(OmegaConf.create(yaml.serialize(tree)) if misread else OmegaConf.load(path))
+    return as_written(OmegaConf.create(yaml.serialize(tree)) if tree and misread else OmegaConf.load(path))
 
 
 def _value_of(key: str, node: yaml.Node | None) -> yaml.Node | None:

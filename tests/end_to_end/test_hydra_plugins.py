@@ -89,6 +89,13 @@ def test_a_machine_without_the_sweeps_disk_is_named_and_measures_nothing(remote,
     assert f"{platform.node()}, which does not share the disk of {Path('out').resolve()}" in cause
 
 
+def test_optuna_chooses_among_cases_of_any_name(remote):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    optuna = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=6", "hydra.sweeper.sampler.seed=0"]
+    assert run([*remote, *optuna, "cases.a, b.seed=1", "cases.1.10.seed=2"]) == 0
+    assert {result["config"]["seed"] for result in read_results("out")} == {1, 2}
+
+
 def test_optuna_minimizes_the_objective(small, capsys):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     optuna = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=6", "hydra.sweeper.sampler.seed=0"]
