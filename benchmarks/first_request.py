@@ -1,5 +1,6 @@
 """How long `run engine=remote engine.url=URL` takes to send its first request, with no tokenizer."""
 
+import queue
 import subprocess
 import sys
 import tempfile
@@ -17,19 +18,20 @@ REPEATS = 3
 
 def first_request_s(hub_url: str) -> float:
     """From the start of the command, in a new folder and with an empty cache of the hub's files."""
-    arrivals_s = []
+    arrivals_s = queue.SimpleQueue()
 
     async def note_arrival(request, body):
-        arrivals_s.append(time.perf_counter())
+        arrivals_s.put(time.perf_counter())
 
     server = ScriptedServer(model="acme/private-model", script=note_arrival)
     with tempfile.TemporaryDirectory() as scratch, server:
         command = [RUN, "engine=remote", f"engine.url={server.url}"]
-        began_s = time.perf_counter()
-        subprocess.run(
-            command, cwd=scratch, env=environment(hub_url, scratch), check=True, capture_output=True
-        )
-    return arrivals_s[0] - began_s
+        env, began_s = environment(hub_url, scratch), time.perf_counter()
+        with subprocess.Popen(command, cwd=scratch, env=env, stderr=subprocess.DEVNULL) as run:
+            try:
+                return arrivals_s.get(timeout=120) - began_s
+            finally:
+                run.kill()
 
 
 def main() -> None:

@@ -149,7 +149,7 @@ class LoadOptions:
 
     @property
     def users(self) -> int | None:
-        """Of a closed loop, in which each asks again once it has its answer. None for any other load."""
+        """The users of a closed loop, who each ask again once they have an answer. None for other loads."""
         if self.rate or self.self_timed:
             return None
         return DEFAULT_CONCURRENCY if self.concurrency == "auto" else self.concurrency

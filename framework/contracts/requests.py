@@ -69,7 +69,7 @@ class Request:
         return bool(self.images) or (isinstance(self.prompt, Chat) and self.prompt.has_images)
 
     def sent_sampling(self) -> dict[str, Any]:
-        """Its own sampling, but for what the options set otherwise than by default. A search takes none."""
+        """Its own sampling fields, without those that the user's options overrule. A search takes none."""
         if not self.sampling or self.options.beam_width > 1 or self.options.has_catalog:
             return {}
         usual, options = RequestOptions(), self.options

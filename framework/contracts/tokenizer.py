@@ -1,6 +1,7 @@
 """The client's tokenizer. Where it can it reads tokenizer.json itself, as transformers is slow to import."""
 
 import json
+import os
 import re
 import threading
 from collections.abc import Sequence
@@ -15,10 +16,11 @@ from inferlab.contracts.errors import ConfigError
 
 FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.jinja", "config.json"]
 FILES += ["vocab.*", "merges.txt", "tekken.json"]
+VOCABULARIES = ("tokenizer.json", "vocab.json", "tekken.json")
 # transformers builds any other class anew from the file's vocabulary, and it may then encode otherwise.
 READ_DIRECTLY = ("PreTrainedTokenizer", "TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer")
 TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}  # Mistral's tekken.json does not name them
-HUB_PATIENCE_S = 2.0  # for an optional tokenizer
+HUB_PATIENCE_S = 1.5  # how long the hub has to say that it holds an optional tokenizer
 
 
 class TokenizerUnknown(Exception):
@@ -100,10 +102,8 @@ class Tokenizer:
     @property
     def on_disk(self) -> bool:
         """Whether it can be had with no download."""
-        folder = _local_folder(self.name)
-        return folder is not None and any(
-            (folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tekken.json")
-        )
+        folder = _own_folder(self.name) or _cached_folder(self.name)
+        return folder is not None and any((folder / name).is_file() for name in VOCABULARIES)
 
     def _encode_rendered(self, text: str) -> list[int]:
         """A session's turn repeats the last, so only the segments that the last chat lacked are encoded."""
@@ -131,8 +131,7 @@ class Tokenizer:
 
     @cached_property
     def _folder(self) -> Path:
-        folder = _local_folder(self.name)
-        if folder and (self.on_disk or folder == _as_path(self.name)):
+        if folder := _own_folder(self.name) or (self.on_disk and _cached_folder(self.name)):
             return folder
         with suppress(OSError, ValueError):
             if not self.is_optional or _hub_has(self.name):
@@ -209,17 +208,13 @@ def load_tokenizer(name: str, working_dir: Path, *, is_optional: bool) -> Tokeni
     return Tokenizer(name, is_optional=is_optional)
 
 
-def _as_path(name: str) -> Path:
-    try:
-        return Path(name).expanduser()
-    except RuntimeError:  # "~maker/latest" names a hosted model, and no user's home
-        return Path(name)
+def _own_folder(name: str) -> Path | None:
+    # Path.expanduser would raise on a hosted model's name such as "~maker/latest".
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111
+    return folder if folder.is_dir() else None
 
 
-def _local_folder(name: str) -> Path | None:
-    """The folder of that name, or else the model's in the hub's cache."""
-    if _as_path(name).is_dir():
-        return _as_path(name)
+def _cached_folder(name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(OSError, ValueError):
@@ -231,9 +226,10 @@ def _local_folder(name: str) -> Path | None:
 @cache  # so a sweep waits once, and all its points make their prompts in the same way
 def _hub_has(name: str) -> bool:
     """Whether the hub says so in time. A thread asks, as no timeout covers the look-up of a host's name."""
-    from huggingface_hub import file_exists
+    from huggingface_hub import file_exists, get_session
 
     answers = []
+    get_session()  # loads the HTTP client and its certificates, which is not the hub's time
 
     def ask() -> None:
         with suppress(Exception):  # it is out of reach, the model is gated, or the name is none of the hub's
@@ -246,7 +242,7 @@ def _hub_has(name: str) -> bool:
 
 
 def _download(name: str) -> Path:
-    """At the commit of the model's config, as the engine does: a mirror may be unable to list its latest."""
+    """Takes the commit of the model's config, as the engine does, since a mirror may not list the latest."""
     from huggingface_hub import file_exists, hf_hub_download, snapshot_download
 
     commit = None

@@ -1,11 +1,12 @@
 """Gives an answer that is scored all the room there is, where nobody has set its length."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.protocols import ScoringMetric
+from inferlab.contracts.metrics import MetricPlugin
 from inferlab.contracts.reasoning import leaves_reasoning_open
 from inferlab.contracts.records import Choice, Record
 from inferlab.contracts.requests import Request, Session
@@ -17,20 +18,24 @@ from inferlab.measure.preparing import Preparer
 MOST_TOKENS = 32_768  # a model that never ends would otherwise fill a context of a million
 MOST_IN_UNKNOWN_CONTEXT = 8192  # hosted models refuse a limit above their own
 MOST_FOR_TEXT_ON_A_CPU = 1024  # with no template a model may never end, and a CPU would take hours
-MOST_FOR_AN_ITEM = 1025  # of a catalog, with its end token
+MOST_FOR_AN_ITEM = 1025  # of a catalog, with its EOS
 TEMPLATE_TOKENS = 256  # kept free where the server's own count of a prompt is not known
 BEAM_PAGE_TOKENS = 32  # each beam leaves part of a page of the cache empty
 LOOP_SHARE = 3  # an answer is in a loop if its last third only repeats what came before
 
 
 def is_scored(point: Point) -> bool:
-    return any(isinstance(metric, ScoringMetric) for metric in point.metrics.values())
+    for metric in point.metrics.values():
+        with suppress(Exception):  # a plugin that is broken scores nothing, and fails no run
+            if MetricPlugin.of(metric).score_request:
+                return True
+    return False
 
 
 def with_room(
     sessions: list[Session], point: Point, preparer: Preparer, handle: Handle | None
 ) -> list[Session]:
-    """From here on, only a request that is scored says that its length is a default."""
+    """Raises each default output length. Afterwards only scored requests have `output_len_is_default`."""
     scored = is_scored(point) and preparer.generates
     is_on_cpu = handle is not None and handle.facts.get("device") == "cpu"
 
@@ -56,7 +61,7 @@ def with_room(
 
 
 def cut_answers(run: Run) -> Iterator[Finding]:
-    """Where the context is full or the model is in a loop, no setting would have let it finish."""
+    """Finds scored answers that were cut off. If the context was full or the model looped, no limit helps."""
     context_len, cut, endless = run.handle.context_len, list[Record](), list[Record]()
     for record in filter(_is_cut, run.completed):
         is_full = context_len and (record.prompt_tokens or 0) + _length(record) >= context_len
@@ -92,7 +97,7 @@ def _is_plain_text(request: Request, point: Point, preparer: Preparer) -> bool:
 
 
 def _is_cut(record: Record) -> bool:
-    """Of the answer that is scored, which is the first."""
+    """Looks only at the first choice, as that is the one that is scored."""
     first = next(iter(record.choices), None)
     has_run_out = first is not None and first.finish_reason == "length" and first.item is None
     return has_run_out and record.request.output_len_is_default
@@ -110,7 +115,7 @@ def _runs(session: Session) -> list[list[Request] | Session]:
 
 
 def _room(turns: list[Request], point: Point, preparer: Preparer) -> int:
-    """For each of those with no length of their own."""
+    """The output length for each of these turns that has none of its own."""
     options, context_len = point.request, preparer.context_len
     ignores_eos = turns[0].prefers_ignore_eos if options.ignore_eos is None else options.ignore_eos
     if ignores_eos and not options.has_catalog:

@@ -69,7 +69,7 @@ class Point:
         return may and dataset.num_prompts is None
 
     def prompts_for(self, size: int) -> int:
-        """For so many sessions, as a client may send several prompts as one request."""
+        """How many prompts make `size` sessions, as a client may send several prompts as one request."""
         return size * self.client_spec.batch_size
 
     def dataset_of(self, size: int) -> Dataset:

@@ -9,7 +9,7 @@ from inferlab.measure.window import session_spans_s
 FEWEST = 32
 FOR_EACH_USER = 8
 OUTSIDE_THE_WINDOW = 3  # for each user, at most: two in the ramp and one in the drain
-PAST_A_PERCENTILE = 5  # samples. So one slow answer does not keep a percentile from being bounded
+PAST_A_PERCENTILE = 5  # samples beyond it, so that one slow answer does not leave it without bounds
 GROWTH = 4
 LONGEST_TO_REPEAT_S = 60.0
 MOST = 1_000_000
@@ -34,7 +34,7 @@ def for_percentile(point: Point) -> int:
 
 
 def next_size(point: Point, size: int, run: Run) -> int | None:
-    """For a load that turned out too short. None if more sessions would not help, or would take too long."""
+    """The size to try after a load was too short. None if more would not help, or would take too long."""
     load = point.load
     if len(session_spans_s(run.records)) < size or size >= MOST:
         return None
