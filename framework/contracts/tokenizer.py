@@ -23,10 +23,6 @@ TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}  # Mistral's tekken.js
 HUB_PATIENCE_S = 1.5  # how long the hub has to say that it holds an optional tokenizer
 
 
-class TokenizerUnknown(Exception):
-    """Nothing raises this. It stays only until sweep/same_load.py stops naming it."""
-
-
 class TokenizerMissing(ConfigError):
     """The tokenizer cannot be loaded."""
 
