@@ -5,7 +5,7 @@ What it may do besides is in specs.py and metrics.py.
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.records import Record
@@ -49,9 +49,3 @@ class Metric(Protocol):
 
     def measure(self, run: Run) -> Mapping[str, float]:
         """Named numbers. It is called only if a request succeeded."""
-
-
-@runtime_checkable
-class ScoringMetric(Protocol):
-    def score_request(self, record: Record) -> Mapping[str, float]:
-        """The scores whose means `measure` gives. Their intervals are then over prompts, and not repeats."""
