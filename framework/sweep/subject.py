@@ -14,8 +14,6 @@ from inferlab.results.files import Result
 from inferlab.sweep.file_digests import joined, model_digest, named_files
 from inferlab.sweep.stored_results import STORED
 
-PACKAGES_OF_ENGINE = {"builtin": ("inferlab", "torch"), "transformers": ("inferlab", "torch", "transformers")}
-
 # A name that is absent is not known. None says that there is no such thing.
 Facts = dict[str, str | None]
 
@@ -44,10 +42,6 @@ class Subject:
             yield f"the engine ran on {package} {old} and now runs on {new}"
         for key, _, _ in _differences(self.inputs, now.inputs):
             yield f"the files of {key} have changed"
-
-
-def served_by(model: str, facts: Mapping[str, str]) -> Facts:
-    return asdict(Handle(model, facts=facts).identity)
 
 
 def input_files(point: Point) -> Facts:
