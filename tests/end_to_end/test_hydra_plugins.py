@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import OmegaConf
 
@@ -74,6 +75,7 @@ def test_one_killed_job_takes_nothing_from_those_that_still_run(small, monkeypat
 
 
 def test_a_machine_without_the_sweeps_disk_is_named_and_measures_nothing(remote, server, monkeypatch):
+    Plugins.instance()  # its first call loads each plugin's module anew, which would undo the patch below
     launchers = pytest.importorskip("hydra_plugins.hydra_submitit_launcher.submitit_launcher")
 
     def launch_with_an_empty_disk(launcher, jobs, first):
