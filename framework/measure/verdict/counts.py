@@ -56,7 +56,8 @@ def check_counts(
         prompt_tokens, output_tokens = counts[reply.index]
         if reply.index in untrue or _lacks_output_count(reply):
             output_tokens = _count_anew(reply, workload.requests[reply.index].output_len, tokenizer)
-        counts[reply.index] = Counts(prompt_tokens or reply.expected.tokens, output_tokens)
+        expected = None if preparer.ids_as_text else reply.expected.tokens  # a count of words is no figure
+        counts[reply.index] = Counts(prompt_tokens or expected, output_tokens)
     return counts
 
 

@@ -109,13 +109,13 @@ def test_a_server_that_cuts_prompts_in_silence_is_still_caught():
         assert reasons(run(server, RandomDataset(2, 512, 2))) == {"prompt_drift"}
 
 
-def test_answers_are_never_counted_in_words():
+def test_tokens_are_never_counted_in_words():
     async def without_usage(request, body):
         return await stream(request, text(" one two three", "stop"), DONE)
 
     with ScriptedServer(model=PRIVATE, script=without_usage) as server:
         measured = run(server, RandomDataset(2, 20, 8), request={"ignore_eos": False})
-    assert not {"total_output_tokens", "output_throughput"} & measured.metrics.keys()
+    assert not {"total_input_tokens", "total_output_tokens", "output_throughput"} & measured.metrics.keys()
     assert "could not be counted" in notes(measured)
 
 
