@@ -161,10 +161,7 @@ class ScriptedTurn:
         return self._fits(counted.tokens or (last.prompt_tokens or 0) + answer_tokens)
 
     def _fits(self, prompt_tokens: int | None) -> bool:
-        limit = self.preparer.context_len
-        if limit is None or prompt_tokens is None or self.request.options.truncate_prompt_tokens is not None:
-            return True
-        return prompt_tokens + self.request.output_len <= limit
+        return prompt_tokens is None or not self.preparer.overflow(self.request, prompt_tokens)
 
 
 def _form(prompt: Prompt) -> type:
