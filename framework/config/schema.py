@@ -11,7 +11,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
-from inferlab.contracts.errors import ConfigError, what_is_wanted
+from inferlab.contracts.errors import ConfigError
 
 NAME_KEY = "plugin"  # in a plugin's node, the key that says whose options these are
 LIKE_ENOUGH = 0.65
@@ -110,7 +110,10 @@ def _explain(errors: list[ErrorDetails], values: Any, prefix: str) -> str:
         return f"{key} needs a value"
     if first["type"] == "unexpected_keyword_argument":
         return f"unknown key {key}"
-    return what_is_wanted(key, [error for error in errors if prefix + _key_of(error, values) == key])
+    # A union gives one error for each of its types.
+    messages = (error["msg"] for error in errors if prefix + _key_of(error, values) == key)
+    wanted = (message.removeprefix("Input should be ").partition(", unable")[0] for message in messages)
+    return f"{key} must be {' or '.join(dict.fromkeys(wanted))}".replace("a valid tuple", "a list")
 
 
 def _key_of(error: ErrorDetails, values: Any) -> str:

@@ -1,8 +1,6 @@
 """The two faults that end in a message and an exit status, never in a traceback."""
 
 import traceback
-from collections.abc import Iterable, Mapping
-from typing import Any
 
 
 class ConfigError(ValueError):
@@ -19,9 +17,3 @@ def describe(error: Exception) -> str:
         return str(error)
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
-
-
-def what_is_wanted(key: str, errors: Iterable[Mapping[str, Any]]) -> str:
-    """From pydantic's errors on one value: a union gives one for each of its types."""
-    wanted = (error["msg"].removeprefix("Input should be ").partition(", unable")[0] for error in errors)
-    return f"{key} must be {' or '.join(dict.fromkeys(wanted))}".replace("a valid tuple", "a list")

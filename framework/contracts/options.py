@@ -1,20 +1,17 @@
 """The `request.` and `load.` keys of the config."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from inferlab.contracts.declarations import InputFile
-from inferlab.contracts.errors import ConfigError, what_is_wanted
+from inferlab.contracts.errors import ConfigError
 
 Width = Annotated[int, Field(ge=1, le=1024)]
 Positive = Annotated[FiniteFloat, Field(gt=0)]
 NonNegative = Annotated[FiniteFloat, Field(ge=0)]
 DEFAULT_CONCURRENCY = 4
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 @dataclass(frozen=True)
@@ -57,12 +54,6 @@ class RequestOptions:
     """The name of a catalog of allowed answers that the server has already loaded."""
 
     def __post_init__(self) -> None:
-        for option in fields(self):  # programs make these too, with no config to check them
-            if isinstance(value := getattr(self, option.name), int | float) and value != option.default:
-                try:
-                    _adapter(option.type).validate_python(value)
-                except ValidationError as error:
-                    raise ConfigError(what_is_wanted(f"request.{option.name}", error.errors())) from None
         if self.beam_width > 1 and self.n > 1:
             raise ConfigError("request.n cannot be set with request.beam_width: each beam is one answer")
         if (self.beams_returned or 1) > self.beam_width:

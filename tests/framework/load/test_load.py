@@ -10,6 +10,7 @@ import pytest
 from scipy import stats
 
 from inferlab import ConfigError, Handle, Record, RequestOptions
+from inferlab.config.schema import build
 from inferlab.contracts.options import LoadOptions
 from inferlab.load.sender import Sender
 from inferlab.measure.dry_run import check
@@ -173,9 +174,12 @@ def test_a_concurrency_past_the_hard_file_limit_is_refused(monkeypatch):
     ("make", "message"),
     [
         (lambda: LoadOptions(rate=1, self_timed=True), "only one"),
-        (lambda: RequestOptions(beam_width=0), "request.beam_width"),
+        (lambda: build(RequestOptions, {"beam_width": 0}, "request."), "request.beam_width"),
         (lambda: RequestOptions(beam_width=2, n=2), "request.n"),
-        (lambda: RequestOptions(truncate_prompt_tokens=0), "request.truncate_prompt_tokens"),
+        (
+            lambda: build(RequestOptions, {"truncate_prompt_tokens": 0}, "request."),
+            "request.truncate_prompt_tokens",
+        ),
         (lambda: check(point(Ids(), load=LoadOptions(self_timed=True))), "arrival times"),
         (lambda: check(point(Ids(), request=RequestOptions(truncation_strategy="turns"))), "client=chat"),
         (lambda: check(point(RandomDataset(), tokenizer="./no such folder")), "cannot be loaded"),
