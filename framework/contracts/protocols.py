@@ -22,8 +22,8 @@ class Dataset(Protocol):
     def requests(self, context: DatasetContext) -> Iterable[Request | Session]:
         """The same requests for the same context. Raise ConfigError for bad input.
 
-        It is also called before the engine starts, and then only runs up to its first use of the
-        tokenizer, so read and check files first.
+        It is also called before the engine starts, when `context.tokenizer` may be a stand-in that takes a
+        word for a token.
         """
 
 

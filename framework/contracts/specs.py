@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.protocols import Send
+from inferlab.contracts.protocols import Dataset, Send
 from inferlab.contracts.records import Record
 from inferlab.contracts.requests import DatasetContext, Request, Session
 from inferlab.contracts.run import Run
@@ -27,6 +27,10 @@ def spec_of(plugin: object, form: type[Spec]) -> Spec:
 class DatasetSpec:
     requests: Callable[[DatasetContext], Iterable[Request | Session]]
     synthetic: bool = False  # true if it generates its prompts, which then depend on the tokenizer
+    # A dataset that can make any number of prompts gives a copy of itself that makes so many. While its
+    # `num_prompts` is None, the framework chooses the number that the load needs.
+    with_num_prompts: Callable[[int], Dataset] | None = None
+    num_prompts: int | None = None
 
 
 @dataclass(frozen=True)

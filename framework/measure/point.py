@@ -1,7 +1,7 @@
 """One resolved config, as plain objects."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -62,22 +62,15 @@ class Point:
     @property
     def sizes_itself(self) -> bool:
         """Whether its dataset can make any number of prompts, and was told none."""
-        dataset: Any = self.dataset
-        may = is_dataclass(dataset) and any(
-            option.name == "num_prompts" and "unset_means" in option.metadata for option in fields(dataset)
-        )
-        return may and dataset.num_prompts is None
+        return self.dataset_spec.with_num_prompts is not None and self.dataset_spec.num_prompts is None
 
     def prompts_for(self, size: int) -> int:
         """How many prompts make `size` sessions, as a client may send several prompts as one request."""
         return size * self.client_spec.batch_size
 
     def dataset_of(self, size: int) -> Dataset:
-        dataset: Any = self.dataset
-        sized: Dataset = (
-            replace(dataset, num_prompts=self.prompts_for(size)) if self.sizes_itself else dataset
-        )
-        return sized
+        resize = self.dataset_spec.with_num_prompts
+        return resize(self.prompts_for(size)) if resize and self.sizes_itself else self.dataset
 
     @property
     def in_process(self) -> bool:

@@ -35,7 +35,7 @@ def point_digest(
     if "load.window" not in swept:
         settings.pop("load.window", None)
     if point.sizes_itself:
-        settings["dataset.num_prompts"] = meanings["num_prompts"]
+        settings["dataset.num_prompts"] = meanings.get("num_prompts")
     # An option that is set to what it means when unset still overrules each row's own.
     for name, meaning in meanings.items():
         if options[name] == meaning and name != "num_prompts":

@@ -52,6 +52,9 @@ class RandomDataset:
         if self.input_len + self.prefix_len == 0:
             raise ConfigError("dataset.input_len must be at least 1 where there is no dataset.prefix_len")
 
+    def with_num_prompts(self, count: int) -> "RandomDataset":
+        return replace(self, num_prompts=count)
+
     def requests(self, context: DatasetContext) -> Iterator[Request | Session]:
         before, after = context.tokenizer.added_ids
         input_low, input_high = self._range(max(0, self.input_len - len(before) - len(after)), "input")
