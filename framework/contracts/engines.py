@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+from inferlab.contracts.clock import Clock
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -56,6 +58,7 @@ class Handle:
     # Gives its counters in Prometheus's text format, if they are not at `url`/metrics.
     read_counters: Callable[[], str] | None = field(default=None, repr=False)
     image_refusal: str | None = None  # if it takes no images: the error for a load that has some
+    clock: Clock = field(default_factory=Clock, repr=False)  # the real one, unless the engine is simulated
 
     @property
     def identity(self) -> Identity:

@@ -21,7 +21,6 @@ from multiprocessing.context import SpawnProcess
 from multiprocessing.synchronize import Semaphore
 from typing import Any
 
-from inferlab.contracts.clock import Clock
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, EngineError
 from inferlab.load.generator import LoadGenerator
@@ -43,16 +42,16 @@ def run_load(
     progress: Callable[[Tally], None],
 ) -> Outcome:
     """Send the plan. `around` is entered once every worker is ready, and left after the last answer."""
-    shares, shared, clock = _split(plan), None, Clock()
+    shares, shared = _split(plan), None
     if len(shares) > 1:  # timed arrivals fall on any worker, so their slots are all shared from the start
         shared = SPAWN.Semaphore(min(plan.cap or 0, len(plan.sessions)) if plan.due_s else 0)
         handle = replace(handle, reset_cache=None, read_counters=None)  # functions may not be picklable
     with _undisturbed(), ExitStack() as stack:
-        pipes = [stack.enter_context(_started(_Worker(share, handle, clock, shared))) for share in shares]
+        pipes = [stack.enter_context(_started(_Worker(share, handle, shared))) for share in shares]
         for pipe in pipes:
             _receive(pipe)
         with around:
-            start_s = clock.now()
+            start_s = handle.clock.now()
             for pipe in pipes:
                 pipe.send(start_s)
             _follow(pipes, progress)
@@ -124,7 +123,6 @@ def _merge(outcomes: list[Outcome]) -> Outcome:
         whole.late_s |= outcome.late_s
         whole.loop_lag_s += outcome.loop_lag_s
     whole.exchanges.sort(key=lambda exchange: exchange.index)
-    whole.records = [exchange.record for exchange in whole.exchanges]
     return whole
 
 
@@ -142,7 +140,6 @@ def _receive(pipe: Connection) -> Any:
 class _Worker:
     share: Plan
     handle: Handle
-    clock: Clock
     shared: Semaphore | None  # the slots that all workers draw on; None if this is the only one
 
     def work_apart(self, pipe: Connection) -> None:
@@ -153,7 +150,7 @@ class _Worker:
     def work(self, pipe: Connection) -> None:
         with pipe, suppress(ConnectionError, EOFError, asyncio.CancelledError):  # the run no longer listens
             try:
-                generator = self.clock.run(self._generate(pipe))
+                generator = self.handle.clock.run(self._generate(pipe))
                 pipe.recv()
                 result: Outcome | Exception = generator.outcome()
             except ExceptionGroup as group:
@@ -163,7 +160,7 @@ class _Worker:
             pipe.send(result)
 
     async def _generate(self, pipe: Connection) -> LoadGenerator:
-        share, now = self.share, self.clock.now
+        share, now = self.share, self.handle.clock.now
         if share.cap is None:
             slots = Slots(len(share.sessions), None, now)
         else:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record
 from inferlab.load.plan import Outcome
@@ -15,7 +14,7 @@ from inferlab.measure.verdict.streams import check_streams
 
 
 def completed_records(
-    outcome: Outcome, warmups: Outcome, workload: Workload, handle: Handle, found: Callable[[Finding], None]
+    outcome: Outcome, warmups: Outcome, workload: Workload, found: Callable[[Finding], None]
 ) -> list[Record]:
     """The records, each with its request, and without the counts and times that cannot be true."""
     replies = replies_of(outcome)

@@ -68,7 +68,7 @@ def send_load(
 
     meters = Meters(metrics_for(point, workload.requests), handle, found)
     outcome = run_load(replace(plan, ramp=ramp), handle, meters.watching(), report)
-    outcome.records = completed_records(outcome, warmups, workload, handle, found)
+    outcome.records = completed_records(outcome, warmups, workload, found)
     outcome.engine_lost |= any(record.error for record in outcome.records) and _is_gone(handle)
     run = Run(
         outcome.records,

@@ -67,7 +67,7 @@ def _ramp(workload: Workload, seed: int, send_round: Callable[[], Outcome]) -> R
 
 def _cycle_s(workload: Workload, warmups: Outcome) -> float | None:
     """None if the warm-ups, which are only first turns, show too little of a session."""
-    if not (latencies_s := [r.finished_s - r.sent_s for r in warmups.records if r.error is None]):
+    if not (latencies_s := [e.finished_s - e.sent_s for e in warmups.exchanges if e.record.error is None]):
         return None
     think_s = fmean(sum(request.delay_s or 0.0 for request in each.requests()) for each in workload.sessions)
     latency_s, turns = median(latencies_s), len(workload.requests) / len(workload.sessions)

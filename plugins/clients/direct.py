@@ -1,6 +1,5 @@
 """Calls the engine's Python API, with no HTTP in between."""
 
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
@@ -34,7 +33,7 @@ class Direct:
     async def connect(self, handle: Handle, connections: int) -> AsyncIterator[Send]:
         if handle.engine is None:
             raise ConfigError("client=direct needs an engine in this process: engine=builtin or transformers")
-        yield partial(_send, handle.engine, time.perf_counter)
+        yield partial(_send, handle.engine, handle.clock.now)
 
 
 async def _send(llm: "LLM", now: Callable[[], float], request: Request) -> Record:

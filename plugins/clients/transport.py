@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import re
-import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -53,7 +52,7 @@ async def connect(client: HttpClient, handle: Handle, connections: int) -> Async
         with suppress(TimeoutError):
             async with asyncio.timeout(OPENING_TIMEOUT_S):
                 await asyncio.gather(*(_open(pooled, handle.address("/models")) for _ in range(connections)))
-        yield _Poster(client, handle, time.perf_counter, pooled, fresh, load_id).send
+        yield _Poster(client, handle, handle.clock.now, pooled, fresh, load_id).send
 
 
 @dataclass(slots=True)

@@ -1,7 +1,6 @@
 """Serves the batching scheduler as vLLM would: over a real socket, in real or virtual time."""
 
 import asyncio
-import time
 import zlib
 from collections.abc import Callable
 from contextlib import asynccontextmanager
@@ -43,12 +42,12 @@ class BatchingServer(ScriptedServer):
                 self.scheduler.abort(sequence)
 
     async def _step_until_idle(self):
-        due_s = time.perf_counter() + WAKE_S
+        due_s = self.clock.now() + WAKE_S
         await asyncio.sleep(WAKE_S)
         while not self.scheduler.is_idle:
             step = self.scheduler.step()
             due_s += step.cost_s  # so that a late timer does not slow the server
-            await asyncio.sleep(due_s - time.perf_counter())
+            await asyncio.sleep(due_s - self.clock.now())
             for sequence in step.emitted:
                 if on_token := self._listeners.get(sequence):
                     on_token(due_s)
@@ -106,7 +105,7 @@ class Shortcut:
         yield self._send
 
     async def _send(self, request):
-        sent_s, times_s, finished = time.perf_counter(), [], asyncio.Event()
+        sent_s, times_s, finished = self.server.clock.now(), [], asyncio.Event()
         sequence = Sequence(len(request.prompt), request.output_len)
 
         def on_token(time_s):

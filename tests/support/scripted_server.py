@@ -3,12 +3,15 @@
 import asyncio
 import json
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from unittest import mock
 
 from aiohttp import web
 
 from inferlab.contracts.clock import Clock
-from support.virtual_time import virtual_loop
+from inferlab.plugins import RemoteEngine
+from support.virtual_time import virtual_clock
 
 TOKEN = " a"
 PAGE = 16
@@ -41,6 +44,18 @@ async def stream(request, *pieces):
             await response.write(piece)
         await asyncio.sleep(0.005 if isinstance(piece, bytes) else piece)
     return response
+
+
+def _remote_engines_on(clock):
+    """A simulated engine's handle has its clock. A URL cannot carry one, so engine=remote is given it."""
+    attach = RemoteEngine.start
+
+    @contextmanager
+    def start(engine, launch):
+        with attach(engine, launch) as handle:
+            yield replace(handle, clock=clock)
+
+    return mock.patch.object(RemoteEngine, "start", start)
 
 
 class ScriptedServer:
@@ -84,7 +99,8 @@ class ScriptedServer:
     def __enter__(self):
         self._stack = ExitStack()
         if self.virtual_time:
-            self._loop, self.clock = self._stack.enter_context(virtual_loop())
+            self._loop, self.clock = virtual_clock()
+            self._stack.enter_context(_remote_engines_on(self.clock))
         else:
             self._loop, self.clock = asyncio.new_event_loop(), Clock()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

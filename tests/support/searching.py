@@ -1,7 +1,6 @@
 """Runs a capacity search against a server in virtual time, with no sweep around it."""
 
 import re
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +25,7 @@ class Found:
 
 def search(server, dataset, client, capacity, **options):
     """`capacity` holds the keys of that group, and `options` those of `measuring.run`."""
-    asked, probes, began_s = SweepOptions(capacity=CapacityOptions(**capacity)), {}, time.perf_counter()
+    asked, probes, began_s = SweepOptions(capacity=CapacityOptions(**capacity)), {}, server.clock.now()
 
     def measure(batch):
         ((override,),) = batch
@@ -44,4 +43,4 @@ def search(server, dataset, client, capacity, **options):
         )
         return [PointResults(Path("point"), {f"load.{key}": load}, {0: stored}, {})]
 
-    return Found(search_capacity(asked.capacity, [], measure), probes, time.perf_counter() - began_s)
+    return Found(search_capacity(asked.capacity, [], measure), probes, server.clock.now() - began_s)

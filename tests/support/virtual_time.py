@@ -5,8 +5,6 @@ The server and the load generator both run on it, and still talk over real socke
 
 import asyncio
 import selectors
-from contextlib import contextmanager
-from unittest import mock
 
 from inferlab.contracts.clock import Clock
 
@@ -26,16 +24,9 @@ class JumpingSelector(selectors.DefaultSelector):
         return ready
 
 
-@contextmanager
-def virtual_loop():
-    """The loop, which the caller runs in a thread, and its clock. While the block lasts, loads go by it."""
+def virtual_clock():
+    """A loop, which the caller runs in a thread, and the clock that sends loads from it."""
     selector = JumpingSelector()
     loop = asyncio.SelectorEventLoop(selector)
     loop.time = lambda: selector.now_s
-
-    def run(load):
-        return asyncio.run_coroutine_threadsafe(load, loop).result()
-
-    clock = Clock(loop.time, run)
-    with mock.patch("time.perf_counter", loop.time), mock.patch("inferlab.load.workers.Clock", lambda: clock):
-        yield loop, clock
+    return loop, Clock(loop.time, lambda load: asyncio.run_coroutine_threadsafe(load, loop).result())

@@ -3,7 +3,6 @@
 import asyncio
 import random
 import re
-import time
 from dataclasses import replace
 
 import pytest
@@ -168,8 +167,8 @@ def test_where_the_client_is_the_limit_the_answer_is_at_least(monkeypatch, searc
 
     async def send_500_a_second(client, request):
         nonlocal free_s
-        free_s = max(free_s + 0.002, time.perf_counter())
-        await asyncio.sleep(free_s - time.perf_counter())
+        free_s = max(free_s + 0.002, client.server.clock.now())
+        await asyncio.sleep(free_s - client.server.clock.now())
         return await send(client, request)
 
     monkeypatch.setattr(Shortcut, "_send", send_500_a_second)
