@@ -19,8 +19,8 @@ class Limits:
     attention_width: float  # of all layers together
     weight_bytes: float
     token_bytes: float  # of one token's KV cache
-    state_floats: float = 0  # of a sequence's recurrent state
-    attention_operations_per_s: float | None = None  # where it is not in the type of the weights' products
+    state_floats: float  # of a sequence's recurrent state
+    attention_operations_per_s: float  # it stays in floats where the weights are int8
 
 
 def measure_limits(

@@ -80,7 +80,9 @@ class Assignment:
     def subject(self, served: Facts) -> Subject:
         """What a measurement would be of now, if the engine serves `served`."""
         packages = self.point.engine_spec.version_packages
-        versions: Facts = {name: each for name, each in installed_versions().items() if name in packages}
+        versions: Facts = {
+            name: each for name, each in installed_versions(packages).items() if name in packages
+        }
         models = model_files(self.point, served, None if self.attaches else self.composed.config["engine"])
         return Subject(served, versions, models | self.inputs)
 
@@ -131,7 +133,9 @@ class Assignment:
             config=self.config
             | {"dataset": dataset}
             | secrets.scrub_credentials(secrets.hide(plain(resolved))),
-            environment=describe_environment(handle, self.dataset_digest, measurement.cores),
+            environment=describe_environment(
+                handle, self.dataset_digest, measurement.cores, self.point.engine_spec.version_packages
+            ),
             metrics=measurement.metrics,
             verdict=Verdict.of(replace(f, message=secrets.scrub(f.message)) for f in findings),
             headline=measurement.headline,

@@ -17,7 +17,7 @@ from inferlab.sweep.stored_results import STORED
 
 
 def describe_environment(
-    handle: Handle, dataset_digest: str, cores: CoreUse | None, engine_packages: Sequence[str] = ()
+    handle: Handle, dataset_digest: str, cores: CoreUse | None, engine_packages: Sequence[str]
 ) -> dict[str, Any]:
     """`hardware` and its `load` are the client's machine; `engine` is what the engine says of itself."""
     load = {"other_cores": round(cores.others, 2), "engine_cores": round(cores.engine, 2)} if cores else {}

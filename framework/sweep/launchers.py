@@ -28,7 +28,7 @@ from inferlab.measure.machine import usable_cores
 from inferlab.results import files
 from inferlab.results.terminal import say
 from inferlab.sweep.assignment import Assignment, make_assignment
-from inferlab.sweep.bench import Bench
+from inferlab.sweep.point_runner import PointRunner
 from inferlab.sweep.sealing import seal, unseal
 
 THREADS = "OMP_NUM_THREADS"
@@ -105,8 +105,8 @@ class _Task:
     def _measure(self, point: Composed, folder: Path) -> None:
         point = replace(point, config=unseal(point.config))
         assignment = make_assignment(point, discover(), self.options, folder.parent)
-        with closing(Bench(interleave=self.options.interleave)) as bench:
-            bench.run([replace(assignment, folder=folder)], lambda assignment, repeat: None)
+        with closing(PointRunner(interleave=self.options.interleave)) as runner:
+            runner.run([replace(assignment, folder=folder)], lambda assignment, repeat: None)
 
 
 def _sealed(assignment: Assignment) -> Composed:

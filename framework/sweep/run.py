@@ -21,10 +21,10 @@ from inferlab.results.tracking import absolute
 from inferlab.results.wording import figure
 from inferlab.sweep import launchers, sweepers
 from inferlab.sweep.assignment import Assignment, make_assignment
-from inferlab.sweep.bench import Bench
 from inferlab.sweep.capacity import search_capacity
 from inferlab.sweep.foresight import check_question
 from inferlab.sweep.output_dir import claim_folder
+from inferlab.sweep.point_runner import PointRunner
 from inferlab.sweep.progress import counted
 from inferlab.sweep.resuming import Resumption
 
@@ -45,7 +45,7 @@ def run_sweep(arguments: Sequence[str]) -> Ending:
     ):
         sweep = Sweep(composer, folder, publisher)
         try:
-            with closing(sweep.bench):
+            with closing(sweep.runner):
                 sweep.run()
         except ConfigError:
             if sweep.has_results:
@@ -61,14 +61,14 @@ def run_sweep(arguments: Sequence[str]) -> Ending:
             raise
         points = sweep.publish().points
     bad = {"failed", "not run", "invalid"} if options.strict else {"failed", "not run"}
-    return Ending(folder, 2 if sweep.bench.late_config_error else int(any(p.status in bad for p in points)))
+    return Ending(folder, 2 if sweep.runner.late_config_error else int(any(p.status in bad for p in points)))
 
 
 class Sweep:
     """Takes batches of points from a grid or a search, and keeps the folder and MLflow up to date."""
 
     def __init__(self, composer: Composer, folder: Path, publisher: Publisher) -> None:
-        self.bench = Bench(interleave=composer.options.interleave)
+        self.runner = PointRunner(interleave=composer.options.interleave)
         self._composer = composer
         self._folder = folder
         self._assignments: dict[str, Assignment] = {}
@@ -76,7 +76,7 @@ class Sweep:
         self._publisher = publisher
         self._index = _first_index(composer, folder)
         self._is_elsewhere = composer.launcher != "basic"
-        self._resumption = Resumption(self.bench.handle_of, can_start_engines=not self._is_elsewhere)
+        self._resumption = Resumption(self.runner.handle_of, can_start_engines=not self._is_elsewhere)
 
     @property
     def has_results(self) -> bool:
@@ -140,7 +140,7 @@ class Sweep:
         if self._is_elsewhere:
             launchers.run_elsewhere(self._composer, self._folder, assignments)
         else:
-            self.bench.run(assignments, self._on_stored)
+            self.runner.run(assignments, self._on_stored)
 
     def _on_stored(self, assignment: Assignment, repeat: int) -> None:
         """Runs between two measurements, never during one."""

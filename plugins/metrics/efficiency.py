@@ -102,7 +102,7 @@ def roofline_s(
     passes = max(*steps, sum(steps) / most_at_once)
     traffic = passes * weights * limits.weight_bytes + tokens_read * limits.token_bytes
     traffic += states_read * limits.state_floats * 4  # it is always float32
-    attention_s = attention_operations / (limits.attention_operations_per_s or limits.operations_per_s)
+    attention_s = attention_operations / limits.attention_operations_per_s
     return max(operations / limits.operations_per_s + attention_s, traffic / limits.bytes_per_s)
 
 

@@ -452,3 +452,13 @@ def test_a_report_on_a_full_disk_leaves_the_old_files_and_names_one(remote, name
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (status, files()) == (1, before)
     assert f"error: {Path('out', name).resolve()}: File too large" in capsys.readouterr().err
+
+
+def test_any_engine_may_name_the_packages_that_it_is_made_of(small, server, program, monkeypatch):
+    monkeypatch.setattr("inferlab.plugins.Builtin.version_packages", ["its-own"])
+
+    def requests_with(version):
+        monkeypatch.setattr("inferlab.sweep.environment.installed_version", {"its-own": version}.get)
+        return requests_of(server, *small, "model=m")
+
+    assert [requests_with(version) for version in "112"] == [3, 0, 3]

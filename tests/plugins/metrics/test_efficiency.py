@@ -7,7 +7,7 @@ from inferlab.plugins.metrics.efficiency import Efficiency, Limits, Watched, roo
 from support.models import write_model
 
 # SmolLM2-135M in bfloat16, on two cores that reach 832 GFLOP/s and 41 GB/s.
-SMOLLM = Limits(832e9, 41e9, 106.2e6, 28.3e6, 30 * 576, 2, 30 * 2 * 192 * 2)
+SMOLLM = Limits(832e9, 41e9, 106.2e6, 28.3e6, 30 * 576, 2, 30 * 2 * 192 * 2, 0, 832e9)
 
 
 def record(prompt, output, width=1, sent_s=0.0, finished_s=1.0):

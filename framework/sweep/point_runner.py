@@ -22,7 +22,7 @@ from inferlab.sweep.progress import counted, load_progress
 JANITOR = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
 
-class Bench:
+class PointRunner:
     """Owns at most one running engine. `close` stops it."""
 
     def __init__(self, *, interleave: bool = False) -> None:
