@@ -18,8 +18,8 @@ import yaml
 from omegaconf import MISSING
 from pydantic import TypeAdapter
 
-from inferlab.config.catalog import Offer, discover
 from inferlab.config.options import SweepOptions
+from inferlab.config.registry import Offer, discover
 from inferlab.config.schema import defaults_of, meanings_of_unset
 from inferlab.config.sources import POINT_KEYS
 from inferlab.contracts.metrics import MetricPlugin

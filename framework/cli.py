@@ -142,17 +142,17 @@ def _show_config(arguments: argparse.Namespace) -> int:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    from inferlab.config.catalog import discover
     from inferlab.config.compose import Composer
     from inferlab.config.points import build_point
+    from inferlab.config.registry import discover
     from inferlab.contracts.specs import EngineSpec, spec_of
 
     composer = Composer(discover(), arguments.overrides)
     if composer.axes:
         raise ConfigError(f"a server has one config: give {', '.join(composer.axes)} one value")
-    point = build_point(composer.point([]).config, composer.catalog)
+    point = build_point(composer.point([]).config, composer.registry)
     if point.engine_spec.serve is None:
-        engines = composer.catalog.of_kind("engine")
+        engines = composer.registry.of_kind("engine")
         served = (f"engine={name}" for name, cls in engines.items() if spec_of(cls, EngineSpec).serve)
         raise ConfigError(f"this engine cannot be served by inferlab: use {' or '.join(served)}")
     point.engine_spec.serve(point.launch(Path()).model)

@@ -18,7 +18,6 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
 from inferlab.config.interpolation import (
     KEPT_UNRESOLVED,
     as_written,
@@ -29,6 +28,7 @@ from inferlab.config.interpolation import (
 from inferlab.config.options import SWEEP_KEYS, SweepOptions, is_sweep_key
 from inferlab.config.overrides import read_case, read_command_line, read_grid, read_override, sweep_over_cases
 from inferlab.config.points import add_percentiles, check_keys
+from inferlab.config.registry import KINDS, SINGLE_KINDS, Registry
 from inferlab.config.schema import (
     NAME_KEY,
     build,
@@ -59,9 +59,9 @@ class Composed:
 class Composer:
     """The points that a command line stands for. Later wins: experiment, grid, case, command line."""
 
-    def __init__(self, catalog: Catalog, arguments: Sequence[str]) -> None:
-        command, sources = read_command_line(arguments), Sources(catalog)
-        self.catalog = catalog
+    def __init__(self, registry: Registry, arguments: Sequence[str]) -> None:
+        command, sources = read_command_line(arguments), Sources(registry)
+        self.registry = registry
         self._notes: dict[str, bool] = {}  # and whether each has been taken
         self._compose = cache(partial(sources.compose, *command.for_hydra))
         self.hydra = self._compose().hydra
@@ -120,7 +120,7 @@ class Composer:
         config = deepcopy({key: value for key, value in composed.items() if key != "cases"})
         overrides = self._drop_displaced(config, from_experiment, choices) + typed
         config, unresolved = self._resolve_point(config, overrides)
-        add_percentiles(self.options.metrics, config, self.catalog)
+        add_percentiles(self.options.metrics, config, self.registry)
         values = {override.key_or_group: override.value() for override in overrides}
         shown = {key: values[key] for key in swept if key in values}
         return Composed(config, shown, unresolved, frozenset(values))
@@ -163,7 +163,7 @@ class Composer:
             node = _apply(overrides, {key: value for key, value in config.items() if key in changed})
             return own | resolve(node, _point_keys(node), self.hydra), Unresolved()
         node = _apply(overrides, config)
-        dataset = self.catalog.find("dataset", config["dataset"][NAME_KEY])
+        dataset = self.registry.find("dataset", config["dataset"][NAME_KEY])
         meanings = meanings_of_unset(Point) | flatten(meanings_of_unset(dataset), "dataset.")
         resolved = resolve_with_meanings(node, _point_keys(node), self.hydra, meanings)
         return resolved, find_unresolved(node, self.hydra)
@@ -197,11 +197,11 @@ class Composer:
         self, kind: str, option: str, config: dict[str, Any], choices: list[Override]
     ) -> bool:
         """Whether the chosen plugin lacks it, and another that the experiment or command names has it."""
-        if option in ("", NAME_KEY) or option in self.catalog.options(kind, config[kind][NAME_KEY]):
+        if option in ("", NAME_KEY) or option in self.registry.options(kind, config[kind][NAME_KEY]):
             return False
         others = [(), *((choice,) for choice in [*self._swept_plugins, *map(_for_hydra, choices)])]
         names = (self._compose(*other).keys[kind][NAME_KEY] for other in others)
-        return any(option in self.catalog.options(kind, name) for name in names)
+        return any(option in self.registry.options(kind, name) for name in names)
 
 
 def _apply(overrides: list[Override], config: dict[str, Any]) -> DictConfig:

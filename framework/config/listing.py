@@ -7,25 +7,25 @@ from dataclasses import fields
 
 import yaml
 
-from inferlab.config.catalog import KINDS, Offer, discover
 from inferlab.config.compose import Composer
 from inferlab.config.options import SweepOptions
 from inferlab.config.points import build_point, config_of
+from inferlab.config.registry import KINDS, Offer, discover
 from inferlab.config.schema import defaults_of, flatten, meanings_of_unset, suggestion
 from inferlab.config.secrets import Secrets
 from inferlab.config.sources import Sources, point_defaults
 
 
 def describe_plugins() -> str:
-    catalog = discover()
-    loader = Sources(catalog).loader
+    registry = discover()
+    loader = Sources(registry).loader
     sections: list[str] = []
     for kind in KINDS:
-        sections += [_describe(offer) for offer in catalog.offers if offer.kind == kind]
-        if presets := sorted(set(loader.get_group_options(kind)) - set(catalog.of_kind(kind))):
+        sections += [_describe(offer) for offer in registry.offers if offer.kind == kind]
+        if presets := sorted(set(loader.get_group_options(kind)) - set(registry.of_kind(kind))):
             sections.append(f"{kind} presets: {', '.join(presets)}")
     sections.append(f"experiments: {', '.join(loader.get_group_options('experiment'))}")
-    return "\n\n".join([*sections, *(f"warning: {problem}" for problem in catalog.problems())])
+    return "\n\n".join([*sections, *(f"warning: {problem}" for problem in registry.problems())])
 
 
 def describe_points(arguments: Sequence[str]) -> str:
@@ -34,7 +34,7 @@ def describe_points(arguments: Sequence[str]) -> str:
     shown = []
     for overrides in composer.grid():
         composed = composer.point(overrides)
-        point = build_point(composed.config, composer.catalog, composer.options.question)
+        point = build_point(composed.config, composer.registry, composer.options.question)
         shown.append(Secrets(point.secret_keys, composed.unresolved).hide(config_of(point, composed.config)))
     notes = "".join(f"# note: {note}\n" for note in composer.take_notes())
     return notes + yaml.safe_dump_all(shown, sort_keys=False, allow_unicode=True)

@@ -10,8 +10,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-from inferlab.config.catalog import KINDS
 from inferlab.config.options import is_sweep_key
+from inferlab.config.registry import KINDS
 from inferlab.config.schema import DOTTED_METRIC, flatten, suggestion
 from inferlab.config.secrets import is_secret
 from inferlab.config.sources import POINT_KEYS

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
-from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
 from inferlab.config.options import SWEEP_KEYS
+from inferlab.config.registry import KINDS, SINGLE_KINDS, Registry
 from inferlab.config.schema import NAME_KEY, as_shown, build, defaults_of, flatten, plain, suggestion
 from inferlab.config.sources import POINT_KEYS, point_defaults
 from inferlab.contracts.errors import ConfigError
@@ -18,16 +18,16 @@ from inferlab.measure.point import Point, Question
 from inferlab.measure.sizing import first_size
 
 
-def build_point(config: Mapping[str, Any], catalog: Catalog, question: Question | None = None) -> Point:
+def build_point(config: Mapping[str, Any], registry: Registry, question: Question | None = None) -> Point:
     """The point, or a ConfigError on its first wrong key."""
     for group in (*KINDS, "request", "load"):
         if not isinstance(config.get(group), Mapping):
             raise ConfigError(f"{group} is a group of keys: set {group}.KEY=VALUE")
-    plugins = {kind: catalog.find(kind, config[kind].get(NAME_KEY)) for kind in SINGLE_KINDS}
-    metrics = {name: catalog.find("metric", name) for name in config["metric"]}
+    plugins = {kind: registry.find(kind, config[kind].get(NAME_KEY)) for kind in SINGLE_KINDS}
+    metrics = {name: registry.find("metric", name) for name in config["metric"]}
     known = point_defaults() | {kind: defaults_of(cls) | {NAME_KEY: None} for kind, cls in plugins.items()}
     known["metric"] = {name: defaults_of(cls) for name, cls in metrics.items()}
-    check_keys(config, known | dict.fromkeys([*SWEEP_KEYS, "case"]), catalog)
+    check_keys(config, known | dict.fromkeys([*SWEEP_KEYS, "case"]), registry)
 
     def options(kind: str) -> Any:
         return build(plugins[kind], {k: v for k, v in config[kind].items() if k != NAME_KEY}, f"{kind}.")
@@ -42,7 +42,7 @@ def build_point(config: Mapping[str, Any], catalog: Catalog, question: Question 
         },
         request=build(RequestOptions, config["request"], "request."),
         load=build(LoadOptions, config["load"], "load."),
-        automatic_metrics=automatic_metrics(catalog.of_kind("metric")),
+        automatic_metrics=automatic_metrics(registry.of_kind("metric")),
         question=question or Question(),
         **vars(root),
     )
@@ -59,11 +59,11 @@ def config_of(point: Point, config: Mapping[str, Any]) -> dict[str, Any]:
     return understood | {"metric": plain(dict(point.metrics))}
 
 
-def add_percentiles(wanted: Sequence[str], config: dict[str, Any], catalog: Catalog) -> None:
+def add_percentiles(wanted: Sequence[str], config: dict[str, Any], registry: Registry) -> None:
     """Makes the chosen plugins give each wanted percentile. Their specs say which option lists them."""
     percents = {name: float(match[1]) for name in wanted if (match := re.match(r"p(\d+(\.\d+)?)_", name))}
     chosen = config.get("metric")
-    for plugin, cls in catalog.of_kind("metric").items():
+    for plugin, cls in registry.of_kind("metric").items():
         if percents and isinstance(chosen, dict) and isinstance(options := chosen.get(plugin), dict):
             specs = specs_of(cls, {}).values()
             for name, percent in percents.items():
@@ -72,7 +72,7 @@ def add_percentiles(wanted: Sequence[str], config: dict[str, Any], catalog: Cata
                     listed.append(percent)
 
 
-def check_keys(config: Mapping[str, Any], known: Mapping[str, Any], catalog: Catalog | None = None) -> None:
+def check_keys(config: Mapping[str, Any], known: Mapping[str, Any], registry: Registry | None = None) -> None:
     """Refuse a key that `known` lacks. A node with no defaults, such as a client's headers, takes any key."""
 
     def check(node: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str) -> None:
@@ -81,7 +81,7 @@ def check_keys(config: Mapping[str, Any], known: Mapping[str, Any], catalog: Cat
                 key = next(iter(flatten({name: value}, prefix)))
                 owner = f" of {prefix[:-1]}={node[NAME_KEY]}" if NAME_KEY in node else ""
                 keys = f" The keys{owner}: {', '.join(k for k in defaults if k != NAME_KEY)}."
-                owners = _owners(key, catalog)
+                owners = _owners(key, registry)
                 advice = owners + suggestion(key, flatten(defaults, prefix) if owners else flatten(known))
                 raise ConfigError(f"unknown key {key}.{advice or keys}")
             if isinstance(value, Mapping) and isinstance(defaults[name], Mapping) and defaults[name]:
@@ -90,12 +90,12 @@ def check_keys(config: Mapping[str, Any], known: Mapping[str, Any], catalog: Cat
     check(config, known, "")
 
 
-def _owners(key: str, catalog: Catalog | None) -> str:
+def _owners(key: str, registry: Registry | None) -> str:
     """An option of another plugin than the chosen one is no misspelling: the choice is missing."""
     kind, option, *_ = f"{key}.".split(".")
-    if catalog is None or kind not in SINGLE_KINDS:
+    if registry is None or kind not in SINGLE_KINDS:
         return ""
-    owners = [f"{kind}={name}" for name in catalog.of_kind(kind) if option in catalog.options(kind, name)]
+    owners = [f"{kind}={name}" for name in registry.of_kind(kind) if option in registry.options(kind, name)]
     return f" Add {' or '.join(owners)}, which has it." if owners else ""
 
 

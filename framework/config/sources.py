@@ -15,10 +15,10 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from inferlab.config.catalog import KINDS, SINGLE_KINDS, Catalog
 from inferlab.config.hydra_internals import FileConfigSource, new_loader
 from inferlab.config.interpolation import as_written
 from inferlab.config.options import SweepOptions
+from inferlab.config.registry import KINDS, SINGLE_KINDS, Registry
 from inferlab.config.schema import NAME_KEY, defaults_of, set_key
 from inferlab.contracts.errors import ConfigError
 from inferlab.measure.point import Point
@@ -42,11 +42,11 @@ class Composition:
 class Sources:
     """The configs of the installed plugins and of the working directory."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, registry: Registry) -> None:
         version.setbase("1.3")
-        _store_defaults(catalog)
+        _store_defaults(registry)
         Plugins.instance().register(ExperimentSource)
-        homes = [Path.cwd(), *catalog.folders]
+        homes = [Path.cwd(), *registry.folders]
         experiments = [home / "experiments" for home in homes]
         experiments.insert(1, Path(str(files("inferlab.experiments"))))
         places = [f"file://{home / 'conf'}" for home in homes if (home / "conf").is_dir()]
@@ -58,7 +58,7 @@ class Sources:
 
         OmegaConf.register_new_resolver("experiment_file", experiment_file, replace=True)
         self.loader = new_loader(places)
-        self._catalog = catalog
+        self._registry = registry
 
     def compose(self, *overrides: str) -> Composition:
         try:
@@ -79,7 +79,7 @@ class Sources:
             return _not_chosen(group.removeprefix("experiment/"))
         if group == "experiment" and Path("experiments", f"{name}.yml").exists():
             return ConfigError(f"experiments/{name}.yml must be named {name}.yaml")
-        return self._catalog.unknown(group, name, self.loader.get_group_options(group))
+        return self._registry.unknown(group, name, self.loader.get_group_options(group))
 
 
 class ExperimentSource(FileConfigSource):
@@ -120,10 +120,10 @@ def point_defaults() -> dict[str, Any]:
     return {key: value for key, value in defaults_of(Point).items() if key in POINT_KEYS}
 
 
-def _store_defaults(catalog: Catalog) -> None:
+def _store_defaults(registry: Registry) -> None:
     store = ConfigStore.instance().store
     store("inferlab_options", point_defaults() | defaults_of(SweepOptions))
-    for offer in catalog.offers:
+    for offer in registry.offers:
         if offer.kind == "metric":
             store(offer.name, defaults_of(offer.cls), group="metric", package=offer.prefix)
         else:

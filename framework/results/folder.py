@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from inferlab.config.catalog import discover
+from inferlab.config.registry import discover
 from inferlab.config.schema import flatten
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding

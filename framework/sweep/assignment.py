@@ -11,10 +11,10 @@ from typing import Any
 
 import orjson
 
-from inferlab.config.catalog import Catalog
 from inferlab.config.compose import Composed
 from inferlab.config.options import SweepOptions
 from inferlab.config.points import build_point, config_of
+from inferlab.config.registry import Registry
 from inferlab.config.schema import meanings_of_unset, plain
 from inferlab.config.secrets import Secrets
 from inferlab.contracts.engines import Handle
@@ -179,10 +179,10 @@ class Assignment:
 
 
 def make_assignment(
-    composed: Composed, catalog: Catalog, options: SweepOptions, sweep_folder: Path
+    composed: Composed, registry: Registry, options: SweepOptions, sweep_folder: Path
 ) -> Assignment:
     """Build and check a point, as far as that can be done with no engine."""
-    point = replace(build_point(composed.config, catalog, options.question), overridden=composed.overridden)
+    point = replace(build_point(composed.config, registry, options.question), overridden=composed.overridden)
     expected_metrics = check(point)
     for key in set(point.secret_keys) & composed.swept.keys():
         raise ConfigError(f"{key} is never shown, so it cannot be swept. Use cases, or quote its commas.")

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from inferlab.config.catalog import Catalog
 from inferlab.config.options import SweepOptions
+from inferlab.config.registry import Registry
 from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.metrics import MetricPlugin, MetricSpec
@@ -13,7 +13,7 @@ from inferlab.sweep.assignment import Assignment
 Specs = dict[str, dict[str, MetricSpec]]  # by the plugin's name, and then the metric's
 
 
-def check_question(options: SweepOptions, assignments: Sequence[Assignment], catalog: Catalog) -> None:
+def check_question(options: SweepOptions, assignments: Sequence[Assignment], registry: Registry) -> None:
     if any(assignment.expected_metrics is None for assignment in assignments):
         return
     expected = {name for assignment in assignments for name in assignment.expected_metrics or ()}
@@ -30,7 +30,7 @@ def check_question(options: SweepOptions, assignments: Sequence[Assignment], cat
         expected |= agreement if options.baseline else set()
     for name in options.pick.metrics:
         if name not in expected:
-            offered = {o.name: specs_of(o.cls, {}) for o in catalog.offers if o.kind == "metric"}
+            offered = {o.name: specs_of(o.cls, {}) for o in registry.offers if o.kind == "metric"}
             hint = _hint(name, chosen, offered) or suggestion(name, expected)
             raise ConfigError(
                 f"pick: no point will have the metric {name}."

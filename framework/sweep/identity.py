@@ -10,8 +10,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from inferlab.config.catalog import SINGLE_KINDS
 from inferlab.config.credentials import is_credential
+from inferlab.config.registry import SINGLE_KINDS
 from inferlab.config.schema import NAME_KEY, flatten, meanings_of_unset
 from inferlab.config.secrets import without_credentials
 from inferlab.measure.answer_room import is_scored

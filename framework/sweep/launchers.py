@@ -17,10 +17,10 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig, OmegaConf
 
-from inferlab.config.catalog import discover
 from inferlab.config.compose import Composed, Composer
 from inferlab.config.hydra_internals import bare_hydra
 from inferlab.config.options import SweepOptions, TrackingOptions
+from inferlab.config.registry import discover
 from inferlab.config.schema import flatten
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding

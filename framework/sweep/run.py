@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from inferlab.config.catalog import discover
 from inferlab.config.compose import Composer
+from inferlab.config.registry import discover
 from inferlab.config.schema import suggestion
 from inferlab.config.secrets import Secrets
 from inferlab.contracts.errors import ConfigError
@@ -96,7 +96,7 @@ class Sweep:
         """Check every point of the batch, then measure what the folder lacks of them."""
         composer = self._composer
         assignments = [
-            make_assignment(composer.point(each), composer.catalog, composer.options, self._folder)
+            make_assignment(composer.point(each), composer.registry, composer.options, self._folder)
             for each in counted(batch, "Checking the points")
         ]
         new: dict[str, Assignment] = {}
@@ -104,7 +104,7 @@ class Sweep:
             if assignment.digest not in self._assignments:
                 new.setdefault(assignment.digest, assignment)
         self._keep(new.values())
-        check_question(composer.options, list(self._assignments.values()), composer.catalog)
+        check_question(composer.options, list(self._assignments.values()), composer.registry)
         for note in composer.take_notes():
             say(f"note: {note}", stderr=True)
         self._keep(self._resumption.place(list(new.values())))

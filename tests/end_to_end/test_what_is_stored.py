@@ -13,8 +13,8 @@ import yaml
 
 import inferlab
 from inferlab.cli import run
-from inferlab.config.catalog import discover
 from inferlab.config.compose import Composer
+from inferlab.config.registry import discover
 from inferlab.results.charts.sections import draw_charts
 from inferlab.sweep.assignment import make_assignment
 from support.sweeps import ROOT, files_holding, mlflow_runs, read_results
@@ -62,7 +62,7 @@ def test_no_credential_reaches_a_file_or_mlflow(small, tracked, uri, database, m
 
 def folder_of(*overrides):
     composer = Composer(discover(), ["engine=command", 'engine.argv=[serve,"{port}"]', *overrides])
-    return make_assignment(composer.point([]), composer.catalog, composer.options, Path("out")).folder
+    return make_assignment(composer.point([]), composer.registry, composer.options, Path("out")).folder
 
 
 @pytest.mark.parametrize(

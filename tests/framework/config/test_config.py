@@ -7,10 +7,10 @@ import yaml
 
 from inferlab import ConfigError
 from inferlab.cli import main, run
-from inferlab.config.catalog import discover
 from inferlab.config.compose import Composer
 from inferlab.config.options import SweepOptions
 from inferlab.config.points import build_point
+from inferlab.config.registry import discover
 from inferlab.config.schema import defaults_of, flatten
 from inferlab.config.secrets import Secrets
 from inferlab.contracts.options import LoadOptions, RequestOptions
@@ -30,7 +30,7 @@ def compose(*arguments, experiment=None):
         Path("experiments/mine.yaml").write_text(experiment)
     composer = Composer(discover(), ["+experiment=mine"] * bool(experiment) + list(arguments))
     composed = [composer.point(overrides) for overrides in composer.grid()]
-    points = [build_point(each.config, composer.catalog) for each in composed]
+    points = [build_point(each.config, composer.registry) for each in composed]
     return [each.swept for each in composed], points, composer.take_notes()
 
 
@@ -344,7 +344,7 @@ def test_a_point_is_known_by_its_catalogs_items_and_not_the_files_name(key):
         Path(name).write_text(items)
         composer = Composer(discover(), [f"{key}={name}"])
         config = composer.point(*composer.grid()).config
-        return point_digest(build_point(config, composer.catalog), config, {})
+        return point_digest(build_point(config, composer.registry), config, {})
 
     assert digest("a.txt", "tea") == digest("b.txt", "tea") != digest("a.txt", "coffee")
 

@@ -32,7 +32,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Catalog:
+class Registry:
     """Everything that the installed packages offer."""
 
     offers: list[Offer]
@@ -66,19 +66,19 @@ class Catalog:
         return [offer for offer in self.offers if (offer.kind, offer.name) == (kind, name)]
 
 
-def discover() -> Catalog:
+def discover() -> Registry:
     """Load every `inferlab` entry point, the built-in one among them."""
-    catalog = Catalog([], [], [])
+    registry = Registry([], [], [])
     for entry in entry_points(group="inferlab"):
         package = entry.dist.name if entry.dist else entry.name
         try:
             offers, folders = _load(entry, package)
         except (Exception, SystemExit) as error:  # a stranger's code may raise anything
-            catalog.broken.append(f"The package {package} did not load: {type(error).__name__}: {error}")
+            registry.broken.append(f"The package {package} did not load: {type(error).__name__}: {error}")
         else:
-            catalog.offers.extend(offers)
-            catalog.folders.extend(folders)
-    return catalog
+            registry.offers.extend(offers)
+            registry.folders.extend(folders)
+    return registry
 
 
 def _load(entry: EntryPoint, package: str) -> tuple[list[Offer], list[Path]]:
