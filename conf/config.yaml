@@ -1,4 +1,4 @@
-# The root config. docs/config.md explains each key; `inferlab plugins` lists each plugin's options.
+# The root config. docs/reference.md explains each key; `inferlab plugins` lists each plugin's options.
 defaults:
   - inferlab_options  # the defaults of every key that belongs to no plugin, from their dataclasses
   - dataset: random

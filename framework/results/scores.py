@@ -15,8 +15,8 @@ SCORES = "quality"  # the key of a line that holds them
 FINGERPRINT, QUESTION = "fingerprint", "question"  # those of its prompt as it was sent, and of what it asks
 
 Row = dict[str, Any]
-Prompt = tuple[str, int, int]  # its id, its turn, and how many before it had the same
-ByPrompt = dict[Prompt, float]
+PromptKey = tuple[str, int, int]  # its id, its turn, and how many before it had the same
+ByPrompt = dict[PromptKey, float]
 
 
 def stored_scores(rows: Iterable[Row], name: str) -> ByPrompt:
@@ -59,7 +59,7 @@ def why_no_agreement(result: Result, rows: list[Row], baseline: Result, right: l
     )
 
 
-def mean_by_prompt(repeats: Iterable[Mapping[Prompt, float]]) -> ByPrompt:
+def mean_by_prompt(repeats: Iterable[Mapping[PromptKey, float]]) -> ByPrompt:
     values = defaultdict(list)
     for scores in repeats:
         for prompt, score in scores.items():
@@ -76,7 +76,7 @@ def _were_drawn_alike(*results: Result) -> bool:
     return len(drawn) == 1 and all("backend" in result.environment.get("engine", ()) for result in results)
 
 
-def _keyed(rows: Iterable[Row]) -> Iterator[tuple[Prompt, Row]]:
+def _keyed(rows: Iterable[Row]) -> Iterator[tuple[PromptKey, Row]]:
     seen: Counter[tuple[str, int]] = Counter()
     for row in rows:
         key = str(row.get("id", row["index"])), row.get("turn", 0)
