@@ -1,5 +1,6 @@
 """Answers questions about LLM serving, fast and truthfully."""
 
+from inferlab.contracts.clock import Clock
 from inferlab.contracts.declarations import InputFile, Secret
 from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.errors import ConfigError, EngineError
@@ -18,6 +19,7 @@ __all__ = [
     "Chat",
     "Choice",
     "Client",
+    "Clock",
     "ConfigError",
     "Dataset",
     "DatasetContext",

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass, field, fields, is_dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from importlib.resources import files
-from typing import Any, ClassVar, Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 import yaml
 from numpy.typing import ArrayLike
@@ -86,11 +86,7 @@ class MetricPlugin:
 
     @classmethod
     def of(cls, plugin: object) -> "MetricPlugin":
-        """An option that is called like one of the first three optional members stays an option."""
-        plain: Any = plugin
-        options = {option.name for option in fields(plain)} if is_dataclass(plugin) else set()
-        taken = options & {"metric_specs", "check_run", "suits_load"}
-        return replace(spec_of(plugin, cls), **{name: getattr(cls, name) for name in taken})
+        return spec_of(plugin, cls)
 
     def specs(self, given: Iterable[str] = ()) -> dict[str, MetricSpec]:
         """Those that it declares, and the default ones of the other metrics that it has given."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar
 
 from inferlab.contracts.engines import Handle, Launch
@@ -15,12 +15,16 @@ from inferlab.contracts.tokenizer import Tokenizer
 
 Spec = TypeVar("Spec")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The members that may be options too. Any other option that is called like a member is only an option.
+CONFIGURABLE = {"num_prompts", "url", "in_process", "headers", "batch_size", "samples", "headline", "better"}
 
 
-def spec_of(plugin: object, form: type[Spec]) -> Spec:
+def spec_of(plugin: Any, form: type[Spec]) -> Spec:
     """The members that the plugin has, and the form's defaults for the others."""
     spec: Any = form
-    return form(**{one.name: getattr(plugin, one.name) for one in fields(spec) if hasattr(plugin, one.name)})
+    options = {option.name for option in fields(plugin)} if is_dataclass(plugin) else set()
+    members = {member.name for member in fields(spec)} - (options - CONFIGURABLE)
+    return form(**{name: getattr(plugin, name) for name in members if hasattr(plugin, name)})
 
 
 @dataclass(frozen=True)
