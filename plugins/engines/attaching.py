@@ -17,7 +17,6 @@ from inferlab.plugins.engines import routes
 
 FACTS = ("device", "device_name", "backend", "dtype", "weights", "threads", "quantization", "cache_dtype")
 CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "n_ctx")
-OPTIONAL_ROUTE_S = 0.75  # how much longer than the list of models an optional route may take
 NO_IMAGES = "inferlab's own engine takes no images. Use engine=remote, or another that does."
 SAMPLES_AS_THE_MODEL_SAYS = (
     "for a chat, SGLang takes what the request leaves unset, such as top_k and top_p, "
@@ -79,9 +78,8 @@ def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool 
     if not (cards or launch.model):
         raise EngineError(f"{where} lists no model (HTTP {status}). Check the URL, or set model=.")
     model, card = _choose_model(cards, launch, handle, started_here)
-    # A route that hangs must not hold up the run. Ours, and a server that was started here, get their time.
-    is_trusted = started_here or card.get("extensions")
-    timeout_s = routes.TIMEOUT_S if is_trusted else OPTIONAL_ROUTE_S + 2 * listing_s
+    is_known_to_answer = started_here or card.get("extensions")  # only inferlab's own lists extensions
+    timeout_s = routes.TIMEOUT_S if is_known_to_answer else routes.optional_timeout_s(handle, listing_s)
     return _described(replace(handle, model=model), card, timeout_s)
 
 

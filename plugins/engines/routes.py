@@ -12,7 +12,9 @@ from urllib.parse import urlsplit
 from inferlab import ConfigError, EngineError, Handle
 
 TIMEOUT_S = 10
+REFUSAL_S = 0.5  # how much longer than the list of models a server may take to say that it lacks a route
 RESET_ROUTES = ("/reset_prefix_cache", "/flush_cache")  # inferlab's and vLLM's, and SGLang's
+NO_SUCH_ROUTE = "/inferlab_no_such_route"
 NO_SUCH_MODEL = "inferlab-no-such-model"
 SMALLEST_REQUESTS: dict[str, dict[str, Any]] = {
     "/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
@@ -37,6 +39,20 @@ def is_ready(url: str) -> bool:
 def is_unwell(status: int) -> bool:
     """Whether a status tells of the server, rather than of a route that it lacks."""
     return status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
+
+
+def optional_timeout_s(server: Handle, listing_s: float) -> float:
+    """How long to wait for a route that the server may lack. Its list of models took `listing_s`.
+
+    A server that refuses an invented route at once is slow only where it is at work, as in emptying its
+    cache, and gets the full time. One that leaves such a route unanswered must not hold up the run.
+    """
+    short_s = REFUSAL_S + 2 * listing_s
+    try:
+        ask(server, "GET", NO_SUCH_ROUTE, short_s)
+    except RouteHangs:
+        return short_s
+    return TIMEOUT_S
 
 
 def ask(server: Handle, method: str, route: str, timeout_s: float) -> dict[str, Any] | None:
@@ -67,7 +83,7 @@ def reset_cache(server: Handle, other_resets: Sequence[str], timeout_s: float) -
         for route in other_resets:
             succeeds(route)  # the answer tells nothing: vLLM does not check that it worked
         is_empty = any(map(succeeds, RESET_ROUTES))
-        if is_empty and succeeds("/inferlab_no_such_route"):
+        if is_empty and succeeds(NO_SUCH_ROUTE):
             return False
     return is_empty
 

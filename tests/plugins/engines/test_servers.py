@@ -141,7 +141,7 @@ def test_llamacpps_prompt_tokens_are_those_that_it_computed(counts_cached):
 
 @pytest.mark.parametrize("owner", ["someone", "vllm", "sglang", "llamacpp"])
 @pytest.mark.parametrize("can_reset", [False, True])
-def test_optional_routes_that_hang_cost_two_short_waits(owner, can_reset):
+def test_optional_routes_that_hang_cost_three_short_waits(owner, can_reset):
     asked = []
 
     async def hang(request):
@@ -152,8 +152,20 @@ def test_optional_routes_that_hang_cost_two_short_waits(owner, can_reset):
         began_s = time.monotonic()
         is_empty = attach(server.url).reset_cache()
         assert time.monotonic() - began_s < 5
-    assert asked == ["GET", "POST"]
+    assert asked == ["GET", "GET", "POST"]  # an invented route, the version and a reset
     assert is_empty == (can_reset and owner != "vllm")  # whose caches of images come first
+
+
+def test_a_busy_servers_version_and_reset_are_waited_for():
+    async def answer_slowly(request):
+        if request.path not in ("/server_info", "/flush_cache"):
+            return web.Response(status=404)
+        await asyncio.sleep(1.2)
+        return web.json_response({"version": "1.0"})
+
+    with ScriptedServer(card={"owned_by": "sglang"}, can_reset=False, elsewhere=answer_slowly) as server:
+        handle = attach(server.url)
+        assert (handle.facts.get("version"), handle.reset_cache()) == ("1.0", True)
 
 
 def test_a_server_that_is_not_there_is_an_engine_error():
