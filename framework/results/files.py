@@ -61,7 +61,7 @@ class Result(Attempt):
     verdict: Verdict
     headline: list[str] = field(default_factory=list)  # the metrics that tables show
     specs: dict[str, MetricSpec] = field(default_factory=dict, repr=False)  # empty up to release 0.3.0
-    better: dict[str, Direction] = field(default_factory=dict, repr=False)  # what those stored instead
+    better: dict[str, Direction] = field(default_factory=dict, repr=False)  # where a name does not say it
     scored: list[str] = field(default_factory=list, repr=False)  # the metrics that are means over prompts
     bounds: dict[str, Bounds] = field(default_factory=dict, repr=False)  # of the metrics that have samples
     decision: Decision | None = field(default=None, repr=False)  # if it is a probe of a capacity search
@@ -126,7 +126,6 @@ def read(path: Path, form: type[T]) -> T:
 def write(path: Path, record: Attempt | Index) -> None:
     content = asdict(record)
     if isinstance(record, Result):
-        del content["better"]
         # Most members of most specs are at their defaults.
         content["specs"] = _adapter(dict[str, MetricSpec]).dump_python(record.specs, exclude_defaults=True)
     write_text(path, json.dumps(content, indent=2) + "\n")

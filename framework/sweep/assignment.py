@@ -20,6 +20,7 @@ from inferlab.config.secrets import Secrets
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Verdict
+from inferlab.contracts.metrics import MetricSpec
 from inferlab.measure.dry_run import check
 from inferlab.measure.measurement import Measurement
 from inferlab.measure.point import Point
@@ -140,6 +141,11 @@ class Assignment:
             verdict=Verdict.of(replace(f, message=secrets.scrub(f.message)) for f in findings),
             headline=measurement.headline,
             specs=measurement.specs,
+            better={
+                name: "higher" if spec.sign > 0 else "lower"
+                for name, spec in measurement.specs.items()
+                if spec.sign not in (0, MetricSpec(name).sign)
+            },
             scored=list(dict.fromkeys(name for scores in measurement.scores.values() for name in scores)),
             bounds=measurement.bounds,
             decision=measurement.decision,

@@ -7,6 +7,7 @@ import shutil
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 from aiohttp import web
@@ -332,6 +333,31 @@ def test_mlflow_shows_no_agreement_that_no_longer_holds(remote, server, tracked,
     assert agreements("baseline={dataset.output_len:2}") == ["1.0", "0.0"]
     assert agreements("baseline={dataset.output_len:3}") == ["0.0", "1.0"]
     assert agreements("baseline={seed:5}") == ["nan", "nan"]
+
+
+def test_an_interleaved_resume_checks_the_first_point_before_it_measures_the_second(
+    remote, server, monkeypatch
+):
+    sweep = [*remote, "seed=1,2", "repeats=2", "interleave=true"]
+    assert run([*sweep, "seed=1", "repeats=1"]) == 0
+    checked = []
+    monkeypatch.setattr("inferlab.sweep.point_runner.check", lambda point, handle: checked.append(point.seed))
+    assert (requests_of(server, *sweep), checked) == (9, [1])
+
+
+@dataclass(frozen=True)
+class Uptime:
+    better: ClassVar = {"uptime_s": "higher"}
+
+    def measure(self, run):
+        return {"uptime_s": 1.0, "pause_s": 2.0}
+
+
+def test_a_result_still_lists_the_directions_that_a_name_does_not_give(remote, monkeypatch):
+    monkeypatch.setattr("inferlab.plugins.Goodput", Uptime)
+    assert run([*remote, "metric=goodput"]) == 0
+    better = read_results("out")[0]["better"]
+    assert (better["uptime_s"], "pause_s" in better) == ("higher", False)
 
 
 @pytest.fixture
