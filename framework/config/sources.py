@@ -1,13 +1,14 @@
 """Tells Hydra where configs come from: plugins' dataclasses, conf/ folders and experiments/ folders."""
 
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra import version
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_store import ConfigNode, ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
@@ -121,7 +122,13 @@ def point_defaults() -> dict[str, Any]:
 
 
 def _store_defaults(registry: Registry) -> None:
-    store = ConfigStore.instance().store
+    """Hydra has one store for the whole process, so the plugins of an earlier call are taken out first."""
+    configs = ConfigStore.instance()
+    for kind in KINDS:
+        for name, stored in list(configs.repo.get(kind, {}).items()):
+            if isinstance(stored, ConfigNode) and stored.provider == "inferlab":
+                del configs.repo[kind][name]
+    store = partial(configs.store, provider="inferlab")
     store("inferlab_options", point_defaults() | defaults_of(SweepOptions))
     for offer in registry.offers:
         if offer.kind == "metric":

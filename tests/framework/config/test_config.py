@@ -1,5 +1,5 @@
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,7 @@ from inferlab.config.points import build_point
 from inferlab.config.registry import discover
 from inferlab.config.schema import defaults_of, flatten
 from inferlab.config.secrets import Secrets
+from inferlab.config.sources import Sources
 from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.sweep.identity import point_digest
 from support.sweeps import ROOT
@@ -360,3 +361,11 @@ def test_a_limit_may_be_on_a_percentile_with_a_decimal_point():
     assert composer.options.pick.at_most == {"p99.5_itl_ms": 1, "p99.9_ttft_ms": 2, "p97.5_ttft_ms": 3}
     assert composer.options.capacity.limits == {"p99.9_itl_ms": 4}
     assert {97.5, 99.5, 99.9} <= set(composer.point([]).config["metric"]["latency"]["percentiles"])
+
+
+def test_a_plugin_that_is_no_longer_installed_is_not_listed_as_a_preset(capsys):
+    registry = discover()
+    Sources(replace(registry, offers=[*registry.offers, replace(registry.offers[0], name="uninstalled")]))
+    assert main(["plugins"]) == 0
+    listed = capsys.readouterr().out
+    assert ("uninstalled" in listed, "dataset presets: azure" in listed) == (False, True)
