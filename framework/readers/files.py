@@ -78,8 +78,7 @@ class File:
         return lines[:-1] if len(self.start) == BLOCK_CHARS else lines
 
     def lines(self) -> Iterator[str]:
-        first = LINE.finditer(self.start + self.rest.readline())
-        return itertools.chain((line[0] for line in first), self.rest)
+        return itertools.chain(io.StringIO(self.start + self.rest.readline()), self.rest)
 
     def texts(self, *, may_all_be_quoted: bool = False) -> Iterator[tuple[int, str]]:
         """Each line that is not blank, with its number, and without the quotes that a spreadsheet added."""
