@@ -49,7 +49,7 @@ class Tokenizer:
         try:
             from transformers.utils.chat_template_utils import render_jinja_template
         except ImportError as error:
-            raise self._missing("its chat template needs transformers, which is not installed") from error
+            raise self._lacks_transformers("its chat template") from error
         if self._chat_template is None:
             raise ConfigError(
                 f"'{self.name}' has no chat template, so it takes no messages and no system prompt. Use "
@@ -99,7 +99,7 @@ class Tokenizer:
     def on_disk(self) -> bool:
         """Whether it can be had with no download."""
         folder = _own_folder(self.name) or _cached_folder(self.name)
-        return folder is not None and any((folder / name).is_file() for name in VOCABULARIES)
+        return folder is not None and _has_vocabulary(folder)
 
     def _encode_rendered(self, text: str) -> list[int]:
         """A session's turn repeats the last, so only the segments that the last chat lacked are encoded."""
@@ -127,12 +127,10 @@ class Tokenizer:
 
     @cached_property
     def _folder(self) -> Path:
-        if folder := _own_folder(self.name) or (self.on_disk and _cached_folder(self.name)):
-            return folder
-        with suppress(OSError, ValueError):
-            if not self.is_optional or _hub_has(self.name):
-                return _download(self.name)
-        raise self._missing("it is no folder, and the hub did not give it")
+        found = _own_folder(self.name) or (_fetch_once if self.is_optional else _fetch)(self.name)
+        if isinstance(found, str):
+            raise self._missing(found)
+        return found
 
     @cached_property
     def _backend(self) -> Any:
@@ -160,6 +158,8 @@ class Tokenizer:
 
                 backend = AutoTokenizer.from_pretrained(self._folder).backend_tokenizer
         except Exception as error:  # tokenizers raises no narrower type
+            if isinstance(error, ImportError) and error.name == "transformers":
+                raise self._lacks_transformers("reading it") from error
             raise self._missing(str(error).strip().partition("\n")[0]) from error
         backend.no_truncation()
         backend.no_padding()
@@ -197,6 +197,12 @@ class Tokenizer:
             "or folder. A file of text needs none, nor does a remote server that is sent text."
         )
 
+    def _lacks_transformers(self, what: str) -> ConfigError:
+        return TokenizerMissing(
+            f"the tokenizer '{self.name}' cannot be loaded: {what} needs transformers. Run "
+            "`pip install transformers`, which does not install torch."
+        )
+
 
 @lru_cache(maxsize=4)
 def load_tokenizer(name: str, working_dir: Path, *, is_optional: bool) -> Tokenizer:
@@ -210,6 +216,10 @@ def _own_folder(name: str) -> Path | None:
     return folder if folder.is_dir() else None
 
 
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARIES)
+
+
 def _cached_folder(name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
@@ -219,9 +229,26 @@ def _cached_folder(name: str) -> Path | None:
     return None
 
 
-@cache  # so a sweep waits once, and all its points make their prompts in the same way
-def _hub_has(name: str) -> bool:
-    """Whether the hub says so in time. A thread asks, as no timeout covers the look-up of a host's name."""
+def _fetch(name: str, patience_s: float | None = None) -> Path | str:
+    """Its folder in the hub's cache, after a download if need be, or else why there is none."""
+    if (folder := _cached_folder(name)) and _has_vocabulary(folder):
+        return folder
+    is_there = True if patience_s is None else _hub_has(name, patience_s)
+    if is_there is None:
+        return f"the hub did not answer within {patience_s:g} s, and is waited for only if tokenizer= is set"
+    with suppress(OSError, ValueError):
+        if is_there:
+            return _download(name)
+    return "it is no folder, and the hub did not give it"
+
+
+@cache  # also a failure, so that a sweep waits once, and all its points make their prompts in the same way
+def _fetch_once(name: str) -> Path | str:
+    return _fetch(name, HUB_PATIENCE_S)
+
+
+def _hub_has(name: str, patience_s: float) -> bool | None:
+    """None if the hub does not say in time. A thread asks, as no timeout covers the look-up of a host."""
     from huggingface_hub import file_exists, get_session
 
     answers = []
@@ -233,8 +260,8 @@ def _hub_has(name: str) -> bool:
 
     asking = threading.Thread(target=ask, daemon=True)
     asking.start()
-    asking.join(HUB_PATIENCE_S)
-    return any(answers)
+    asking.join(patience_s)
+    return None if asking.is_alive() else any(answers)
 
 
 def _download(name: str) -> Path:

@@ -10,14 +10,14 @@ from pathlib import Path
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import DEFAULT_CONCURRENCY, LoadOptions, RequestOptions
-from inferlab.contracts.requests import Chat, DatasetContext, Request, Session
+from inferlab.contracts.requests import DatasetContext, Request, Session
 from inferlab.contracts.tokenizer import Tokenizer, TokenizerMissing, load_tokenizer
 from inferlab.load.arrivals import random_arrivals_s
 from inferlab.load.plan import Plan
 from inferlab.measure.answer_room import with_room
 from inferlab.measure.point import Point
 from inferlab.measure.preparing import Preparer
-from inferlab.measure.stand_in import StandInTokenizer
+from inferlab.measure.stand_in import StandInTokenizer, has_stand_in_ids
 from inferlab.measure.turns import ScriptedSession
 
 DRY_RUN_SESSIONS = 32  # a synthetic dataset has checked its input before it yields its first
@@ -87,14 +87,13 @@ def build_workload(
     except TokenizerMissing as missing:
         if handle is None or not tokenizer.is_optional:
             raise
-        workload = _workload(point, handle, size, cached, replace(context, tokenizer=StandInTokenizer()))
+        stand_in = StandInTokenizer()
+        workload = _workload(point, handle, size, cached, replace(context, tokenizer=stand_in))
         of_each_form = {type(request.prompt): request for request in workload.requests}.values()
-        if not all(isinstance(workload.preparer.as_sent(each).prompt, str | Chat) for each in of_each_form):
+        if any(has_stand_in_ids(workload.preparer.as_sent(each).prompt) for each in of_each_form):
             raise  # the client insists on ids
-        note(
-            "the lengths of the prompts are the server's own count. They were planned in words and sent as "
-            f"text, because {missing}"
-        )
+        planned = "lengths were planned with a word for each token, and " if stand_in.was_used else ""
+        note(f"{planned}the lengths of the prompts are the server's own count, because {missing}")
         return workload
 
 

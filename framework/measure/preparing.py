@@ -13,6 +13,7 @@ from inferlab.contracts.requests import Chat, Request
 from inferlab.contracts.specs import ClientSpec
 from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.measure.sharing import Blocks, hash_blocks
+from inferlab.measure.stand_in import has_stand_in_ids
 
 LONGEST_TEMPLATE = 1024  # tokens; only spares short texts from being counted
 LONGEST_TAG = 32  # in characters or in tokens, with the space after it
@@ -43,7 +44,7 @@ class Preparer:
     context_len: int | None
     extra_body: Mapping[str, Any] = field(default_factory=dict)  # for every request, unless it has its own
     template_tokens: int = 0  # how many the client adds to a prompt of ids
-    ids_as_text: bool = False  # true if a stand-in made the ids, which then mean nothing to the server
+    ids_as_text: bool = False  # true with a stand-in for the tokenizer, whose ids mean nothing to a server
 
     @property
     def generates(self) -> bool:
@@ -51,7 +52,7 @@ class Preparer:
 
     def as_sent(self, request: Request) -> Request:
         request = with_fields(request, self.extra_body)
-        if self.ids_as_text and not isinstance(ids := request.prompt, str | Chat):
+        if self.ids_as_text and not isinstance(ids := request.prompt, str | Chat) and has_stand_in_ids(ids):
             request = replace(request, prompt=self.tokenizer.decode(ids), meant_tokens=len(ids))
         return self.client.prepare(request, self.tokenizer) if self.client.prepare else request
 

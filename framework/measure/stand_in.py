@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-from inferlab.contracts.requests import Chat
+from inferlab.contracts.requests import Chat, Prompt
 from inferlab.contracts.tokenizer import Tokenizer
 
 # With the space before it, each of these is one token in practically every model's vocabulary.
@@ -18,9 +18,8 @@ COMMON_WORDS = """
     also around another came come work three word must because does part even place well such here take why
 """
 WORDS = [f" {word}" for word in COMMON_WORDS.split()]
-WORD_IDS = {word: id_ for id_, word in enumerate(WORDS)}
 PIECE = re.compile(r" ?[A-Za-z]{1,10}|\d{1,3}|\s+|.")  # splits English about as finely as a model does
-OTHER_IDS = 2**30  # the ids of all other pieces lie between this and twice this, so they fit 32 bits
+FIRST_ID = 2**30  # its ids lie between this and twice this, which is past any model's and fits 32 bits
 
 
 class StandInTokenizer(Tokenizer):
@@ -34,9 +33,7 @@ class StandInTokenizer(Tokenizer):
     def encode(self, text: str, *, add_special_tokens: bool = True, pair: str | None = None) -> list[int]:
         self.was_used = True
         pieces = PIECE.findall(text + (pair or ""))
-        ids = [
-            WORD_IDS.get(each, OTHER_IDS + zlib.crc32(ascii(each).encode()) % OTHER_IDS) for each in pieces
-        ]
+        ids = [FIRST_ID + zlib.crc32(ascii(piece).encode()) % FIRST_ID for piece in pieces]
         self._pieces.update(zip(ids, pieces, strict=True))
         return ids
 
@@ -66,5 +63,10 @@ class StandInTokenizer(Tokenizer):
 
     @property
     def on_disk(self) -> bool:
-        """Never, so that no figure is ever counted with it."""
+        """Never, so that no metric is ever counted with it."""
         return False
+
+
+def has_stand_in_ids(prompt: Prompt) -> bool:
+    """A dataset's own ids are the model's, and are no stand-in's to turn into words."""
+    return not isinstance(prompt, str | Chat) and max(prompt, default=0) >= FIRST_ID

@@ -1,14 +1,20 @@
 """What is planned and refused while the model's tokenizer is not known, or cannot be had."""
 
+import json
+import shutil
+import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from inferlab import Chat, ConfigError, Handle, Request, Tokenizer
+from inferlab.contracts import tokenizer as loading
 from inferlab.contracts.options import LoadOptions
 from inferlab.measure.dry_run import check
 from inferlab.measure.planning import build_workload
@@ -22,7 +28,7 @@ from inferlab.plugins import (
     RandomDataset,
     RemoteEngine,
 )
-from support.measuring import Ids, notes, reasons, run
+from support.measuring import Ids, Words, notes, reasons, run
 from support.models import SMOLLM
 from support.scripted_server import DONE, ScriptedServer, stream, text
 
@@ -49,6 +55,23 @@ class NeedsTemplate:
         if not context.tokenizer.has_chat_template:
             raise ConfigError("this dataset needs a chat template")
         yield Request(Chat([{"role": "user", "content": "hello"}]), 1)
+
+
+@dataclass(frozen=True)
+class IdsWithAnswer:
+    """Has the model's own ids, and needs a tokenizer only for the length of an answer."""
+
+    def requests(self, context):
+        yield Request([5, 6, 7], len(context.tokenizer.encode("one two")))
+
+
+@pytest.fixture
+def needs_transformers(monkeypatch, tiny_model, tmp_path):
+    """A model whose tokenizer is on disk, in an environment that cannot read it."""
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    return str(folder)
 
 
 def point(dataset, engine=REMOTE, client=None, **fields):
@@ -99,6 +122,56 @@ def test_a_datasets_own_ids_are_sent_as_they_are():
     with ScriptedServer(model=PRIVATE) as server:
         run(server, Ids(input_len=3))
     assert server.bodies[0]["prompt"] == [0, 1, 2]
+
+
+def test_a_datasets_own_ids_are_not_turned_into_words_beside_a_stand_in():
+    with ScriptedServer(model=PRIVATE) as server:
+        measured = run(server, IdsWithAnswer())
+    assert (server.bodies[0]["prompt"], server.bodies[0]["max_tokens"]) == ([5, 6, 7], 2)
+    assert "lengths were planned with a word for each token" in notes(measured)
+
+
+@pytest.mark.parametrize(("dataset", "prompt"), [(Ids(input_len=3), [0, 1, 2]), (Words(), "0 " * 40)])
+def test_without_transformers_a_files_prompts_go_unchanged(needs_transformers, dataset, prompt):
+    with ScriptedServer(model=needs_transformers) as server:
+        measured = run(server, dataset)
+    assert server.bodies[0]["prompt"] == prompt
+    assert "pip install transformers" in notes(measured)
+    assert "a word for each token" not in notes(measured)
+
+
+def test_a_named_tokenizer_that_needs_transformers_says_how_to_get_it(needs_transformers):
+    with pytest.raises(ConfigError, match="pip install transformers") as refusal:
+        check(point(RandomDataset(), tokenizer=needs_transformers))
+    assert "Set tokenizer=" not in str(refusal.value)
+
+
+def test_a_slow_hub_is_named_as_the_cause_and_is_waited_for_if_the_tokenizer_is_set(monkeypatch, tiny_model):
+    name, over = "a model on a slow hub", threading.Event()
+    monkeypatch.setattr(loading, "HUB_PATIENCE_S", 0.01)
+    monkeypatch.setattr(huggingface_hub, "file_exists", lambda *file: over.wait())
+    monkeypatch.setattr(loading, "_download", lambda name: Path(tiny_model))
+    said = []
+    build_workload(point(RandomDataset()), Handle(name), note=said.append)
+    over.set()
+    assert "the hub did not answer within 0.01 s" in said[0]
+    assert (
+        build_workload(point(RandomDataset(), tokenizer=name), Handle(name)).preparer.tokenizer.name == name
+    )
+
+
+def test_the_repeats_of_a_sweep_keep_to_words_once_a_download_has_failed(monkeypatch, tiny_model):
+    name, downloads = "a model on a flaky hub", [Path(tiny_model), OSError()]
+
+    def download(name):
+        if isinstance(got := downloads.pop(), OSError):
+            raise got
+        return got
+
+    monkeypatch.setattr(loading, "_hub_has", lambda *asked: True)
+    monkeypatch.setattr(loading, "_download", download)
+    repeats = [build_workload(point(RandomDataset()), Handle(name)) for _ in range(2)]
+    assert [type(each.preparer.tokenizer) for each in repeats] == [StandInTokenizer] * 2
 
 
 def test_a_server_that_cuts_prompts_in_silence_is_still_caught():
