@@ -28,6 +28,7 @@ from inferlab.engine.requests.metrics import Metrics, Totals
 from inferlab.engine.requests.params import UNSUPPORTED, ChatParams, CompletionParams
 from inferlab.engine.server.replies import Delivery
 from inferlab.measure.point import Point
+from inferlab.plugins.metrics.server import COUNTERS, Server
 
 ROOT = Path(__file__).resolve().parent.parent
 REFERENCE = ROOT / "docs" / "reference.md"
@@ -148,12 +149,27 @@ def plugins(kind: str) -> Iterator[str]:
                 yield key_table(keys)
             if kind == "metric":
                 yield metric_table(offer)
+            if offer.cls is Server:
+                yield from server_counters()
 
 
 def metric_table(offer: Offer) -> str:
     plugin = MetricPlugin.of(offer.cls(**NEEDED_OPTIONS.get(offer.name, {})))
     rows = ([code(spec.name), spec.title, spec.unit, spec.better] for spec in plugin.specs().values())
     return table(["metric", "title in reports", "unit", "better"], rows)
+
+
+def server_counters() -> Iterator[str]:
+    yield (
+        "These are the counters that it reads, after a prefix such as `vllm:`. llama.cpp's "
+        "`prompt_tokens_total` is read as `uncached_prompt_tokens_total`, and its "
+        "`prompt_tokens_cached_total` as `cached_tokens_total`."
+    )
+    rows = (
+        [code(metric), " or ".join(code(f"{name}_total") for name in names)]
+        for metric, names in COUNTERS.items()
+    )
+    yield table(["metric", "counter"], rows)
 
 
 def presets() -> Iterator[str]:

@@ -1,5 +1,5 @@
 # What does the prefix cache gain for agents, turn by turn, and how large must it be?
-# These sessions end up holding 0.2 GiB of SmolLM2-135M's keys and values, in float32.
+# These sessions end up holding 0.2 GiB of KV cache, for SmolLM2-135M in float32.
 
 dataset:
   num_prompts: 6

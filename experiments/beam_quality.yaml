@@ -1,5 +1,5 @@
 # Which beam width should we ship? A shop's search must have the right product among its first ten.
-# The questions and the products are made up, and model-labelled.
+# The questions and the products are synthetic and model-labelled.
 defaults:
   - override /dataset: prompts
   - override /metric: [latency, throughput, quality, cost]

@@ -1,5 +1,5 @@
 # What does width cost in generative recommendation? A user's history goes in, and the best items of a catalog
-# come out, as ids of three tokens. The shape is that of NVIDIA's recsys-examples; the catalog is made up.
+# come out, as ids of three tokens. The shape is that of NVIDIA's recsys-examples; the catalog is synthetic.
 defaults:
   - override /metric: [latency, throughput, efficiency]
 

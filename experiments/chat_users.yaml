@@ -1,4 +1,4 @@
-# How many chat users does one replica hold, within limits on the first token and the time for each?
+# How many chat users does one replica hold, within limits on the time to first token and per output token?
 defaults:
   - override /client: chat
 
@@ -10,7 +10,7 @@ dataset:
   range_ratio: 0.5
 load:
   think_time_s: [1, 3]
-  duration_s: 120  # the most for one load. A longer one decides more of those near the limits
+  duration_s: 120  # the longest that one load may take. Raise it if loads near the limits are undecided
 
 capacity:
   over: concurrency

@@ -1,4 +1,4 @@
-# How much faster is the built-in beam search than transformers', and how near to the hardware's limit?
+# How much faster is the built-in beam search than transformers', and how near is it to the roofline?
 defaults:
   - override /metric: [latency, throughput, efficiency]
 

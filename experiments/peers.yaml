@@ -11,7 +11,7 @@ dataset:
 load:
   concurrency: null  # all together
 
-# One key sets the number type of both engines and of the floor. With AVX-512 bf16, bfloat16 is faster.
+# One key sets the dtype of both engines and of the roofline. With AVX-512 bf16, bfloat16 is faster.
 metric:
   efficiency:
     dtype: float32

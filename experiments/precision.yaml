@@ -1,5 +1,5 @@
-# What do 8-bit weights and a 16-bit cache cost, and what do they buy? For a CPU.
-# The questions are made up. An answer agrees if all of its tokens are those of float32.
+# What do 8-bit weights and a 16-bit KV cache cost in quality on a CPU, and what do they gain in speed?
+# The questions are synthetic. An answer agrees if all of its tokens are those of float32.
 defaults:
   - override /dataset: prompts
   - override /metric: [latency, throughput, quality]

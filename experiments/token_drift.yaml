@@ -1,5 +1,5 @@
-# Does the server get the prompt lengths that were meant? Sent as ids it does; sent as their plain
-# decoding it does not, and that point is marked invalid with prompt_drift.
+# Does the server get the intended prompt lengths? It does if prompts are sent as token ids. It does not if they
+# are simply decoded to text, and that point is marked invalid with prompt_drift.
 # The four rows are from Mooncake's conversation trace (Qin et al., FAST 2025; Apache-2.0).
 defaults:
   - override /dataset: mooncake

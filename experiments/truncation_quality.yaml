@@ -1,5 +1,5 @@
-# What does each way of cutting a long conversation lose? Each ends by asking for a fact that stands in its
-# system prompt, its first turn or its last. The conversations are made up, and model-labelled.
+# What does each way of cutting a long conversation lose? Each one ends by asking for a fact from its
+# system prompt, its first turn or its last. The conversations are synthetic and model-labelled.
 defaults:
   - override /dataset: prompts
   - override /client: chat
