@@ -88,7 +88,6 @@ class Outcome:
 
     start_s: float = 0.0  # what the clock read when it started
     exchanges: list[Exchange] = field(default_factory=list)  # in the order of their indices
-    records: list[Record] = field(default_factory=list)  # the caller builds them from the exchanges
     summaries: dict[int, Any] = field(default_factory=dict)  # by a record's index
     declined: list[int] = field(default_factory=list)  # the turns that ended their session unsent
     late_s: dict[int, float] = field(default_factory=dict)  # how long after it could have left each one did

@@ -21,6 +21,7 @@ from multiprocessing.context import SpawnProcess
 from multiprocessing.synchronize import Semaphore
 from typing import Any
 
+from inferlab.contracts.clock import Clock
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, EngineError
 from inferlab.load.generator import LoadGenerator
@@ -43,6 +44,8 @@ def run_load(
 ) -> Outcome:
     """Send the plan. `around` is entered once every worker is ready, and left after the last answer."""
     shares, shared = _split(plan), None
+    if len(shares) > 1 and handle.clock != Clock():
+        raise ConfigError("load.workers must be 1 for an engine that has a clock of its own")
     if len(shares) > 1:  # timed arrivals fall on any worker, so their slots are all shared from the start
         shared = SPAWN.Semaphore(min(plan.cap or 0, len(plan.sessions)) if plan.due_s else 0)
         handle = replace(handle, reset_cache=None, read_counters=None)  # functions may not be picklable

@@ -100,7 +100,7 @@ def _judge(evidence: Evidence, point: Point, size: int, started: datetime) -> Me
     shown = [spec.name for code in codes for spec in scored.specs.values() if code in spec.shown_with]
     return Measurement(
         **vars(replace(scored, headline=list(dict.fromkeys([*scored.headline, *shown])))),
-        records=evidence.load.records,
+        records=list(run.records),
         verdict=verdict,
         failure=failure,
         cores=evidence.cores,

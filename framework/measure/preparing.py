@@ -6,17 +6,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from inferlab.contracts.options import RequestOptions
 from inferlab.contracts.reasoning import leaves_reasoning_open
 from inferlab.contracts.requests import Chat, Request
 from inferlab.contracts.specs import ClientSpec
 from inferlab.contracts.tokenizer import Tokenizer
-from inferlab.measure.sharing import Blocks, hash_blocks
 from inferlab.measure.stand_in import has_stand_in_ids
 
 LONGEST_TEMPLATE = 1024  # tokens; only spares short texts from being counted
 LONGEST_TAG = 32  # in characters or in tokens, with the space after it
+BLOCK_TOKENS = 16  # prompts are compared in blocks, as a prefix cache does
+
+Blocks = NDArray[np.uint32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +83,7 @@ class Preparer:
             is_rewritten = before.checksum != zlib.crc32(ids[: before.tokens].data)
         checksum, opens = zlib.crc32(ids.data), self._opens_reasoning(sent, ids[-LONGEST_TAG:].tolist())
         return Expected(
-            fingerprint, meant, hash_blocks(ids), is_estimate, checksum, None, is_rewritten, opens
+            fingerprint, meant, _hash_blocks(ids), is_estimate, checksum, None, is_rewritten, opens
         )
 
     def overflow(self, request: Request, prompt_tokens: int) -> int:
@@ -158,3 +161,13 @@ def with_fields(request: Request, fields: Mapping[str, Any]) -> Request:
         return request
     options = replace(request.options, extra_body={**fields, **request.options.extra_body})
     return replace(request, options=options)
+
+
+def _hash_blocks(ids: NDArray[np.int64]) -> Blocks:
+    """A hash of the prompt up to the end of each whole block. A collision only makes the check laxer."""
+    terms = ids.astype(np.uint64) + (np.arange(len(ids), dtype=np.uint64) << np.uint64(32))
+    terms[:1] = 0  # a server that truncates may or may not put its start token here
+    terms *= np.uint64(0x9E3779B97F4A7C15)
+    terms ^= terms >> np.uint64(29)
+    terms *= np.uint64(0xBF58476D1CE4E5B9)
+    return np.asarray(terms.cumsum()[BLOCK_TOKENS - 1 :: BLOCK_TOKENS] >> np.uint64(32), dtype=np.uint32)

@@ -8,13 +8,14 @@ from inferlab.contracts.records import Record
 from inferlab.load.plan import Outcome
 from inferlab.measure.ideal_cache import ideal_cached_tokens, shared_blocks
 from inferlab.measure.planning import Workload
+from inferlab.measure.preparing import Expected
 from inferlab.measure.replies import replies_of
 from inferlab.measure.verdict.counts import check_counts
 from inferlab.measure.verdict.streams import check_streams
 
 
 def completed_records(
-    outcome: Outcome, warmups: Outcome, workload: Workload, found: Callable[[Finding], None]
+    outcome: Outcome, warmups: list[Expected], workload: Workload, found: Callable[[Finding], None]
 ) -> list[Record]:
     """The records, each with its request, and without the counts and times that cannot be true."""
     replies = replies_of(outcome)

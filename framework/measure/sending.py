@@ -3,7 +3,6 @@
 import secrets
 import socket
 from collections.abc import Callable, Set
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
@@ -11,7 +10,7 @@ from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
-from inferlab.load.plan import STARTING, Outcome, Plan, Tally
+from inferlab.load.plan import STARTING, Outcome, Tally
 from inferlab.load.workers import check_open_files, run_load
 from inferlab.measure.metering import Meters, expected_names, metrics_for
 from inferlab.measure.planning import Workload, build_workload
@@ -50,11 +49,11 @@ def send_load(
     def note(message: str) -> None:
         found(Finding("dataset", message))
 
+    def note_unverified(message: str) -> None:
+        found(Finding("unverified", message))
+
     def report(tally: Tally) -> None:
         progress(tally, len(workload.requests))
-
-    def run_unmeasured(warmups: Plan) -> Outcome:
-        return run_load(warmups, handle, nullcontext(), lambda tally: None)
 
     workload = build_workload(point, handle, size, salt, note, announce, set() if is_clean else sent_before)
     if salts:  # under a new salt, a server finds nothing that it cached under another
@@ -64,25 +63,19 @@ def send_load(
     expected_names(point.metrics, workload.requests)  # a metric may refuse them
 
     report(STARTING)
-    warmups, ramp = warm_up(workload, point.seed, salt, run_unmeasured)
+    warmups, ramp = warm_up(workload, handle, point.seed, salt)
 
     meters = Meters(metrics_for(point, workload.requests), handle, found)
     outcome = run_load(replace(plan, ramp=ramp), handle, meters.watching(), report)
-    outcome.records = completed_records(outcome, warmups, workload, found)
-    outcome.engine_lost |= any(record.error for record in outcome.records) and _is_gone(handle)
-    run = Run(
-        outcome.records,
-        workload.options,
-        handle,
-        lambda note: found(Finding("unverified", note)),
-        unsent=_unsent(outcome, workload),
-        steady=steady_window(workload, outcome, settles_slowly=point.question.settles_slowly),
-    )
-    return Sent(workload, outcome, run, meters, began_clean=is_clean)
+    records = completed_records(outcome, warmups, workload, found)
+    outcome.engine_lost |= any(record.error for record in records) and _is_gone(handle)
+    run = Run(records, workload.options, handle, note_unverified, unsent=_unsent(outcome, workload))
+    steady = steady_window(workload, outcome, run, settles_slowly=point.question.settles_slowly)
+    return Sent(workload, outcome, replace(run, steady=steady), meters, began_clean=is_clean)
 
 
 def _unsent(outcome: Outcome, workload: Workload) -> list[Request]:
-    begun = {record.request.session for record in outcome.records}
+    begun = {workload.requests[index].session for index in outcome.summaries}
     unsent = (request for index, request in enumerate(workload.requests) if index not in outcome.summaries)
     return [request for request in unsent if request.session in begun]
 

@@ -6,15 +6,19 @@ Warm-ups have the sizes of the measured requests, but are shuffled, so that a ca
 import itertools
 import random
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from statistics import fmean, median
 from typing import Any, TypeVar
 
+from inferlab.contracts.engines import Handle
 from inferlab.contracts.options import DEFAULT_CONCURRENCY, LoadOptions
 from inferlab.contracts.requests import Chat, Prompt, Request, Session
 from inferlab.load.arrivals import random_phases
-from inferlab.load.plan import Outcome, Plan, Ramp
+from inferlab.load.plan import Outcome, Ramp
+from inferlab.load.workers import run_load
 from inferlab.measure.planning import Workload
+from inferlab.measure.preparing import Expected
 from inferlab.measure.window import FEWEST_FOR_EACH_USER
 
 OPEN_OUTPUT_LEN = 128  # a model may never end its answer to shuffled words
@@ -25,17 +29,16 @@ KNOWN_SHARE = 1 / 3  # of a session's length: its think time and first turn must
 T = TypeVar("T")
 
 
-def warm_up(
-    workload: Workload, seed: int, salt: int, run: Callable[[Plan], Outcome]
-) -> tuple[Outcome, Ramp | None]:
+def warm_up(workload: Workload, handle: Handle, seed: int, salt: int) -> tuple[list[Expected], Ramp | None]:
     """Gives all the prompts that it sent, and how the load is to begin."""
-    firsts, sent = [request for request in workload.requests if request.turn == 0], Outcome()
+    firsts, sent = [request for request in workload.requests if request.turn == 0], list[Expected]()
     users, asked = workload.cap or DEFAULT_CONCURRENCY, workload.load
     load = LoadOptions(users, timeout_s=asked.timeout_s, retries=asked.retries)
 
     def send(requests: list[Request]) -> Outcome:
-        outcome = run(Workload([Session([each]) for each in requests], None, load, workload.preparer).plan())
-        sent.summaries |= dict(enumerate(outcome.summaries.values(), start=len(sent.summaries)))
+        plan = Workload([Session([each]) for each in requests], None, load, workload.preparer).plan()
+        outcome = run_load(plan, handle, nullcontext(), lambda tally: None)
+        sent.extend(outcome.summaries.values())
         return outcome
 
     def send_round() -> Outcome:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from inferlab.contracts.records import Record
-from inferlab.contracts.run import Window
+from inferlab.contracts.run import Run, Window
 from inferlab.load.plan import Outcome
 from inferlab.measure.planning import Workload
 
@@ -18,9 +18,9 @@ SLOW_SETTLING = 0.4  # the share of such a load that is left out
 SETTLING_SESSIONS = 2  # how many sessions' lengths timed arrivals get to fill the server
 
 
-def steady_window(workload: Workload, load: Outcome, *, settles_slowly: bool) -> Window | None:
+def steady_window(workload: Workload, load: Outcome, run: Run, *, settles_slowly: bool) -> Window | None:
     """None if the load is to be measured whole, or was too short to have a steady state."""
-    records = load.records
+    records = run.records
     if workload.load.window != "steady" or not records:
         return None
     if workload.load.users == 1:  # a lone user finds the server the same each time
@@ -35,8 +35,11 @@ def steady_window(workload: Workload, load: Outcome, *, settles_slowly: bool) ->
     end_s = workload.load.duration_s or math.inf
     if len(spans_s) == len(workload.sessions):  # they ran out, so the next user to finish left
         end_s = min(end_s, *(ended_s for _, ended_s in spans_s.values() if ended_s >= last_begun_s))
-    if workload.has_turns and not _has_every_turn(workload, load, spans_s, end_s):
-        return None
+    if workload.has_turns:
+        unfinished = cut_short(workload, load, run)
+        lengths_s = [ended_s - begun_s for n, (begun_s, ended_s) in spans_s.items() if n not in unfinished]
+        if not _has_every_turn(fmean(lengths_s or [math.inf]), load.ramp_end_s, end_s):
+            return None
     start_s = max(load.ramp_end_s, SLOW_SETTLING * end_s if settles_slowly else 0)
     return _between(records, start_s, end_s, fewest=math.ceil((workload.cap or 0) / 2))
 
@@ -50,17 +53,15 @@ def session_spans_s(records: Sequence[Record]) -> dict[int, tuple[float, float]]
     return spans_s
 
 
-def _has_every_turn(
-    workload: Workload, load: Outcome, spans_s: dict[int, tuple[float, float]], end_s: float
-) -> bool:
+def cut_short(workload: Workload, load: Outcome, run: Run) -> set[int]:
+    """The sessions that had turns left to send, unless they had outgrown the context."""
+    outgrown = {workload.requests[index].session for index in load.declined}
+    return {request.session for request in run.unsent} - outgrown
+
+
+def _has_every_turn(session_s: float, ramp_end_s: float, end_s: float) -> bool:
     """Whether early and late turns are mixed: users were spread over a session, or went through several."""
-    cut_short = {r.session for index, r in enumerate(workload.requests) if index not in load.summaries}
-    cut_short -= {workload.requests[index].session for index in load.declined}
-    lengths_s = [
-        ended_s - begun_s for number, (begun_s, ended_s) in spans_s.items() if number not in cut_short
-    ]
-    length_s = fmean(lengths_s or [math.inf])
-    return 2 * load.ramp_end_s >= length_s or end_s - load.ramp_end_s >= FEWEST_FOR_EACH_USER * length_s
+    return 2 * ramp_end_s >= session_s or end_s - ramp_end_s >= FEWEST_FOR_EACH_USER * session_s
 
 
 def _between(records: Sequence[Record], start_s: float, end_s: float, fewest: int) -> Window | None:

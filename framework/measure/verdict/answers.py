@@ -16,7 +16,7 @@ LEAST_SHARE_OF_ESTIMATE, TEMPLATE_TOKENS = 0.55, 64
 
 
 def errors(evidence: Evidence) -> Iterator[Finding]:
-    records, allowed = evidence.load.records, evidence.workload.load.max_error_share
+    records, allowed = evidence.run.records, evidence.workload.load.max_error_share
     if causes := Counter(_kind_of_error(record) for record in records if record.error is not None):
         [(cause, _)] = causes.most_common(1)
         message = f"{causes.total()} of {len(records)} requests failed, most often with: {cause}"

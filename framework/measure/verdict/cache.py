@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from inferlab.contracts.findings import Finding
 from inferlab.measure.ideal_cache import kept_history
-from inferlab.measure.sharing import BLOCK_TOKENS
+from inferlab.measure.preparing import BLOCK_TOKENS
 from inferlab.measure.verdict.evidence import Evidence
 
 NOTABLE_SHARE = 0.05  # of prompts sent again; very short synthetic ones recur by chance
@@ -48,7 +48,7 @@ def contamination(evidence: Evidence) -> Iterator[Finding]:
 
 
 def cache_miss(evidence: Evidence) -> Iterator[Finding]:
-    records = {record.index: record for record in evidence.load.records}
+    records = {record.index: record for record in evidence.run.records}
     later = [(record, evidence.prompts[record.index]) for record in evidence.completed if record.request.turn]
     ideal = sum(record.ideal_cached_tokens or kept_history(prompt, records) for record, prompt in later)
     befores = [(record, records[prompt.follows]) for record, prompt in later if prompt.follows is not None]
@@ -86,7 +86,7 @@ def _why_the_count_tells_nothing(evidence: Evidence) -> str | None:
 
 def _shared_blocks(evidence: Evidence) -> int:
     """An upper bound. A later turn may also repeat all of the last answer, even a recorded one."""
-    records = evidence.load.records
+    records = evidence.run.records
     ideal = sum(math.ceil((record.ideal_cached_tokens or 0) / BLOCK_TOKENS) for record in records)
     answers = (last.output_tokens or 0 for last, record in pairwise(records) if record.request.turn)
     return ideal + sum(tokens // BLOCK_TOKENS + 1 for tokens in answers)

@@ -37,7 +37,7 @@ class Evidence:
     @cached_property
     def first_turns(self) -> list[Record]:
         """They arrive as the load says. Later ones wait for their answers."""
-        return [record for record in self.load.records if record.request.turn == 0]
+        return [record for record in self.run.records if record.request.turn == 0]
 
     @property
     def prompts(self) -> Mapping[int, Expected]:

@@ -12,7 +12,7 @@ from inferlab.contracts.records import Record
 from inferlab.measure.sizing import FOR_EACH_USER
 from inferlab.measure.verdict.evidence import Evidence
 from inferlab.measure.verdict.trends import QueueGrowth, Step, clearest_step, columns, queue_growth
-from inferlab.measure.window import FEWEST_FOR_EACH_USER
+from inferlab.measure.window import FEWEST_FOR_EACH_USER, cut_short, session_spans_s
 
 NOTABLE_S = 0.020
 NOTABLE_SHARE = 0.05
@@ -124,13 +124,10 @@ def _key_that_ended_it(evidence: Evidence) -> str:
 
 def _session_ends_s(evidence: Evidence) -> list[float]:
     """One that only the load's duration cut short never ended."""
-    load, ends_s = evidence.load, dict[int, float]()
-    for record in load.records:
-        ends_s[record.request.session] = max(record.finished_s, ends_s.get(record.request.session, 0.0))
-    given_up = {record.request.session for record in load.records if record.error is not None}
-    given_up |= {evidence.workload.requests[index].session for index in load.declined}
-    cut_short = {request.session for request in evidence.run.unsent} - given_up
-    return [math.inf if session in cut_short else end_s for session, end_s in ends_s.items()]
+    run = evidence.run
+    failed = {record.request.session for record in run.records if record.error is not None}
+    endless = cut_short(evidence.workload, evidence.load, run) - failed
+    return [math.inf if n in endless else end_s for n, (_, end_s) in session_spans_s(run.records).items()]
 
 
 def slot_wait(evidence: Evidence) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from inferlab import Handle, Record
+from inferlab import ConfigError, Handle, Record
 from inferlab.contracts.clock import Clock
 from support.measuring import Ids, alarms, run
 from support.virtual_time import JumpingSelector
@@ -46,3 +46,8 @@ def test_a_load_goes_by_the_clock_of_its_engine():
     assert [record.sent_s for record in measured.records] == pytest.approx([0, 20, 60], abs=1e-6)
     assert [record.finished_s for record in measured.records] == pytest.approx([10, 30, 70])
     assert "client_lag" not in alarms(measured)
+
+
+def test_such_a_clock_is_not_shared_by_several_workers():
+    with pytest.raises(ConfigError, match=r"load\.workers must be 1"):
+        run(None, Ids(4), TakesTenSeconds(), engine=Simulated(), workers=2)

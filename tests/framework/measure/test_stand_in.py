@@ -118,6 +118,16 @@ def test_sessions_go_on_as_text(client):
     assert "Set tokenizer=" in notes(measured)
 
 
+def test_warm_ups_and_other_workers_send_words_too_and_the_prefix_stays_shared():
+    with ScriptedServer(model=PRIVATE) as server:
+        run(server, RandomDataset(4, 20, 2, prefix_len=32), warmups=1, workers=2)
+    warmup, *prompts = (body["prompt"].split() for body in server.bodies)
+    assert {len(prompt) for prompt in (warmup, *prompts)} == {52}
+    assert len({tuple(prompt[:32]) for prompt in prompts}) == 1
+    assert len({tuple(prompt[32:]) for prompt in prompts}) == 4
+    assert warmup[:16] != prompts[0][:16]
+
+
 def test_a_datasets_own_ids_are_sent_as_they_are():
     with ScriptedServer(model=PRIVATE) as server:
         run(server, Ids(input_len=3))
