@@ -53,9 +53,8 @@ def read_header(lines: Iterator[str], names: Collection[str], hint: str) -> Head
 def rows_below(header: Header, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, str | None]]]:
     """Each row's line, and its cells by their titles."""
     keys, width = list(map(plain, header.titles)), len(header.titles)
-    held = (
-        None  # only the last row can be a spreadsheet's total, so one that looks like it waits for the next
-    )
+    # Only the last row can be a spreadsheet's total, so one that looks like it waits for the next.
+    held = None
     for line, cells in csv_rows(lines, header.separator, first_line=header.line + 1, skip_spaces=True):
         if any(cell.strip() for cell in cells[width:]):
             raise ReadError(

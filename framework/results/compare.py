@@ -9,10 +9,12 @@ from inferlab.config.schema import flatten, suggestion
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.results.files import INDEX
-from inferlab.results.folder import PointResults, read_any, show
+from inferlab.results.folder import read_any
 from inferlab.results.gate import Gate, gated, judge_gate, read_limits
 from inferlab.results.intervals import Ratio
+from inferlab.results.measured import PointResults
 from inferlab.results.pairs import Pair, pair_points, pair_with_baseline
+from inferlab.results.wording import show
 
 NO_DIFFERENCE = "no detectable difference"
 

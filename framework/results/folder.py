@@ -1,189 +1,19 @@
-"""A sweep's folder as it is read: its points, and what their repeats say together."""
+"""Reads a sweep's folder, and works out what its files do not hold, such as agreement with the baseline."""
 
-import json
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from inferlab.config.registry import discover
-from inferlab.config.schema import flatten
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.metrics import MetricSpec
 from inferlab.measure.metering import specs_of
-from inferlab.measure.probing import GRAVITY, Decision
-from inferlab.results.files import FAILURE, INDEX, REQUESTS, RESULT, Damaged, Failure, Index, Result, read
-from inferlab.results.intervals import margin, margin_over_prompts
-from inferlab.results.scores import (
-    FINGERPRINT,
-    SCORES,
-    ByPrompt,
-    agreement,
-    mean_by_prompt,
-    stored_scores,
-    why_no_agreement,
-)
-
-ROW_TIMES = ("scheduled_s", "sent_s", "finished_s")
-
-
-@dataclass(frozen=True)
-class PointResults:
-    """All that has been measured of one point."""
-
-    folder: Path
-    swept: dict[str, Any]
-    results: dict[int, Result]  # by repeat
-    failures: dict[int, Failure]
-    damaged: list[str] = field(default_factory=list)  # what was left out, as it cannot be read
-    scores: dict[str, ByPrompt] = field(default_factory=dict)  # of the metrics that are means over prompts
-
-    @property
-    def label(self) -> str:
-        return " ".join(f"{key}={show(value)}" for key, value in self.swept.items()) or self.folder.name
-
-    @property
-    def status(self) -> str:
-        if self.failures:
-            return "failed"
-        if not self.results:
-            return "not run"
-        return "invalid" if self.reasons else "valid"
-
-    @property
-    def reasons(self) -> list[Finding]:
-        return _one_of_each_code(f for result in self.results.values() for f in result.verdict.reasons)
-
-    @property
-    def notes(self) -> list[Finding]:
-        return list(dict.fromkeys(f for result in self.results.values() for f in result.verdict.notes))
-
-    @property
-    def warnings(self) -> list[Finding]:
-        """The notes without which the metrics would mislead."""
-        return _one_of_each_code(note for note in self.notes if note.severity == "warning")
-
-    @property
-    def window(self) -> str:
-        """`steady` only if every repeat had a steady state."""
-        return "steady" if {result.window for result in self.results.values()} == {"steady"} else "all"
-
-    @property
-    def decision(self) -> Decision | None:
-        """Of a probe of a capacity search: the gravest among its repeats."""
-        decisions = (result.decision for result in self.results.values() if result.decision)
-        return min(decisions, key=lambda decision: GRAVITY.index(decision.outcome), default=None)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Its config, by dotted keys."""
-        return next((flatten(result.config) for result in self.results.values()), {})
-
-    @property
-    def metric_names(self) -> list[str]:
-        return list(dict.fromkeys(name for result in self.results.values() for name in result.metrics))
-
-    @property
-    def agreement(self) -> str | None:
-        """The name of the metric that holds its answers against the baseline's, if a plugin asks for one."""
-        specs = (spec for result in self.results.values() for spec in result.specs.values())
-        return next((spec.name for spec in specs if spec.is_agreement), None)
-
-    def spec(self, metric: str) -> MetricSpec:
-        return spec_among([self], metric)
-
-    def values(self, metric: str) -> list[float]:
-        return [result.metrics[metric] for result in self.results.values() if metric in result.metrics]
-
-    def mean(self, metric: str) -> float | None:
-        values = self.values(metric)
-        return statistics.fmean(values) if values else None
-
-    def margin(self, metric: str) -> float | None:
-        """Half the width of the mean's 95% interval."""
-        if metric in self.scores:
-            return margin_over_prompts(list(self.scores[metric].values()))
-        return margin(self.values(metric))
-
-    def requests(self, repeat: int) -> list[dict[str, Any]]:
-        """The lines of requests.jsonl. None of them if it is damaged, which is then added to `damaged`."""
-        path = self.folder / str(repeat) / REQUESTS
-        try:
-            with path.open("rb") as lines:
-                rows = list(map(orjson.loads, lines))
-            cause = next(
-                (f"line {n} is no request" for n, row in enumerate(rows, 1) if not _is_row(row)), None
-            )
-        except (OSError, orjson.JSONDecodeError) as error:
-            cause = str(error)
-        if cause is None:
-            return rows
-        if (damage := f"{path} is damaged ({cause})") not in self.damaged:
-            self.damaged.append(damage)
-        return []
-
-
-@dataclass(frozen=True)
-class SweepResults:
-    """A sweep's folder, or a part of it."""
-
-    folder: Path
-    index: Index
-    points: list[PointResults]
-
-    @property
-    def swept_keys(self) -> list[str]:
-        return list(dict.fromkeys(key for point in self.points for key in point.swept))
-
-    @property
-    def results(self) -> list[Result]:
-        return [result for point in self.points for result in point.results.values()]
-
-    @property
-    def scored_metrics(self) -> set[str]:
-        """Those that are means over prompts."""
-        return {name for point in self.points for name in point.scores}
-
-    @property
-    def has_several_answers(self) -> bool:
-        """Whether any point's requests had beams, or samples."""
-        requests = (result.config.get("request", {}) for result in self.results)
-        return any(max(request.get("beam_width", 1), request.get("n", 1)) > 1 for request in requests)
-
-    @property
-    def main_metrics(self) -> list[str]:
-        """What the pick names, the headline of each metric plugin, and the experiment's columns."""
-        measured = {name for result in self.results for name in result.metrics}
-        headline = [name for result in self.results for name in result.headline]
-        if self.has_several_answers:
-            headline = [each for name in headline for each in (self.spec(name).per_request or name, name)]
-        else:  # there is nothing to rank
-            headline = [name for name in headline if not self.spec(name).ranks_answers]
-        scored, named = self.scored_metrics, self.index.pick.metrics
-        if scored & set(named):  # the pick says which measure of quality counts
-            headline = [name for name in headline if name not in scored]
-        wanted = [*named, *headline, *self.index.columns]
-        return [name for name in dict.fromkeys(wanted) if name in measured]
-
-    def spec(self, metric: str) -> MetricSpec:
-        return spec_among(self.points, metric)
-
-    def baseline_of(self, point: PointResults) -> PointResults | None:
-        """The point that differs from this one only in having the baseline's values."""
-        baseline = self.index.baseline
-        if not baseline:
-            return None
-        wanted = point.swept | baseline
-        # A point lacks a swept key that its plugin has no option for.
-        matches = (
-            p for p in self.points if baseline.keys() <= p.swept.keys() and p.swept.items() <= wanted.items()
-        )
-        return next(matches, None)
+from inferlab.results.files import FAILURE, INDEX, RESULT, Damaged, Failure, Index, Result, read
+from inferlab.results.measured import PointResults, SweepResults
+from inferlab.results.scores import ByPrompt, agreement, mean_by_prompt, stored_scores, why_no_agreement
 
 
 def read_sweep(folder: Path) -> SweepResults:
@@ -216,19 +46,6 @@ def read_point(folder: Path, swept: dict[str, Any]) -> PointResults:
         except Damaged as error:
             point.damaged.append(str(error))
     return point
-
-
-def spec_among(points: Iterable[PointResults], metric: str) -> MetricSpec:
-    """The first that a result has stored, or else what the name alone says."""
-    stored = (result.specs.get(metric) for point in points for result in point.results.values())
-    return next(filter(None, stored), None) or MetricSpec(metric)
-
-
-def show(value: Any) -> str:
-    """A config's value as it is typed."""
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _read_points(folder: Path) -> SweepResults:
@@ -304,19 +121,3 @@ def _is_unlike_baseline(
     # A baseline that nothing can be held against would win a pick, and fail a gate, by agreeing with itself.
     others = [p for p in sweep.points if p is not baseline and p.results and sweep.baseline_of(p) is baseline]
     return bool(others) and all(map(why, others))
-
-
-def _is_row(row: Any) -> bool:
-    return (
-        isinstance(row, dict)
-        and row.keys() >= {"index", "first_token_s", "outputs", "error"}
-        and all(isinstance(row.get(key), int | float) for key in ROW_TIMES)
-        and isinstance(fingerprint := row.get(FINGERPRINT, []), list)
-        and all(isinstance(part, int) for part in fingerprint)
-        and isinstance(scores := row.get(SCORES, {}), dict)
-        and all(isinstance(score, int | float) for score in scores.values())
-    )
-
-
-def _one_of_each_code(findings: Iterable[Finding]) -> list[Finding]:
-    return list({finding.code: finding for finding in findings}.values())

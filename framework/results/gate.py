@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from inferlab.contracts.errors import ConfigError
-from inferlab.results.folder import PointResults
+from inferlab.results.measured import PointResults
 from inferlab.results.pairs import Pair
 from inferlab.results.wording import figure, ratio_text
 

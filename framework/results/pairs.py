@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from inferlab.contracts.errors import ConfigError
-from inferlab.results.folder import PointResults, SweepResults, spec_among
 from inferlab.results.intervals import Ratio, difference, paired_difference, ratio
+from inferlab.results.measured import PointResults, SweepResults, spec_among
 
 
 @dataclass(frozen=True)

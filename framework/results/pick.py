@@ -8,9 +8,9 @@ from inferlab.config.options import Limit, PickOptions
 from inferlab.config.schema import suggestion
 from inferlab.contracts.metrics import CONVENTIONS, MetricSpec
 from inferlab.measure.bounds import Bounds, percent_of, samples_needed
-from inferlab.results.folder import PointResults, SweepResults, show
+from inferlab.results.measured import PointResults, SweepResults
 from inferlab.results.pairs import Pair
-from inferlab.results.wording import figure, with_unit
+from inferlab.results.wording import figure, show, with_unit
 
 MOST_NAMED = 3  # of the points in a tie
 RUN_TO_RUN = 0.2  # one load cannot show how much the next would differ, so this much is allowed for it

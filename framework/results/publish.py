@@ -14,7 +14,8 @@ from inferlab.config.secrets import HIDDEN, Secrets
 from inferlab.contracts.errors import ConfigError
 from inferlab.results import files
 from inferlab.results.files import Index
-from inferlab.results.folder import PointResults, SweepResults, read_sweep
+from inferlab.results.folder import read_sweep
+from inferlab.results.measured import PointResults, SweepResults
 from inferlab.results.table import markdown, write_csv
 from inferlab.results.terminal import say
 from inferlab.results.tracking import DeletedExperiment, Tracker, absolute, how_to_open

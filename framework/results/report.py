@@ -10,10 +10,10 @@ import jinja2
 from inferlab.config.schema import flatten
 from inferlab.results.charts.sections import draw_charts
 from inferlab.results.files import CHARTS, REPORT, write_text
-from inferlab.results.folder import SweepResults, show
+from inferlab.results.measured import SweepResults
 from inferlab.results.pick import fastest, pick_point
 from inferlab.results.table import remarks, short_names, summarize
-from inferlab.results.wording import printable, title
+from inferlab.results.wording import printable, show, title
 
 
 def write_report(sweep: SweepResults) -> Path:

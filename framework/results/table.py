@@ -10,10 +10,10 @@ from typing import Any
 
 from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.measure.probing import UNDECIDED
-from inferlab.results.folder import PointResults, SweepResults, show
 from inferlab.results.intervals import Ratio, ratio
+from inferlab.results.measured import PointResults, SweepResults
 from inferlab.results.pick import pick_point
-from inferlab.results.wording import ABSENT, figure, printable, ratio_text
+from inferlab.results.wording import ABSENT, figure, printable, ratio_text, show
 
 # What a probe of a capacity search found.
 LIMITS_CELL = dict.fromkeys(UNDECIDED, "undecided") | {

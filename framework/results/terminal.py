@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from inferlab.results.folder import SweepResults
+from inferlab.results.measured import SweepResults
 from inferlab.results.pick import pick_point
 from inferlab.results.table import Table, remarks, summarize
 from inferlab.results.wording import printable

@@ -19,9 +19,10 @@ from typing import Any
 
 from inferlab.config.schema import flatten
 from inferlab.results.files import CHARTS, INDEX, SUMMARIES, Attempt, Index, Result, replacing
-from inferlab.results.folder import PointResults, SweepResults, show
+from inferlab.results.measured import PointResults, SweepResults
 from inferlab.results.pick import pick_point
 from inferlab.results.table import markdown_text
+from inferlab.results.wording import show
 
 SWEEP_TAG, POINT_TAG, LOGGED_TAG = "inferlab.sweep", "inferlab.point", "inferlab.logged"
 DESCRIPTION = "mlflow.note.content"  # it heads a run's page

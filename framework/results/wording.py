@@ -1,7 +1,9 @@
-"""Numbers, titles and ratios as people read them."""
+"""Values, titles and ratios as people read them."""
 
+import json
 import math
 import re
+from typing import Any
 
 from inferlab.contracts.metrics import MetricSpec
 from inferlab.results.intervals import Ratio
@@ -13,6 +15,13 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """A terminal would obey a control character, and an SVG file may hold none."""
     return _CONTROL.sub("?", text)
+
+
+def show(value: Any) -> str:
+    """A config's value as it is typed."""
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def title(spec: MetricSpec) -> str:

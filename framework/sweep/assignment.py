@@ -25,9 +25,11 @@ from inferlab.measure.dry_run import check
 from inferlab.measure.measurement import Measurement
 from inferlab.measure.point import Point
 from inferlab.results import files
-from inferlab.results.folder import PointResults, read_point, show
+from inferlab.results.folder import read_point
+from inferlab.results.measured import PointResults
 from inferlab.results.scores import FINGERPRINT, QUESTION, SCORES, Row, question_digest
 from inferlab.results.table import short_names
+from inferlab.results.wording import show
 from inferlab.sweep.environment import describe_environment, installed_versions
 from inferlab.sweep.identity import dataset_digest, point_digest
 from inferlab.sweep.subject import Facts, Subject, input_files, model_files

@@ -12,7 +12,8 @@ from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.measure.probing import Decision, Misses, Outcome
-from inferlab.results.folder import PointResults, show
+from inferlab.results.measured import PointResults
+from inferlab.results.wording import show
 
 ALONE = 1.25  # with no more requests than this in flight, a lower load cannot change much
 NO_LOWER = 0.8  # of what it was

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 from inferlab.contracts.engines import Handle
 from inferlab.measure.planning import build_workload
-from inferlab.results.folder import PointResults, read_point
+from inferlab.results.folder import read_point
+from inferlab.results.measured import PointResults
 from inferlab.results.scores import FINGERPRINT
 from inferlab.sweep.assignment import TRIED, Assignment
 

@@ -84,10 +84,10 @@ class PointRunner:
         try:
             handle = self.handle_of(assignment)
         except Exception as error:
-            self._start_failures.append(
-                (settings, self._cause(error, assignment, repeat), self._log.new_text())
-            )
-            return self._start(assignment, repeat)
+            cause, log = self._cause(error, assignment, repeat), self._log.new_text()
+            self._start_failures.append((settings, cause, log))
+            assignment.store_failure(repeat, cause, log)
+            return None
         if handle.model != assignment.point.model_name:
             self._say_once(assignment.secrets.scrub(f"The model is {handle.model}, as the server names it"))
         return handle

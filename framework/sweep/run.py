@@ -14,11 +14,12 @@ from inferlab.config.secrets import Secrets
 from inferlab.contracts.errors import ConfigError
 from inferlab.results import files
 from inferlab.results.files import Entry, Index
-from inferlab.results.folder import PointResults, SweepResults, read_sweep, show
+from inferlab.results.folder import read_sweep
+from inferlab.results.measured import PointResults, SweepResults
 from inferlab.results.publish import Publisher
 from inferlab.results.terminal import print_sweep, say
 from inferlab.results.tracking import absolute
-from inferlab.results.wording import figure
+from inferlab.results.wording import figure, show
 from inferlab.sweep import launchers, sweepers
 from inferlab.sweep.assignment import Assignment, make_assignment
 from inferlab.sweep.capacity import search_capacity

@@ -9,7 +9,7 @@ from inferlab.measure.dry_run import planned_size
 from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
 from inferlab.measure.window import FEWEST_FOR_EACH_USER
-from inferlab.results.folder import PointResults
+from inferlab.results.measured import PointResults
 from inferlab.sweep.stored_results import STORED
 
 HAD_NO_STEADY_STATE = ("too_short", "batch_job")

@@ -16,8 +16,8 @@ from inferlab.config.hydra_internals import LAUNCHER, bare_hydra, offer_launcher
 from inferlab.config.options import SweepOptions
 from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
-from inferlab.results.folder import PointResults, show
-from inferlab.results.wording import figure
+from inferlab.results.measured import PointResults
+from inferlab.results.wording import figure, show
 from inferlab.sweep.capacity import MeasureBatch
 
 BEST = "optimization_results.yaml"  # Optuna's sweeper writes it

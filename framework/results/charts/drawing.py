@@ -13,9 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from inferlab.results.folder import PointResults, show
+from inferlab.results.measured import PointResults
 from inferlab.results.table import short_names
-from inferlab.results.wording import printable
+from inferlab.results.wording import printable, show
 
 MAX_POINTS = 10  # in a chart that draws each point apart: as many as there are colours
 MARK = "drawn-by-inferlab"  # the id in a chart's SVG that tells it from a user's file

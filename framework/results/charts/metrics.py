@@ -17,8 +17,8 @@ from inferlab.results.charts.drawing import (
     new_axes,
     spread,
 )
-from inferlab.results.folder import PointResults, show
-from inferlab.results.wording import figure, heading, title
+from inferlab.results.measured import PointResults
+from inferlab.results.wording import figure, heading, show, title
 
 MAX_BARS = 40
 

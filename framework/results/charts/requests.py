@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from inferlab.results.charts.drawing import COLOURS, Chart, finish, new_axes, spread
-from inferlab.results.folder import PointResults
+from inferlab.results.measured import PointResults
 from inferlab.results.scores import Row
 
 MAX_MARKS = 150  # requests drawn for one point

@@ -13,7 +13,7 @@ from inferlab.results.charts.metrics import against_keys
 from inferlab.results.charts.requests import MAX_MARKS, Requests, by_turn, distributions, over_time, timeline
 from inferlab.results.charts.trade_off import trade_off
 from inferlab.results.files import write_text
-from inferlab.results.folder import SweepResults
+from inferlab.results.measured import SweepResults
 from inferlab.results.pick import Pick
 
 

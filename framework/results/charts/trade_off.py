@@ -10,9 +10,9 @@ from matplotlib.transforms import Bbox
 
 from inferlab.contracts.metrics import CONVENTIONS, MetricSpec
 from inferlab.results.charts.drawing import COLOURS, GREY, Chart, Layout, cross_invalid, finish, new_axes
-from inferlab.results.folder import PointResults, SweepResults, show
+from inferlab.results.measured import PointResults, SweepResults
 from inferlab.results.pick import Pick, limit_text
-from inferlab.results.wording import heading, title
+from inferlab.results.wording import heading, show, title
 
 MAX_NAMED = 12  # points with a label and whiskers
 LONGEST_NAME = 24
