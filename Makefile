@@ -13,7 +13,7 @@ SHELL := bash -o pipefail
 # Many images set this. Each process would then compile torch's modules anew, which takes longer than importing them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run lean test pytest lint links test-gpu rehearse-gpu gpu-wheels gpu-image
+.PHONY: run lean check test pytest lint links test-gpu rehearse-gpu gpu-wheels gpu-image
 
 run: .venv/installed
 	$(BIN)/run +experiment=beam_sweep
@@ -27,13 +27,17 @@ lean:
 	$(LEAN)/bin/pip install --quiet --no-compile --constraint constraints.txt --requirement $(LEAN)/requirements.txt
 	$(LEAN)/bin/pip install --quiet --no-deps --editable .
 
+# The quick part of `make test`: it leaves out the engine's tests, whole sweeps, long simulations and what needs a model.
+check: links
+	$(MAKE) --jobs 2 --old-file links lint pytest TESTS='tests/docs tests/framework tests/plugins -m "not model and not slow"'
+
 # Side by side, as the linters use only one core.
 test: links
 	$(MAKE) --jobs 2 --old-file links lint pytest
 
 # A file's tests share models and kernels, so each file stays on one worker. The slowest come first as they are.
 pytest: .venv/installed-dev
-	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 lint: links
 	$(BIN)/ruff check .

@@ -54,7 +54,7 @@ class Metrics:
         ):
             yield GaugeMetricFamily(f"inferlab:{name}", meaning, value=value)
 
-        pages = GaugeMetricFamily("inferlab:cache_pages", "Pages of keys and values", labels=["state"])
+        pages = GaugeMetricFamily("inferlab:cache_pages", "Pages of the KV cache", labels=["state"])
         for state, count in (("free", stats.free_pages), ("cached", stats.cached_pages), ("used", used)):
             pages.add_metric([state], count)
         yield pages

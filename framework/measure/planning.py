@@ -17,7 +17,7 @@ from inferlab.load.plan import Plan
 from inferlab.measure.answer_room import with_room
 from inferlab.measure.point import Point
 from inferlab.measure.preparing import Preparer
-from inferlab.measure.stand_in import StandInTokenizer, has_stand_in_ids
+from inferlab.measure.stand_in import PLANNED_IN_WORDS, StandInTokenizer, has_stand_in_ids
 from inferlab.measure.turns import ScriptedSession
 
 DRY_RUN_SESSIONS = 32  # a synthetic dataset has checked its input before it yields its first
@@ -92,7 +92,7 @@ def build_workload(
         of_each_form = {type(request.prompt): request for request in workload.requests}.values()
         if any(has_stand_in_ids(workload.preparer.as_sent(each).prompt) for each in of_each_form):
             raise  # the client insists on ids
-        planned = "lengths were planned with a word for each token, and " if stand_in.was_used else ""
+        planned = f"{PLANNED_IN_WORDS}, and " if stand_in.was_used else ""
         note(f"{planned}the lengths of the prompts are the server's own count, because {missing}")
         return workload
 

@@ -19,6 +19,7 @@ COMMON_WORDS = """
 """
 WORDS = [f" {word}" for word in COMMON_WORDS.split()]
 PIECE = re.compile(r" ?[A-Za-z]{1,10}|\d{1,3}|\s+|.")  # splits English about as finely as a model does
+PLANNED_IN_WORDS = "lengths were planned with a word for each token"  # a stored result has it as a note
 FIRST_ID = 2**30  # its ids lie between this and twice this, which is past any model's and fits 32 bits
 
 

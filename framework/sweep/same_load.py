@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from inferlab.config.schema import NAME_KEY, meanings_of_unset, plain
 from inferlab.contracts.requests import Chat
+from inferlab.contracts.tokenizer import TokenizerMissing, load_tokenizer
 from inferlab.measure.dry_run import planned_size
 from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
+from inferlab.measure.stand_in import PLANNED_IN_WORDS
 from inferlab.measure.window import FEWEST_FOR_EACH_USER
 from inferlab.results.measured import PointResults
 from inferlab.sweep.stored_results import STORED
@@ -28,6 +31,10 @@ def load_changes(stored: PointResults, repeat: int, point: Point) -> Iterator[st
         if had != asked if asked else had < needed:
             yield f"dataset.num_prompts was {had} and is now {asked or needed}"
 
+    was_in_words = any(note.message.startswith(PLANNED_IN_WORDS) for note in result.verdict.notes)
+    if was_in_words and _has_tokenizer(result.config["model"]):
+        yield "its prompts were common words, and the model's tokenizer can now be had"
+
     if result.inputs is None:  # which releases before 0.3.0 did not store
         yield from _changes_since_0_2(stored, repeat, point)
 
@@ -43,6 +50,14 @@ def load_changes(stored: PointResults, repeat: int, point: Point) -> Iterator[st
         sessions = {row.get("session", row["index"]) for row in stored.requests(repeat)}
         if len(sessions) >= FEWEST_FOR_EACH_USER * (load.users or 0):
             yield "the load was measured whole, and is now measured in its steady state (see load.window)"
+
+
+def _has_tokenizer(model: str) -> bool:
+    try:
+        load_tokenizer(model, Path.cwd(), is_optional=True).encode("")
+    except TokenizerMissing:
+        return False
+    return True
 
 
 def _changes_since_0_2(stored: PointResults, repeat: int, point: Point) -> Iterator[str]:

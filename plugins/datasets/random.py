@@ -27,7 +27,7 @@ class RandomDataset:
     num_prompts: Count | None = field(default=None, metadata={"unset_means": USUAL_COUNT})
     """How many prompts, or sessions, to send. Null means 32, or more if the load needs more."""
     input_len: Length = 512
-    """The mean number of tokens in a prompt, including the start token where the tokenizer adds one."""
+    """The mean number of tokens in a prompt, including the BOS token where the tokenizer adds one."""
     output_len: Count = 32
     """The mean number of tokens to ask for in an answer."""
     range_ratio: float | dict[str, float] = 0.0

@@ -116,7 +116,7 @@ class OwnServer:
 
 @dataclass(frozen=True)
 class Builtin(OwnServer, EngineOptions):
-    """inferlab's engine, for Llama, Mistral, Qwen2 and Qwen3 models."""
+    """inferlab's engine, for Llama, Mistral, Qwen2, Qwen3 and dense Qwen3.5 models."""
 
     core = "builtin"
 

@@ -26,7 +26,9 @@ class Efficiency:
     headline: ClassVar[tuple[str, ...]] = ("efficiency",)
     metric_specs: ClassVar[tuple[MetricSpec, ...]] = (
         MetricSpec("efficiency", MetricSpec.SHARE, title="share of the hardware's limit"),
-        *map(MetricSpec, ("floor_s", "peak_gflop_per_s", "peak_read_gb_per_s")),
+        MetricSpec("floor_s", title="time at the roofline"),
+        MetricSpec("peak_gflop_per_s", "GFLOP/s", title="peak rate of arithmetic"),
+        MetricSpec("peak_read_gb_per_s", "GB/s", title="peak rate of reading"),
     )
 
     model: str | None = None

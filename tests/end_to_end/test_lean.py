@@ -23,7 +23,7 @@ def test_a_lean_environment_has_no_torch_and_measures_a_server_with_no_other_key
     command = [".venv-lean/bin/run", "engine=remote", f"engine.url={server.url}"]
     done = subprocess.run(command, env=os.environ | no_tokenizer, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    (index,) = Path("outputs").rglob("sweep.json")
+    index = min(Path("outputs").rglob("sweep.json"), key=lambda path: len(path.parts))  # MLflow has a copy
     (result,) = read_results(index.parent)
     assert (result["metrics"]["failed"], result["metrics"]["completed"] > 0) == (0, True)
     assert (index.parent / "report.html").exists()

@@ -15,6 +15,7 @@ from aiohttp import web
 import inferlab
 from inferlab import Handle, InputFile
 from inferlab.cli import main, run
+from inferlab.contracts.tokenizer import load_tokenizer
 from inferlab.plugins import CompletionsClient
 from inferlab.sweep.environment import installed_versions
 from support.scripted_server import ScriptedServer
@@ -488,3 +489,16 @@ def test_any_engine_may_name_the_packages_that_it_is_made_of(small, server, prog
         return requests_of(server, *small, "model=m")
 
     assert [requests_with(version) for version in "112"] == [3, 0, 3]
+
+
+def test_repeats_of_common_words_are_not_mixed_with_those_of_real_tokens(small, tiny_model):
+    with ScriptedServer(model="weights") as server:
+        sweep = [*small[3:], "engine=remote", f"engine.url={server.url}", "dataset.num_prompts=2"]
+        Path("weights").mkdir()  # with no tokenizer in it
+        assert [requests_of(server, *sweep, f"repeats={repeats}") for repeats in (1, 2)] == [2, 2]
+        assert {type(body["prompt"]) for body in server.bodies} == {str}
+
+        shutil.copytree(tiny_model, "weights", dirs_exist_ok=True)
+        load_tokenizer.cache_clear()  # as in a new process
+        assert requests_of(server, *sweep, "repeats=3") == 3 * 2
+        assert {type(body["prompt"]) for body in server.bodies} == {list}

@@ -22,8 +22,12 @@ GIVEN = (
     r"e2el|ttf[to]|tpot|\bitl\b|itl_ms|wait_ms|_throughput|goodput|\berror_share|window_requests|turns_not_sent"
     r"|exact_match|final_answer|chrf|\bmrr\b|recall_at|ndcg|usd_per|hit_share"
 )
-# These are ordinary words there: a unit, a field of compare's JSON and one of requests.jsonl.
-HOMONYMS = {("planning.py", "sessions"), ("compare.py", "prompts"), ("scores.py", "quality")}
+HOMONYMS = {
+    ("planning.py", "sessions"),  # the unit of a load
+    ("compare.py", "prompts"),  # a field of its JSON
+    ("scores.py", "quality"),  # a field of requests.jsonl
+    ("tokenizer.py", "transformers"),  # the library
+}
 
 
 def named_in(source):

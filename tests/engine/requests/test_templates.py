@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import inferlab
+from inferlab.contracts.specs import ClientSpec
 from inferlab.engine import RequestError
 from inferlab.measure.preparing import Preparer
 from support.models import write_model
@@ -42,7 +43,7 @@ def test_a_developer_message_is_a_system_message_unless_the_template_knows_it(tm
     request = inferlab.Request(
         inferlab.Chat(BRIEF), 1, options=inferlab.RequestOptions(extra_body={"tools": TOOLS})
     )
-    preparer = Preparer(object(), inferlab.Tokenizer(model), True, True, None)
+    preparer = Preparer(ClientSpec(connect=None), inferlab.Tokenizer(model), True, True, None)
     assert preparer.expect(request).tokens == len(ids)
 
 

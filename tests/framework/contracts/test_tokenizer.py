@@ -11,6 +11,7 @@ from inferlab import ConfigError, Request, Tokenizer
 from inferlab.plugins import ChatClient, CompletionsClient
 from support.models import SMOLLM
 
+pytestmark = pytest.mark.model
 GPT2 = "distilbert/distilgpt2"
 TEXTS = ["", " In 2024, 1234567 猫 🐈\n\n\tdon't  stop ", "<|im_end|><|endoftext|>x", "steps:\n\n1.  2"]
 

@@ -306,6 +306,7 @@ def test_a_template_that_rewrites_earlier_turns_is_named_as_the_cause(tmp_path, 
 
 
 @pytest.mark.parametrize("name", [SMOLLM, "llama 2"])
+@pytest.mark.model
 def test_a_growing_chat_is_counted_exactly_without_encoding_its_history_again(name, tmp_path):
     if name != SMOLLM:
         write_llama2_tokenizer(name := str(tmp_path))

@@ -7,6 +7,7 @@ import pytest
 
 from support.simulated_server import FAULTS, Scenario, examine
 
+pytestmark = pytest.mark.slow
 ROUNDS = 2
 
 

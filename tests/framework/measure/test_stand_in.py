@@ -87,6 +87,7 @@ def test_any_text_comes_back_from_its_ids(sample):
 
 
 @pytest.mark.parametrize("name", [SMOLLM, "distilbert/distilgpt2"])
+@pytest.mark.model
 def test_each_of_its_words_is_one_token_of_a_real_model(name):
     assert len(AutoTokenizer.from_pretrained(name).encode("".join(WORDS))) == len(set(WORDS))
 

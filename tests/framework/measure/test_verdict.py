@@ -48,6 +48,7 @@ def test_one_failure_makes_the_point_invalid_but_not_failed():
 
 
 @pytest.mark.parametrize("client", [CompletionsClient("decoded"), ChatClient("decoded")])
+@pytest.mark.model
 def test_plainly_decoded_prompts_drift(client):
     with ScriptedServer(tokenizer=AutoTokenizer.from_pretrained(SMOLLM)) as server:
         assert reasons(run(server, RandomDataset(2, 500, 1), client, tokenizer=SMOLLM)) == {"prompt_drift"}
@@ -108,6 +109,7 @@ def test_a_prefix_that_prompts_share_is_no_contamination(tiny_model):
     assert reasons(measured) == set()
 
 
+@pytest.mark.model
 def test_a_template_that_the_warm_up_cached_is_no_contamination():
     with ScriptedServer(caching=True, tokenizer=AutoTokenizer.from_pretrained(SMOLLM)) as server:
         measured = run(server, RandomDataset(2, 40, 1), ChatClient(), tokenizer=SMOLLM, warmups=1)

@@ -18,6 +18,7 @@ from support.measuring import Ids, Overworked, Words, run
 from support.scripted_server import ScriptedServer
 from support.searching import search
 
+pytestmark = pytest.mark.slow
 FREE = Settings(step_s=0.002, prompt_token_s=0, decode_token_s=0)  # any number of requests take no longer
 ONE_TOKEN = RandomDataset(input_len=4, output_len=1)
 

@@ -183,6 +183,7 @@ def test_a_new_connection_that_is_dropped_is_not_retried():
     ("client", "template_tokens"),
     [(CompletionsClient(), 0), (CompletionsClient("text"), 0), (ChatClient(), 30)],
 )
+@pytest.mark.model
 def test_prompt_lengths_do_not_drift(client, template_tokens):
     with ScriptedServer(tokenizer=AutoTokenizer.from_pretrained(SMOLLM)) as server:
         measured = run(server, RandomDataset(16, 700, 1), client, tokenizer=SMOLLM)

@@ -46,6 +46,7 @@ def rows(tmp_path):
 @pytest.mark.parametrize(
     "client", [EmbeddingsClient(4), EmbeddingsClient(4, prompt_as="ids"), RerankClient(4)]
 )
+@pytest.mark.model
 def test_inputs_go_in_batches_and_only_figures_with_a_meaning_come_back(client):
     with encoder() as server:
         measured = run(server, RandomDataset(10, 60), client, tokenizer=MINILM, warmups=1)
@@ -62,6 +63,7 @@ def test_inputs_go_in_batches_and_only_figures_with_a_meaning_come_back(client):
 
 
 @pytest.mark.parametrize("client", [EmbeddingsClient(2), RerankClient(2)])
+@pytest.mark.model
 def test_a_missing_result_and_an_input_that_was_cut_are_invalid(client):
     def verdict(server, **request):
         with server:
@@ -75,6 +77,7 @@ def test_a_missing_result_and_an_input_that_was_cut_are_invalid(client):
     assert verdict(encoder(limit=600, card={"max_model_len": 600})) == set()
 
 
+@pytest.mark.model
 def test_a_cut_is_seen_without_a_tokenizer(rows):
     with encoder(model="an alias") as server:
         short, long = (
@@ -92,6 +95,7 @@ def test_a_cut_is_seen_without_a_tokenizer(rows):
         {"body": {"query": "tides", "documents": ["moon", "sun", "cats"]}},
     ],
 )
+@pytest.mark.model
 def test_a_row_may_bring_its_own_query_and_documents(rows, row):
     with encoder() as server:
         measured = run(server, rows(row), RerankClient())
@@ -100,6 +104,7 @@ def test_a_row_may_bring_its_own_query_and_documents(rows, row):
 
 
 @pytest.mark.parametrize("fields", [{"hits": ["moon"]}, {"documents": [{"body": "moon"}]}])
+@pytest.mark.model
 def test_a_query_is_never_ranked_in_place_of_its_documents(rows, fields):
     with encoder() as server, pytest.raises(ConfigError, match="the row with id 0"):
         run(server, rows({"query": "tides", **fields}), RerankClient())

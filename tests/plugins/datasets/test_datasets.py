@@ -47,6 +47,7 @@ def shared_start(first, second):
     )
 
 
+@pytest.mark.model
 def test_random_lengths_are_those_of_vllm_bench_serve():
     # Recorded from vLLM 0.32's RandomDataset.
     dataset = RandomDataset(6, 100, 20, range_ratio={"input": 0.5, "output": 0.25})
@@ -189,6 +190,7 @@ def test_bad_rows_are_refused_with_their_place(write, context, name, text, messa
 @pytest.mark.parametrize(
     ("scale", "lengths", "shared"), [(1, [1200, 1100, 600], 1024), (0.1, [120, 110, 60], 102)]
 )
+@pytest.mark.model
 def test_rows_share_as_many_tokens_as_their_hashes_say(write, scale, lengths, shared):
     big = 2**64 - 1
     path = write(

@@ -15,6 +15,7 @@ from support.models import SHARED_DATA, SMOLLM, write_model
 from support.scripted_server import ScriptedServer
 from support.sweeps import ROOT, RUN, read_results
 
+pytestmark = pytest.mark.model
 PAGE = 16
 TRACES = [
     (ROOT / "experiments" / "made_up_trace.jsonl", 1),

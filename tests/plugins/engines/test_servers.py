@@ -141,6 +141,7 @@ def test_llamacpps_prompt_tokens_are_those_that_it_computed(counts_cached):
 
 @pytest.mark.parametrize("owner", ["someone", "vllm", "sglang", "llamacpp"])
 @pytest.mark.parametrize("can_reset", [False, True])
+@pytest.mark.slow
 def test_optional_routes_that_hang_cost_three_short_waits(owner, can_reset):
     asked = []
 

@@ -10,6 +10,7 @@ from inferlab import ConfigError, Launch
 from inferlab.plugins import Builtin, Transformers
 from support.scripted_server import ScriptedServer
 
+pytestmark = pytest.mark.slow
 # None in sys.modules makes a package look as if it were not installed.
 LEAN_RUN = """
 import sys

@@ -66,6 +66,7 @@ def test_where_answers_do_not_show_the_rows_that_ran_the_engine_must_count_them(
     assert notes == ["efficiency was not measured: the engine does not count the beams that it runs"]
 
 
+@pytest.mark.model
 def test_the_peaks_are_measured_and_the_sizes_are_the_models(tiny_model):
     numbers, notes = measured(
         [record(1000, 1)], Handle(tiny_model, facts={"device": "cpu", "dtype": "float32"})
@@ -81,6 +82,7 @@ def test_an_engine_elsewhere_gets_a_note():
     assert (numbers, notes) == ({}, ["efficiency was not measured: the engine is not on this machine"])
 
 
+@pytest.mark.model
 def test_an_unknown_architecture_gets_a_note(tmp_path):
     numbers, notes = measured([record(9, 9)], Handle(write_model(tmp_path, "gemma", with_weights=False)))
     assert numbers == {}
