@@ -5,7 +5,6 @@ GPU_ARCH ?= x86_64
 GPU_IMAGE ?= build/gpu-image
 GPU_CHECK := PYTHONPATH="$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}"
 BIN := .venv/bin
-LEAN ?= .venv-lean
 LINKS := .venv/links/inferlab
 CHECK_PYTHON := @$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' || \
 	{ echo "The pins are for Python 3.11 to 3.14. Name one: make PYTHON=python3.12" >&2; exit 1; }
@@ -19,20 +18,16 @@ run: .venv/installed
 	$(BIN)/run +experiment=beam_sweep
 
 # For measuring a remote server: all dependencies but those that only the built-in engine needs.
-lean:
-	$(CHECK_PYTHON)
-	$(PYTHON) -m venv $(LEAN)
-	$(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' | \
-		grep -vE '^(safetensors|torch|transformers)\b' > $(LEAN)/requirements.txt
-	$(LEAN)/bin/pip install --quiet --no-compile --constraint constraints.txt --requirement $(LEAN)/requirements.txt
-	$(LEAN)/bin/pip install --quiet --no-deps --editable .
+lean: .venv-lean/installed
 
 # The quick part of `make test`: it leaves out the engine's tests, whole sweeps, long simulations and what needs a model.
 check: links
 	$(MAKE) --jobs 2 --old-file links lint pytest TESTS='tests/docs tests/framework tests/plugins -m "not model and not slow"'
 
-# Side by side, as the linters use only one core.
-test: links
+# Two jobs at a time, as pip and the linters use only one core each.
+test:
+	$(MAKE) --jobs 2 links .venv-lean/dependencies
+	$(MAKE) lean
 	$(MAKE) --jobs 2 --old-file links lint pytest
 
 # A file's tests share models and kernels, so each file stays on one worker. The slowest come first as they are.
@@ -77,4 +72,16 @@ gpu-image:
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-lean/dependencies: pyproject.toml constraints.txt
+	$(CHECK_PYTHON)
+	$(PYTHON) -m venv .venv-lean
+	$(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' | \
+		grep -vE '^(safetensors|torch|transformers)\b' > $@.txt
+	.venv-lean/bin/pip install --quiet --no-compile --constraint constraints.txt --requirement $@.txt
+	touch $@
+
+.venv-lean/installed: .venv-lean/dependencies
+	.venv-lean/bin/pip install --quiet --no-deps --editable .
 	touch $@

@@ -1,26 +1,20 @@
 """The README's command for someone who only measures a remote server."""
 
 import os
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 from support.sweeps import ROOT, read_results
 
 
 def test_a_lean_environment_has_no_torch_and_measures_a_server_with_no_other_key(server):
-    for folder in ("conf", "engine", "experiments", "framework", "plugins"):
-        shutil.copytree(ROOT / folder, folder)
-    for file in ("Makefile", "README.md", "constraints.txt", "pyproject.toml"):
-        shutil.copy(ROOT / file, file)
-    subprocess.run(["make", "lean", f"PYTHON={sys.executable}"], check=True)
-    installed = {path.name for path in Path(".venv-lean").glob("lib/*/site-packages/*")}
+    subprocess.run(["make", "lean"], cwd=ROOT, check=True)  # `make test` has done its work already
+    installed = {path.name for path in ROOT.glob(".venv-lean/lib/*/site-packages/*")}
     assert "mlflow" in installed
     assert installed.isdisjoint({"torch", "transformers", "triton", "nvidia"})
 
     no_tokenizer = {"HF_HUB_OFFLINE": "1", "HF_HOME": "no-models", "HF_HUB_CACHE": "no-models"}
-    command = [".venv-lean/bin/run", "engine=remote", f"engine.url={server.url}"]
+    command = [ROOT / ".venv-lean/bin/run", "engine=remote", f"engine.url={server.url}"]
     done = subprocess.run(command, env=os.environ | no_tokenizer, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     index = min(Path("outputs").rglob("sweep.json"), key=lambda path: len(path.parts))  # MLflow has a copy
