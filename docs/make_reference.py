@@ -23,6 +23,7 @@ from inferlab.config.registry import Offer, discover
 from inferlab.config.schema import defaults_of, meanings_of_unset
 from inferlab.config.sources import POINT_KEYS
 from inferlab.contracts.metrics import MetricPlugin
+from inferlab.contracts.specs import spec_of
 from inferlab.engine.jobs import Stats
 from inferlab.engine.requests.metrics import Metrics, Totals
 from inferlab.engine.requests.params import UNSUPPORTED, ChatParams, CompletionParams
@@ -154,7 +155,7 @@ def plugins(kind: str) -> Iterator[str]:
 
 
 def metric_table(offer: Offer) -> str:
-    plugin = MetricPlugin.of(offer.cls(**NEEDED_OPTIONS.get(offer.name, {})))
+    plugin = spec_of(offer.cls(**NEEDED_OPTIONS.get(offer.name, {})), MetricPlugin)
     rows = ([code(spec.name), spec.title, spec.unit, spec.better] for spec in plugin.specs().values())
     return table(["metric", "title in reports", "unit", "better"], rows)
 

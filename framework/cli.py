@@ -155,7 +155,7 @@ def _serve(arguments: argparse.Namespace) -> int:
         engines = composer.registry.of_kind("engine")
         served = (f"engine={name}" for name, cls in engines.items() if spec_of(cls, EngineSpec).serve)
         raise ConfigError(f"this engine cannot be served by inferlab: use {' or '.join(served)}")
-    point.engine_spec.serve(point.launch(Path()).model)
+    point.engine_spec.serve(point.requested_model)
     return 0
 
 

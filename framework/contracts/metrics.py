@@ -15,7 +15,6 @@ from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record
 from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
-from inferlab.contracts.specs import spec_of
 
 Direction = Literal["higher", "lower", "neither"]
 
@@ -83,10 +82,6 @@ class MetricPlugin:
     score_request: Callable[[Record], Mapping[str, float]] | None = None
     # The samples behind `mean_NAME` and `p99_NAME`, by NAME and in the order sent. They give the bounds.
     distributions: Callable[[Run], Mapping[str, ArrayLike]] | None = None
-
-    @classmethod
-    def of(cls, plugin: object) -> "MetricPlugin":
-        return spec_of(plugin, cls)
 
     def specs(self, given: Iterable[str] = ()) -> dict[str, MetricSpec]:
         """Those that it declares, and the default ones of the other metrics that it has given."""

@@ -11,6 +11,7 @@ from inferlab.contracts.reasoning import leaves_reasoning_open
 from inferlab.contracts.records import Choice, Record
 from inferlab.contracts.requests import Request, Session
 from inferlab.contracts.run import Run
+from inferlab.contracts.specs import spec_of
 from inferlab.measure.point import Point
 from inferlab.measure.preparing import Preparer
 
@@ -27,7 +28,7 @@ LOOP_SHARE = 3  # an answer is in a loop if its last third only repeats what cam
 def is_scored(point: Point) -> bool:
     for metric in point.metrics.values():
         with suppress(Exception):  # a plugin that is broken scores nothing, and fails no run
-            if MetricPlugin.of(metric).score_request:
+            if spec_of(metric, MetricPlugin).score_request:
                 return True
     return False
 

@@ -31,7 +31,7 @@ def check(point: Point, handle: Handle | None = None) -> set[str] | None:
         if not stand_in.was_used:
             raise
         # The fault may be the stand-in's. The model's own tokenizer decides, now or once the engine is up.
-        if model := point.model or point.engine_spec.default_model:
+        if model := point.requested_model:
             with suppress(TokenizerMissing):
                 _plan(point, None, load_tokenizer(model, Path.cwd(), is_optional=True))
     # With another tokenizer the requests may differ, so no metric is ruled out by them.

@@ -14,6 +14,7 @@ from inferlab.contracts.metrics import MetricPlugin, MetricSpec
 from inferlab.contracts.protocols import Metric
 from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
+from inferlab.contracts.specs import spec_of
 from inferlab.measure.bounds import Samples
 from inferlab.measure.machine import CoreUse, CoreWatch
 from inferlab.measure.point import Point
@@ -47,7 +48,7 @@ class Meters:
         self._plugins: dict[str, MetricPlugin] = {}
         for name, metric in metrics.items():
             with self._noting_failure(name):  # a member may be a property
-                self._plugins[name] = MetricPlugin.of(metric)
+                self._plugins[name] = spec_of(metric, MetricPlugin)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -119,7 +120,7 @@ def automatic_metrics(offered: Mapping[str, type]) -> dict[str, Metric]:
     automatic = {}
     for name, cls in offered.items():
         with suppress(Exception):
-            if hasattr(cls, "suits_load") and (plugin := MetricPlugin.of(metric := cls())).suits_load:
+            if hasattr(cls, "suits_load") and (plugin := spec_of(metric := cls(), MetricPlugin)).suits_load:
                 plugin.foresee([])
                 automatic[name] = metric
     return automatic
@@ -130,7 +131,7 @@ def metrics_for(point: Point, requests: Sequence[Request]) -> dict[str, Metric]:
     metrics = dict(point.metrics)
     for name, metric in point.automatic_metrics.items():
         with suppress(Exception):
-            if (plugin := MetricPlugin.of(metric)).suits_load and plugin.suits_load(requests):
+            if (plugin := spec_of(metric, MetricPlugin)).suits_load and plugin.suits_load(requests):
                 plugin.foresee(requests)
                 metrics.setdefault(name, metric)
     return metrics
@@ -141,7 +142,7 @@ def expected_names(metrics: Mapping[str, Metric], requests: Sequence[Request]) -
     foreseen: list[list[str] | None] = []
     for metric in metrics.values():
         try:
-            foreseen.append(MetricPlugin.of(metric).foresee(requests))
+            foreseen.append(spec_of(metric, MetricPlugin).foresee(requests))
         except ConfigError:
             raise
         except Exception:  # this costs the foresight, and not the run
@@ -152,10 +153,10 @@ def expected_names(metrics: Mapping[str, Metric], requests: Sequence[Request]) -
 def specs_of(cls: type, options: Mapping[str, object]) -> dict[str, MetricSpec]:
     """What a plugin would give with these options. If it refuses them, its class may still tell."""
     with suppress(Exception):
-        plugin = MetricPlugin.of(cls(**options))
+        plugin = spec_of(cls(**options), MetricPlugin)
         return plugin.specs(plugin.foresee([]) or plugin.headline or ())
     with suppress(Exception):
-        return {spec.name: spec for spec in MetricPlugin.of(cls).metric_specs}
+        return {spec.name: spec for spec in spec_of(cls, MetricPlugin).metric_specs}
     with suppress(Exception):
-        return {name: MetricSpec(name) for name in MetricPlugin.of(cls).headline or ()}
+        return {name: MetricSpec(name) for name in spec_of(cls, MetricPlugin).headline or ()}
     return {}

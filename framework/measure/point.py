@@ -55,9 +55,14 @@ class Point:
         return spec_of(self.engine, EngineSpec)
 
     @property
+    def requested_model(self) -> str:
+        """Empty if the choice is left to a running server."""
+        return self.model or self.engine_spec.default_model
+
+    @property
     def model_name(self) -> str:
         """What a config shows until a server has named its own."""
-        return self.model or self.engine_spec.default_model or SMALL_MODEL
+        return self.requested_model or SMALL_MODEL
 
     @property
     def sizes_itself(self) -> bool:
@@ -87,5 +92,4 @@ class Point:
         ]
 
     def launch(self, log_path: Path) -> Launch:
-        model = self.model or self.engine_spec.default_model
-        return Launch(model, log_path, self.in_process, self.client_spec.headers)
+        return Launch(self.requested_model, log_path, self.in_process, self.client_spec.headers)

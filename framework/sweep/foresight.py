@@ -7,6 +7,7 @@ from inferlab.config.registry import Registry
 from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.metrics import MetricPlugin, MetricSpec
+from inferlab.contracts.specs import spec_of
 from inferlab.measure.metering import specs_of
 from inferlab.sweep.assignment import Assignment
 
@@ -18,7 +19,7 @@ def check_question(options: SweepOptions, assignments: Sequence[Assignment], reg
         return
     expected = {name for assignment in assignments for name in assignment.expected_metrics or ()}
     plugins = {name: metric for each in assignments for name, metric in each.point.metrics.items()}
-    chosen = {name: MetricPlugin.of(metric).specs() for name, metric in plugins.items()}
+    chosen = {name: spec_of(metric, MetricPlugin).specs() for name, metric in plugins.items()}
     for plugin, specs in chosen.items():
         agreement = {name for name, spec in specs.items() if spec.is_agreement}
         if agreement and not options.baseline and not expected & specs.keys():
