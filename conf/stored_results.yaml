@@ -10,6 +10,7 @@ later_keys:
     load.retries: 0
     load.max_error_share: 0
     load.think_time_s: null
+    load.routing: round_robin
     request.beams_returned: null
     request.choices_path: null
     request.catalog: null

@@ -59,6 +59,25 @@ class Handle:
     read_counters: Callable[[], str] | None = field(default=None, repr=False)
     image_refusal: str | None = None  # if it takes no images: the error for a load that has some
     clock: Clock = field(default_factory=Clock, repr=False)  # the real one, unless the engine is simulated
+    speculates: bool = False  # whether it is known to decode speculatively
+    # The servers of a fleet, numbered from 0. `url` and `pid` are then the router's, or else the first's.
+    replicas: Sequence["Handle"] = ()
+    has_router: bool = False  # true if a router of its own chooses among the replicas, and the load does not
+
+    @property
+    def servers(self) -> Sequence["Handle"]:
+        """Those that hold the model: its replicas, or else itself."""
+        return self.replicas or (self,)
+
+    @property
+    def targets(self) -> Sequence["Handle"]:
+        """Those that a load sends to."""
+        return (self,) if self.has_router else self.servers
+
+    @property
+    def pids(self) -> list[int]:
+        """Of all its servers on this machine, and of its router."""
+        return list(dict.fromkeys(each.pid for each in (*self.servers, self) if each.pid))
 
     @property
     def identity(self) -> Identity:

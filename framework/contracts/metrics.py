@@ -69,6 +69,7 @@ class MetricPlugin:
     check_run: Callable[[Run, Mapping[str, float]], Iterable[Finding]] | None = None
     # Whether it joins a load of these requests unasked, with its default options.
     suits_load: Callable[[Sequence[Request]], bool] | None = None
+    suits_engine: Callable[[Handle], bool] | None = None  # the same, for any load of this engine
     # Surrounds the load, without the warm-ups. What it yields is `run.watched`.
     watch: Callable[[Handle], AbstractContextManager[object]] | None = None
     samples: bool = False  # true makes its watch the last to start and the first to end
@@ -82,6 +83,16 @@ class MetricPlugin:
     score_request: Callable[[Record], Mapping[str, float]] | None = None
     # The samples behind `mean_NAME` and `p99_NAME`, by NAME and in the order sent. They give the bounds.
     distributions: Callable[[Run], Mapping[str, ArrayLike]] | None = None
+
+    @property
+    def is_automatic(self) -> bool:
+        return bool(self.suits_load or self.suits_engine)
+
+    def suits(self, requests: Sequence[Request], handle: Handle | None) -> bool:
+        """Whether it joins unasked. Before the engine has started, whether it may."""
+        if self.suits_load and self.suits_load(requests):
+            return True
+        return self.suits_engine is not None and (handle is None or self.suits_engine(handle))
 
     def specs(self, given: Iterable[str] = ()) -> dict[str, MetricSpec]:
         """Those that it declares, and the default ones of the other metrics that it has given."""

@@ -131,6 +131,9 @@ class LoadOptions:
     window: Literal["auto", "steady", "all"] = "auto"
     """Whether times and rates cover the `steady` state or `all` the load. Auto is `steady` for a closed loop
     or a capacity search, and otherwise `all`."""
+    routing: Literal["round_robin", "least_busy", "sticky"] = "round_robin"
+    """Which replica gets a request: each in turn, the one with the fewest in flight, or with `sticky` the
+    one that has its conversation or a long prefix of it."""
 
     def __post_init__(self) -> None:
         if isinstance(self.think_time_s, tuple) and self.think_time_s[0] > self.think_time_s[1]:

@@ -65,6 +65,7 @@ class Record:
     output_len: int = 0  # as asked for, per choice
     expected_prompt_tokens: int | None = None
     ideal_cached_tokens: int | None = None  # what a cache without bounds would have held, if that is known
+    replica: int | None = None  # which of `Handle.replicas` it was sent to, if the load chose one
 
     @property
     def hidden_tokens(self) -> int:
@@ -89,6 +90,7 @@ class Record:
             "id": self.request.id,
             "session": self.request.session,
             "turn": self.request.turn,
+            **({} if self.replica is None else {"replica": self.replica}),
             "scheduled_s": self.scheduled_s,
             "sent_s": self.sent_s,
             "first_token_s": self.first_token_s,

@@ -52,6 +52,7 @@ class Plan:
     cap: int | None  # on the sessions under way
     options: LoadOptions
     ramp: Ramp | None = None
+    homes: Sequence[int] = ()  # for sticky routing: the replica of each session, by its number
 
 
 @dataclass
@@ -94,3 +95,4 @@ class Outcome:
     loop_lag_s: list[float] = field(default_factory=list)
     ramp_end_s: float = 0.0  # when the last user joined in; 0 if there was no ramp
     engine_lost: bool = False
+    replicas: dict[tuple[int, int], int] = field(default_factory=dict)  # of a fleet, by session and turn

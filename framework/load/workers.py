@@ -26,6 +26,7 @@ from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, EngineError
 from inferlab.load.generator import LoadGenerator
 from inferlab.load.plan import Outcome, Plan, Tally
+from inferlab.load.routing import Router, Traffic
 from inferlab.load.scripts import Scripts
 from inferlab.load.slots import Slots
 
@@ -48,9 +49,11 @@ def run_load(
         raise ConfigError("load.workers must be 1 for an engine that has a clock of its own")
     if len(shares) > 1:  # timed arrivals fall on any worker, so their slots are all shared from the start
         shared = SPAWN.Semaphore(min(plan.cap or 0, len(plan.sessions)) if plan.due_s else 0)
-        handle = replace(handle, reset_cache=None, read_counters=None)  # functions may not be picklable
+        handle = _without_functions(handle)
+    traffic = Traffic.none_yet(len(handle.targets), SPAWN) if len(handle.targets) > 1 else None
     with _undisturbed(), ExitStack() as stack:
-        pipes = [stack.enter_context(_started(_Worker(share, handle, shared))) for share in shares]
+        workers = (_Worker(share, handle, shared, Router(share, traffic)) for share in shares)
+        pipes = [stack.enter_context(_started(worker)) for worker in workers]
         for pipe in pipes:
             _receive(pipe)
         with around:
@@ -97,6 +100,12 @@ def _split(plan: Plan) -> list[Plan]:
     ]
 
 
+def _without_functions(handle: Handle) -> Handle:
+    """They may not be picklable, and a worker needs none."""
+    replicas = tuple(map(_without_functions, handle.replicas))
+    return replace(handle, reset_cache=None, read_counters=None, replicas=replicas)
+
+
 def _connections(share: Plan) -> int:
     return min(len(share.sessions), share.cap or (UNCAPPED_CONNECTIONS if share.due_s else sys.maxsize))
 
@@ -123,6 +132,7 @@ def _merge(outcomes: list[Outcome]) -> Outcome:
         whole.exchanges += outcome.exchanges
         whole.summaries |= outcome.summaries
         whole.declined += outcome.declined
+        whole.replicas |= outcome.replicas
         whole.late_s |= outcome.late_s
         whole.loop_lag_s += outcome.loop_lag_s
     whole.exchanges.sort(key=lambda exchange: exchange.index)
@@ -144,6 +154,7 @@ class _Worker:
     share: Plan
     handle: Handle
     shared: Semaphore | None  # the slots that all workers draw on; None if this is the only one
+    router: Router
 
     def work_apart(self, pipe: Connection) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then closes the pipe
@@ -155,7 +166,7 @@ class _Worker:
             try:
                 generator = self.handle.clock.run(self._generate(pipe))
                 pipe.recv()
-                result: Outcome | Exception = generator.outcome()
+                result: Outcome | Exception = replace(generator.outcome(), replicas=self.router.chosen)
             except ExceptionGroup as group:
                 result = group.exceptions[0]
             except Exception as error:
@@ -170,7 +181,7 @@ class _Worker:
             slots = Slots(0 if self.shared and share.due_s else _connections(share), self.shared, now)
         with closing(Scripts(share.sessions)) as scripts:
             await scripts.get_ready()
-            async with share.client.connect(self.handle, _connections(share)) as send:
+            async with self.router.connect(self.handle, _connections(share)) as send:
                 pipe.send(None)
                 gc.freeze()
                 generator = LoadGenerator(share, slots, send, now, await asyncio.to_thread(pipe.recv))

@@ -41,7 +41,7 @@ def check(point: Point, handle: Handle | None = None) -> set[str] | None:
 def _plan(point: Point, handle: Handle | None, tokenizer: Tokenizer | None = None) -> set[str] | None:
     workload = build_workload(point, handle, planned_size(point), tokenizer=tokenizer)
     check_open_files(workload.plan())
-    return expected_names(metrics_for(point, workload.requests), workload.requests)
+    return expected_names(metrics_for(point, workload.requests, handle), workload.requests)
 
 
 def planned_size(point: Point) -> int:

@@ -90,7 +90,7 @@ class Meters:
         entered = ExitStack()
         if plugin.watch:
             # Nothing is measured yet, so a wrong setting may still end the run, unless nobody asked for it.
-            with self._noting_failure(name, unless=() if plugin.suits_load else ConfigError):
+            with self._noting_failure(name, unless=() if plugin.is_automatic else ConfigError):
                 self._watched[name] = entered.enter_context(plugin.watch(self._handle))
         try:
             yield
@@ -120,18 +120,19 @@ def automatic_metrics(offered: Mapping[str, type]) -> dict[str, Metric]:
     automatic = {}
     for name, cls in offered.items():
         with suppress(Exception):
-            if hasattr(cls, "suits_load") and (plugin := spec_of(metric := cls(), MetricPlugin)).suits_load:
+            may_join = hasattr(cls, "suits_load") or hasattr(cls, "suits_engine")
+            if may_join and (plugin := spec_of(metric := cls(), MetricPlugin)).is_automatic:
                 plugin.foresee([])
                 automatic[name] = metric
     return automatic
 
 
-def metrics_for(point: Point, requests: Sequence[Request]) -> dict[str, Metric]:
-    """The point's own plugins, and the automatic ones that suit these requests and do not refuse them."""
+def metrics_for(point: Point, requests: Sequence[Request], handle: Handle | None) -> dict[str, Metric]:
+    """The point's own plugins, and the automatic ones that suit this load and do not refuse it."""
     metrics = dict(point.metrics)
     for name, metric in point.automatic_metrics.items():
         with suppress(Exception):
-            if (plugin := spec_of(metric, MetricPlugin)).suits_load and plugin.suits_load(requests):
+            if (plugin := spec_of(metric, MetricPlugin)).suits(requests, handle):
                 plugin.foresee(requests)
                 metrics.setdefault(name, metric)
     return metrics

@@ -83,7 +83,7 @@ class Preparer:
             is_rewritten = before.checksum != zlib.crc32(ids[: before.tokens].data)
         checksum, opens = zlib.crc32(ids.data), self._opens_reasoning(sent, ids[-LONGEST_TAG:].tolist())
         return Expected(
-            fingerprint, meant, _hash_blocks(ids), is_estimate, checksum, None, is_rewritten, opens
+            fingerprint, meant, hash_blocks(ids), is_estimate, checksum, None, is_rewritten, opens
         )
 
     def overflow(self, request: Request, prompt_tokens: int) -> int:
@@ -163,7 +163,7 @@ def with_fields(request: Request, fields: Mapping[str, Any]) -> Request:
     return replace(request, options=options)
 
 
-def _hash_blocks(ids: NDArray[np.int64]) -> Blocks:
+def hash_blocks(ids: NDArray[np.int64]) -> Blocks:
     """A hash of the prompt up to the end of each whole block. A collision only makes the check laxer."""
     terms = ids.astype(np.uint64) + (np.arange(len(ids), dtype=np.uint64) << np.uint64(32))
     terms[:1] = 0  # a server that truncates may or may not put its start token here

@@ -40,5 +40,6 @@ def completed_records(
             output_len=request.output_len,
             expected_prompt_tokens=expected.tokens,
             ideal_cached_tokens=ideal_cached_tokens(expected, prompt_tokens, shared.get(index), records),
+            replica=outcome.replicas.get((request.session, request.turn)),
         )
     return list(records.values())

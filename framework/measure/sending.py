@@ -12,6 +12,7 @@ from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
 from inferlab.load.plan import STARTING, Outcome, Tally
 from inferlab.load.workers import check_open_files, run_load
+from inferlab.measure.affinity import homes_of
 from inferlab.measure.metering import Meters, expected_names, metrics_for
 from inferlab.measure.planning import Workload, build_workload
 from inferlab.measure.point import Point
@@ -60,12 +61,14 @@ def send_load(
         salted = replace(workload.preparer, extra_body={"cache_salt": f"{secrets.randbits(64):x}"})
         workload = replace(workload, preparer=salted)
     check_open_files(plan := workload.plan())
+    if workload.load.routing == "sticky" and len(handle.targets) > 1:
+        plan = replace(plan, homes=homes_of(workload.sessions, len(handle.targets)))
     expected_names(point.metrics, workload.requests)  # a metric may refuse them
 
     report(STARTING)
     warmups, ramp = warm_up(workload, handle, point.seed, salt)
 
-    meters = Meters(metrics_for(point, workload.requests), handle, found)
+    meters = Meters(metrics_for(point, workload.requests, handle), handle, found)
     outcome = run_load(replace(plan, ramp=ramp), handle, meters.watching(), report)
     records = completed_records(outcome, warmups, workload, found)
     outcome.engine_lost |= any(record.error for record in records) and _is_gone(handle)

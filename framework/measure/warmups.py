@@ -35,19 +35,24 @@ def warm_up(workload: Workload, handle: Handle, seed: int, salt: int) -> tuple[l
     users, asked = workload.cap or DEFAULT_CONCURRENCY, workload.load
     load = LoadOptions(users, timeout_s=asked.timeout_s, retries=asked.retries)
 
-    def send(requests: list[Request]) -> Outcome:
+    def send(requests: list[Request], to: Handle) -> Outcome:
         plan = Workload([Session([each]) for each in requests], None, load, workload.preparer).plan()
-        outcome = run_load(plan, handle, nullcontext(), lambda tally: None)
+        outcome = run_load(plan, to, nullcontext(), lambda tally: None)
         sent.extend(outcome.summaries.values())
         return outcome
 
     def send_round() -> Outcome:
         """One for each user. All are shuffled alike, so they share prefixes as the real prompts do."""
-        return send([_shuffled(each, random.Random(salt + 1), ROUND_HEAD) for each in firsts[:users]])
+        return send([_shuffled(each, random.Random(salt + 1), ROUND_HEAD) for each in firsts[:users]], handle)
 
     if asked.warmups:
         shuffler = random.Random(salt)
-        send([_shuffled(each, shuffler) for each in itertools.islice(itertools.cycle(firsts), asked.warmups)])
+        chosen = list(itertools.islice(itertools.cycle(firsts), asked.warmups))
+        for server in (
+            *handle.servers,
+            *[handle] * handle.has_router,
+        ):  # a router has a slow first request too
+            send([_shuffled(each, shuffler) for each in chosen], server)
     return sent, _ramp(workload, seed, send_round)
 
 

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from inferlab import ConfigError, Handle, Launch
 from inferlab.plugins.engines.attaching import ForeignServer, attach
+from inferlab.plugins.engines.fleet import joined
 
 
 @dataclass(frozen=True)
@@ -16,19 +17,26 @@ class RemoteEngine(ForeignServer):
 
     default_model: ClassVar[str] = ""  # the one that the server lists
 
-    url: str | None = None
-    """The server's address, such as `http://127.0.0.1:8000`, or the base of its routes. It must be set."""
+    url: str | list[str] | None = None
+    """The server's address, such as `http://127.0.0.1:8000`, or the base of its routes. It must be set. A
+    list of addresses names the replicas of a fleet."""
     api_key_env: str | None = None
     """The environment variable that holds the server's API key. Null sends no key."""
 
     def __post_init__(self) -> None:
-        _check_url(self.url)
+        for url in self._urls or [""]:
+            _check_url(url)
         read_api_key(self.api_key_env)
 
     def start(self, launch: Launch) -> AbstractContextManager[Handle]:
         if launch.in_process:
             raise ConfigError("engine=remote cannot run in this process. Use client=completions or chat.")
-        return nullcontext(self._with_options(attach(str(self.url), launch, read_api_key(self.api_key_env))))
+        api_key = read_api_key(self.api_key_env)
+        return nullcontext(joined([self._with_options(attach(url, launch, api_key)) for url in self._urls]))
+
+    @property
+    def _urls(self) -> list[str]:
+        return self.url if isinstance(self.url, list) else [self.url or ""]
 
 
 def read_api_key(variable: str | None) -> str | None:
@@ -44,9 +52,9 @@ def read_api_key(variable: str | None) -> str | None:
     return key
 
 
-def _check_url(url: str | None) -> None:
+def _check_url(url: str) -> None:
     try:
-        parts = urlsplit((url or "").strip())
+        parts = urlsplit(url.strip())
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False

@@ -1,0 +1,70 @@
+"""Sends each request to one of a fleet's replicas."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from math import ceil
+from multiprocessing.context import SpawnContext
+from multiprocessing.sharedctypes import SynchronizedArray
+
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.protocols import Send
+from inferlab.contracts.records import Record
+from inferlab.contracts.requests import Request
+from inferlab.load.plan import Plan
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The requests of each replica. It is in shared memory, so that all workers route as one."""
+
+    in_flight: "SynchronizedArray[int]"
+    sent: "SynchronizedArray[int]"
+
+    @classmethod
+    def none_yet(cls, replicas: int, context: SpawnContext) -> "Traffic":
+        lock = context.RLock()
+        return cls(context.Array("q", replicas, lock=lock), context.Array("q", replicas, lock=lock))
+
+
+@dataclass(frozen=True)
+class Router:
+    """One worker's way to the engine. It has no `traffic` unless the load chooses among replicas."""
+
+    plan: Plan
+    traffic: Traffic | None
+    chosen: dict[tuple[int, int], int] = field(default_factory=dict)  # the replica, by session and turn
+
+    @asynccontextmanager
+    async def connect(self, handle: Handle, connections: int) -> AsyncIterator[Send]:
+        """Gives the client a connection to each replica, so that any client can be used with a fleet."""
+        async with AsyncExitStack() as stack:
+            # Requests never fall evenly, so each gets more connections than its share.
+            each = min(connections, ceil(2 * connections / len(handle.targets)))
+            clients = (self.plan.client.connect(target, each) for target in handle.targets)
+            sends = [await stack.enter_async_context(client) for client in clients]
+            yield self._routing(sends, self.traffic) if self.traffic else sends[0]
+
+    def _routing(self, sends: Sequence[Send], traffic: Traffic) -> Send:
+        async def send(request: Request) -> Record | Callable[[], Record]:
+            with traffic.sent.get_lock():
+                replica = self.chosen[request.session, request.turn] = self._choose(request, traffic)
+                traffic.sent[replica] += 1
+                traffic.in_flight[replica] += 1
+            try:
+                return await sends[replica](request)
+            finally:
+                with traffic.sent.get_lock():
+                    traffic.in_flight[replica] -= 1
+
+        return send
+
+    def _choose(self, request: Request, traffic: Traffic) -> int:
+        sent, in_flight = traffic.sent[:], traffic.in_flight[:]
+        match self.plan.options.routing:
+            case "round_robin":
+                return sum(sent) % len(sent)
+            case "least_busy":
+                return min(range(len(sent)), key=lambda replica: (in_flight[replica], sent[replica]))
+            case "sticky":
+                return self.plan.homes[request.session]
