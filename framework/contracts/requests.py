@@ -55,9 +55,10 @@ class Request:
     images: Sequence[Image] = ()  # to go with a prompt that is no conversation
     output_len_is_default: bool = False  # true lets an answer that is scored run on to its end
     sampling: Mapping[str, Any] = field(default_factory=dict)  # its own `temperature`, `stop` and the like
+    overlaps: int = 0  # how many of the turns that follow it in its session do not wait for its answer
     # For a later turn of a session:
     continues: bool = False  # `prompt` is only what follows the turn before, and the server's answer to it
-    delay_s: float | None = None  # from the end of that answer
+    delay_s: float | None = None  # from the end of the last answer that it waits for
     awaits_subagents: bool = False  # it also waits for those that began before it to end
     # Set by the framework, each from 0:
     session: int = 0
@@ -82,7 +83,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Session:
-    """Turns, each of which waits for the answer to the one before.
+    """Turns, each of which waits for the answers to those before it, unless one says that it `overlaps`.
+
+    That is enough for the order of any recorded calls. Sorted by their starts, each overlaps those that
+    began before it had ended. The delay of a turn that waits for none counts from the session's start.
 
     A session among them is a subagent. It begins at its place, and runs beside the turns that follow,
     up to one that `awaits_subagents`.

@@ -1,11 +1,13 @@
 """The load generator's event loop: begins each session when it is due, plays it, and times its own delays."""
 
 import asyncio
+import itertools
 import math
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
 from inferlab.contracts.protocols import Send
+from inferlab.contracts.records import Record
 from inferlab.load.plan import Exchange, Outcome, Plan, PlannedTurn, Script, Tally
 from inferlab.load.sender import Sender, Tries
 from inferlab.load.slots import Slots
@@ -89,7 +91,16 @@ class LoadGenerator:
     async def _play(self, script: Script, since_s: float, free_s: float) -> None:
         """Think times count from `since_s`: at first when the session was due, then its last answer's end."""
         last, subagents = None, []
+        # The turns that later ones overlap, by the place of the first that waits for them.
+        overlapped: dict[int, list[asyncio.Task[Exchange | None]]] = {}
         for place, turn in enumerate(script):
+            if place in overlapped:
+                awaited = [await task for task in overlapped[place]]
+                answered = [each for each in awaited if each and each.record.error is None]
+                if len(answered) < len(awaited):
+                    break
+                last = last or answered[-1].record
+                since_s = max(since_s, *(each.finished_s for each in answered))
             if isinstance(turn, list):
                 subagents.append(self._tasks.create_task(self._play(turn, since_s, free_s)))
                 continue
@@ -97,29 +108,46 @@ class LoadGenerator:
             if turn.joins and subagents:
                 await asyncio.wait(subagents)
                 due_s = max(due_s, self._now_s())
-            if self._outcome.engine_lost:
+            if turn.overlaps:
+                task = self._tasks.create_task(self._exchange(turn, last, due_s, free_s))
+                overlapped.setdefault(place + 1 + turn.overlaps, []).append(task)
+                since_s = max(since_s, free_s)  # or a session that waited for a slot would open in a burst
+                continue
+            if (tries := await self._ask(turn, last, due_s)) is None:
                 break
-            if due_s >= self._end_s:
-                if self._plan.cap:  # a user who is still thinking keeps the slot until the load ends
-                    await self._wait_until(self._end_s)
-                break
-            if (request := await turn.request_after(last)) is None:
-                self._outcome.declined.append(turn.index)
-                break
-            await self._wait_until(due_s)
-            tries = await self._sender.ask(request)
-            self.tally.answered += 1
             if turn is script[-1]:  # no turn needs this answer, so the slot is freed before it is parsed
                 self._tasks.create_task(self._record(turn, tries, due_s, free_s, patience_s=None))
                 break
             following = script[place + 1]
-            patience_s = 0 if isinstance(following, list) else following.think_s / 2
+            patience_s = 0 if isinstance(following, list) or following.overlaps else following.think_s / 2
             exchange = await self._record(turn, tries, due_s, free_s, patience_s)
             last, since_s = exchange.record, exchange.finished_s
             if last.error is not None:
                 break
-        if subagents:
-            await asyncio.wait(subagents)
+        if subagents or overlapped:
+            await asyncio.wait([*subagents, *itertools.chain.from_iterable(overlapped.values())])
+
+    async def _exchange(
+        self, turn: PlannedTurn, last: Record | None, due_s: float, free_s: float
+    ) -> Exchange | None:
+        tries = await self._ask(turn, last, due_s)
+        return None if tries is None else await self._record(turn, tries, due_s, free_s, patience_s=0)
+
+    async def _ask(self, turn: PlannedTurn, last: Record | None, due_s: float) -> Tries | None:
+        """Sends a turn when it is due. None if it is not to be sent, which ends those that wait for it."""
+        if self._outcome.engine_lost:
+            return None
+        if due_s >= self._end_s:
+            if self._plan.cap:  # a user who is still thinking keeps the slot until the load ends
+                await self._wait_until(self._end_s)
+            return None
+        if (request := await turn.request_after(last)) is None:
+            self._outcome.declined.append(turn.index)
+            return None
+        await self._wait_until(due_s)
+        tries = await self._sender.ask(request)
+        self.tally.answered += 1
+        return tries
 
     async def _record(
         self, turn: PlannedTurn, tries: Tries, due_s: float, free_s: float, patience_s: float | None

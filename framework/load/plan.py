@@ -15,6 +15,7 @@ class PlannedTurn(Protocol):
     think_s: float  # from the end of the last answer
     not_before_s: float  # from the start of the load
     joins: bool  # whether it also waits for the scripts that began beside it
+    overlaps: int  # how many of the steps that follow it in its script do not wait for its answer
 
     async def request_after(self, last: Record | None) -> Request | None:
         """What to send, given the client's record of the session's last turn. None ends the session."""

@@ -47,7 +47,8 @@ class ScriptedSession:
                 script.append(self._script(step))
                 continue
             turn = ScriptedTurn(self.first_index + step.turn, self.preparer, self.preparer.as_sent(step))
-            turn.think_s, turn.joins = step.delay_s or 0.0, step.awaits_subagents
+            turn.think_s = step.delay_s or 0.0
+            turn.joins, turn.overlaps = step.awaits_subagents, step.overlaps
             if step.delay_s is None and step.arrival_s is not None and self.origin_s is not None:
                 turn.not_before_s = step.arrival_s - self.origin_s
             if last and step.continues:
@@ -68,6 +69,7 @@ class ScriptedTurn:
     think_s: float = 0.0
     not_before_s: float = 0.0
     joins: bool = False
+    overlaps: int = 0
     expected: Expected | None = None
     _previous: "ScriptedTurn | None" = None
     _history: list[Prompt] = field(default_factory=list)  # prompts and answers, shared by a run of turns
@@ -75,6 +77,8 @@ class ScriptedTurn:
     _opens_reasoning: bool | None = None  # as far as the session's first prompt and its answers show
 
     def follow(self, previous: "ScriptedTurn") -> None:
+        if previous.overlaps:
+            raise ConfigError("a turn that another continues must have overlaps=0, as its answer is needed")
         form = _form(self.request.prompt)
         if form is not _form(previous.request.prompt):
             raise ConfigError("a session's turns must be all text, all conversations or all ids")

@@ -356,3 +356,37 @@ def test_a_metric_reads_each_records_request_id_and_row(tmp_path, workers):
             workers=workers,
         )
     assert measured.metrics_by_plugin["m"] == {"q7 x": 1, "2 z": 1}
+
+
+@dataclass(frozen=True)
+class FanOut:
+    """A slow turn runs beside two quick ones, and the last waits for all three."""
+
+    def requests(self, context):
+        turns = [
+            Request("first", 1),
+            Request("slow", 20, delay_s=0.5, overlaps=2),
+            Request("quick", 1, delay_s=0.7),
+            Request("after quick", 1, delay_s=0.3),
+            Request("last", 1, delay_s=1, overlaps=1),
+        ]
+        return [Session(turns), Request("next", 1)]
+
+
+@pytest.mark.parametrize(
+    ("load", "fails", "sent_s"),
+    [
+        ({}, None, {"slow": 0.6, "quick": 0.8, "after quick": 1.2, "last": 3.6, "next": 3.7}),
+        ({}, "slow", {"slow": 0.6, "quick": 0.8, "after quick": 1.2, "next": 1.3}),
+        ({}, "quick", {"slow": 0.6, "quick": 0.8, "next": 2.6}),
+        ({"duration_s": 0.7}, None, {"slow": 0.6}),
+    ],
+)
+def test_a_turn_waits_for_all_before_it_but_those_that_overlap_it(load, fails, sent_s):
+    async def fail(request, body):
+        return web.Response(status=500) if body["prompt"] == fails else None
+
+    with ScriptedServer(0.1, 0.1, script=fail, virtual_time=True) as server:
+        measured = run(server, FanOut(), concurrency=1, **load)
+    sent = {record.request.prompt: record.sent_s for record in measured.records}
+    assert sent == pytest.approx({"first": 0, **sent_s}, abs=1e-6)
