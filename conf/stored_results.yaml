@@ -24,12 +24,15 @@ later_keys:
     dataset.shuffle: false
     dataset.label_session_id: session_id
   dataset=weka:
+    dataset.text: ids
     dataset.max_delay_s: null  # no pause was capped, so today's default is another load
   dataset=random:
+    dataset.text: ids
     dataset.turns: 1
     dataset.images: 0
     dataset.image_size: 512
   dataset=timed_trace:
+    dataset.text: ids
     dataset.label_session_id: session_id
     dataset.history: auto
   client=completions: &openai_client

@@ -60,6 +60,7 @@ class Handle:
     image_refusal: str | None = None  # if it takes no images: the error for a load that has some
     clock: Clock = field(default_factory=Clock, repr=False)  # the real one, unless the engine is simulated
     speculates: bool = False  # whether it is known to decode speculatively
+    may_have_gauges: bool = True  # false if it is known to show no queue at /metrics, so it is not sampled
     # The servers of a fleet, numbered from 0. `url` and `pid` are then the router's, or else the first's.
     replicas: Sequence["Handle"] = ()
     has_router: bool = False  # true if a router of its own chooses among the replicas, and the load does not

@@ -37,6 +37,7 @@ class Run:
     watched: Any = None  # what this metric's own `watch` yielded
     unsent: Sequence[Request] = ()  # the turns that were left of sessions that ended early
     steady: Window | None = None  # None: the load is measured whole
+    start_s: float = 0.0  # what the clock read as the load began. The records' times count from it
 
     @property
     def completed(self) -> list[Record]:

@@ -72,7 +72,8 @@ def send_load(
     outcome = run_load(replace(plan, ramp=ramp), handle, meters.watching(), report)
     records = completed_records(outcome, warmups, workload, found)
     outcome.engine_lost |= any(record.error for record in records) and _is_gone(handle)
-    run = Run(records, workload.options, handle, note_unverified, unsent=_unsent(outcome, workload))
+    unsent = _unsent(outcome, workload)
+    run = Run(records, workload.options, handle, note_unverified, unsent=unsent, start_s=outcome.start_s)
     steady = steady_window(workload, outcome, run, settles_slowly=point.question.settles_slowly)
     return Sent(workload, outcome, replace(run, steady=steady), meters, began_clean=is_clean)
 
