@@ -168,6 +168,7 @@ class Generation:
                 self._parts.loop.end_choice(update.job_id, update.choice)
             progress.finished += 1
             if progress.finished == update.choices:
+                totals.finished_jobs += 1
                 del self._unfinished[update.job_id]
                 self._parts.loop.release([update.job_id], abort=False)
         return writer

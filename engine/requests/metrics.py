@@ -16,6 +16,7 @@ class Totals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    finished_jobs: int = 0
     detokenize_s: float = 0.0
     screen_s: float = 0.0  # apart from detokenize_s, because the step loop's thread adds to it
 
@@ -35,6 +36,7 @@ class Metrics:
         for name, meaning, value in (
             ("prompt_tokens", "Prompt tokens read", totals.prompt_tokens),
             ("generation_tokens", "Tokens answered, over all choices", totals.generated_tokens),
+            ("request_success", "Prompts answered to the end", totals.finished_jobs),
             ("prefix_cache_queries", "Prompt tokens that could have been cached", totals.prompt_tokens),
             ("prefix_cache_hits", "Prompt tokens that came from the prefix cache", totals.cached_tokens),
             ("num_preemptions", "Times that a request gave up its pages", stats.preemptions),

@@ -14,9 +14,11 @@ from pydantic import Field
 
 from inferlab import ConfigError, EngineError, Handle, Launch
 from inferlab.plugins.engines import routes
+from inferlab.plugins.engines.prometheus import read_page
 
 FACTS = ("device", "device_name", "backend", "dtype", "weights", "threads", "quantization", "cache_dtype")
 CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "n_ctx")
+BUSY_S = 1.0  # the extra wait for the counters of a server that is known to have some
 NO_IMAGES = "inferlab's own engine takes no images. Use engine=remote, or another that does."
 SAMPLES_AS_THE_MODEL_SAYS = (
     "for a chat, SGLang takes what the request leaves unset, such as top_k and top_p, "
@@ -34,13 +36,14 @@ class Dialect:
     other_resets: tuple[str, ...] = ()  # the routes that empty its caches of images
     cache: Literal["salt"] | None = None
     unusable_tokens: int = 0  # of the context that it lists
+    slots_route: str | None = None  # where it says whether each of its slots speculates
 
 
 DIALECTS = {  # by a card's `owned_by`
     "vllm": Dialect(other_resets=("/reset_mm_cache", "/reset_encoder_cache"), cache="salt"),
     # Before 1.0, SGLang silently cuts an answer two tokens short of the context's end.
     "sglang": Dialect(("/server_info", "/get_server_info"), cache="salt", unusable_tokens=2),
-    "llamacpp": Dialect(("/props",)),
+    "llamacpp": Dialect(("/props",), slots_route="/slots"),
 }
 
 
@@ -80,20 +83,28 @@ def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool 
     model, card = _choose_model(cards, launch, handle, started_here)
     is_known_to_answer = started_here or card.get("extensions")  # only inferlab's own lists extensions
     timeout_s = routes.TIMEOUT_S if is_known_to_answer else routes.optional_timeout_s(handle, listing_s)
-    return _described(replace(handle, model=model), card, timeout_s)
+    return _described(replace(handle, model=model), card, timeout_s, routes.short_timeout_s(listing_s))
 
 
-def _described(server: Handle, card: Card, timeout_s: float) -> Handle:
+def _described(server: Handle, card: Card, timeout_s: float, short_s: float) -> Handle:
     """With all that the model's card and the server's optional routes say."""
     owner, setup = str(card.get("owned_by")), card.get("setup") or {}
     dialect = DIALECTS.get(owner, Dialect())
     info: dict[str, Any] = {}
-    version = None
+    version, speculates = None, False
+    may_have_gauges = owner in DIALECTS or bool(
+        card.get("extensions")
+    )  # which holds if it is too busy to say
     with suppress(routes.RouteHangs):
         for route in dialect.info_routes:
             info |= routes.ask(server, "GET", route, timeout_s) or {}
             if version := info.get("version") or info.get("build_info"):
                 break
+        page = read_page(server, short_s + (BUSY_S if may_have_gauges else 0))
+        may_have_gauges = bool(page and page.may_show_requests)
+        speculates = bool(page and page.shows_speculation) or _slots_speculate(
+            server, dialect, short_s + BUSY_S
+        )
     # Ollama's names stay when a model is pulled anew. Its `created` is when that was.
     pulled = f"{card['id']} as of {card.get('created')}" if owner == "library" else None
     root = (info.get("model_path") if version else None) or card.get("root") or pulled
@@ -106,10 +117,20 @@ def _described(server: Handle, card: Card, timeout_s: float) -> Handle:
         extensions=frozenset(card.get("extensions") or ()),
         reset_cache=partial(routes.reset_cache, server, dialect.other_resets, timeout_s),
         cache=dialect.cache,
+        # SGLang's counters show nothing of it before the first request.
+        speculates=speculates or str(info.get("speculative_algorithm")).lower() != "none",
+        may_have_gauges=may_have_gauges,
         image_refusal=NO_IMAGES if card.get("extensions") else None,
         facts=facts | {name: str(setup[name]) for name in FACTS if name in setup},
         notes=(*notes, *setup.get("notes", ())),
     )
+
+
+def _slots_speculate(server: Handle, dialect: Dialect, timeout_s: float) -> bool:
+    body = routes.fetch(server, "GET", dialect.slots_route, timeout_s) if dialect.slots_route else None
+    with suppress(ValueError, TypeError, KeyError):
+        return any(slot["speculative"] is True for slot in json.loads(body or "[]"))
+    return False
 
 
 def _places(url: str) -> list[tuple[str, str]]:

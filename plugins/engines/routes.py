@@ -47,28 +47,37 @@ def optional_timeout_s(server: Handle, listing_s: float) -> float:
     A server that refuses an invented route at once is slow only where it is at work, as in emptying its
     cache, and gets the full time. One that leaves such a route unanswered must not hold up the run.
     """
-    short_s = REFUSAL_S + 2 * listing_s
     try:
-        ask(server, "GET", NO_SUCH_ROUTE, short_s)
+        ask(server, "GET", NO_SUCH_ROUTE, short_timeout_s(listing_s))
     except RouteHangs:
-        return short_s
+        return short_timeout_s(listing_s)
     return TIMEOUT_S
+
+
+def short_timeout_s(listing_s: float) -> float:
+    """For a route that needs no more work than the list of models, which took `listing_s`."""
+    return REFUSAL_S + 2 * listing_s
 
 
 def ask(server: Handle, method: str, route: str, timeout_s: float) -> dict[str, Any] | None:
     """The JSON object from an optional route, which is empty if it gave none. None if the route failed."""
+    if (body := fetch(server, method, route, timeout_s)) is None:
+        return None
+    with suppress(ValueError):
+        if isinstance(answer := json.loads(body), dict):
+            return answer
+    return {}
+
+
+def fetch(server: Handle, method: str, route: str, timeout_s: float) -> bytes | None:
+    """The body from an optional route, or None if the route failed."""
     try:
         status, body = call(method, f"{server.url}{route}", server.headers, timeout_s=timeout_s)
     except RouteHangs:
         raise  # its other routes may hang too, so the caller stops asking
     except EngineError:  # if the server is gone, the load will say so
         return None
-    if status not in (200, 204):
-        return None
-    with suppress(ValueError):
-        if isinstance(answer := json.loads(body), dict):
-            return answer
-    return {}
+    return body if status in (200, 204) else None
 
 
 def reset_cache(server: Handle, other_resets: Sequence[str], timeout_s: float) -> bool:

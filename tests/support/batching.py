@@ -3,6 +3,7 @@
 `batching_server.py` serves it in real or virtual time, and `batching_truth.py` computes a load's truth.
 """
 
+import random
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
 
@@ -21,6 +22,10 @@ class Settings:
     prompt_token_s: float = 6e-5
     decode_token_s: float = 1e-4
     context_token_s: float = 0.0  # for each token that a decoding sequence attends to
+    # With speculation, a decoding step checks so many drafted tokens. It accepts each with this chance, up to
+    # the first that it rejects, and adds a token of its own.
+    draft_tokens: int = 0
+    acceptance: float = 1.0
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +54,7 @@ class Sequence:
 @dataclass(frozen=True)
 class Step:
     cost_s: float
-    emitted: list  # the sequences that have one more token at its end
+    emitted: list  # the sequences that have more tokens at its end
 
 
 class BlockPool:
@@ -121,6 +126,12 @@ class Scheduler:
         self.pool = BlockPool(settings.kv_tokens // BLOCK_TOKENS)
         self.waiting, self.running = deque(), []
         self.counters = Counter()  # by vLLM's names
+        self._chance = random.Random(0)
+
+    @property
+    def accept_length(self):
+        """The mean number of tokens that a sequence got from a decoding step."""
+        return self.counters["decoded_tokens"] / self.counters["decodes"]
 
     @property
     def is_idle(self):
@@ -143,24 +154,38 @@ class Scheduler:
         settings, emitted = self.settings, []
         cost_s = settings.step_s
         for sequence, tokens in self._schedule():
+            accepted = 0
             if sequence.generated and tokens == 1:
                 cost_s += settings.decode_token_s + settings.context_token_s * sequence.computed
-                sequence.computed += 1
+                accepted = self._verify(sequence) if settings.draft_tokens else 0
+                sequence.computed += 1 + accepted
             else:
                 cost_s += settings.prompt_token_s * tokens
                 sequence.computed += tokens
                 self.pool.share(sequence)
-            if sequence.computed == sequence.prompt_len + sequence.generated:
+            if sequence.computed == sequence.prompt_len + sequence.generated + accepted:
                 if not sequence.generated:
                     self.counters["prompt_tokens"] += sequence.prompt_len
-                sequence.generated += 1
+                sequence.generated += 1 + accepted
+                self.counters["generation_tokens"] += 1 + accepted
                 emitted.append(sequence)
-        self.counters["generation_tokens"] += len(emitted)
         for sequence in [each for each in emitted if each.generated == each.output_len]:
             self.counters["request_success"] += 1
             self.running.remove(sequence)
             self.pool.release(sequence)
         return Step(cost_s, emitted)
+
+    def _verify(self, sequence):
+        """How many drafted tokens are accepted. A draft ends where the answer or the KV cache does."""
+        drafted = min(self.settings.draft_tokens, sequence.output_len - sequence.generated - 1)
+        if sequence.computed + 1 + drafted > sequence.blocks * BLOCK_TOKENS:
+            drafted *= self.pool.grow(sequence, sequence.computed + 1 + drafted)
+        accepted = next(
+            (n for n in range(drafted) if self._chance.random() >= self.settings.acceptance), drafted
+        )
+        self.counters.update(decodes=1, decoded_tokens=1 + accepted, spec_decode_num_draft_tokens=drafted)
+        self.counters.update(spec_decode_num_drafts=1, spec_decode_num_accepted_tokens=accepted)
+        return accepted
 
     def _schedule(self):
         """Each sequence of the next step, with its number of tokens."""

@@ -3,33 +3,44 @@
 import asyncio
 import zlib
 from collections.abc import Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 from aiohttp import web
 
 from inferlab import Choice, Record
 from support.batching import WAKE_S, Scheduler, Sequence, Settings
+from support.batching_pages import PAGES
 from support.scripted_server import DONE, TOKEN, ScriptedServer, delta, event, stream, text, usage
-
-COUNTERS = (
-    *("prompt_tokens", "generation_tokens", "request_success"),
-    *("prefix_cache_queries", "prefix_cache_hits", "num_preemptions"),
-)
 
 
 class BatchingServer(ScriptedServer):
-    """Its options are ScriptedServer's. `delay_s(body)` holds a request back before the scheduler gets it."""
+    """Its options are ScriptedServer's. `delay_s(body)` holds a request back before the scheduler gets it.
 
-    def __init__(self, settings=None, *, delay_s=lambda body: 0, **options):
-        card = {"owned_by": "vllm"}
-        super().__init__(script=self._generate, card=card, metrics=BatchingServer._counters, **options)
+    `program` is whose counters it shows: `vllm` or `sglang`.
+    """
+
+    def __init__(self, settings=None, *, delay_s=lambda body: 0, program="vllm", **options):
+        own = {"card": {"owned_by": program}, "metrics": lambda server: PAGES[program](server.scheduler)}
+        own |= {"elsewhere": self._server_info} if program == "sglang" else {}
+        super().__init__(script=self._generate, **own | options)
         self.scheduler, self._delay_s = Scheduler(settings or Settings()), delay_s
         self._listeners, self._stepping = {}, None
 
+    @contextmanager
+    def beside(self, other):
+        """Serves on the event loop of a server that is running, and so by its clock."""
+        self.clock, loop = other.clock, other._loop
+        asyncio.run_coroutine_threadsafe(self._start(), loop).result()
+        try:
+            yield self
+        finally:
+            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), loop).result()
+
     @asynccontextmanager
     async def running(self, sequence, on_token):
-        """While the block lasts, `on_token` is called with the time of each of the sequence's tokens."""
+        """While the block lasts, `on_token` is called with the time of each step that gives it tokens."""
         self.scheduler.add(sequence)
         self._listeners[sequence] = on_token
         if self._stepping is None or self._stepping.done():
@@ -55,16 +66,16 @@ class BatchingServer(ScriptedServer):
     async def _generate(self, request, body):
         ids = [zlib.crc32(each.encode()) if isinstance(each, str) else each for each in self._ids(body)]
         sequence, tokens = Sequence.of(ids, body["max_tokens"], body.get("cache_salt")), asyncio.Queue()
-        is_chat, last = "messages" in body, sequence.output_len - 1
-        chunks = [delta(why, content=TOKEN) if is_chat else text(TOKEN, why) for why in (None, "length")]
+        is_chat, sent = "messages" in body, 0
         if delay_s := self._delay_s(body):
             await asyncio.sleep(delay_s)
-        async with self.running(sequence, tokens.put_nowait):
+        async with self.running(sequence, lambda time_s: tokens.put_nowait(sequence.generated)):
             response = await stream(request) if body.get("stream") else None
-            for number in range(sequence.output_len):
-                await tokens.get()
+            while sent < sequence.output_len:
+                count = await tokens.get() - sent
+                sent += count
                 if response is not None:
-                    await response.write(chunks[number == last])
+                    await response.write(_chunk(is_chat, count, sent == sequence.output_len))
         counts = usage(sequence.prompt_len, sequence.output_len, sequence.cached_tokens)
         if response is None:
             whole = TOKEN * sequence.output_len
@@ -79,18 +90,28 @@ class BatchingServer(ScriptedServer):
         self.scheduler.pool.reset()  # vLLM answers 200 whether or not it could
         return web.Response()
 
-    def _counters(self):
-        scheduler, pool, labels = self.scheduler, self.scheduler.pool, f'{{model_name="{self.card["id"]}"}}'
-        gauges = {
-            "num_requests_running": len(scheduler.running),
-            "num_requests_waiting": len(scheduler.waiting),
-            "kv_cache_usage_perc": 1 - pool.free / pool.total,
-        }
-        values = [(f"{name}_total", "counter", scheduler.counters[name]) for name in COUNTERS]
-        values += [(name, "gauge", value) for name, value in gauges.items()]
-        return "".join(
-            f"# TYPE vllm:{name} {kind}\nvllm:{name}{labels} {value}\n" for name, kind, value in values
-        )
+    async def _server_info(self, request):
+        if request.path != "/server_info":
+            raise web.HTTPNotFound
+        algorithm = "EAGLE" if self.scheduler.settings.draft_tokens else None
+        return web.json_response({"version": "0.5", "speculative_algorithm": algorithm})
+
+
+@cache
+def _chunk(is_chat, tokens, is_last):
+    why = "length" if is_last else None
+    return delta(why, content=TOKEN * tokens) if is_chat else text(TOKEN * tokens, why)
+
+
+@contextmanager
+def batching_fleet(settings, **options):
+    """A server for each of the settings, all on one virtual clock, which `engine=remote` then has too."""
+    with ExitStack() as stack:
+        first = stack.enter_context(BatchingServer(settings[0], virtual_time=True, **options))
+        yield [
+            first,
+            *(stack.enter_context(BatchingServer(each, **options).beside(first)) for each in settings[1:]),
+        ]
 
 
 @dataclass(frozen=True)
@@ -110,12 +131,12 @@ class Shortcut:
 
         def on_token(time_s):
             times_s.append(time_s)
-            if len(times_s) == sequence.output_len:
+            if sequence.is_finished:
                 finished.set()
 
         if delay_s := self.delay_s(request):
             await asyncio.sleep(delay_s)
         async with self.server.running(sequence, on_token):
             await finished.wait()
-        choice = Choice(TOKEN * len(times_s), chunk_times_s=times_s, finish_reason="length")
-        return Record(sent_s, times_s[-1], [choice], sequence.prompt_len, 0, len(times_s))
+        choice = Choice(TOKEN * sequence.output_len, chunk_times_s=times_s, finish_reason="length")
+        return Record(sent_s, times_s[-1], [choice], sequence.prompt_len, 0, sequence.output_len)
