@@ -35,6 +35,10 @@ class DatasetSpec:
     # `num_prompts` is None, the framework chooses the number that the load needs.
     with_num_prompts: Callable[[int], Dataset] | None = None
     num_prompts: int | None = None
+    # Gives a copy whose prompts suit a server that speculates, or else itself. A sweep that has such a server
+    # sends the copy to all its servers, and stores the copy's options.
+    for_speculation: Callable[[], Dataset] | None = None
+    check_run: Callable[[Run], Iterable[Finding]] | None = None  # adds to the verdict, if text was generated
 
 
 @dataclass(frozen=True)

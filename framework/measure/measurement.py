@@ -58,6 +58,7 @@ def measure(
     while its cache could not be emptied, and gains those of this load.
     """
     sent_before = set() if sent_before is None else sent_before
+    point = point.for_speculation() if handle.speculates else point
     size = planned_size(point)
     for number in itertools.count(1):
         started, findings = datetime.now().astimezone(), [Finding("engine", note) for note in handle.notes]
@@ -86,7 +87,7 @@ def _score(
 
 
 def _judge(evidence: Evidence, point: Point, size: int, started: datetime) -> Measurement:
-    run, scored, verdict = evidence.run, evidence.scored, judge(evidence)
+    run, scored, verdict = evidence.run, evidence.scored, judge(evidence, point.dataset_spec)
     failure = verdict.reasons[0].message if evidence.load.engine_lost or not run.completed else None
     decision, longer = None, None
     if evidence.is_probe and not failure:
@@ -111,7 +112,7 @@ def _judge(evidence: Evidence, point: Point, size: int, started: datetime) -> Me
         bounds=bounds_of(scored.metrics, scored.distributions, RISK),
         decision=decision,
         size=size,
-        next_size=longer,
+        next_size=None if "replica_lost" in codes else longer,
         started=started,
         finished=datetime.now().astimezone(),
     )

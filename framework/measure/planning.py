@@ -265,11 +265,17 @@ def _numbered(
 ) -> Session:
     """The session, with the fields that the framework sets in each request."""
     steps: list[Request | Session] = []
-    for step in session.turns:
+    # Turns that wait for the same answers share a think time, so that they still overlap.
+    after_an_answer, think_s = {0}, None
+    for place, step in enumerate(session.turns):
         if isinstance(step, Session):
             steps.append(_numbered(step, number, turns, options, think_times_s))
+            after_an_answer.add(place + 1)
             continue
         turn, id_ = next(turns), number if step.id is None else step.id
-        delay_s = next(think_times_s, step.delay_s) if turn else 0.0
+        if turn and place in after_an_answer:
+            think_s = next(think_times_s, None)
+        after_an_answer.add(place + 1 + step.overlaps)
+        delay_s = (step.delay_s if think_s is None else think_s) if turn else 0.0
         steps.append(replace(step, options=options, id=id_, session=number, turn=turn, delay_s=delay_s))
     return Session(steps)

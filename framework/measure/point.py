@@ -1,7 +1,7 @@
 """One resolved config, as plain objects."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -76,6 +76,12 @@ class Point:
     def dataset_of(self, size: int) -> Dataset:
         resize = self.dataset_spec.with_num_prompts
         return resize(self.prompts_for(size)) if resize and self.sizes_itself else self.dataset
+
+    def for_speculation(self) -> "Point":
+        """With prompts that suit a server that speculates. It is this point itself if its own do."""
+        adapt = self.dataset_spec.for_speculation
+        dataset = adapt() if adapt else self.dataset
+        return self if dataset == self.dataset else replace(self, dataset=dataset)
 
     @property
     def in_process(self) -> bool:

@@ -13,7 +13,7 @@ from inferlab.sweep.assignment import Assignment
 from inferlab.sweep.same_load import load_changes
 from inferlab.sweep.subject import Facts, Subject
 
-TRANSIENT = ("errors", "client_lag")  # the invalid verdicts that another try may well not get
+TRANSIENT = ("errors", "client_lag", "replica_lost")  # invalid verdicts that another try may well not get
 
 
 class Resumption:

@@ -1,9 +1,9 @@
-"""Prompts of random tokens."""
+"""Synthetic prompts of random lengths."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -11,7 +11,8 @@ from pydantic import Field
 from inferlab import ConfigError, DatasetContext, Request, Session
 from inferlab.plugins.datasets.images import SyntheticImage
 from inferlab.plugins.datasets.options import MAX_COUNT, Count, Length
-from inferlab.plugins.datasets.synthetic import SyntheticIds, TokenSource, key_of
+from inferlab.plugins.datasets.synthetic import key_of
+from inferlab.plugins.datasets.text import SyntheticText
 
 USUAL_COUNT = 32  # of prompts. Unless it is set, the framework raises it to what the load needs
 
@@ -19,10 +20,8 @@ Pixels = Annotated[int, Field(ge=8, le=8192)]
 
 
 @dataclass(frozen=True)
-class RandomDataset:
-    """Random tokens, in the lengths that `vllm bench serve` draws from the same seed."""
-
-    synthetic: ClassVar[bool] = True
+class RandomDataset(SyntheticText):
+    """Random tokens or real text, in the lengths that `vllm bench serve` draws from the same seed."""
 
     num_prompts: Count | None = field(default=None, metadata={"unset_means": USUAL_COUNT})
     """How many prompts, or sessions, to send. Null means 32, or more if the load needs more."""
@@ -69,21 +68,21 @@ class RandomDataset:
         output_lens = generator.integers(output_low, output_high + 1, size=count).tolist()
         offsets = generator.integers(0, context.tokenizer.vocab_size, size=count).tolist()
 
-        source = TokenSource.of(context)
-        start = before + source.tokens([key_of("prefix")], self.prefix_len, self.prefix_len).tolist()
+        source = self.source(context)
+        start = before + source.prefix(self.prefix_len)
         for index, length in enumerate(input_lens):
             # Offsets repeat, so the index is part of the key: no two prompts may be the same.
-            prompt = SyntheticIds(source, [index << 32 | offsets[index]], length, length, start, after)
+            prompt = source.prompt([index << 32 | offsets[index]], length, length, start, after)
             turns = [self._request(prompt, output_lens[index], f"{context.seed} {index} 0")]
             for turn in range(1, self.turns):
                 added = max(1, int(generator.integers(*self._range(self.input_len, "input"), endpoint=True)))
                 name = f"{context.seed} {index} {turn}"
                 output_len = int(generator.integers(output_low, output_high, endpoint=True))
-                request = self._request(SyntheticIds(source, [key_of(name)], added, added), output_len, name)
+                request = self._request(source.prompt([key_of(name)], added, added), output_len, name)
                 turns.append(replace(request, continues=True))
             yield Session(turns) if len(turns) > 1 else turns[0]
 
-    def _request(self, prompt: SyntheticIds, output_len: int, name: str) -> Request:
+    def _request(self, prompt: Sequence[int], output_len: int, name: str) -> Request:
         size = self.image_size if isinstance(self.image_size, tuple) else (self.image_size, self.image_size)
         images = tuple(SyntheticImage(key_of(f"{name} {number}"), *size) for number in range(self.images))
         return Request(prompt, output_len, prefers_ignore_eos=True, images=images)

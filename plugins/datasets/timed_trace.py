@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
 from inferlab.plugins.datasets.files import read_rows
@@ -13,6 +13,7 @@ from inferlab.plugins.datasets.options import USUAL_SESSION_LABEL, Count, Factor
 from inferlab.plugins.datasets.overflow import fit_trace
 from inferlab.plugins.datasets.rows import Row, RowNotes
 from inferlab.plugins.datasets.synthetic import TokenSource, key_of
+from inferlab.plugins.datasets.text import SyntheticText
 from inferlab.plugins.datasets.times import read_times
 from inferlab.plugins.datasets.traces import FAILED, Entry, read_hashes, scaled, without
 from inferlab.readers.tables import plain
@@ -23,10 +24,8 @@ UNITS = {1e-9: "nanoseconds", 1e-6: "microseconds", MILLISECOND: "milliseconds",
 
 
 @dataclass(frozen=True)
-class TimedTraceDataset:
+class TimedTraceDataset(SyntheticText):
     """A trace in JSON Lines, CSV or Parquet. Rows with the same hashes get the same tokens."""
-
-    synthetic: ClassVar[bool] = True
 
     path: InputFile | None = None
     """The file with the trace. It must be set."""
@@ -75,7 +74,7 @@ class TimedTraceDataset:
         if not entries:
             raise ConfigError(f"{self.path} holds no session whose first row fits the model's context")
         sessions = self._sessions(entries, context)
-        is_live, source = self._is_live(sessions, context), TokenSource.of(context)
+        is_live, source = self._is_live(sessions, context), self.source(context)
         return [self._session(turns, is_live, source) for turns in sessions]
 
     def _entries(self, notes: RowNotes) -> Iterator[tuple[Row, Entry | None]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from inferlab import Request
 from inferlab.plugins.datasets.rows import Row
-from inferlab.plugins.datasets.synthetic import SyntheticIds, TokenSource, key_of
+from inferlab.plugins.datasets.synthetic import ChunkLen, TokenSource, key_of
 from inferlab.readers.tables import plain
 
 FAILED = "left out, as a request with 0 tokens is one that failed"
@@ -28,9 +28,9 @@ class Entry:
     continues: bool = False
     awaits_subagents: bool = False
 
-    def request(self, source: TokenSource, chunk_len: float) -> Request:
+    def request(self, source: TokenSource, chunk_len: ChunkLen) -> Request:
         return Request(
-            SyntheticIds(source, self.keys, chunk_len, self.input_len),
+            source.prompt(self.keys, chunk_len, self.input_len),
             self.output_len,
             self.arrival_s,
             prefers_ignore_eos=True,

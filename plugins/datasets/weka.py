@@ -6,14 +6,14 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
 
 from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
 from inferlab.plugins.datasets.files import read_rows
 from inferlab.plugins.datasets.options import Count, Factor, Overflow, Shrinking
 from inferlab.plugins.datasets.overflow import fit_trace
 from inferlab.plugins.datasets.rows import Row, RowNotes
-from inferlab.plugins.datasets.synthetic import TokenSource, key_of
+from inferlab.plugins.datasets.synthetic import key_of
+from inferlab.plugins.datasets.text import SyntheticText
 from inferlab.plugins.datasets.traces import FAILED, Entry, read_hashes, scaled, without
 
 SUFFIXES = (".json", ".jsonl", ".gz", ".parquet")
@@ -34,10 +34,8 @@ class _Trace:
 
 
 @dataclass(frozen=True)
-class WekaDataset:
+class WekaDataset(SyntheticText):
     """Weka's traces of coding agents: a JSON file for each session, or a folder of them."""
-
-    synthetic: ClassVar[bool] = True
 
     path: InputFile | None = None
     """The file with a session's trace, or a folder of such files. It must be set."""
@@ -66,7 +64,7 @@ class WekaDataset:
         if not entries:
             raise ConfigError(f"{self.path} holds no session with a request")
         notes.tell(context)
-        fitted, source = iter(fit_trace(entries, self.overflow, context, "in")), TokenSource.of(context)
+        fitted, source = iter(fit_trace(entries, self.overflow, context, "in")), self.source(context)
 
         def session(agent: Agent, chunk_len: float) -> Session:
             turns: list[Request | Session] = []

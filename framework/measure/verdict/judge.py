@@ -1,6 +1,7 @@
 """Runs every check."""
 
 from inferlab.contracts.findings import Verdict
+from inferlab.contracts.specs import DatasetSpec
 from inferlab.measure.answer_room import cut_answers
 from inferlab.measure.verdict import answers, cache, traffic
 from inferlab.measure.verdict.evidence import Evidence
@@ -28,7 +29,7 @@ OF_ANY_KIND = (
 )
 
 
-def judge(evidence: Evidence) -> Verdict:
+def judge(evidence: Evidence, dataset: DatasetSpec) -> Verdict:
     findings = list(answers.errors(evidence))
     if evidence.completed:
         if not (client := evidence.workload.preparer.client).generates:
@@ -36,5 +37,6 @@ def judge(evidence: Evidence) -> Verdict:
         else:
             findings += (finding for check in OF_GENERATION for finding in check(evidence))
             findings += cut_answers(evidence.run)
+            findings += dataset.check_run(evidence.run) if dataset.check_run else ()
         findings += (finding for check in OF_ANY_KIND for finding in check(evidence))
     return Verdict.of([*findings, *evidence.found])
