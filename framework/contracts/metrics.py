@@ -60,6 +60,17 @@ class MetricSpec:
 
 
 @dataclass(frozen=True)
+class Series:
+    """Values over the time of a load. The report draws those of one title together, below the latencies."""
+
+    title: str  # as it stands in a sentence, such as "running requests"
+    times_s: Sequence[float]  # from the start of the load, as a record's are
+    values: Sequence[float]
+    unit: str = ""
+    replica: int | None = None  # if they are of one server of a fleet
+
+
+@dataclass(frozen=True)
 class MetricPlugin:
     """A metric plugin's members. Only `measure` is required."""
 
@@ -83,6 +94,7 @@ class MetricPlugin:
     score_request: Callable[[Record], Mapping[str, float]] | None = None
     # The samples behind `mean_NAME` and `p99_NAME`, by NAME and in the order sent. They give the bounds.
     distributions: Callable[[Run], Mapping[str, ArrayLike]] | None = None
+    series: Callable[[Run], Iterable[Series]] | None = None  # what it saw over time, for the report
 
     @property
     def is_automatic(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, describe
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.metrics import MetricPlugin, MetricSpec
+from inferlab.contracts.metrics import MetricPlugin, MetricSpec, Series
 from inferlab.contracts.protocols import Metric
 from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
@@ -18,6 +18,8 @@ from inferlab.contracts.specs import spec_of
 from inferlab.measure.bounds import Samples
 from inferlab.measure.machine import CoreUse, CoreWatch
 from inferlab.measure.point import Point
+
+MOST_VALUES = 1000  # that are kept of a series
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Scored:
     specs: dict[str, MetricSpec] = field(default_factory=dict)
     headline: list[str] = field(default_factory=list)  # the metrics that tables show
     distributions: dict[str, Samples] = field(default_factory=dict)
+    series: list[Series] = field(default_factory=list)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -79,6 +82,8 @@ class Meters:
             scored.headline.extend(plugin.headline_for(run) if plugin.headline_for else usual)
             for key, samples in plugin.distributions(run).items() if plugin.distributions else ():
                 scored.distributions[key] = np.asarray(samples, float)
+        plain = map(_plain, plugin.series(run)) if plugin.series and run.records else ()
+        scored.series.extend(series for series in plain if series.values)
         for record in run.records:
             if plugin.score_request and (given := self._finite(plugin.score_request(record))):
                 scored.scores.setdefault(record.index, {}).update(given)
@@ -113,6 +118,15 @@ class Meters:
         if lost := [key for key in given if key not in finite]:
             self._found(Finding("metric_failed", f"left out, as no finite number: {', '.join(lost)}"))
         return finite
+
+
+def _plain(series: Series) -> Series:
+    """As it can be stored: finite numbers in the order of time, and not too many."""
+    rows = np.column_stack([series.times_s, series.values]).astype(float)
+    rows = rows[np.isfinite(rows).all(axis=1)]
+    times_s, values = rows[np.argsort(rows[:, 0], kind="stable")][:: 1 + len(rows) // MOST_VALUES].T
+    replica = None if series.replica is None else int(series.replica)
+    return Series(str(series.title), times_s.round(4).tolist(), values.tolist(), str(series.unit), replica)
 
 
 def automatic_metrics(offered: Mapping[str, type]) -> dict[str, Metric]:

@@ -1,6 +1,7 @@
 """The files that a sweep leaves. They are the record of truth: everything else is made from them."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 from inferlab.config.options import SWEEP_KEYS, PickOptions, TrackingOptions
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Verdict
-from inferlab.contracts.metrics import Direction, MetricSpec
+from inferlab.contracts.metrics import Direction, MetricSpec, Series
 from inferlab.measure.bounds import Bounds
 from inferlab.measure.probing import Decision
 
@@ -26,7 +27,7 @@ INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "requests.jsonl",
     "engine.log",
 )
-CHARTS = "charts"
+CHARTS, SERIES = "charts", "series.json"
 SUMMARIES = REPORT, SUMMARY_CSV, SUMMARY_MD = "report.html", "summary.csv", "summary.md"
 
 T = TypeVar("T")
@@ -86,6 +87,20 @@ class Failure(Attempt):
 
 
 @dataclass(frozen=True)
+class Sampled:
+    """series.json: what metric plugins saw over the time of a load. It is absent if they saw nothing."""
+
+    series: list[Series]
+
+    def __post_init__(self) -> None:
+        for each in self.series:
+            if not 0 < len(each.times_s) == len(each.values) or not math.isfinite(
+                sum(each.values) + sum(each.times_s)
+            ):
+                raise ValueError(f"{each.title} lacks a number for each time")
+
+
+@dataclass(frozen=True)
 class Entry:
     """A point, as sweep.json lists it."""
 
@@ -129,6 +144,13 @@ def write(path: Path, record: Attempt | Index) -> None:
         # Most members of most specs are at their defaults.
         content["specs"] = _adapter(dict[str, MetricSpec]).dump_python(record.specs, exclude_defaults=True)
     write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def write_series(folder: Path, series: list[Series]) -> None:
+    """In place of those that an unfinished measurement left in the folder."""
+    (folder / SERIES).unlink(missing_ok=True)
+    if series:
+        write_text(folder / SERIES, json.dumps(asdict(Sampled(series))) + "\n")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -10,14 +10,15 @@ import orjson
 
 from inferlab.config.schema import flatten
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.metrics import MetricSpec
+from inferlab.contracts.metrics import MetricSpec, Series
 from inferlab.measure.probing import GRAVITY, Decision
-from inferlab.results.files import REQUESTS, Failure, Index, Result
+from inferlab.results.files import REQUESTS, SERIES, Damaged, Failure, Index, Result, Sampled, read
 from inferlab.results.intervals import margin, margin_over_prompts
 from inferlab.results.scores import FINGERPRINT, SCORES, ByPrompt
 from inferlab.results.wording import show
 
 ROW_TIMES = ("scheduled_s", "sent_s", "finished_s")
+SLOW = "slow"  # the code of a note that explains a point's times, and so stands apart from the others
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ class PointResults:
     def warnings(self) -> list[Finding]:
         """The notes without which the metrics would mislead."""
         return _one_of_each_code(note for note in self.notes if note.severity == "warning")
+
+    @property
+    def why_slow(self) -> str | None:
+        """What a metric plugin found to have slowed it, in the first repeat that was slow."""
+        return next((note.message for note in self.notes if note.code == SLOW), None)
 
     @property
     def window(self) -> str:
@@ -111,9 +117,21 @@ class PointResults:
             cause = str(error)
         if cause is None:
             return rows
-        if (damage := f"{path} is damaged ({cause})") not in self.damaged:
-            self.damaged.append(damage)
+        self._leave_out(f"{path} is damaged ({cause})")
         return []
+
+    def series(self, repeat: int) -> list[Series]:
+        """What was sampled during the load. Nothing if its file is damaged, which is added to `damaged`."""
+        path = self.folder / str(repeat) / SERIES
+        try:
+            return read(path, Sampled).series if path.is_file() else []
+        except Damaged as error:
+            self._leave_out(str(error))
+            return []
+
+    def _leave_out(self, damage: str) -> None:
+        if damage not in self.damaged:
+            self.damaged.append(damage)
 
 
 @dataclass(frozen=True)
@@ -185,6 +203,7 @@ def _is_row(row: Any) -> bool:
         isinstance(row, dict)
         and row.keys() >= {"index", "first_token_s", "outputs", "error"}
         and all(isinstance(row.get(key), int | float) for key in ROW_TIMES)
+        and isinstance(row.get("replica", 0), int)
         and isinstance(fingerprint := row.get(FINGERPRINT, []), list)
         and all(isinstance(part, int) for part in fingerprint)
         and isinstance(scores := row.get(SCORES, {}), dict)

@@ -11,7 +11,7 @@ from typing import Any
 from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.measure.probing import UNDECIDED
 from inferlab.results.intervals import Ratio, ratio
-from inferlab.results.measured import PointResults, SweepResults
+from inferlab.results.measured import SLOW, PointResults, SweepResults
 from inferlab.results.pick import pick_point
 from inferlab.results.wording import ABSENT, figure, printable, ratio_text, show
 
@@ -39,7 +39,7 @@ class Table:
 class Remark:
     """Something to say about some points."""
 
-    kind: str  # failed, invalid, warning or note
+    kind: str  # failed, invalid, warning, slow or note
     text: str
 
 
@@ -79,7 +79,10 @@ def remarks(sweep: SweepResults) -> list[Remark]:
         said += [("invalid", str(reason)) for reason in point.reasons]
         said += [("warning", f"{damage}, and is left out") for damage in point.damaged]
         said += [("warning", str(warning)) for warning in point.warnings]
-        said += [("note", str(note)) for note in point.notes if note.severity != "warning"]
+        said += [(SLOW, point.why_slow)] if point.why_slow else []
+        said += [
+            ("note", str(note)) for note in point.notes if note.severity != "warning" and note.code != SLOW
+        ]
         for kind, text in said:
             # Notes that differ only in a count are one note.
             gist = kind, re.sub(r"\d+", "", text) if kind == "note" else text
@@ -92,7 +95,7 @@ def remarks(sweep: SweepResults) -> list[Remark]:
         return f" ({first}, and likewise at {len(others)} more)" if others else f" ({first})"
 
     found = [Remark(gist[0], text + whose(*labels[gist].values())) for gist, text in texts.items()]
-    return sorted(found, key=lambda remark: ("failed", "invalid", "warning", "note").index(remark.kind))
+    return sorted(found, key=lambda remark: ("failed", "invalid", "warning", SLOW, "note").index(remark.kind))
 
 
 def speedups(sweep: SweepResults) -> list[Ratio | None]:

@@ -21,6 +21,7 @@ STYLE_OF_WORD = {
     "worse": "red",
     "note": "dim",
     "warning": "yellow",
+    "slow": "cyan",
     "error": "red",
 }
 

@@ -49,6 +49,7 @@ T = TypeVar("T")
 class Chart:
     title: str
     svg: str
+    caption: str = ""
 
 
 class Layout:

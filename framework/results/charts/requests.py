@@ -14,7 +14,7 @@ MAX_MARKS = 150  # requests drawn for one point
 MAX_SPANS, REQUESTS_IN_SPAN = 30, 8
 LATENCIES = {"Latency": "finished_s", "Time to first token": "first_token_s"}
 TIMES = ("scheduled_s", "sent_s", "first_token_s", "finished_s")
-FIELDS = [*((name, float) for name in TIMES), ("failed", bool), ("turn", int)]
+FIELDS = [*((name, float) for name in TIMES), ("failed", bool), ("turn", int), ("replica", int)]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Requests:
 
     name: str
     colour: str
-    first_repeat: np.ndarray  # of FIELDS. A first token that was not seen is NaN
+    first_repeat: np.ndarray  # of FIELDS. A first token that was not seen is NaN, and no replica is -1
     in_window: np.ndarray  # the same, of all repeats
 
     @classmethod
@@ -45,8 +45,7 @@ def over_time(points: list[Requests]) -> Iterator[Chart]:
         done = [np.clip((edge_s - rows["sent_s"]) / lengths_s, 0, 1).sum() for edge_s in edges_s]
         rates = np.diff(done) / np.diff(edges_s)
         throughput.stairs(rates, edges_s, baseline=None, lw=1.5, color=point.colour, label=point.name)
-        groups = np.array_split(np.argsort(rows["sent_s"]), np.clip(len(rows) // 4, 2, MAX_SPANS))
-        xs, ys = ([np.median(values[group]) for group in groups] for values in (rows["sent_s"], latencies_ms))
+        xs, ys = median_latencies_ms(rows, "finished_s")
         latency.plot(xs, ys, marker="o", ms=2.5, lw=1.2, color=point.colour, label=point.name)
     if latency.lines:
         latency.set(xlabel="Sent, from the start (s)", ylabel="Median latency (ms)")
@@ -111,8 +110,22 @@ def timeline(point: Requests) -> Chart | None:
     return finish(axes, f"Requests with {point.name}" if point.name else "Requests")
 
 
+def median_latencies_ms(rows: np.ndarray, end: str) -> tuple[list[float], list[float]]:
+    """For groups of requests that were sent one after another: when, and how long they took to that time."""
+    rows, latencies_ms = _latencies_ms(rows, end)
+    groups = np.array_split(np.argsort(rows["sent_s"]), np.clip(len(rows) // 4, 2, MAX_SPANS))
+    times_s, medians_ms = (
+        [float(np.median(values[group])) for group in groups if len(group)]
+        for values in (rows["sent_s"], latencies_ms)
+    )
+    return times_s, medians_ms
+
+
 def _array(rows: list[Row]) -> np.ndarray:
-    values = [(*(row[key] for key in TIMES), row["error"] is not None, row.get("turn", 0)) for row in rows]
+    values = [
+        (*(row[key] for key in TIMES), row["error"] is not None, row.get("turn", 0), row.get("replica", -1))
+        for row in rows
+    ]
     return np.array(values, FIELDS)
 
 

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import matplotlib
@@ -11,9 +11,10 @@ import matplotlib
 from inferlab.results.charts.drawing import COLOURS, MARK, MAX_POINTS, STYLE, Chart, Layout, spread
 from inferlab.results.charts.metrics import against_keys
 from inferlab.results.charts.requests import MAX_MARKS, Requests, by_turn, distributions, over_time, timeline
+from inferlab.results.charts.series import beside_latencies
 from inferlab.results.charts.trade_off import trade_off
 from inferlab.results.files import write_text
-from inferlab.results.measured import SweepResults
+from inferlab.results.measured import PointResults, SweepResults
 from inferlab.results.pick import Pick
 
 
@@ -65,6 +66,12 @@ def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:
                 over_time(requests),
             ),
             _section(
+                "The server over time",
+                "The first repeat. Latencies are medians of a few requests, at the time when they were sent. "
+                f"The panels below them were sampled during the load.{some}",
+                map(_sampled, shown, requests),
+            ),
+            _section(
                 "Latency distributions",
                 f"The share of the measured requests that took at most so long, over all repeats.{some}",
                 distributions(requests),
@@ -78,6 +85,11 @@ def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:
             ),
         ]
         return Charts(trade_off(sweep, layout, pick), [section for section in sections if section.charts])
+
+
+def _sampled(point: PointResults, requests: Requests) -> Chart | None:
+    chart = beside_latencies(requests, point.series(next(iter(point.results))))
+    return replace(chart, caption=f"Slow: {point.why_slow}.") if chart and point.why_slow else chart
 
 
 def _section(title: str, caption: str, charts: Iterable[Chart | None]) -> Section:
