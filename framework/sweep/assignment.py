@@ -105,6 +105,7 @@ class Assignment:
         with (folder / files.REQUESTS).open("wb") as lines:
             for row in self._rows(measurement):
                 lines.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY))
+        files.write_series(folder, measurement.series)
         if measurement.failure:
             self.store_failure(repeat, measurement.failure, log, measurement.started)
         else:
