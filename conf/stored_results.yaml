@@ -39,6 +39,10 @@ later_keys:
     client.max_tokens_field: max_tokens
   client=chat: *openai_client
   engine=builtin: &own_server
+    engine.replicas: 1
+    engine.router.argv: []
+    engine.router.url: null
+    engine.router.startup_timeout_s: 120
     engine.catalogs: {}
     engine.quantization: none
     engine.cache_dtype: auto
@@ -46,6 +50,10 @@ later_keys:
     engine.allowed_hosts: []
   engine=transformers: *own_server
   engine=remote: &foreign_server
+    engine.replicas: 1
+    engine.router.argv: []
+    engine.router.url: null
+    engine.router.startup_timeout_s: 120
     engine.max_model_len: null
     engine.cache: auto
   engine=command: *foreign_server

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from inferlab.engine.errors import EngineStopped, RequestError, SetupError
+from inferlab.engine.host.machine import within_cpu_quota
 from inferlab.engine.limits import Limits, measure_limits
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.requests.catalog_files import read_catalog
@@ -25,6 +26,7 @@ __all__ = [
     "measure_limits",
     "read_catalog",
     "serve",
+    "within_cpu_quota",
 ]
 
 _LATE = {"LLM": "inferlab.engine.llm", "serve": "inferlab.engine.server.serve"}

@@ -17,6 +17,7 @@ from inferlab.plugins.metrics.efficiency import Efficiency
 from inferlab.plugins.metrics.goodput import Goodput
 from inferlab.plugins.metrics.latency import Latency
 from inferlab.plugins.metrics.quality import Quality
+from inferlab.plugins.metrics.replicas import Replicas
 from inferlab.plugins.metrics.resources import Resources
 from inferlab.plugins.metrics.server import Server
 from inferlab.plugins.metrics.sessions import Sessions
@@ -64,6 +65,7 @@ def inferlab_metrics() -> dict[str, type]:
         "quality": Quality,
         "cost": Cost,
         "sessions": Sessions,
+        "replicas": Replicas,
         "resources": Resources,
         "server": Server,
         "efficiency": Efficiency,

@@ -14,7 +14,7 @@ from inferlab.config.secrets import Secrets, Unresolved
 from inferlab.contracts.errors import ConfigError
 
 # What these take from the environment may be a credential of any name, so it is stored as it was written.
-KEPT_UNRESOLVED = ("engine.argv", "engine.flags", "engine.env", "client.headers")
+KEPT_UNRESOLVED = ("engine.argv", "engine.flags", "engine.env", "engine.router", "client.headers")
 
 
 def resolve(config: DictConfig, keys: Iterable[Any], hydra: DictConfig) -> dict[str, Any]:

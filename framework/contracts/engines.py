@@ -61,9 +61,9 @@ class Handle:
     clock: Clock = field(default_factory=Clock, repr=False)  # the real one, unless the engine is simulated
     speculates: bool = False  # whether it is known to decode speculatively
     may_have_gauges: bool = True  # false if it is known to show no queue at /metrics, so it is not sampled
-    # The servers of a fleet, numbered from 0. `url` and `pid` are then the router's, or else the first's.
+    # The servers of a fleet, numbered from 0. `pid` is then the first's, as `url` is if there is no router.
     replicas: Sequence["Handle"] = ()
-    has_router: bool = False  # true if a router of its own chooses among the replicas, and the load does not
+    router: "Handle | None" = None  # what chooses among the replicas, if the load does not
 
     @property
     def servers(self) -> Sequence["Handle"]:
@@ -73,12 +73,12 @@ class Handle:
     @property
     def targets(self) -> Sequence["Handle"]:
         """Those that a load sends to."""
-        return (self,) if self.has_router else self.servers
+        return (self,) if self.router else self.servers
 
     @property
     def pids(self) -> list[int]:
         """Of all its servers on this machine, and of its router."""
-        return list(dict.fromkeys(each.pid for each in (*self.servers, self) if each.pid))
+        return [each.pid for each in (*self.servers, self.router) if each and each.pid]
 
     @property
     def identity(self) -> Identity:

@@ -6,10 +6,11 @@ from typing import Literal, get_args
 
 Severity = Literal["invalid", "warning", "note"]
 
+REPLICA_LOST = "replica_lost"
 # The framework's own codes. With these, the metrics are not those of the load that was asked for.
 INVALID = (
     *("errors", "prompt_drift", "short_output", "ignored_setting", "outside_catalog"),
-    *("client_lag", "cache_contamination", "cut_answers"),
+    *("client_lag", "cache_contamination", "cut_answers", REPLICA_LOST),
 )
 # With these, the metrics that remain are true, but would mislead someone who saw them alone.
 WARNINGS = (

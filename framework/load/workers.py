@@ -103,7 +103,8 @@ def _split(plan: Plan) -> list[Plan]:
 def _without_functions(handle: Handle) -> Handle:
     """They may not be picklable, and a worker needs none."""
     replicas = tuple(map(_without_functions, handle.replicas))
-    return replace(handle, reset_cache=None, read_counters=None, replicas=replicas)
+    router = handle.router and _without_functions(handle.router)
+    return replace(handle, reset_cache=None, read_counters=None, replicas=replicas, router=router)
 
 
 def _connections(share: Plan) -> int:

@@ -35,13 +35,14 @@ class CoreWatch:
     """Counts from when it is made. For an engine on this machine."""
 
     def __init__(self, handle: Handle) -> None:
-        self._threads = float(handle.facts.get("threads", 0))
+        self._threads = sum(float(server.facts.get("threads", 0)) for server in handle.servers)
         self._cores = usable_cores()
         self._engine: set[psutil.Process] = set()
         with suppress(psutil.Error, OSError):
-            root = psutil.Process(handle.pid)
-            self._engine = {root, *root.children(recursive=True)}
-            self._cores = usable_cores(root.pid) if self._threads else self._cores
+            for root in map(psutil.Process, handle.pids):
+                self._engine |= {root, *root.children(recursive=True)}
+            if self._threads:
+                self._cores = {core for pid in handle.pids for core in usable_cores(pid)}
         pids = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
         self._client = set(map(psutil.Process, pids)) - self._engine
         self._before = self._read()

@@ -1,18 +1,19 @@
 """Sends one load in three stages: plans the workload, prepares the server, and plays the sessions."""
 
 import secrets
-import socket
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
-from urllib.parse import urlsplit
 
 from inferlab.contracts.engines import Handle
+from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding
+from inferlab.contracts.options import LoadOptions
 from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
 from inferlab.load.plan import STARTING, Outcome, Tally
 from inferlab.load.workers import check_open_files, run_load
 from inferlab.measure.affinity import homes_of
+from inferlab.measure.liveness import is_engine_lost
 from inferlab.measure.metering import Meters, expected_names, metrics_for
 from inferlab.measure.planning import Workload, build_workload
 from inferlab.measure.point import Point
@@ -61,8 +62,7 @@ def send_load(
         salted = replace(workload.preparer, extra_body={"cache_salt": f"{secrets.randbits(64):x}"})
         workload = replace(workload, preparer=salted)
     check_open_files(plan := workload.plan())
-    if workload.load.routing == "sticky" and len(handle.targets) > 1:
-        plan = replace(plan, homes=homes_of(workload.sessions, len(handle.targets)))
+    plan = replace(plan, homes=_homes(workload, handle))
     expected_names(point.metrics, workload.requests)  # a metric may refuse them
 
     report(STARTING)
@@ -71,27 +71,24 @@ def send_load(
     meters = Meters(metrics_for(point, workload.requests, handle), handle, found)
     outcome = run_load(replace(plan, ramp=ramp), handle, meters.watching(), report)
     records = completed_records(outcome, warmups, workload, found)
-    outcome.engine_lost |= any(record.error for record in records) and _is_gone(handle)
+    outcome.engine_lost = is_engine_lost(handle, outcome, records, found)
     unsent = _unsent(outcome, workload)
     run = Run(records, workload.options, handle, note_unverified, unsent=unsent, start_s=outcome.start_s)
     steady = steady_window(workload, outcome, run, settles_slowly=point.question.settles_slowly)
     return Sent(workload, outcome, replace(run, steady=steady), meters, began_clean=is_clean)
 
 
+def _homes(workload: Workload, handle: Handle) -> list[int]:
+    routing, replicas = workload.load.routing, len(handle.targets)
+    if handle.router and routing != LoadOptions.routing:
+        raise ConfigError(
+            f"load.routing={routing} cannot apply, as engine.router chooses the replicas. Set that "
+            "router's own policy instead."
+        )
+    return homes_of(workload.sessions, replicas) if routing == "sticky" and replicas > 1 else []
+
+
 def _unsent(outcome: Outcome, workload: Workload) -> list[Request]:
     begun = {workload.requests[index].session for index in outcome.summaries}
     unsent = (request for index, request in enumerate(workload.requests) if index not in outcome.summaries)
     return [request for request in unsent if request.session in begun]
-
-
-def _is_gone(handle: Handle) -> bool:
-    """A server that dies with every request in flight refuses no later one, so the load cannot tell."""
-    if handle.url is None:
-        return False
-    address = urlsplit(handle.url)
-    port = address.port or (443 if address.scheme == "https" else 80)
-    try:
-        socket.create_connection((address.hostname, port), timeout=2).close()
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return False

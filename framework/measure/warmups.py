@@ -48,10 +48,8 @@ def warm_up(workload: Workload, handle: Handle, seed: int, salt: int) -> tuple[l
     if asked.warmups:
         shuffler = random.Random(salt)
         chosen = list(itertools.islice(itertools.cycle(firsts), asked.warmups))
-        for server in (
-            *handle.servers,
-            *[handle] * handle.has_router,
-        ):  # a router has a slow first request too
+        # A router has a slow first request too.
+        for server in (*handle.servers, handle) if handle.router else handle.servers:
             send([_shuffled(each, shuffler) for each in chosen], server)
     return sent, _ramp(workload, seed, send_round)
 

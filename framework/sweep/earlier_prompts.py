@@ -26,7 +26,7 @@ class EarlierPrompts:
 
     def __init__(self, assignment: Assignment, handle: Handle) -> None:
         self._folder = assignment.folder.parent
-        self._server = _server(assignment.config | {"model": assignment.as_stored(handle).model})
+        self._servers = _servers(assignment.config | {"model": assignment.as_stored(handle).model})
         self._sent: set[Fingerprint] = set()
         # The markers of datasets whose prompts were not stored: by a load cut short, or before 0.3.0.
         self._unlisted: set[Path] = set()
@@ -55,14 +55,14 @@ class EarlierPrompts:
         self._unlisted |= set(self._folder.glob(f"{SENDING}*"))
         for point in _all_stored(self._folder):
             for repeat, result in point.results.items():
-                for row in point.requests(repeat) if _server(result.config) == self._server else ():
+                for row in point.requests(repeat) if {*_servers(result.config)} & {*self._servers} else ():
                     if FINGERPRINT not in row:
                         self._unlisted.add(self._marker(result.environment.get("dataset_digest")))
                         break
                     self._sent.add(tuple(row[FINGERPRINT]))
 
     def _marker(self, dataset_digest: str | None) -> Path:
-        name = hashlib.sha256(repr((self._server, dataset_digest)).encode()).hexdigest()[:16]
+        name = hashlib.sha256(repr((*self._servers, dataset_digest)).encode()).hexdigest()[:16]
         return self._folder / f"{SENDING}{name}"
 
 
@@ -79,6 +79,9 @@ def _all_stored(folder: Path) -> Iterator[PointResults]:
         yield from (read_point(each, {}) for each in (point, *point.glob(f"{TRIED}/*")))
 
 
-def _server(config: dict[str, Any]) -> tuple[str, str]:
-    """Its address may be written with or without the base of its routes."""
-    return urlsplit(str(config.get("engine", {}).get("url")).strip()).netloc, str(config.get("model"))
+def _servers(config: dict[str, Any]) -> list[tuple[str, str]]:
+    """An address may be written with or without the base of its routes."""
+    named, model = config.get("engine", {}).get("url"), str(config.get("model"))
+    return [
+        (urlsplit(str(url).strip()).netloc, model) for url in (named if isinstance(named, list) else [named])
+    ]

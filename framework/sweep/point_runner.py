@@ -10,6 +10,7 @@ from typing import Any
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, describe
+from inferlab.contracts.findings import REPLICA_LOST
 from inferlab.measure.dry_run import check
 from inferlab.measure.measurement import measure
 from inferlab.results.files import LOG
@@ -109,7 +110,8 @@ class PointRunner:
             self._stop_engine()
             return
         assignment.store(repeat, measurement, handle, self._log.new_text())
-        if any(record.error for record in measurement.records):
+        has_lost_replica = any(reason.code == REPLICA_LOST for reason in measurement.verdict.reasons)
+        if has_lost_replica or any(record.error for record in measurement.records):
             self._stop_engine()  # it may be dead, or still busy with what timed out
 
     def _cause(self, error: Exception, assignment: Assignment, repeat: int) -> str:
@@ -154,7 +156,7 @@ class EngineLog:
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="inferlab-"), LOG)
-        self._read = 0
+        self._read: dict[Path, int] = {}  # how many bytes of each file
         self._janitor = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", JANITOR, self.path.parent],
             stdin=subprocess.PIPE,
@@ -162,11 +164,13 @@ class EngineLog:
         )
 
     def new_text(self) -> str:
-        """What the engine has written since the last call."""
-        with self.path.open("a+b") as log:
-            log.seek(self._read)
-            text = log.read()
-        self._read += len(text)
+        """What the engine has written since the last call. Replicas and routers have files beside it."""
+        text = b""
+        for path in sorted(self.path.parent.glob("*.log")):
+            with path.open("rb") as log:
+                log.seek(self._read.get(path, 0))
+                new, self._read[path] = log.read(), log.tell()
+            text += f"==> {path.stem} <==\n".encode() + new if new and path != self.path else new
         return text.decode(errors="replace")
 
     def close(self) -> None:

@@ -17,14 +17,16 @@ from inferlab import ConfigError, Handle, Launch
 from inferlab.engine import EngineOptions, SetupError
 from inferlab.plugins.engines import child
 from inferlab.plugins.engines.attaching import FACTS, NO_IMAGES
-from inferlab.plugins.engines.remote import read_api_key
+from inferlab.plugins.engines.fleet import Replica, ReplicatedEngine
+from inferlab.plugins.engines.hardware import visible_gpus
+from inferlab.plugins.engines.settings import read_api_key
 
 SERVE_PORT = 8000
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @dataclass(frozen=True)
-class OwnServer:
+class OwnServer(ReplicatedEngine):
     """Where the server listens. Subclasses add those of EngineOptions' fields that their core obeys."""
 
     core: ClassVar[Literal["builtin", "transformers"]]
@@ -33,7 +35,8 @@ class OwnServer:
     host: str = "127.0.0.1"
     """The address that the server listens on."""
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    """The port that the server listens on. Null takes a free one, or 8000 for `inferlab serve`."""
+    """The port that the server listens on. Null takes a free one, or 8000 for `inferlab serve`. Further
+    replicas take the ports after it."""
     api_key_env: str | None = None
     """The environment variable that holds the API key which requests must carry. Null asks for no key."""
     allowed_origins: list[str] = field(default_factory=list, hash=False)
@@ -42,15 +45,20 @@ class OwnServer:
     """The host names that the server answers to besides this machine's, or `['*']` for all."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._options()
 
     def start(self, launch: Launch) -> AbstractContextManager[Handle]:
         self._check_installed()
-        return self._in_process(launch) if launch.in_process else self._as_child(launch)
+        if launch.in_process:
+            self._refuse_fleet("a client that calls the engine in this process")
+            return self._in_process(launch)
+        return self._start_fleet(launch, self._as_child, self._gpus_to_share())
 
     def serve(self, model: str) -> None:
         """Serve in this process, until SIGTERM or Ctrl-C."""
         self._check_installed()
+        self._refuse_fleet("`inferlab serve`")
         logging.basicConfig(format="%(message)s")
         logging.getLogger("inferlab.engine").setLevel(logging.INFO)
         settings, api_key = self._settings(self.port or SERVE_PORT), read_api_key(self.api_key_env)
@@ -58,15 +66,18 @@ class OwnServer:
             inferlab.engine.serve(model, self._options(), api_key=api_key, **settings)
 
     @contextmanager
-    def _as_child(self, launch: Launch) -> Iterator[Handle]:
-        port, api_key = self.port or child.free_port(), read_api_key(self.api_key_env)
+    def _as_child(self, launch: Launch, replica: Replica) -> Iterator[Handle]:
+        port = self.port + replica.number if self.port else child.free_port()
+        api_key = read_api_key(self.api_key_env)
         settings = {"model": launch.model, "options": asdict(self._options()), **self._settings(port)}
         argv = [sys.executable, "-P", "-m", "inferlab.engine.server", json.dumps(settings)]
         host = _LOOPBACK_OF.get(self.host, self.host)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        env = {"INFERLAB_SERVER_KEY": api_key or ""}
+        env = {**replica.share.env, "INFERLAB_SERVER_KEY": api_key or ""}
         try:
-            with child.serve(argv, url, launch, env=env, api_key=api_key) as handle:
+            with child.serve(
+                child.Command(argv, url, env, given_up=replica.given_up), launch, api_key
+            ) as handle:
                 yield handle
         except child.ChildExited as exited:
             if exited.status == 2:
@@ -95,6 +106,27 @@ class OwnServer:
                 read_counters=llm.metrics,
                 image_refusal=NO_IMAGES,
             )
+
+    def _gpus_to_share(self) -> list[str]:
+        options = self._options()
+        if self.replicas == 1 or options.device == "cpu":
+            return []
+        if ":" in options.device:
+            raise ConfigError(
+                f"engine.device={options.device} names one GPU for all replicas. Leave it unset, and choose "
+                "their GPUs with the environment variable CUDA_VISIBLE_DEVICES."
+            )
+        gpus = visible_gpus()
+        if 0 < len(gpus) < self.replicas and options.cache_gb is None:
+            raise ConfigError(
+                f"{self.replicas} replicas must share {len(gpus)} GPUs, and the first on each would take its "
+                "memory. Set engine.cache_gb, or lower engine.replicas."
+            )
+        return gpus
+
+    def _refuse_fleet(self, what: str) -> None:
+        if self.replicas > 1 or self.router.argv:
+            raise ConfigError(f"{what} has one engine. Leave engine.replicas and engine.router unset.")
 
     def _check_installed(self) -> None:
         if missing := [package for package in ("torch", "transformers") if not find_spec(package)]:

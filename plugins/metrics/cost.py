@@ -18,7 +18,7 @@ class Cost:
     headline: ClassVar[tuple[str, ...]] = ("usd_per_million_output_tokens", "usd_per_1k_requests")
 
     usd_per_hour: Price | None = None
-    """The machine's price for an hour, in USD. Set either this or the prices of tokens."""
+    """The price of one replica for an hour, in USD. Set either this or the prices of tokens."""
     usd_per_million_input: Price | None = None
     """The price of a million input tokens, in USD. It goes with `usd_per_million_output`."""
     usd_per_million_cached: Price | None = None
@@ -53,7 +53,8 @@ class Cost:
         if self.usd_per_hour is None:
             usd, served = self._bill(run), run.completed
         else:  # a machine costs what its throughput leads to
-            usd, served = self.usd_per_hour * run.window.duration_s / 3600, run.window.completed
+            hours = len(run.handle.servers) * run.window.duration_s / 3600
+            usd, served = self.usd_per_hour * hours, run.window.completed
         if usd is None:
             run.note("the tokens of some requests could not be counted, so there is no cost")
             return {}

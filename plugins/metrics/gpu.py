@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import pynvml
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+from inferlab.plugins.engines.hardware import VISIBLE_GPUS
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,12 @@ class Gpus:
 
     devices: list[Any]
     pids: frozenset[int] = frozenset()
+
+    @classmethod
+    def of_all(cls, replicas: Sequence["Gpus"]) -> "Gpus":
+        """A GPU that several replicas share counts once."""
+        devices = {pynvml.nvmlDeviceGetUUID(device): device for each in replicas for device in each.devices}
+        return cls(list(devices.values()), frozenset(pid for each in replicas for pid in each.pids))
 
     def sm_share(self) -> float | None:
         """The mean share of time in which a kernel ran, over the driver's last sample period."""
@@ -86,8 +92,8 @@ def _visible_to(engine: psutil.Process) -> str | None:
     """The engine's command or `engine.env` may have given it other GPUs than the run has."""
     with suppress(psutil.Error, KeyError):
         if engine.pid != os.getpid():
-            return engine.environ()[VISIBLE]
-    return os.environ.get(VISIBLE)
+            return engine.environ()[VISIBLE_GPUS]
+    return os.environ.get(VISIBLE_GPUS)
 
 
 def _named(name: str, devices: list[Any]) -> Any:

@@ -40,13 +40,14 @@ class Resources:
             psutil.Process(),
             *(psutil.Process(child.pid) for child in multiprocessing.active_children()),
         ]
-        engine = _process_tree(handle)
+        engine = _process_trees(handle.pids) if handle.pid else []
         device = handle.facts.get("device")
         on_gpu = device is not None and device.startswith("cuda")
         with ExitStack() as stack:
             gpus = Gpus([])
             if engine and (on_gpu or device is None):
-                gpus = stack.enter_context(engine_gpus(engine, device))
+                trees = (_process_trees(server.pids) for server in handle.servers)
+                gpus = Gpus.of_all([stack.enter_context(engine_gpus(tree, device)) for tree in trees if tree])
             counters = stack.enter_context(growth(handle)) if on_gpu else {}
             sampler = _Sampler({"engine": engine, "client": client if handle.url else []}, gpus)
             with sampler.running():
@@ -60,7 +61,7 @@ class Resources:
         elif run.handle.url is None:
             run.note("the engine's CPU and memory include the client's, as they share a process")
         if "model_seconds" in counters:
-            numbers["gpu_busy_share"] = counters["model_seconds"] / run.duration_s
+            numbers["gpu_busy_share"] = counters["model_seconds"] / run.duration_s / len(run.handle.servers)
             if run.handle.pid and "gpu_memory_mb" not in numbers:
                 run.note("NVML did not show the engine's GPU, so its memory and power were not measured")
         if "gpu_memory_mb" in numbers and "gpu_sm_share" not in numbers:
@@ -136,9 +137,8 @@ class _Sampler:
         return values[-1] - values[0] if values else 0.0
 
 
-def _process_tree(handle: Handle) -> list[psutil.Process]:
+def _process_trees(pids: list[int]) -> list[psutil.Process]:
     try:
-        root = psutil.Process(handle.pid) if handle.pid else None
-        return [root, *root.children(recursive=True)] if root else []
+        return [each for root in map(psutil.Process, pids) for each in (root, *root.children(recursive=True))]
     except psutil.Error:
         return []

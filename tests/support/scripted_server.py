@@ -53,7 +53,8 @@ def _remote_engines_on(clock):
     @contextmanager
     def start(engine, launch):
         with attach(engine, launch) as handle:
-            yield replace(handle, clock=clock)
+            replicas = tuple(replace(each, clock=clock) for each in handle.replicas)
+            yield replace(handle, clock=clock, replicas=replicas)
 
     return mock.patch.object(RemoteEngine, "start", start)
 

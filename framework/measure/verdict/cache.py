@@ -68,11 +68,17 @@ def cache_miss(evidence: Evidence) -> Iterator[Finding]:
     reused = sum(record.cached_tokens or 0 for record, _ in later)
     is_reported = any(record.cached_tokens is not None for record in evidence.completed)
     if is_reported and reused < FAR_LESS * ideal and ideal - reused > spare:
+        cause = (
+            "The server's prefix cache is off, too small or kept in large pages, or a router sends a "
+            "session's turns to different replicas"
+        )
+        if len(evidence.run.handle.targets) > 1 and (routing := evidence.workload.load.routing) != "sticky":
+            cause = (
+                f"load.routing={routing} sends a session's turns to different replicas, and sticky does not"
+            )
         yield Finding(
             "cache_miss",
-            f"later turns reused {reused:,} prompt tokens, and could have reused {ideal:,}. The server's "
-            "prefix cache is off, too small or kept in large pages, or a router sends a session's turns to "
-            "different replicas",
+            f"later turns reused {reused:,} prompt tokens, and could have reused {ideal:,}. {cause}",
         )
 
 

@@ -1,0 +1,52 @@
+"""Finds out, after a load, whether the engine or one of its replicas has died."""
+
+import socket
+from collections import Counter
+from collections.abc import Callable, Sequence
+from urllib.parse import urlsplit
+
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.findings import REPLICA_LOST, Finding
+from inferlab.contracts.records import Record
+from inferlab.load.plan import Outcome
+
+CONNECT_TIMEOUT_S = 2
+
+
+def is_engine_lost(
+    handle: Handle, outcome: Outcome, records: Sequence[Record], found: Callable[[Finding], None]
+) -> bool:
+    """A fleet that has lost only some of its replicas is not lost. Its load is invalid, by their names."""
+    failed = Counter(record.replica for record in records if record.error)
+    # A router may hide a death by sending elsewhere, so each replica is looked at, with errors or without.
+    lost = [number for number, replica in enumerate(handle.replicas) if _connection_error(replica)]
+    if outcome.engine_lost and not lost:  # it hangs, or has been started again
+        lost = [number for number, _ in failed.most_common(1) if number is not None]
+    for number in lost:
+        message = f"{_name(handle, number)} stopped answering, so the load was not that of the whole fleet"
+        found(Finding(REPLICA_LOST, message))
+    if lost:
+        return len(lost) == len(handle.replicas)
+
+    for number, count in failed.items():
+        if number is not None:
+            found(Finding("engine", f"{count} requests failed on {_name(handle, number)}"))
+    # A server that dies with every request in flight refuses no later one, so the load cannot tell.
+    is_gone = bool(failed) and isinstance(_connection_error(handle), ConnectionRefusedError)
+    return outcome.engine_lost or is_gone
+
+
+def _name(fleet: Handle, number: int) -> str:
+    return f"replica {number} ({fleet.replicas[number].url})"
+
+
+def _connection_error(server: Handle) -> OSError | None:
+    if server.url is None:
+        return None
+    address = urlsplit(server.url)
+    port = address.port or (443 if address.scheme == "https" else 80)
+    try:
+        socket.create_connection((address.hostname, port), timeout=CONNECT_TIMEOUT_S).close()
+    except OSError as error:
+        return error
+    return None
