@@ -21,6 +21,7 @@ class Choice:
     item: int | None = None  # its place in the catalog; None if there is none, or this is no item of it
     calls: str = ""  # the end of `text` that is the names and arguments of tool calls
     reasoning: str = ""  # what the model thought before `text`, if the engine showed it
+    hides_reasoning: bool = False  # true if the model thought, and `reasoning` is at most a summary of that
     chunk_ends: Sequence[int] = ()  # how long `text` was after each chunk
     # The framework works these out from the prompt, the text and `chunk_ends`.
     reasoning_chunks: int = 0  # how many of the chunks came before the answer proper
@@ -72,6 +73,13 @@ class Record:
         return count_hidden(self.choices, self.reasoning_tokens)
 
     @property
+    def shown_tokens(self) -> int | None:
+        """The output tokens that were not hidden, if that is known."""
+        if self.output_tokens is None or hides_uncounted(self.choices, self.reasoning_tokens):
+            return None
+        return self.output_tokens - self.hidden_tokens
+
+    @property
     def answer_tokens(self) -> int:
         """About how many tokens one choice has after its reasoning."""
         thoughts = self.reasoning_tokens or sum(choice.reasoning_chunks for choice in self.choices)
@@ -111,5 +119,10 @@ class Record:
 
 def count_hidden(choices: Sequence[Choice], reasoning_tokens: int | None) -> int:
     """The tokens of reasoning that was counted and not shown, or shown only as a summary."""
-    shown = sum(len(choice.reasoning) + choice.reasoning_chunks for choice in choices)
+    shown = sum(len(c.reasoning) + c.reasoning_chunks for c in choices if not c.hides_reasoning)
     return reasoning_tokens if reasoning_tokens and shown < reasoning_tokens else 0
+
+
+def hides_uncounted(choices: Sequence[Choice], reasoning_tokens: int | None) -> bool:
+    """Whether an unknown number of the output tokens were hidden."""
+    return reasoning_tokens is None and any(choice.hides_reasoning for choice in choices)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.protocols import Dataset, Send
+from inferlab.contracts.protocols import Client, Dataset, Send
 from inferlab.contracts.records import Record
 from inferlab.contracts.requests import DatasetContext, Request, Session
 from inferlab.contracts.run import Run
@@ -64,6 +64,12 @@ class ClientSpec:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # for the server's other routes too
     # Turns a prompt into the form that is sent, off the clock.
     prepare: Callable[[Request, Tokenizer], Request] | None = None
+    # For a protocol that has no `ignore_eos`: whether this server can be made to go on past EOS anyway.
+    takes_ignore_eos: Callable[[Handle], bool] | None = None
+    # Sees a whole load before it is sent, and gives the client that is to send it, or raises ConfigError.
+    # Its last argument gives a request as it will be sent.
+    for_load: Callable[[Handle, Sequence[Session], Callable[[Request], Request]], Client] | None = None
+    converts_tools: bool = False  # true if tools are sent in another form, so that their tokens may differ
     # A client whose requests generate no text has the next three. It groups the dataset's requests into
     # its own, checks that the server did what was asked, and adds to each line of requests.jsonl.
     combine: Callable[[Sequence[Request]], Iterable[Request]] | None = None

@@ -32,6 +32,7 @@ class Workload:
     load: LoadOptions
     preparer: Preparer
     cap_is_set: bool = False  # by the user, rather than by default
+    ignore_eos_is_set: bool = False  # likewise
 
     @cached_property
     def requests(self) -> list[Request]:
@@ -117,7 +118,7 @@ def _workload(
     sessions = with_room(_read_sessions(point, handle, size, preparer, context), point, preparer, handle)
     if combine := point.client_spec.combine:
         sessions = _combined(sessions, combine)
-    options = _decided_options(point, sessions)
+    options = _decided_options(point, sessions, preparer.takes_ignore_eos(handle))
     if is_probe:
         fresh = (s for s in sessions if not cached or _fingerprint(s, preparer, options) not in cached)
         sessions = list(itertools.islice(fresh, size)) or sessions[:size]
@@ -131,7 +132,8 @@ def _workload(
     sessions = [_numbered(s, n, itertools.count(), options, think_times_s) for n, s in enumerate(sessions)]
     preparer.expect(preparer.as_sent(_first(sessions[0])))  # a client that cannot send these says so now
     due_s = _due_s(sessions, load, point.seed, is_probe)
-    return Workload(sessions, due_s, load, preparer, cap_is_set=point.load.concurrency != "auto")
+    are_set = point.load.concurrency != "auto", point.request.ignore_eos is not None
+    return Workload(sessions, due_s, load, preparer.for_load(handle, sessions), *are_set)
 
 
 def _preparer(point: Point, handle: Handle | None, tokenizer: Tokenizer) -> Preparer:
@@ -216,13 +218,13 @@ def _combined(
     return _as_sessions(combine(requests))
 
 
-def _decided_options(point: Point, sessions: list[Session]) -> RequestOptions:
+def _decided_options(point: Point, sessions: list[Session], takes_ignore_eos: bool) -> RequestOptions:
     options, generates = point.request, point.client_spec.generates
     if "request.temperature" in point.overridden and any(r.sampling for s in sessions for r in s.requests()):
         # Even 0, which is the default, then overrules a row's own.
         options = replace(options, extra_body={"temperature": options.temperature} | options.extra_body)
     if options.ignore_eos is None:
-        options = replace(options, ignore_eos=generates and _first(sessions[0]).prefers_ignore_eos)
+        options = replace(options, ignore_eos=takes_ignore_eos and _first(sessions[0]).prefers_ignore_eos)
     return replace(options, stream=options.stream and generates)
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from inferlab.contracts.engines import Handle
 from inferlab.contracts.options import RequestOptions
 from inferlab.contracts.reasoning import leaves_reasoning_open
-from inferlab.contracts.requests import Chat, Request
-from inferlab.contracts.specs import ClientSpec
+from inferlab.contracts.requests import Chat, Request, Session
+from inferlab.contracts.specs import ClientSpec, spec_of
 from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.measure.stand_in import has_stand_in_ids
 
@@ -73,6 +74,8 @@ class Preparer:
             ids = np.asarray(encoded, np.int64)
         meant = sent.meant_tokens or len(ids)
         is_estimate = is_text and not self.is_servers_own and meant == len(ids)
+        if self.client.converts_tools and isinstance(sent.prompt, Chat) and sent.prompt.tools:
+            is_estimate = True  # the server converts them back in its own way
         keep, options = self._kept_tokens(sent), sent.options
         if keep is not None and max(meant, len(ids)) > keep:
             if options.truncation_strategy == "turns" or options.truncate_prompt_tokens == -1:
@@ -112,6 +115,16 @@ class Preparer:
         probe = self.tokenizer.encode("a")
         length = self._length(Request(probe, 1, options=options)) or len(probe)
         return replace(self, template_tokens=length - len(probe))
+
+    def for_load(self, handle: Handle | None, sessions: Sequence[Session]) -> "Preparer":
+        """With the client that is to send these sessions to this engine. A dry run has none."""
+        if handle is None or self.client.for_load is None:
+            return self
+        return replace(self, client=spec_of(self.client.for_load(handle, sessions, self.as_sent), ClientSpec))
+
+    def takes_ignore_eos(self, handle: Handle | None) -> bool:
+        takes = self.client.takes_ignore_eos
+        return self.generates and (handle is None or takes is None or takes(handle))
 
     def _opens_reasoning(self, sent: Request, last_ids: list[int]) -> bool | None:
         """Only the server's own template can show that it does not."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from inferlab import Record, Request
 from inferlab.plugins.clients.choices import GrowingChoice
-from inferlab.plugins.clients.responses import (
+from inferlab.plugins.clients.http_response import (
     SERVERS_ERROR,
     UNFINISHED,
     BadAnswer,
@@ -34,10 +34,10 @@ class Usage(NamedTuple):
 def read_answer(response: Response, request: Request) -> Record:
     if not response.data:
         raise BadAnswer("the answer is empty")
-    is_stream = response.content_type == "text/event-stream" or response.data.startswith(b"data:")
+    is_stream = response.is_stream
     growing, stated, finished_s = _read_stream(response) if is_stream else _read_whole(response)
-    _check_endings(growing)
-    usage = _read_usage(stated or {})
+    check_endings(growing)
+    usage = read_usage(stated or {})
 
     def streamed_tokens(choice: GrowingChoice) -> int | None:
         if len(growing) == 1 and usage.output_tokens:
@@ -76,7 +76,7 @@ def _read_whole(response: Response) -> tuple[list[GrowingChoice], Any, float]:
     return choices, answer.get("usage"), response.finished_s
 
 
-def _check_endings(choices: list[GrowingChoice]) -> None:
+def check_endings(choices: list[GrowingChoice]) -> None:
     if not choices:
         raise BadAnswer("the answer has no choices")
     for choice in choices:
@@ -90,7 +90,7 @@ def _check_endings(choices: list[GrowingChoice]) -> None:
             raise BadAnswer("the answer has no token and no finish reason")
 
 
-def _read_usage(usage: dict[str, Any]) -> Usage:
+def read_usage(usage: dict[str, Any]) -> Usage:
     prompt, output, total = (_count([usage], f"{name}_tokens") for name in ("prompt", "completion", "total"))
     # OpenAI puts it among the details, and SGLang beside the other counts.
     reasoning = _count([usage.get("completion_tokens_details") or usage], "reasoning_tokens")

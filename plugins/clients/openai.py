@@ -9,8 +9,8 @@ import numpy as np
 from inferlab import Chat, Handle, Record, Request, Tokenizer
 from inferlab.plugins.clients.answers import read_answer
 from inferlab.plugins.clients.catalogs import inline_catalog
+from inferlab.plugins.clients.http_response import Response
 from inferlab.plugins.clients.prompts import as_chat, as_plain
-from inferlab.plugins.clients.responses import Response
 from inferlab.plugins.clients.route import HttpClient
 
 

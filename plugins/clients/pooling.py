@@ -12,8 +12,8 @@ import numpy as np
 from pydantic import Field
 
 from inferlab import Chat, ConfigError, Finding, Handle, Record, Request, Run, Send, Tokenizer
+from inferlab.plugins.clients.http_response import BadAnswer, Response, parse_json
 from inferlab.plugins.clients.prompts import as_plain, fit_text
-from inferlab.plugins.clients.responses import BadAnswer, Response, parse_json
 from inferlab.plugins.clients.route import HttpClient
 
 USUAL_LIMITS = (128, 256, 384, 512, 2048, 8192)  # at which encoders cut an input

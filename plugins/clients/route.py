@@ -1,27 +1,13 @@
 """What every HTTP client has: its headers, and each request's URL, body and way to read the answer."""
 
-import re
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AfterValidator
-
-from inferlab import ConfigError, Handle, Record, Request, Send
-from inferlab.plugins.clients.responses import Response
-
-
-def _checked(headers: dict[str, str]) -> dict[str, str]:
-    for name, value in headers.items():
-        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not re.fullmatch(r"[ -~]*", value):
-            raise ConfigError(
-                f"client.headers: {name!r} must be a plain name with one line of ASCII as its value"
-            )
-    return headers
-
-
-Headers = Annotated[dict[str, str], AfterValidator(_checked)]
+from inferlab import Handle, Record, Request, Send
+from inferlab.plugins.clients.headers import Headers
+from inferlab.plugins.clients.http_response import Response
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,20 +8,15 @@ import numpy as np
 import orjson
 
 from inferlab import Chat, Choice, ConfigError, Handle, Record, Request, Tokenizer
+from inferlab.plugins.clients.http_response import UNFINISHED, BadAnswer, Response, parse_object
 from inferlab.plugins.clients.prompts import as_plain
-from inferlab.plugins.clients.responses import UNFINISHED, BadAnswer, Response, parse_object
+from inferlab.plugins.clients.refusals import refuse_options
 from inferlab.plugins.clients.route import HttpClient, without_nulls
 
-# The request keys that the route has no field for, each with the values that ask for nothing.
-UNSUPPORTED = {
-    "length_penalty": (None, 1),
-    "logprobs": (None,),
-    "truncate_prompt_tokens": (None,),
-    "choices_path": (None,),
-    "catalog": (None,),
-    "detokenize": (True,),
-    "detokenize_candidates": (False,),
-}
+UNSUPPORTED = (
+    *("length_penalty", "logprobs", "truncate_prompt_tokens", "choices_path", "catalog"),
+    *("detokenize", "detokenize_candidates"),
+)
 
 Output = dict[str, Any]  # text, output_ids and meta_info
 Growth = list[tuple[float, int]]  # when each chunk came, and how long the text then was
@@ -36,12 +31,10 @@ class SglangClient(HttpClient):
     ids that the model's chat template makes of it."""
 
     def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
-        for name, allowed in UNSUPPORTED.items():
-            if getattr(request.options, name) not in allowed:
-                raise ConfigError(
-                    f"client=sglang cannot send request.{name}, as /generate has no such field. "
-                    f"Set request.{name}={orjson.dumps(allowed[0]).decode()}."
-                )
+        options = request.options
+        if options.length_penalty == 1:  # SGLang's own
+            options = replace(options, length_penalty=None)
+        refuse_options(options, UNSUPPORTED, "sglang", "/generate")
         request = as_plain(request, tokenizer, self.prompt_as)
         if not isinstance(chat := request.prompt, Chat):
             return request
@@ -50,8 +43,8 @@ class SglangClient(HttpClient):
                 "client=sglang cannot put the server's own answers into a conversation. Use client=chat, or "
                 "set dataset.history=recorded."
             )
-        options = request.options.extra_body.get("chat_template_kwargs") or {}
-        ids = tokenizer.encode_chat(chat.messages, **{"tools": list(chat.tools) or None, **options})
+        template = options.extra_body.get("chat_template_kwargs") or {}
+        ids = tokenizer.encode_chat(chat.messages, **{"tools": list(chat.tools) or None, **template})
         return replace(request, prompt=ids)
 
     def url(self, handle: Handle, request: Request) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import aiohttp
 
 from inferlab import Request
-from inferlab.plugins.clients.responses import BadAnswer, Response
+from inferlab.plugins.clients.http_response import BadAnswer, Response
 
 CHUNK_HEAD = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n")
 EVENT_END = b"\n\n\r\n"  # of an event and its chunk, so the body goes on

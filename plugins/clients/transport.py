@@ -16,8 +16,9 @@ import orjson
 
 from inferlab import ConfigError, EngineError, Handle, Record, Request, Send
 from inferlab.plugins.clients.catalogs import inline_catalog
-from inferlab.plugins.clients.refusals import advice, kind_of, retry_after_s
-from inferlab.plugins.clients.responses import BadAnswer, Response, describe_error
+from inferlab.plugins.clients.headers import merged, with_key
+from inferlab.plugins.clients.http_response import BadAnswer, Response, describe_error
+from inferlab.plugins.clients.refusals import advice, ends_busy, kind_of, retry_after_s
 from inferlab.plugins.clients.route import HttpClient, without_nulls
 from inferlab.plugins.clients.timing import LONGEST_ANSWER_BYTES, read_timed
 
@@ -39,10 +40,8 @@ async def connect(client: HttpClient, handle: Handle, connections: int) -> Async
     """Open `connections` before the load starts, so that no request's time includes a handshake."""
     if handle.url is None:
         raise ConfigError("this engine has no URL to send to. Use client=direct.")
-    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-    if handle.api_key:
-        headers["Authorization"] = f"Bearer {handle.api_key}"
-    headers |= client.headers
+    usual = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    headers = merged(usual, with_key(client.headers, handle.api_key))
     is_overruled = SESSION_HEADER.lower() in map(str.lower, headers)
     load_id = None if is_overruled else uuid.uuid4().hex[:8]
     async with (
@@ -105,7 +104,11 @@ class _Poster:
             async with await self._post(url, request, post) as raw:
                 response = await read_timed(raw, request, first_try_s or post.sent_s, self.now)
             if raw.status == 200:
-                return partial(self._read, response, replace(request, prompt=""))
+                read = partial(self._read, response, replace(request, prompt=""))
+                # Other answers are parsed later, but a retry cannot wait for that.
+                if ends_busy(response.data) and (failure := read()).error:
+                    return replace(failure, retry_after_s=0.0)
+                return read
             kind, said = f"HTTP {raw.status}", describe_error(response.data)
             hint = advice(raw.status, self._shown(said), shown_url, self._fields(request))
             wait_s = retry_after_s(raw.status, raw.headers)

@@ -13,11 +13,12 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from inferlab import ConfigError, EngineError, Handle, Launch
+from inferlab.plugins.clients.headers import with_key
 from inferlab.plugins.engines import routes
 from inferlab.plugins.engines.prometheus import read_page
 
 FACTS = ("device", "device_name", "backend", "dtype", "weights", "threads", "quantization", "cache_dtype")
-CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "n_ctx")
+CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "n_ctx", "max_input_tokens")
 BUSY_S = 1.0  # the extra wait for the counters of a server that is known to have some
 NO_IMAGES = "inferlab's own engine takes no images. Use engine=remote, or another that does."
 SAMPLES_AS_THE_MODEL_SAYS = (
@@ -64,7 +65,7 @@ class ForeignServer:
 
 def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool = False) -> Handle:
     """The handle of the server at `url`. One that was started for the model may list it by another name."""
-    headers = {**({"Authorization": f"Bearer {api_key}"} if api_key else {}), **launch.headers}
+    headers = with_key(launch.headers, api_key)
     handle = Handle(launch.model, api_key=api_key, headers=headers)
     places = [replace(handle, url=root, api_url=api_url) for root, api_url in _places(url)]
     began_s = time.monotonic()
@@ -137,7 +138,7 @@ def _places(url: str) -> list[tuple[str, str]]:
     """Where the server's own routes and OpenAI's may be, the likelier first."""
     parts = urlsplit(url.strip())._replace(fragment="")
     given = parts.path.rstrip("/")
-    path = re.sub(r"(/chat)?/completions$", "", given)
+    path = re.sub(r"/((chat/)?completions|messages|responses)$", "", given)
     root = parts._replace(path=path.removesuffix("/v1"), query="").geturl()
     if path.endswith("/v1") or path != given:
         paths = [path]

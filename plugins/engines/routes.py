@@ -19,6 +19,8 @@ NO_SUCH_MODEL = "inferlab-no-such-model"
 SMALLEST_REQUESTS: dict[str, dict[str, Any]] = {
     "/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
     "/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/messages": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    "/responses": {"input": "Hi", "max_output_tokens": 16, "store": False},
     "/embeddings": {"input": "Hi"},
     "/rerank": {"query": "Hi", "documents": ["Hi"]},
 }

@@ -102,7 +102,7 @@ def e2el_s(record: Record) -> float:
 
 def lacks_tpot(record: Record) -> bool:
     """Whether its tokens were streamed, and could not be counted."""
-    return record.output_tokens is None and any(len(choice.chunk_times_s) > 1 for choice in record.choices)
+    return record.shown_tokens is None and any(len(choice.chunk_times_s) > 1 for choice in record.choices)
 
 
 def tpots_s(record: Record) -> Iterator[float]:
@@ -111,7 +111,7 @@ def tpots_s(record: Record) -> Iterator[float]:
     hidden = record.hidden_tokens
     streams = [choice.chunk_times_s[choice.reasoning_chunks if hidden else 0 :] for choice in record.choices]
     all_full = all(choice.finish_reason == "length" for choice in record.choices)
-    shown, chunks = (record.output_tokens or 0) - hidden, sum(map(len, streams))
+    shown, chunks = record.shown_tokens or 0, sum(map(len, streams))
     for choice, times_s in zip(record.choices, streams, strict=True):
         if len(times_s) > 1:
             # Usage counts all choices together. Unless ids tell, share it out as well as can be known.

@@ -13,6 +13,7 @@ from inferlab.measure.verdict.evidence import Evidence
 EXTENSIONS = ("truncation_strategy", "detokenize", "detokenize_candidates")
 # Two tokenizers seldom differ by more than this, nor two templates by more tokens.
 LEAST_SHARE_OF_ESTIMATE, TEMPLATE_TOKENS = 0.55, 64
+NEARLY_ALL = 0.95  # of the output tokens
 
 
 def errors(evidence: Evidence) -> Iterator[Finding]:
@@ -72,13 +73,27 @@ def short_output(evidence: Evidence) -> Iterator[Finding]:
         return most_tokens(record.choices) if record.output_tokens is None else record.output_tokens
 
     short = [record for record in evidence.completed if tokens(record) < _tokens_asked(record)]
-    options = evidence.workload.options
-    if short and options.ignore_eos and not options.has_catalog:  # an item of a catalog may be short
+    workload, options = evidence.workload, evidence.workload.options
+    if not short or options.has_catalog:  # an item of a catalog may be short
+        return
+    protocol_lacks_it = workload.preparer.client.takes_ignore_eos is not None
+    if options.ignore_eos and (workload.ignore_eos_is_set or not protocol_lacks_it):
         yield Finding(
             "short_output",
             f"{len(short)} of {len(evidence.completed)} answers were short although ignore_eos was set: "
             f"the first has {'at most ' * (short[0].output_tokens is None)}{tokens(short[0])} tokens of "
             f"{_tokens_asked(short[0])}. For a server that lacks it, set request.ignore_eos=false",
+        )
+    elif protocol_lacks_it and short[0].request.prefers_ignore_eos:
+        if not options.ignore_eos and workload.preparer.takes_ignore_eos(evidence.run.handle):
+            return  # the user has turned it off
+        came, asked = (sum(map(count, evidence.completed)) for count in (tokens, _tokens_asked))
+        yield Finding(
+            "short_answers",
+            f"{len(short)} of {len(evidence.completed)} answers ended early, as this server has no "
+            f"ignore_eos on this route: {came:,} tokens came of the {asked:,} that were asked for. The "
+            "metrics are those of the shorter answers, so compare them only with answers of that length",
+            "warning" if came < NEARLY_ALL * asked else "note",
         )
 
 

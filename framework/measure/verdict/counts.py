@@ -79,6 +79,8 @@ def _cannot_be_true(reply: Reply, tokenizer: Tokenizer | None) -> bool:
         return False
     if any(choice.calls or choice.finish_reason == "tool_calls" for choice in reply.choices):
         return False  # the markup of a call is counted and not sent
+    if any(choice.hides_reasoning for choice in reply.choices):
+        return False  # a summary of reasoning is sent and not counted
     if tokenizer or all(choice.token_ids for choice in reply.choices):
         encoded = sum(_encoded(choice, tokenizer) for choice in reply.choices)
         # A token that is only a part of a character comes as U+FFFD, which may encode to three.

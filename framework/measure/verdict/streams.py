@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.records import Choice
+from inferlab.contracts.records import Choice, hides_uncounted
 from inferlab.measure.replies import Reply
 from inferlab.measure.verdict.counts import Counts
 
@@ -79,7 +79,7 @@ def _clumps(replies: list[Reply], tokens: int) -> Finding | None:
 
 
 def _shown_tokens(reply: Reply, output_tokens: int | None) -> int:
-    if output_tokens is None:
+    if output_tokens is None or hides_uncounted(reply.choices, reply.given.reasoning_tokens):
         return reply.chunks
     summary_chunks = sum(choice.reasoning_chunks for choice in reply.choices) if reply.hidden_tokens else 0
     tokens = output_tokens - reply.hidden_tokens + summary_chunks
