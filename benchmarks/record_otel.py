@@ -127,7 +127,9 @@ def record(mode: str, folder: Path) -> None:
             logs.add_log_record_processor(BatchLogRecordProcessor(FileLogExporter(stream=file), 60_000))
         OpenAIInstrumentor().instrument(tracer_provider=spans, logger_provider=logs)
         url = f"http://127.0.0.1:{server.server_port}"
-        asyncio.run(agent(openai.AsyncOpenAI(base_url=url, api_key="-", max_retries=0), spans.get_tracer("a")))
+        asyncio.run(
+            agent(openai.AsyncOpenAI(base_url=url, api_key="-", max_retries=0), spans.get_tracer("a"))
+        )
         logs.shutdown()
         if is_document:
             file.write(MessageToJson(encode_spans(kept.get_finished_spans()), indent=1))
@@ -142,4 +144,6 @@ if __name__ == "__main__":
                 "OTEL_SEMCONV_STABILITY_OPT_IN": conventions,
                 "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": content,
             }
-            subprocess.run([sys.executable, __file__, sys.argv[1], mode], env=os.environ | settings, check=True)
+            subprocess.run(
+                [sys.executable, __file__, sys.argv[1], mode], env=os.environ | settings, check=True
+            )

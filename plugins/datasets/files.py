@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 from inferlab import ConfigError
@@ -10,6 +11,14 @@ from inferlab.readers.files import File, ReadError, open_file
 from inferlab.readers.tables import BLANK, is_table, plain, read_header, rows_below
 
 WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "prompts", "questions", "requests")
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz", ".parquet")
+
+
+def files_at(path: str) -> list[Path]:
+    """The file itself, or the files of JSON and Parquet in a folder, without its hidden ones."""
+    if not (place := Path(path).expanduser()).is_dir():
+        return [place]
+    return sorted(f for f in place.iterdir() if f.suffix.lower() in SUFFIXES and not f.name.startswith("."))
 
 
 def read_rows(path: str, names: Collection[str], hint: str, *, bare: str | None = None) -> Iterator[Row]:

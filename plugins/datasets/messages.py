@@ -87,7 +87,9 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
     if "input_schema" in tool:  # Anthropic's
         named = {key: tool[key] for key in ("name", "description") if key in tool}
         tool = named | {"parameters": tool["input_schema"]}
-    return tool if "type" in tool else {"type": "function", "function": tool}
+    if tool.get("type", "function") != "function" or "function" in tool:
+        return tool
+    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
 
 
 def _without_blocks(messages: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -114,17 +116,17 @@ def _type(block: Any) -> Any:
 
 def _content(row: Row, name: str, value: Any) -> str | list[dict[str, Any]]:
     """A text, or parts if one of them is an image."""
-    if not isinstance(value, list) or not any(map(_image_in, value)):
+    if not isinstance(value, list) or not any(map(image_in, value)):
         return read_text(row, name, value)
     return [
         read_image(row, name, image)
-        if (image := _image_in(part))
+        if (image := image_in(part))
         else {"type": "text", "text": read_text(row, name, [part])}
         for part in value
     ]
 
 
-def _image_in(part: Any) -> Any:
+def image_in(part: Any) -> Any:
     if not isinstance(part, dict) or "image" not in str(part.get("type", "image")):
         return None
     if isinstance(source := part.get("source"), dict):  # Anthropic's

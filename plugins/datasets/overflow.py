@@ -1,6 +1,7 @@
 """Does what `dataset.overflow` says with the requests that are too long for the model's context."""
 
 import math
+from bisect import bisect_left
 from dataclasses import replace
 
 from inferlab import Chat, ConfigError, DatasetContext, Request
@@ -8,6 +9,7 @@ from inferlab.plugins.datasets.options import Overflow
 from inferlab.plugins.datasets.rows import Row, RowNotes
 from inferlab.plugins.datasets.traces import Entry
 
+CUT = "cut, as too long for the model's context"
 UNKNOWN_CONTEXT = (
     "dataset.overflow had no effect on some rows: it needs the model's context (engine.max_model_len) and, "
     "for text, a tokenizer, and it leaves the cutting to request.truncate_prompt_tokens where that is set"
@@ -32,11 +34,23 @@ def fit_turns(
                 "tokens too long for the model's context. Set dataset.overflow to skip or truncate, or lower "
                 "dataset.output_len."
             )
-        notes.add(row, "cut, as too long for the model's context")
+        notes.add(row, CUT)
         first = cut
     if later and _excess(later[-1], row, context):
         notes.add(row, "the session ends early, at a turn too long for the model's context")
     return [first, *later]
+
+
+def fit_call(
+    request: Request, row: Row, overflow: Overflow, context: DatasetContext, notes: RowNotes
+) -> Request | None:
+    """A recorded call. It is cut as a trace's lengths are, so a conversation loses its last turns first."""
+    if overflow == "truncate" and context.context_len and _excess(request, row, context):
+        request = replace(request, output_len=min(request.output_len, context.context_len // 2))
+        request = _first_turns(request, row, context)
+        if not _excess(request, row, context):
+            notes.add(row, CUT)
+    return next(iter(fit_turns([request], row, overflow, context, notes)), None)
 
 
 def fit_trace(
@@ -68,6 +82,21 @@ def _excess(request: Request, row: Row, context: DatasetContext) -> int | None:
         return context.excess(request)
     except ConfigError as error:
         raise ConfigError(f"{row.path}, {row.place}: {error}") from error
+
+
+def _first_turns(request: Request, row: Row, context: DatasetContext) -> Request:
+    """As many as fit, and one at least. Each ends where the assistant is to speak."""
+    if not isinstance(chat := request.prompt, Chat):
+        return request
+
+    def up_to(end: int) -> Request:
+        return replace(request, prompt=replace(chat, messages=chat.messages[:end]))
+
+    roles = [message["role"] for message in chat.messages] + ["assistant"]
+    asked = roles.index("user") if "user" in roles else len(chat.messages)
+    ends = [place for place in range(asked, len(roles)) if roles[place] == "assistant"]
+    fitting = bisect_left(ends, True, key=lambda end: bool(_excess(up_to(end), row, context)))
+    return up_to(ends[max(0, fitting - 1)])
 
 
 def _cut_text(request: Request, context: DatasetContext) -> Request | None:

@@ -114,7 +114,8 @@ class Row:
 class RowNotes:
     """Gathers what a dataset must say of many rows into one note."""
 
-    def __init__(self) -> None:
+    def __init__(self, noun: str = "row") -> None:
+        self._noun = noun
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
 
@@ -124,7 +125,7 @@ class RowNotes:
 
     def tell(self, context: DatasetContext) -> None:
         for what, count in self._counts.items():
-            context.note(f"{count} row{'s' * (count > 1)}, from {self._firsts[what]} on: {what}")
+            context.note(f"{count} {self._noun}{'s' * (count > 1)}, from {self._firsts[what]} on: {what}")
 
 
 def by_plain_name(fields: dict[str, Any]) -> dict[str, Any]:
