@@ -14,6 +14,7 @@ from inferlab.plugins.engines.command import CommandEngine
 from inferlab.plugins.engines.remote import RemoteEngine
 from inferlab.plugins.metrics.cost import Cost
 from inferlab.plugins.metrics.efficiency import Efficiency
+from inferlab.plugins.metrics.gauges import Gauges
 from inferlab.plugins.metrics.goodput import Goodput
 from inferlab.plugins.metrics.latency import Latency
 from inferlab.plugins.metrics.quality import Quality
@@ -68,5 +69,6 @@ def inferlab_metrics() -> dict[str, type]:
         "replicas": Replicas,
         "resources": Resources,
         "server": Server,
+        "gauges": Gauges,
         "efficiency": Efficiency,
     }

@@ -21,5 +21,6 @@ class Clock:
     """
 
     now: Callable[[], float] = time.perf_counter  # in seconds
-    # Runs a coroutine to its end, on an event loop whose timers go by `now`.
+    # Runs a coroutine to its end, on an event loop whose timers go by `now`. A metric that samples
+    # calls it beside the load, from another thread.
     run: Callable[[Coroutine[Any, Any, Any]], Any] = _run_on_uvloop

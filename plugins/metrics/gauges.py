@@ -7,8 +7,7 @@ from typing import ClassVar
 
 from pydantic import PositiveFloat
 
-from inferlab import Finding, Handle, MetricSpec, Run
-from inferlab.contracts.metrics import Series
+from inferlab import Finding, Handle, MetricSpec, Run, Series
 from inferlab.plugins.metrics.scraping import Scraper, can_be_sampled, scraping
 from inferlab.plugins.metrics.slowness import History, why_slow
 
