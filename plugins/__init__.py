@@ -5,6 +5,7 @@ from inferlab.plugins.clients.direct import Direct
 from inferlab.plugins.clients.openai import ChatClient, CompletionsClient
 from inferlab.plugins.clients.pooling import EmbeddingsClient, RerankClient
 from inferlab.plugins.clients.sglang import SglangClient
+from inferlab.plugins.datasets.otel import OtelDataset
 from inferlab.plugins.datasets.prompts import PromptsDataset
 from inferlab.plugins.datasets.random import RandomDataset
 from inferlab.plugins.datasets.timed_trace import TimedTraceDataset
@@ -32,6 +33,7 @@ def inferlab_datasets() -> dict[str, type]:
         "prompts": PromptsDataset,
         "timed_trace": TimedTraceDataset,
         "weka": WekaDataset,
+        "otel": OtelDataset,
     }
 
 
