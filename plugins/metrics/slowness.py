@@ -10,12 +10,13 @@ from statistics import fmean
 
 import numpy as np
 
-from inferlab import Run
+from inferlab import Record, Run
 from inferlab.plugins.metrics.scraping import Reading
 
 FEWEST_READINGS = 4  # that show a queue. Fewer may have met a passing one
 # A queue counts if it is this long on average, and takes this share of a request's time, or a long time.
 LEAST_WAITING, WAITING_SHARE, SHORTEST_WAIT_S, LONG_WAIT_S = 0.75, 0.2, 0.05, 1.0
+WAITING_STEPS = 2
 FULL = 0.9
 # Preemptions for each request: so many explain a queue, and so many are slow with or without one.
 FEWEST_PREEMPTIONS, SOME_PREEMPTED, MANY_PREEMPTED = 5, 0.1, 0.3
@@ -130,8 +131,6 @@ def _state(history: History, run: Run) -> State | None:
     records = [r for r in run.records if r.finished_s > start_s and r.sent_s < end_s]
     own = [record for record in records if record.replica in (None, history.replica)]
     share = waiting / held if held else 0.0
-    wait_s = share * fmean([record.finished_s - record.sent_s for record in own] or [0.0])
-    costs_time = wait_s >= (SHORTEST_WAIT_S if share >= WAITING_SHARE else LONG_WAIT_S)
     times_s, preemptions, tokens = (
         float(column[inside][-1] - column[inside][0])
         for column in (history.times_s, history.preemptions, history.output_tokens)
@@ -140,13 +139,23 @@ def _state(history: History, run: Run) -> State | None:
         history.replica,
         running,
         waiting,
-        has_queue=costs_time and waiting >= LEAST_WAITING and int(queued.sum()) >= FEWEST_READINGS,
+        has_queue=waiting >= LEAST_WAITING
+        and int(queued.sum()) >= FEWEST_READINGS
+        and _waits_long(share, own),
         kv_cache_use=float(np.quantile(history.kv_cache_use[queued], 0.75)) if queued.any() else np.nan,
         preemptions=preemptions,
         # A router does not say where it sent a request.
         requests=sum(1 / len(run.handle.servers) if record.replica is None else 1 for record in own),
         tokens_per_s=tokens / (held * times_s) if held * times_s else np.nan,
     )
+
+
+def _waits_long(share: float, records: list[Record]) -> bool:
+    """On any server, a request waits for the step that is under way, and that is no queue."""
+    wait_s = share * fmean([record.finished_s - record.sent_s for record in records] or [0.0])
+    streams = [choice.chunk_times_s for record in records for choice in record.choices[:1]]
+    step_s = fmean([(each[-1] - each[0]) / (len(each) - 1) for each in streams if len(each) > 1] or [0.0])
+    return wait_s >= max(WAITING_STEPS * step_s, SHORTEST_WAIT_S if share >= WAITING_SHARE else LONG_WAIT_S)
 
 
 def _judged_span_s(run: Run) -> tuple[float, float]:
