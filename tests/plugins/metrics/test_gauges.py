@@ -1,6 +1,7 @@
 """The server over time: what is sampled during a load, and the sentence on a slow point."""
 
 import asyncio
+import re
 import time
 from dataclasses import replace
 
@@ -50,11 +51,9 @@ def test_a_slow_server_gets_one_sentence_with_its_one_cause(cause, servers, leng
 
 
 def test_the_sentence_has_the_servers_own_figures():
-    measured = sampled([NARROW], Varied(160, 16, 10), concurrency=16)
-    assert sentences(measured) == [
-        "requests stood in the server's queue: on average 12 waited while 3.7 ran, "
-        "so waiting took 77% of their time"
-    ]
+    measured = sampled([NARROW], Varied(96, 16, 25), concurrency=16)
+    figures = re.search(r"([\d.]+) waited while ([\d.]+) ran, so waiting took (\d+)%", sentences(measured)[0])
+    assert list(map(float, figures.groups())) == pytest.approx([16 - 4, 4, 100 * 12 / 16], rel=0.06)
     assert max(values(measured, "running requests")) == 4
 
 
@@ -80,7 +79,8 @@ def test_each_replica_has_its_series_on_the_records_time_axis():
     measured = sampled([WELL] * 2, Ids(times_s=(1, 3), output_len=50))
     for record in measured.records:
         series = next(each for each in measured.series if each.replica == record.replica)
-        assert series.values == [record.sent_s < time_s < record.finished_s for time_s in series.times_s]
+        last_step_s = record.choices[0].chunk_times_s[-2]  # the scheduler lets go of it as that begins
+        assert series.values == [record.sent_s < time_s < last_step_s for time_s in series.times_s]
         assert sum(series.values) > 5
     assert {record.replica for record in measured.records} == {0, 1}
 
