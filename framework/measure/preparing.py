@@ -73,7 +73,7 @@ class Preparer:
                 return Expected(fingerprint, opens_reasoning=self._opens_reasoning(sent, []))
             ids = np.asarray(encoded, np.int64)
         meant = sent.meant_tokens or len(ids)
-        is_estimate = is_text and not self.is_servers_own and meant == len(ids)
+        is_estimate = is_text and not self.is_servers_own and (self.ids_as_text or meant == len(ids))
         if self.client.converts_tools and isinstance(sent.prompt, Chat) and sent.prompt.tools:
             is_estimate = True  # the server converts them back in its own way
         keep, options = self._kept_tokens(sent), sent.options
