@@ -19,6 +19,7 @@ from inferlab import Request, Session
 MOST_MARKS = 4  # in one request
 # A mark needs the end of a block, so a text is cut where prompts fork: after one of these runs of words.
 PIECE = re.compile(r"\S.{63}\S{0,64}", re.DOTALL)
+PIECE_GROWTH = 128  # a piece is longer by this part of all before it, so that a long text has few
 SHORTEST_CUT_BYTES = 1024  # no model caches a prefix that is shorter
 MARK = {"cache_control": {"type": "ephemeral"}}
 
@@ -97,11 +98,17 @@ def _digests(sections: list[Section]) -> dict[Place, int]:
         checksum = zlib.crc32(role.encode(), checksum)
         for number, block in enumerate(blocks):
             text, start = block.get("text", ""), 0
-            last = len(text.rstrip())  # a block of white space alone is refused
-            for end in [*(piece.end() for piece in PIECE.finditer(text) if piece.end() < last), len(text)]:
+            for end in _piece_ends(text):
                 is_last = end == len(text)
                 data = text[start:end].encode(errors="replace") if text else orjson.dumps(block)
                 size, checksum, start = size + len(data), zlib.crc32(data + b"\0" * is_last, checksum), end
                 if is_last or size >= SHORTEST_CUT_BYTES:
                     digests[Place(section, number, end)] = size << 32 | checksum
     return digests
+
+
+def _piece_ends(text: str) -> Iterator[int]:
+    end, last = 0, len(text.rstrip())  # a block of white space alone is refused
+    while (piece := PIECE.search(text, end + end // PIECE_GROWTH)) and (end := piece.end()) < last:
+        yield end
+    yield len(text)

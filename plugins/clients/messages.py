@@ -122,7 +122,10 @@ def _content(blocks: list[Block]) -> str | list[Block]:
 
 
 def _blocks(message: Mapping[str, Any]) -> list[Block]:
-    return [*map(_block, parts_of(message)), *map(_call, message.get("tool_calls") or ())]
+    parts, calls = parts_of(message), message.get("tool_calls") or ()
+    if calls:  # models often put a line break before a call, and Anthropic refuses that as a block
+        parts = [part for part in parts if not part.get("text", "").isspace()]
+    return [*map(_block, parts), *map(_call, calls)]
 
 
 def _block(part: dict[str, Any]) -> Block:

@@ -140,12 +140,14 @@ class _Answer(SingleAnswer):
             raise BadAnswer(SERVERS_ERROR, str((answer.get("error") or {}).get("message") or ""))
         self._counts = answer.get("usage") or {}
         for item in answer.get("output") or ():
+            if item.get("type") == "reasoning" and "reasoning" not in self._streamed:
+                comes_late = bool(self._streamed)  # after the answer, so its time says nothing
+                self.hides_reasoning |= comes_late or not item.get("content")
+                if comes_late:
+                    continue
             for kind, text in self._pieces(item):
                 if kind not in self._streamed:
                     self.add(kind, text)
-            shows_none = item.get("type") == "reasoning" and not item.get("content")
-            is_summary = bool(item.get("summary") or item.get("encrypted_content"))
-            self.hides_reasoning |= shows_none and is_summary and "reasoning" not in self._streamed
         if self.usage().reasoning_tokens == 0:  # OpenAI sends an item even where the model did not reason
             self.hides_reasoning = False
         self.choice.finish_reason = self._finish_reason(answer)

@@ -34,7 +34,7 @@ AGENT = Chat(
     [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": [IMAGE, {"type": "text", "text": "Is it cold here?"}]},
-        {"role": "assistant", "content": None, "tool_calls": CALLS},
+        {"role": "assistant", "content": "\n", "tool_calls": CALLS},
         *({"role": "tool", "tool_call_id": call["id"], "content": "3 degrees"} for call in CALLS),
         {"role": "assistant", "content": "Yes."},
         {"role": "user", "content": "Thanks."},
@@ -171,7 +171,7 @@ def test_a_conversation_with_tools_and_an_image_becomes_anthropics_blocks():
 def test_a_conversation_with_tools_becomes_openais_items_and_is_not_stored():
     [body] = measured("responses", Request(AGENT, 20))[1].bodies
     assert [(item["type"], item.get("role") or item["call_id"]) for item in body["input"]] == [
-        *(("message", role) for role in ("system", "user")),
+        *(("message", role) for role in ("system", "user", "assistant")),
         *((kind, call["id"]) for kind in ("function_call", "function_call_output") for call in CALLS),
         *(("message", role) for role in ("assistant", "user")),
     ]
@@ -285,13 +285,15 @@ def test_a_stream_that_goes_wrong_fails_its_request_and_is_not_tried_again(route
 
 def test_what_a_server_sends_only_at_the_end_of_a_stream_is_kept():
     call = {"type": "function_call", "name": "f", "arguments": "{}"}
-    output = [{"type": "message", "content": [{"text": "a"}]}, call]
+    thought = {"type": "reasoning", "summary": [{"text": "Hm."}]}
+    output = [thought, {"type": "message", "content": [{"text": "a"}]}, call]
     reply = (
         DELTA,
         named("response.output_item.added", item=call),
         named("response.completed", response={"output": output}),
     )
-    assert record_of("responses", replies=[reply]).choices[0].text == "af{}"
+    [choice] = record_of("responses", replies=[reply]).choices
+    assert (choice.text, len(choice.chunk_times_s), choice.hides_reasoning) == ("af{}", 3, True)
 
 
 @pytest.mark.parametrize(
