@@ -2,8 +2,10 @@
 
 from inferlab import hookimpl
 from inferlab.plugins.clients.direct import Direct
+from inferlab.plugins.clients.messages import MessagesClient
 from inferlab.plugins.clients.openai import ChatClient, CompletionsClient
 from inferlab.plugins.clients.pooling import EmbeddingsClient, RerankClient
+from inferlab.plugins.clients.responses import ResponsesClient
 from inferlab.plugins.clients.sglang import SglangClient
 from inferlab.plugins.datasets.otel import OtelDataset
 from inferlab.plugins.datasets.prompts import PromptsDataset
@@ -42,6 +44,8 @@ def inferlab_clients() -> dict[str, type]:
     return {
         "completions": CompletionsClient,
         "chat": ChatClient,
+        "messages": MessagesClient,
+        "responses": ResponsesClient,
         "direct": Direct,
         "sglang": SglangClient,
         "embeddings": EmbeddingsClient,
