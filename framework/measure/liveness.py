@@ -28,9 +28,9 @@ def is_engine_lost(
     if lost:
         return len(lost) == len(handle.replicas)
 
-    for number, count in failed.items():
-        if number is not None:
-            found(Finding("engine", f"{count} requests failed on {_name(handle, number)}"))
+    for number in range(len(handle.replicas)):
+        if failed[number]:
+            found(Finding("engine", f"{failed[number]} requests failed on {_name(handle, number)}"))
     # A server that dies with every request in flight refuses no later one, so the load cannot tell.
     is_gone = bool(failed) and isinstance(_connection_error(handle), ConnectionRefusedError)
     return outcome.engine_lost or is_gone

@@ -14,9 +14,9 @@ import psutil
 import pytest
 from aiohttp import web
 
-from inferlab import ConfigError, EngineError, Launch
+from inferlab import ConfigError, EngineError, Launch, Request
 from inferlab.config.schema import build
-from inferlab.plugins import Builtin, CommandEngine, Cost, RemoteEngine, Replicas
+from inferlab.plugins import Builtin, CommandEngine, Cost, RemoteEngine, Replicas, Server
 from inferlab.plugins.engines import hardware
 from inferlab.plugins.engines.router import RouterOptions
 from inferlab.sweep.point_runner import EngineLog
@@ -255,6 +255,19 @@ def test_replicas_get_whole_cores_in_equal_numbers(four_cores_of_two_threads, cp
     shares = hardware.shares(len(cpus), gpus=[])
     assert [share.cpus for share in shares] == cpus
     assert {(share.env["OMP_NUM_THREADS"], share.crowded) for share in shares} == {(threads, crowded)}
+
+
+@pytest.mark.model
+def test_two_replicas_of_our_engine_answer_alike_and_count_as_we_do(tiny_model, launch):
+    prompt = list(range(5, 45))
+    dataset = SimpleNamespace(requests=lambda context: [Request(prompt, 4)] * 6)
+    engine = Builtin(device="cpu", kernels="plain", cache_gb=0.01, replicas=2)
+    options = {"metrics": {"replicas": Replicas(), "server": Server()}, "log_path": launch.log_path}
+    measurement = run(None, dataset, engine=engine, model=str(tiny_model), concurrency=1, **options)
+    assert [record.replica for record in measurement.records] == [0, 1] * 3
+    assert [record.cached_tokens for record in measurement.records] == [0, 0, 32, 32, 32, 32]
+    assert len({record.choices[0].text for record in measurement.records}) == 1
+    assert (measurement.metrics["server_requests"], measurement.metrics["server_cache_hits"]) == (6, 128)
 
 
 def test_replicas_of_our_engine_do_not_fight_over_one_gpus_memory(launch, monkeypatch):
