@@ -34,6 +34,7 @@ class Identity:
     weights: str | None
     quantization: str | None
     cache_dtype: str | None
+    speculation: str | None
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,13 @@ class Handle:
 
     @property
     def identity(self) -> Identity:
-        stated = {"context_len": self.context_len, **self.facts, "model": self.model}
+        speculation = "on" if self.speculates else None
+        stated = {
+            "context_len": self.context_len,
+            "speculation": speculation,
+            **self.facts,
+            "model": self.model,
+        }
         texts = {name: str(value) for name, value in stated.items() if value is not None}
         return Identity(**{fact.name: texts.get(fact.name) for fact in fields(Identity)})
 

@@ -1,7 +1,7 @@
 """One measurement: its load is sent, then scored, then judged. Each stage takes the last one's value."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -55,7 +55,7 @@ def measure(
     """Send the point's load, and a longer one for as long as it is too short for what is asked of it.
 
     `progress` also gets the number of all requests. `sent_before` holds the prompts that this engine has had
-    while its cache could not be emptied, and gains those of this load.
+    and may remember, in a cache that could not be emptied or for its drafts. It gains those of this load.
     """
     sent_before = set() if sent_before is None else sent_before
     point = point.for_speculation() if handle.speculates else point
@@ -65,7 +65,7 @@ def measure(
         sent = send_load(point, handle, size, sent_before, findings.append, progress, announce)
         evidence = _score(sent, findings, sent_before, is_probe=bool(point.question.limits))
         measurement = _judge(evidence, point, size, started)
-        if not sent.began_clean:
+        if not sent.began_clean or handle.speculates:
             sent_before.update(measurement.fingerprints.values())
         if workers := _more_workers(point, measurement):
             point = replace(point, load=replace(point.load, workers=workers))
@@ -83,7 +83,19 @@ def _score(
     sent: Sent, found: list[Finding], sent_before: set[tuple[int, int]], *, is_probe: bool
 ) -> Evidence:
     scored, cached = sent.meters.score(sent.run), None if sent.began_clean else sent_before
+    if sent.began_clean and sent.run.handle.speculates:
+        found = [*found, *_drafted_before(sent, sent_before)]
     return Evidence(sent.workload, sent.run, sent.outcome, scored, found, sent.meters.cores, cached, is_probe)
+
+
+def _drafted_before(sent: Sent, sent_before: set[tuple[int, int]]) -> Iterator[Finding]:
+    prompts = sent.outcome.summaries.values()
+    if again := sum(prompt.fingerprint in sent_before for prompt in prompts):
+        yield Finding(
+            "unverified",
+            f"{again} of {len(prompts)} prompts had been sent to this server before. If it drafts from "
+            "earlier answers, as suffix decoding does, restart it for each measurement (interleave=true)",
+        )
 
 
 def _judge(evidence: Evidence, point: Point, size: int, started: datetime) -> Measurement:

@@ -13,6 +13,7 @@ from inferlab.contracts.run import Run
 from inferlab.load.plan import STARTING, Outcome, Tally
 from inferlab.load.workers import check_open_files, run_load
 from inferlab.measure.affinity import homes_of
+from inferlab.measure.answer_room import is_scored
 from inferlab.measure.liveness import is_engine_lost
 from inferlab.measure.metering import Meters, expected_names, metrics_for
 from inferlab.measure.planning import Workload, build_workload
@@ -43,6 +44,8 @@ def send_load(
     """`size` is the number of sessions, as far as the dataset leaves that open."""
     is_empty = handle.cache == "none" or (handle.reset_cache is not None and handle.reset_cache())
     salt = 0 if is_empty else 1 + secrets.randbits(64)
+    if is_empty and handle.speculates and not is_scored(point):
+        salt = len(sent_before)  # its drafts may come from earlier answers, which outlast the prefix cache
     # vLLM may say that it emptied a cache that it did not, and its reset spares a store outside the GPU.
     # A salt of the user's own stays the same from one measurement to the next.
     salts = handle.cache == "salt" and "cache_salt" not in point.request.extra_body

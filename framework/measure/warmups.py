@@ -43,7 +43,8 @@ def warm_up(workload: Workload, handle: Handle, seed: int, salt: int) -> tuple[l
 
     def send_round() -> Outcome:
         """One for each user. All are shuffled alike, so they share prefixes as the real prompts do."""
-        return send([_shuffled(each, random.Random(salt + 1), ROUND_HEAD) for each in firsts[:users]], handle)
+        requests = [_shuffled(each, random.Random(salt + 1), ROUND_HEAD) for each in firsts[:users]]
+        return send(list(map(_cut_short, requests)) if handle.speculates else requests, handle)
 
     if asked.warmups:
         shuffler = random.Random(salt)
@@ -86,6 +87,14 @@ def _shuffled(request: Request, shuffler: random.Random, head: int | None = None
         request = replace(request, output_len=min(request.output_len, OPEN_OUTPUT_LEN))
     parts = [_shuffled(part, shuffler, head) for part in request.parts]
     return replace(request, prompt=_prompt(request.prompt, shuffler, head), parts=parts, turn=0, delay_s=None)
+
+
+def _cut_short(request: Request) -> Request:
+    """Ids that end elsewhere get another answer, so a server cannot draft the measured one from it."""
+    prompt = request.prompt
+    if isinstance(prompt, str | Chat):
+        return request
+    return replace(request, prompt=prompt[: max(ROUND_HEAD, len(prompt) - 2 * ROUND_HEAD)])
 
 
 def _prompt(prompt: Prompt, shuffler: random.Random, head: int | None) -> Prompt:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -15,11 +15,11 @@ from inferlab.config.compose import Composed
 from inferlab.config.options import SweepOptions
 from inferlab.config.points import build_point, config_of
 from inferlab.config.registry import Registry
-from inferlab.config.schema import meanings_of_unset, plain
+from inferlab.config.schema import as_shown, meanings_of_unset, plain
 from inferlab.config.secrets import Secrets
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
-from inferlab.contracts.findings import Verdict
+from inferlab.contracts.findings import Finding, Verdict
 from inferlab.contracts.metrics import MetricSpec
 from inferlab.measure.dry_run import check
 from inferlab.measure.measurement import Measurement
@@ -52,6 +52,9 @@ class Assignment:
     digest: str  # the same for the same config and prompts
     dataset_digest: str
     inputs: Facts  # as the files were before any engine read them
+    adapted: dict[str, Any] = field(
+        default_factory=dict
+    )  # the dataset's options that speculation has decided
 
     @cached_property
     def engine_settings(self) -> object:
@@ -70,6 +73,34 @@ class Assignment:
 
     def results(self) -> PointResults:
         return read_point(self.folder, self.swept)
+
+    def for_speculation(self) -> "Assignment":
+        """With prompts for a server that speculates. Its digest stays that of the user's config."""
+        if (point := self.point.for_speculation()) is self.point:
+            return self
+        own, suited = (self.secrets.hide(as_shown(each.dataset)) for each in (self.point, point))
+        adapted = {name: value for name, value in suited.items() if value != own[name]}
+        config = self.config | {"dataset": self.config["dataset"] | adapted}
+        digest = dataset_digest(point, config)
+        return replace(self, point=point, config=config, dataset_digest=digest, adapted=adapted)
+
+    @property
+    def why_adapted(self) -> str:
+        settings = (f"dataset.{name}={show(value)}" for name, value in self.adapted.items())
+        return f"a server of this run speculates, so its points have {' '.join(settings)}"
+
+    def had_other_prompts(self, result: files.Result) -> bool:
+        """Whether a result is from before the sweep knew that one of its servers speculates."""
+        return any(result.config["dataset"].get(name) != value for name, value in self.adapted.items())
+
+    def met_speculation(self) -> bool:
+        """Whether its results are of a server that speculates, or of the prompts for one."""
+        suited = self.for_speculation()
+        return any(
+            Subject.of(result).served.get("speculation")
+            or (suited.adapted and not suited.had_other_prompts(result))
+            for result in self.results().results.values()
+        )
 
     def in_each_folder(self) -> list["Assignment"]:
         """A point gets another folder whenever what it measures has changed. The oldest comes first."""
@@ -125,6 +156,7 @@ class Assignment:
 
     def _result(self, measurement: Measurement, handle: Handle) -> files.Result:
         secrets, findings = self.secrets, measurement.verdict.findings
+        findings += [Finding("dataset", self.why_adapted)] if self.adapted else []
         resolved = {"model": handle.model, "request": measurement.request, "load": measurement.load}
         dataset = self.config["dataset"] | (
             {"num_prompts": self.point.prompts_for(measurement.size)} if self.point.sizes_itself else {}

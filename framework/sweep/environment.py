@@ -21,6 +21,7 @@ def describe_environment(
 ) -> dict[str, Any]:
     """`hardware` and its `load` are the client's machine; `engine` is what the engine says of itself."""
     load = {"other_cores": round(cores.others, 2), "engine_cores": round(cores.engine, 2)} if cores else {}
+    speculation = {"speculation": handle.identity.speculation} if handle.speculates else {}
     return {
         "versions": installed_versions(engine_packages),
         "hardware": {
@@ -30,7 +31,7 @@ def describe_environment(
             "cores": len(usable_cores()),
             "memory_gb": round(psutil.virtual_memory().total / 2**30, 1),
         },
-        "engine": {"context_len": handle.context_len, **handle.facts},
+        "engine": {"context_len": handle.context_len, **speculation, **handle.facts},
         "load": {"average": round(os.getloadavg()[0], 2), **load},
         "dataset_digest": dataset_digest,
     }

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from inferlab.contracts.declarations import InputFile, declared
+from inferlab.contracts.declarations import InputFile, declared, keywords
 
 LARGEST_READ = 2**29  # bytes; reading all of a large model would take minutes on every run
 
@@ -23,6 +23,8 @@ def named_files(plugin: Any, names: Iterable[str] | None = None) -> dict[str, Di
         for key, value in _leaves(getattr(plugin, name), name):
             if is_dataclass(value):
                 found |= {f"{key}.{inner}": digests for inner, digests in named_files(value).items()}
+            elif is_declared and value in keywords(plugin.__class__, name):
+                continue  # even if a file has that name
             elif value and isinstance(value, str | Path) and (is_declared or name.endswith("path")):
                 found[key] = digests_at(value, inside="**/*" if is_declared else None)
     return found

@@ -41,9 +41,10 @@ def run_elsewhere(composer: Composer, folder: Path, assignments: Sequence[Assign
     options = replace(composer.options, cases={}, tracking=TrackingOptions(None))
     points = [(_sealed(assignment), assignment.folder) for assignment in assignments]
     missing = [assignment.missing_repeats for assignment in assignments]
+    met_speculation = any(assignment.adapted for assignment in assignments)
     say(f"Handing {len(assignments)} points to {composer.launcher}", stderr=True)
     with NamedTemporaryFile(dir=folder, prefix=".launch-") as witness:
-        task = _Task(points, options, Path.cwd(), Path(witness.name), threads)
+        task = _Task(points, options, Path.cwd(), Path(witness.name), threads, met_speculation)
         outcomes = _launch(Plugins.instance().instantiate_launcher(context, task, config), len(points))
 
     jobs = [outcome for outcome in outcomes if isinstance(outcome, _Job)]
@@ -85,6 +86,7 @@ class _Task:
     working_dir: Path
     witness: Path  # a file in the sweep's folder, which only a machine that shares the disk sees
     threads: str | None  # the job's OMP_NUM_THREADS: empty for no limit, and None for the launcher's
+    met_speculation: bool  # at another point of the sweep
 
     def __call__(self, config: DictConfig) -> _Job:
         start_s, config_error = time.time(), None
@@ -106,6 +108,7 @@ class _Task:
         point = replace(point, config=unseal(point.config))
         assignment = make_assignment(point, discover(), self.options, folder.parent)
         with closing(PointRunner(interleave=self.options.interleave)) as runner:
+            runner.met_speculation = self.met_speculation
             runner.run([replace(assignment, folder=folder)], lambda assignment, repeat: None)
 
 

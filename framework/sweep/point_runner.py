@@ -29,6 +29,9 @@ class PointRunner:
     def __init__(self, *, interleave: bool = False) -> None:
         self.has_begun = False  # whether any load was sent or any failure stored
         self.late_config_error = False
+        self.met_speculation = (
+            False  # from then on, every point gets the prompts for it, so that they compare
+        )
         self._interleave = interleave
         self._engine = ExitStack()
         self._running: tuple[Any, Handle] | None = None
@@ -94,6 +97,8 @@ class PointRunner:
         return handle
 
     def _measure(self, assignment: Assignment, repeat: int, handle: Handle, left: int) -> None:
+        self.met_speculation |= handle.speculates
+        assignment = assignment.for_speculation() if self.met_speculation else assignment
         label = f"{assignment.results().label} ({left} to go)"
         try:
             if (cache := (handle.url, handle.pid, handle.model)) not in self._prompts:

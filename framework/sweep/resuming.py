@@ -94,6 +94,8 @@ def _first_objection(assignment: Assignment, now: Subject) -> str | None:
     """Why its stored results are not of the point as it would be measured now. The words follow "as"."""
     stored = assignment.results()
     for repeat, result in stored.results.items():
+        if assignment.had_other_prompts(result):
+            return assignment.why_adapted
         changes = chain(Subject.of(result).changes_to(now), load_changes(stored, repeat, assignment.point))
         if change := next(changes, None):
             return change

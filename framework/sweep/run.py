@@ -84,14 +84,11 @@ class Sweep:
         return any(assignment.folder.exists() for assignment in self._assignments.values())
 
     def run(self) -> None:
-        composer = self._composer
-        if composer.options.capacity.set_limits:
-            for overrides in composer.grid():
-                self._findings.append(search_capacity(composer.options.capacity, overrides, self.measure))
-        elif composer.sweeper != "basic":
-            self._findings += sweepers.run_sweeper(composer, self._folder, self.measure)
-        else:
-            self.measure(composer.grid())
+        """Only a running server shows that it speculates. What came before is then measured again."""
+        self._explore()
+        if any(map(_had_other_prompts, self._with_like_prompts(list(self._assignments.values())))):
+            self._assignments, self._findings = {}, []
+            self._explore()
 
     def measure(self, batch: Sequence[Sequence[str]]) -> list[PointResults]:
         """Check every point of the batch, then measure what the folder lacks of them."""
@@ -108,7 +105,8 @@ class Sweep:
         check_question(composer.options, list(self._assignments.values()), composer.registry)
         for note in composer.take_notes():
             say(f"note: {note}", stderr=True)
-        self._keep(self._resumption.place(list(new.values())))
+        self._keep(placed := self._with_like_prompts(self._resumption.place(list(new.values()))))
+        self._keep(self._resumption.place(list(filter(_had_other_prompts, placed))))
         distinct = [self._assignments[digest] for digest in dict.fromkeys(a.digest for a in assignments)]
         unfinished = [assignment for assignment in distinct if assignment.missing_repeats]
         if done := len(distinct) - len(unfinished):
@@ -129,6 +127,23 @@ class Sweep:
         finally:  # `run | head` closes the pipe
             self._publisher.finish(sweep)
         return sweep
+
+    def _explore(self) -> None:
+        composer = self._composer
+        if composer.options.capacity.set_limits:
+            for overrides in composer.grid():
+                self._findings.append(search_capacity(composer.options.capacity, overrides, self.measure))
+        elif composer.sweeper != "basic":
+            self._findings += sweepers.run_sweeper(composer, self._folder, self.measure)
+        else:
+            self.measure(composer.grid())
+
+    def _with_like_prompts(self, assignments: list[Assignment]) -> list[Assignment]:
+        """If one server of the sweep speculates, all get the prompts for it."""
+        self.runner.met_speculation |= any(assignment.met_speculation() for assignment in assignments)
+        return (
+            [each.for_speculation() for each in assignments] if self.runner.met_speculation else assignments
+        )
 
     def _keep(self, assignments: Iterable[Assignment]) -> None:
         self._assignments |= {assignment.digest: assignment for assignment in assignments}
@@ -161,6 +176,11 @@ class Sweep:
         if index != self._index:
             files.write(self._folder / files.INDEX, index)
             self._index = index
+
+
+def _had_other_prompts(assignment: Assignment) -> bool:
+    results = assignment.results().results.values() if assignment.adapted else ()
+    return any(map(assignment.had_other_prompts, results))
 
 
 def _first_index(composer: Composer, folder: Path) -> Index:

@@ -1,0 +1,73 @@
+"""What a sweep sends where some of its servers speculate, and what it measures again."""
+
+from pathlib import Path
+
+import pytest
+
+from inferlab.cli import run
+from support.scripted_server import ScriptedServer
+from support.sweeps import read_results
+
+pytestmark = pytest.mark.usefixtures("compose_once")
+
+DRAFTS = "vllm:spec_decode_num_drafts_total 0\nvllm:spec_decode_num_accepted_tokens_total 0\n"
+SMALL = ["dataset.num_prompts=2", "dataset.input_len=12", "dataset.output_len=1", "load.concurrency=1"]
+SMALL += ["load.warmups=0", "engine=remote", "output_dir=out", "tracking.uri=null"]
+
+
+@pytest.fixture
+def drafting():
+    with ScriptedServer(metrics=lambda server: DRAFTS) as running:
+        yield running
+
+
+@pytest.fixture
+def sweep(tiny_model):
+    def sweep(servers, *overrides):
+        """Gives each result's `dataset.text`."""
+        urls = ",".join(server.url for server in servers)
+        assert run([*SMALL, f"tokenizer={tiny_model}", f"engine.url={urls}", *overrides]) == 0
+        return [result["config"]["dataset"]["text"] for result in read_results("out")]
+
+    return sweep
+
+
+def prompts(server):
+    return [body["prompt"] for body in server.bodies]
+
+
+def test_points_that_came_before_the_server_that_speculates_get_its_prompts_too(
+    sweep, server, drafting, capsys
+):
+    assert sweep([server, drafting]) == ["prose", "prose"]
+    assert prompts(server)[2:] == prompts(drafting) != prompts(server)[:2]
+    assert "Measuring again, as a server of this run speculates" in capsys.readouterr().err
+    assert sweep([server, drafting], "repeats=2") == ["prose"] * 4
+    assert (len(server.bodies), len(drafting.bodies)) == (6, 4)
+
+
+def test_points_that_come_after_it_are_measured_once(sweep, server, drafting):
+    assert sweep([drafting, server]) == ["prose", "prose"]
+    assert prompts(server) == prompts(drafting)
+
+
+def test_a_server_that_has_begun_to_speculate_is_measured_again(sweep, drafting):
+    drafting.metrics = lambda server: ""
+    Path("ids").write_text("A file of this name is not the option's value.")
+    assert sweep([drafting]) == ["ids"]
+    Path("ids").unlink()
+    assert (sweep([drafting]), len(drafting.bodies)) == (["ids"], 2)
+    drafting.metrics = lambda server: DRAFTS
+    assert sweep([drafting]) == ["prose"]
+
+
+def test_a_changed_text_file_is_measured_again(sweep, server):
+    for words, sent in [("old words ", 2), ("old words ", 2), ("new words ", 4)]:
+        Path("book.txt").write_text(words * 20)
+        assert (sweep([server], "dataset.text=book.txt"), len(server.bodies)) == (["book.txt"], sent)
+
+
+def test_a_capacity_search_is_made_again_with_the_prompts_of_the_others(sweep, server, drafting):
+    search = ["capacity.limits.mean_e2el_ms=60000", "capacity.over=concurrency", "capacity.max_concurrency=1"]
+    assert sweep([server, drafting], *search, "dataset.num_prompts=8") == ["prose", "prose"]
+    assert Path("out/sweep.json").read_text().count("Capacity with") == 2
