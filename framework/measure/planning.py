@@ -33,6 +33,7 @@ class Workload:
     preparer: Preparer
     cap_is_set: bool = False  # by the user, rather than by default
     ignore_eos_is_set: bool = False  # likewise
+    speculates: bool = False  # whether its server does
 
     @cached_property
     def requests(self) -> list[Request]:
@@ -133,7 +134,8 @@ def _workload(
     preparer.expect(preparer.as_sent(_first(sessions[0])))  # a client that cannot send these says so now
     due_s = _due_s(sessions, load, point.seed, is_probe)
     are_set = point.load.concurrency != "auto", point.request.ignore_eos is not None
-    return Workload(sessions, due_s, load, preparer.for_load(handle, sessions), *are_set)
+    speculates = handle is not None and handle.speculates
+    return Workload(sessions, due_s, load, preparer.for_load(handle, sessions), *are_set, speculates)
 
 
 def _preparer(point: Point, handle: Handle | None, tokenizer: Tokenizer) -> Preparer:

@@ -20,7 +20,8 @@ def completed_records(
     """The records, each with its request, and without the counts and times that cannot be true."""
     replies = replies_of(outcome)
     counts = check_counts(replies, workload, found)
-    untimed = check_streams(replies, counts, found) if workload.options.streamed else {}
+    is_streamed, speculates = workload.options.streamed, workload.speculates
+    untimed = check_streams(replies, counts, found, speculates=speculates) if is_streamed else {}
     shared = shared_blocks(outcome, warmups)
     records: dict[int, Record] = {}
     for exchange, reply in zip(outcome.exchanges, replies, strict=True):

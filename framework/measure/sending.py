@@ -45,7 +45,7 @@ def send_load(
     is_empty = handle.cache == "none" or (handle.reset_cache is not None and handle.reset_cache())
     salt = 0 if is_empty else 1 + secrets.randbits(64)
     if is_empty and handle.speculates and not is_scored(point):
-        salt = len(sent_before)  # its drafts may come from earlier answers, which outlast the prefix cache
+        salt = _salt_for_new_prompts(sent_before)
     # vLLM may say that it emptied a cache that it did not, and its reset spares a store outside the GPU.
     # A salt of the user's own stays the same from one measurement to the next.
     salts = handle.cache == "salt" and "cache_salt" not in point.request.extra_body
@@ -89,6 +89,14 @@ def _homes(workload: Workload, handle: Handle) -> list[int]:
             "router's own policy instead."
         )
     return homes_of(workload.sessions, replicas) if routing == "sticky" and replicas > 1 else []
+
+
+def _salt_for_new_prompts(sent_before: Set[tuple[int, int]]) -> int:
+    """A server may draft from its earlier answers, which it remembers when its prefix cache is emptied.
+
+    This is 0 for its first load and grows with each, so the same command still sends the same prompts.
+    """
+    return len(sent_before)
 
 
 def _unsent(outcome: Outcome, workload: Workload) -> list[Request]:

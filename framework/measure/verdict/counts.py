@@ -10,6 +10,7 @@ from inferlab.measure.planning import Workload
 from inferlab.measure.replies import Reply
 
 SPARE_TOKENS = 2  # of a choice: an EOS or a stop string is counted and not sent
+LONGEST_STEP = 65  # tokens of one speculative step: the longest usual draft, and the model's own
 FAR_OFF = 1.5  # a text seldom encodes to this many times more or fewer tokens than it was made of
 
 
@@ -42,6 +43,8 @@ def check_counts(
     examined = [r for r in completed if options.detokenize or all(c.token_ids for c in r.choices)]
     witness = tokenizer if preparer.is_servers_own else None  # another may make thrice the tokens of a text
     wrong = [r for r in examined if not _lacks_output_count(r) and _cannot_be_true(r, witness)]
+    if workload.speculates:
+        wrong = [r for r in wrong if not _ran_to_its_length(r, workload.requests[r.index].output_len)]
     if wrong:
         first, letters = wrong[0], sum(len(_text(choice)) for choice in wrong[0].choices)
         outcome = "That is true only if they were special tokens" if may_hide else f"Their tokens {how}"
@@ -91,6 +94,13 @@ def _cannot_be_true(reply: Reply, tokenizer: Tokenizer | None) -> bool:
         letters = sum(len(_text(choice)) for choice in reply.choices)
         least, most = min(chunks, letters // 2), most_tokens(reply.choices)
     return not least / FAR_OFF - spare <= claimed <= most + spare
+
+
+def _ran_to_its_length(reply: Reply, output_len: int) -> bool:
+    """Where a chunk is a whole step, neither chunks nor text show special tokens, or runs of white space."""
+    asked = output_len * len(reply.choices)
+    is_full = reply.given.output_tokens == asked and all(c.finish_reason == "length" for c in reply.choices)
+    return is_full and reply.chunks <= asked <= LONGEST_STEP * reply.chunks
 
 
 def _count_anew(reply: Reply, output_len: int, tokenizer: Tokenizer | None) -> int | None:

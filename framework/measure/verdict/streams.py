@@ -7,16 +7,18 @@ from itertools import pairwise
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Choice, hides_uncounted
 from inferlab.measure.replies import Reply
-from inferlab.measure.verdict.counts import Counts
+from inferlab.measure.verdict.counts import LONGEST_STEP, Counts
 
 AT_ONCE_S = 0.00025  # no model makes a stream's tokens faster than this
+SHORTEST_STEP_S = 0.001  # nor does one check a draft faster than this
 FEW_TOKENS = 3  # one step of speculative decoding may make as many
+ONE_STEP = 15  # and as many, at a server that is known to speculate
 NOTABLE_SHARE = 0.05
 CLUMPED = 1.5  # chunks for each read; the client's own short delays stay below it
 
 
 def check_streams(
-    replies: list[Reply], counts: Mapping[int, Counts], found: Callable[[Finding], None]
+    replies: list[Reply], counts: Mapping[int, Counts], found: Callable[[Finding], None], *, speculates: bool
 ) -> dict[int, list[Choice]]:
     """By index, the choices of buffered streams, without the times at which a buffer was emptied."""
     completed = [reply for reply in replies if reply.given.error is None]
@@ -29,9 +31,13 @@ def check_streams(
         found(Finding("no_token" if is_notable else "unverified", message))
     shown = {reply.index: _shown_tokens(reply, counts[reply.index].output_tokens) for reply in completed}
     several = [reply for reply in completed if reply.chunks and shown[reply.index] > len(reply.choices)]
-    at_once = [reply for reply in several if _came_at_once(reply, shown[reply.index])]
+    at_once = [reply for reply in several if _came_at_once(reply, shown[reply.index], speculates)]
+    if speculates and all(shown[reply.index] <= ONE_STEP * len(reply.choices) for reply in at_once):
+        if len(at_once) > NOTABLE_SHARE * len(several):
+            found(_in_one_step(len(at_once), len(several)))
+        at_once = []
     if len(at_once) <= NOTABLE_SHARE * len(several):
-        if clumps := _clumps(several, sum(shown[reply.index] for reply in several)):
+        if clumps := _clumps(several, sum(shown[reply.index] for reply in several), speculates):
             found(clumps)
         return {}
 
@@ -54,13 +60,26 @@ def check_streams(
     return {reply.index: list(map(untimed, reply.choices)) for reply in (replies if spoils_all else at_once)}
 
 
-def _came_at_once(reply: Reply, tokens: int) -> bool:
+def _came_at_once(reply: Reply, tokens: int, speculates: bool) -> bool:
     streams = [choice.chunk_times_s for choice in reply.choices if choice.chunk_times_s]
     took_s = max(times_s[-1] for times_s in streams) - min(times_s[0] for times_s in streams)
-    return took_s < (tokens / len(reply.choices) - 1) * AT_ONCE_S
+    later_tokens = tokens / len(reply.choices) - 1
+    if speculates or tokens >= FEW_TOKENS * reply.chunks:  # its tokens may come fast, but its steps cannot
+        steps = max(sum(b - a > SHORTEST_STEP_S for a, b in pairwise(times_s)) for times_s in streams)
+        if steps * LONGEST_STEP >= later_tokens:
+            return False
+    return took_s < later_tokens * AT_ONCE_S
 
 
-def _clumps(replies: list[Reply], tokens: int) -> Finding | None:
+def _in_one_step(count: int, streams: int) -> Finding:
+    message = (
+        f"{count} of {streams} streams came in one piece, as one speculative step can make so short an "
+        "answer. A proxy that buffers would look the same. To tell them apart, raise dataset.output_len"
+    )
+    return Finding("unverified", message)
+
+
+def _clumps(replies: list[Reply], tokens: int, speculates: bool) -> Finding | None:
     """Where chunks are not tokens, the first may have waited for others, and nothing bears the count out."""
     streams = [c.chunk_times_s for reply in replies for c in reply.choices if c.chunk_times_s]
     chunks = sum(map(len, streams))
@@ -71,11 +90,14 @@ def _clumps(replies: list[Reply], tokens: int) -> Finding | None:
         seen = f"{chunks} chunks came in {reads} bursts"
     else:
         return None
-    return Finding(
-        "coarse_stream",
-        f"{seen}. So the gaps between chunks are not those between tokens, and the times to the first token "
-        "and per token may be off by one such gap. Longer answers make that matter less",
-    )
+    if speculates:
+        meaning = ", as the server speculates. So the gaps between chunks are not the time per token"
+    else:
+        meaning = (
+            ". So the gaps between chunks are not those between tokens, and the times to the first token "
+            "and per token may be off by one such gap. Longer answers make that matter less"
+        )
+    return Finding("coarse_stream", seen + meaning)
 
 
 def _shown_tokens(reply: Reply, output_tokens: int | None) -> int:
