@@ -94,7 +94,7 @@ def _drafted_before(sent: Sent, sent_before: set[tuple[int, int]]) -> Iterator[F
         yield Finding(
             "unverified",
             f"{again} of {len(prompts)} prompts had been sent to this server before. If it drafts from "
-            "earlier answers, as suffix decoding does, restart it for each measurement (interleave=true)",
+            "earlier answers, as suffix decoding does, it needs a restart for each measurement",
         )
 
 

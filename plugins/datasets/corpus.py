@@ -2,6 +2,7 @@
 
 import random
 import re
+import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from inferlab import ConfigError, Tokenizer
 from inferlab.readers.files import NOT_TEXT, ReadError, open_file
 
-PROSE_YEARS = range(1913, 2001)  # modern English, about 750,000 tokens of it
+PROSE_YEARS = range(1913, 2001)  # modern English, about 800,000 tokens of it
 FEWEST_CHARACTERS = 100
 MOST_CHARACTERS = 2**24  # the rest of a larger file is not read
 COMMON_WORDS = 1024
@@ -74,7 +75,7 @@ def read_prose() -> str:
 
 
 def read_text(path: str) -> str:
-    """A file's text, the same however its lines end."""
+    """A file's text, the same however an editor has saved it."""
     try:
         with open_file(path) as file:
             if file.format != "text" and ".txt" not in Path(path.lower()).suffixes:
@@ -87,6 +88,7 @@ def read_text(path: str) -> str:
             raise ReadError(NOT_TEXT)
     except ReadError as error:
         raise ConfigError(f"dataset.text is ids, prose or a text file, but '{path}': {error}") from error
+    text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
     text = re.sub(r"\n{3,}", "\n\n", "\n".join(map(str.rstrip, text.split("\n")))).strip()
     if len(text) < FEWEST_CHARACTERS:
         raise ConfigError(

@@ -25,7 +25,7 @@ UNITS = {1e-9: "nanoseconds", 1e-6: "microseconds", MILLISECOND: "milliseconds",
 
 @dataclass(frozen=True)
 class TimedTraceDataset(SyntheticText):
-    """A trace in JSON Lines, CSV or Parquet. Rows with the same hashes get the same tokens."""
+    """A trace in JSON Lines, CSV or Parquet. Rows share a prefix as far as their hashes do."""
 
     path: InputFile | None = None
     """The file with the trace. It must be set."""

@@ -144,7 +144,7 @@ def test_another_process_gets_the_same_prompts(tokenizer, text):
 
 
 def test_a_file_gives_the_same_prompts_however_it_was_saved(tokenizer, write):
-    from_windows = f"\ufeff\n{FABLE}\n".replace("\n", " \r\n")
+    from_windows = f"\ufeff\n{FABLE}\n".replace("\n", " \r\n").replace("a jug", "a\xa0jug")
     files = {"a.txt": FABLE, "b.md": from_windows, "c.txt.gz": gzip.compress(FABLE.encode())}
     first, *others = (prompts_of(RandomDataset(2, text=write(*file)), tokenizer) for file in files.items())
     assert others == [first, first]
