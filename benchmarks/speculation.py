@@ -16,8 +16,8 @@ from inferlab import DatasetContext, Launch, Tokenizer
 from inferlab.plugins import CommandEngine, RandomDataset
 from inferlab.plugins.datasets.corpus import read_prose
 
-PROMPTS, INPUT_LEN, OUTPUT_LEN = 16, 256, 48
-SHORT_TEXT = 500  # characters, so that a prompt holds it more than twice
+PROMPTS, INPUT_LEN, OUTPUT_LEN = 12, 128, 48
+SHORT_TEXT = 250  # characters, so that a prompt holds it more than twice
 
 
 def counts(url: str, text: str, context: DatasetContext) -> Counter[str]:

@@ -5,10 +5,9 @@ import math
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
-from inferlab.plugins.datasets.files import read_rows
+from inferlab.plugins.datasets.files import files_at, read_rows
 from inferlab.plugins.datasets.options import Count, Factor, Overflow, Shrinking
 from inferlab.plugins.datasets.overflow import fit_trace
 from inferlab.plugins.datasets.rows import Row, RowNotes
@@ -16,7 +15,6 @@ from inferlab.plugins.datasets.synthetic import key_of
 from inferlab.plugins.datasets.text import SyntheticText
 from inferlab.plugins.datasets.traces import FAILED, Entry, read_hashes, scaled, without
 
-SUFFIXES = (".json", ".jsonl", ".gz", ".parquet")
 USUAL_BLOCK_SIZE = 64
 
 Agent = list["Entry | Agent"]  # one within another is a subagent
@@ -84,8 +82,7 @@ class WekaDataset(SyntheticText):
         return [session(agent, block_size * self.length_scale) for block_size, agent in agents]
 
     def _traces(self) -> Iterator[_Trace]:
-        path = Path(str(self.path)).expanduser()
-        files = sorted(f for f in path.iterdir() if f.suffix.lower() in SUFFIXES) if path.is_dir() else [path]
+        files = files_at(str(self.path))
         hint = "A Weka trace is a JSON object with a list of `requests`."
         rows = (row for file in files for row in read_rows(str(file), ["requests"], hint))
         for place, row in enumerate(rows):
