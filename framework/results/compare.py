@@ -17,6 +17,7 @@ from inferlab.results.pairs import Pair, pair_points, pair_with_baseline
 from inferlab.results.wording import show
 
 NO_DIFFERENCE = "no detectable difference"
+SPECULATION_AND_PROMPTS = ("environment.engine.speculation", "environment.dataset_digest")
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,11 @@ def _remarks(pair: Pair) -> Iterator[str]:
             "has the load's ramp and drain in its metrics. Measure both with the same load.window."
         )
     one, other = _conditions(pair.a), _conditions(pair.b)
+    if all(one.get(key) != other.get(key) for key in SPECULATION_AND_PROMPTS):
+        yield (
+            "warning: only one of the servers speculates, and they had different prompts. Measure both in "
+            "one sweep, or with the same dataset.text."
+        )
     for key in {**one, **other}:
         if one.get(key) != other.get(key):
             yield f"Differs: {key}: {show(one.get(key))} -> {show(other.get(key))}"

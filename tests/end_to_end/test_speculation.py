@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from inferlab.cli import run
+from inferlab.results.compare import compare
 from support.scripted_server import ScriptedServer
 from support.sweeps import read_results
 
@@ -59,6 +60,8 @@ def test_a_server_that_has_begun_to_speculate_is_measured_again(sweep, drafting)
     assert (sweep([drafting]), len(drafting.bodies)) == (["ids"], 2)
     drafting.metrics = lambda server: DRAFTS
     assert sweep([drafting]) == ["prose"]
+    (pair,) = compare(*sorted(Path("out").glob("point-*")), [], []).pairs
+    assert any("only one of the servers speculates" in remark for remark in pair.remarks)
 
 
 def test_a_changed_text_file_is_measured_again(sweep, server):
