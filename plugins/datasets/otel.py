@@ -104,7 +104,10 @@ class OtelDataset(SyntheticText):
         """The calls whose prompts are known, or at least their lengths."""
         known = []
         for call in calls:
-            if (chat := self._chat(call, notes)) or call.input_len:
+            chat = self._chat(call, notes)
+            if chat and self.messages == "synthetic":
+                call, chat = replace(call, input_len=_length(chat.as_text(), context)), None
+            if chat or call.input_len:
                 known.append((call, chat, self.output_len or _answer_len(call, context)))
             else:
                 notes.add(call.span.row, f"left out, as {NO_PROMPT}")
@@ -128,7 +131,12 @@ class OtelDataset(SyntheticText):
             return None
         try:
             return recorded_prompt(call.span)
-        except ConfigError:
+        except ConfigError as error:
+            if not call.input_len and self.messages == "recorded":  # the longest prompts would go missing
+                raise ConfigError(
+                    f"{error}. The call has no {INPUT_TOKENS[0]} to replay in place of its messages. "
+                    "dataset.messages=synthetic leaves such calls out"
+                ) from error
             notes.add(call.span.row, UNSENDABLE)
             return None
 
@@ -188,9 +196,11 @@ class OtelDataset(SyntheticText):
 def _answer_len(call: Call, context: DatasetContext) -> int | None:
     if call.output_len is not None:
         return max(1, call.output_len)
-    if answer := recorded_answer(call.span):
-        return max(1, len(context.tokenizer.encode(answer, add_special_tokens=False)))
-    return None
+    return _length(answer, context) if (answer := recorded_answer(call.span)) else None
+
+
+def _length(text: str, context: DatasetContext) -> int:
+    return max(1, len(context.tokenizer.encode(text, add_special_tokens=False)))
 
 
 def _sampling(call: Call) -> dict[str, Any]:

@@ -29,8 +29,8 @@ def recorded_prompt(span: Span) -> Chat | None:
         raise span.row.error("gen_ai.prompt", "the span has lost some of its attributes")
     messages = _read(span, given)
     if instructions := _parsed(span, INSTRUCTIONS):
-        [system] = _read(span, [{"role": "system", "parts": instructions}])
-        messages = messages if system in messages else [system, *messages]
+        system = _read(span, [{"role": "system", "parts": instructions}])
+        messages = [*(each for each in system if each not in messages), *messages]
     return Chat(_alternating(messages), _tools(span))
 
 
@@ -50,6 +50,8 @@ def _given(span: Span, names: tuple[str, ...], usual_role: str) -> list[Fields]:
             given = given.get("messages", [given])
         if isinstance(given, list) and all(isinstance(each, dict) for each in given):
             return given
+        if given is not None and name == INPUT_MESSAGES:  # as when a collector has redacted it
+            raise span.row.error(name, "it must be a list of messages")
         if given is not None:
             return [{"role": usual_role, "content": span.attributes[name]}]
         if numbered := _numbered(span.attributes, name):

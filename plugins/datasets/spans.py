@@ -155,7 +155,7 @@ def _about_models(attributes: Fields) -> Fields:
 
 def _attributes(given: Any) -> Fields:
     if isinstance(given, list):
-        return {each["key"]: _value(each.get("value") or {}) for each in given}
+        return {str(each["key"]): _value(each.get("value") or {}) for each in given}
     return dict(json.loads(given) if isinstance(given, str) else given or {})
 
 

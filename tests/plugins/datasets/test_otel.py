@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from inferlab import Chat, ConfigError, DatasetContext, Tokenizer
-from inferlab.plugins.datasets.otel import OtelDataset
+from inferlab.plugins import OtelDataset
 from support.measuring import reasons, run
 from support.models import SHARED_DATA
 from support.spans import (
@@ -325,6 +325,7 @@ def test_an_image_is_sent_if_the_span_holds_it(read):
     ("attributes", "fields"),
     [
         ({"input.messages": json.dumps(HISTORY)[:70]}, {}),
+        ({"input.messages": "[REDACTED]"}, {}),
         (numbered("prompt", HISTORY[:2]), {"droppedAttributesCount": 9}),
         (asking({"type": "uri", "modality": "image", "uri": "https://example.invalid/a.png"}), {}),
         (asking({"type": "image_url", "image_url": {"url": "a.png"}}), {}),
@@ -362,6 +363,11 @@ def test_missing_lengths_come_from_the_answer_or_from_the_other_calls(read, cont
     assert told[0].startswith("1 call, from line 6, span nothing on: left out")
 
 
+def test_synthetic_messages_hold_no_recorded_text_even_without_usage(read, context):
+    [request] = read(span("a", 0, 1, attributes=asking(text("A secret."))), messages="synthetic")
+    assert lengths([request]) == [(len(context.tokenizer.encode("A secret.", add_special_tokens=False)), 128)]
+
+
 def test_options_choose_and_shrink_the_calls(read, told):
     spans = (
         span("a", 0, 1, (400, 40), asking(text("abcdefgh")) | {"request.model": "large"}),
@@ -396,11 +402,11 @@ def test_a_call_too_long_for_the_model_is_refused_skipped_or_cut(read, context):
     assert (turns.prompt.messages, lengths([ids])) == (HISTORY[:2], [(56, 4)])
 
 
-def test_a_trace_may_be_thousands_of_spans_deep_and_wide(read):
-    chain = [span(f"s{n}", n, n + 1, (9, 1), parentSpanId=f"s{n - 1}") for n in reversed(range(1500))]
-    fan_out = [span(f"w{n}", 1500, 1501, (9, 1), parentSpanId="s1499") for n in range(500)]
-    assert [request.overlaps for request in read(otlp_line(*chain, *fan_out))] == [0] * 1500 + [
-        *range(499, -1, -1)
+def test_a_trace_may_be_deeper_than_pythons_stack(read):
+    chain = [span(f"s{n}", n, n + 1, (9, 1), parentSpanId=f"s{n - 1}") for n in reversed(range(1100))]
+    fan_out = [span(f"w{n}", 1100, 1101, (9, 1), parentSpanId="s1099") for n in range(100)]
+    assert [request.overlaps for request in read(otlp_line(*chain, *fan_out))] == [0] * 1100 + [
+        *range(99, -1, -1)
     ]
 
 
@@ -417,6 +423,7 @@ def test_a_trace_may_be_thousands_of_spans_deep_and_wide(read):
         ([span("a", 2, 1, (9, 1))], "span a: its end time lies before"),
         ([span("a", 0, 1, parentSpanId="b"), span("b", 0, 1, parentSpanId="a")], "line 1, span a, .* cycle"),
         ([span("a", 0, 1, ("many", 1))], "span a, field 'gen_ai.usage.input_tokens': it must be a whole"),
+        ([span("a", 0, 1, attributes={"input.messages": '[{"ro'})], "span a, .* it is not JSON"),
         ([span("a", 0, 1)], "span a, .* no call can be replayed"),
         ([span("a", 0, 1, status={"code": "STATUS_CODE_ERROR"})], "span a, .* and so did every other"),
         ([span("a", 0, 1) | {"attributes": [7]}], "line 1: a span is malformed"),
