@@ -32,6 +32,10 @@ class PlannedSession(Protocol):
     def size(self) -> int:
         """How much work and memory its script takes, in any unit."""
 
+    @property
+    def overlaps(self) -> int:
+        """The most turns that may run beside one of its own."""
+
     def script(self) -> Script:
         """Called ahead of time, on another thread."""
 

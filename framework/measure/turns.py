@@ -36,6 +36,10 @@ class ScriptedSession:
         """Roughly, in tokens."""
         return sum(_size(part) for request in self.session.requests() for part in request.parts or [request])
 
+    @property
+    def overlaps(self) -> int:
+        return max(request.overlaps for request in self.session.requests())
+
     def script(self) -> Script:
         return self._script(self.session)
 
