@@ -16,6 +16,7 @@ COMPARED = ("prompt_tokens", "cached_tokens", "output_tokens", "outputs")
 TOPICS = ("rain", "a violin", "the moon", "bread")
 # Each client gets a new server with one slot, so that its cache and its arithmetic are the same each time.
 SETUP = ["engine=llamacpp", "engine.flags.parallel=1", "engine.flags.ctx-size=2048"]
+SETUP += ["engine.cache=none"]  # it begins empty; otherwise each run would draw other synthetic prompts
 # llama.cpp cannot ignore EOS at /v1/messages, so no client asks for that.
 LOAD = ["request.ignore_eos=false", "dataset.output_len=16", "load.concurrency=1", "load.warmups=0"]
 

@@ -62,8 +62,8 @@ class CacheMarks:
         if request.continues:  # the turn before ended just before the last answer
             answer = max(number for number, section in enumerate(sections) if section.role == "assistant")
             places.update([place for place in digests if place.section < answer][-1:])
-        if (request.session, request.turn) in self.continued:
-            places.update(list(digests)[-1:])
+            if (request.session, request.turn) in self.continued:  # a first turn's end is among the forks
+                places.update(list(digests)[-1:])
         # The first is shared most widely, and the last ones save the most.
         in_order = sorted(places)
         marked = {*in_order[:1], *in_order[1 - MOST_MARKS :]}

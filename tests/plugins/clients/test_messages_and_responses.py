@@ -466,4 +466,6 @@ def test_each_turn_reads_the_one_before_and_the_last_writes_nothing(is_live):
         history = [text for question in asked for text in (question, "Hello there you")]
         turns = [Request(said("Be brief.", *history[: 2 * turn + 1]), 20) for turn in range(7)]
     lengths = [302 + 303 * turn for turn in range(6)]
-    assert cache_use(Session(turns)) == list(zip([0, *lengths], [302, *[303] * 5, 0], strict=True))
+    warm_up, *use = cache_use(Session(turns), warmups=1)
+    assert use == list(zip([0, *lengths], [302, *[303] * 5, 0], strict=True))
+    assert warm_up == (0, 0)
