@@ -86,7 +86,7 @@ class Sweep:
     def run(self) -> None:
         """Only a running server shows that it speculates. What came before is then measured again."""
         self._explore()
-        if any(map(_had_other_prompts, self._with_like_prompts(list(self._assignments.values())))):
+        if self._unlike_the_rest():
             self._assignments, self._findings = {}, []
             self._explore()
 
@@ -119,6 +119,8 @@ class Sweep:
         return [self._assignments[assignment.digest].results() for assignment in assignments]
 
     def publish(self) -> SweepResults:
+        # In a sweep that was cut short, these show as not run, and so are compared with nothing.
+        self._keep(replace(each, folder=each.next_folder()) for each in self._unlike_the_rest())
         self._save_index()
         sweep = read_sweep(self._folder)
         try:
@@ -144,6 +146,9 @@ class Sweep:
         return (
             [each.for_speculation() for each in assignments] if self.runner.met_speculation else assignments
         )
+
+    def _unlike_the_rest(self) -> list[Assignment]:
+        return list(filter(_had_other_prompts, self._with_like_prompts(list(self._assignments.values()))))
 
     def _keep(self, assignments: Iterable[Assignment]) -> None:
         self._assignments |= {assignment.digest: assignment for assignment in assignments}

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from inferlab.cli import run
+from inferlab.measure.measurement import measure
 from inferlab.results.compare import compare
 from support.scripted_server import ScriptedServer
 from support.sweeps import read_results
@@ -24,10 +25,10 @@ def drafting():
 
 @pytest.fixture
 def sweep(tiny_model):
-    def sweep(servers, *overrides):
+    def sweep(servers, *overrides, status=0):
         """Gives each result's `dataset.text`."""
         urls = ",".join(server.url for server in servers)
-        assert run([*SMALL, f"tokenizer={tiny_model}", f"engine.url={urls}", *overrides]) == 0
+        assert run([*SMALL, f"tokenizer={tiny_model}", f"engine.url={urls}", *overrides]) == status
         return [result["config"]["dataset"]["text"] for result in read_results("out")]
 
     return sweep
@@ -45,6 +46,16 @@ def test_points_that_came_before_the_server_that_speculates_get_its_prompts_too(
     assert "Measuring again, as a server of this run speculates" in capsys.readouterr().err
     assert sweep([server, drafting], "repeats=2") == ["prose"] * 4
     assert (len(server.bodies), len(drafting.bodies)) == (6, 4)
+
+
+def test_a_sweep_that_is_cut_short_shows_no_point_with_other_prompts(sweep, server, drafting, monkeypatch):
+    def measure_until_drafted(*arguments, **options):
+        if drafting.bodies:
+            raise KeyboardInterrupt
+        return measure(*arguments, **options)
+
+    monkeypatch.setattr("inferlab.sweep.point_runner.measure", measure_until_drafted)
+    assert (sweep([server, drafting], "repeats=2", status=130), len(server.bodies)) == (["prose"], 4)
 
 
 def test_points_that_come_after_it_are_measured_once(sweep, server, drafting):
