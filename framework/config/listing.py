@@ -58,6 +58,6 @@ def advice_for_flags(arguments: Sequence[str], renamed: Mapping[str, str], prefi
 
 def _describe(offer: Offer) -> str:
     summary = (inspect.getdoc(offer.cls) or "").partition("\n")[0]
-    defaults = defaults_of(offer.cls) | meanings_of_unset(offer.cls)
+    defaults = flatten(defaults_of(offer.cls) | meanings_of_unset(offer.cls))
     options = [f"    {offer.prefix}.{name}={json.dumps(value)}" for name, value in defaults.items()]
     return "\n".join([f"{offer.kind}={offer.name}  ({offer.package})  {summary}", *options])

@@ -31,7 +31,7 @@ class RequestOptions:
     logprobs: NonNegativeInt | None = None
     """How many top logprobs to report for each token. Null asks for none."""
     ignore_eos: bool | None = None
-    """Whether to go on past EOS to the full output length. Null means true for synthetic prompts only."""
+    """Whether to go on past EOS to the full output length. Null means true for synthetic loads and traces."""
     stream: bool = True
     """Whether answers are streamed. A beam search is never streamed."""
     truncate_prompt_tokens: PositiveInt | Literal[-1] | None = None

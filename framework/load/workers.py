@@ -7,6 +7,7 @@ outlives the run.
 
 import asyncio
 import gc
+import heapq
 import multiprocessing
 import random
 import resource
@@ -33,6 +34,7 @@ from inferlab.load.slots import Slots
 REPORT_EVERY_S = 0.25
 SPARE_FILES = 64
 UNCAPPED_CONNECTIONS = 16  # opened ahead for timed arrivals, which open more as they need them
+MOST_FOR_OVERLAPS = 256  # connections that are opened ahead for turns that run together
 SWITCH_INTERVAL_S = 0.0005  # how long another thread may keep the event loop from the GIL
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -68,7 +70,7 @@ def run_load(
 
 def check_open_files(plan: Plan) -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    needed = _connections(_split(plan)[0]) + SPARE_FILES
+    needed = _connections_ahead(_split(plan)[0]) + SPARE_FILES
     if limit != resource.RLIM_INFINITY and needed > limit:
         raise ConfigError(
             f"load.concurrency needs {needed} open files in one process, and the limit is {limit}. "
@@ -109,6 +111,13 @@ def _without_functions(handle: Handle) -> Handle:
 
 def _connections(share: Plan) -> int:
     return min(len(share.sessions), share.cap or (UNCAPPED_CONNECTIONS if share.due_s else sys.maxsize))
+
+
+def _connections_ahead(share: Plan) -> int:
+    """One for each session under way, and more for the turns that run beside its own."""
+    sessions = _connections(share)
+    widest = heapq.nlargest(sessions, (session.overlaps for session in share.sessions))
+    return sessions + min(MOST_FOR_OVERLAPS, sum(widest))
 
 
 def _follow(pipes: list[Connection], progress: Callable[[Tally], None]) -> None:
@@ -182,7 +191,7 @@ class _Worker:
             slots = Slots(0 if self.shared and share.due_s else _connections(share), self.shared, now)
         with closing(Scripts(share.sessions)) as scripts:
             await scripts.get_ready()
-            async with self.router.connect(self.handle, _connections(share)) as send:
+            async with self.router.connect(self.handle, _connections_ahead(share)) as send:
                 pipe.send(None)
                 gc.freeze()
                 generator = LoadGenerator(share, slots, send, now, await asyncio.to_thread(pipe.recv))

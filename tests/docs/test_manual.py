@@ -61,6 +61,7 @@ def readers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MY_LOGIN", "someone")
     monkeypatch.setenv("OPENAI_API_KEY", "never-sent")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "never-sent")
 
 
 @pytest.fixture
