@@ -220,7 +220,7 @@ def request_fields() -> Iterator[str]:
 
 
 def server_metrics() -> Iterator[str]:
-    idle = SimpleNamespace(stats=Stats(decode_rows=0), waiting=0)
+    idle = SimpleNamespace(stats=Stats(decode_rows=0, total_pages=1), waiting=0)
     rows = []
     for family in Metrics(Totals(), idle).collect():
         names = (

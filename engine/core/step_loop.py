@@ -27,7 +27,7 @@ class StepLoop:
     """Any thread may call its methods. They take effect between two steps, or two layers of a long one."""
 
     def __init__(self, build: Callable[[], Core]) -> None:
-        self.stats = Stats()  # as of the last step or command
+        self.stats = Stats()  # as of the last command, or a step's start or end
         self.stopped: EngineStopped | None = None
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._listeners: dict[int, Listener] = {}  # by job id
@@ -122,8 +122,17 @@ class StepLoop:
         if not core.busy():
             self._commands.get()()  # sleeps until there is something to do
         self._obey(core)
+        is_counted = False
+
+        def meanwhile() -> bool:
+            nonlocal is_counted
+            if not is_counted:  # or the prompts of this step would seem to wait until its end
+                is_counted = True
+                self._take_stats(core)
+            return self._obey(core)
+
         try:
-            updates = core.step(lambda: self._obey(core)) if core.busy() and not self.stopped else []
+            updates = core.step(meanwhile) if core.busy() and not self.stopped else []
         except StepOutOfMemory as failure:
             log.error("a step ran out of memory, and its requests have failed: %r", failure.__cause__)
             updates = []

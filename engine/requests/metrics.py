@@ -49,12 +49,14 @@ class Metrics:
                 yield CounterMetricFamily(f"inferlab:{name}", meaning, value=value)
 
         used = stats.total_pages - stats.free_pages - stats.cached_pages
+        use = used / stats.total_pages if stats.total_pages else None  # the baseline has no pages
         for name, meaning, value in (
             ("num_requests_running", "Samples and beam searches being answered", stats.running),
             ("num_requests_waiting", "Prompts waiting for their turn", self.loop.waiting),
-            ("kv_cache_usage_perc", "Share of pages in use, from 0 to 1", used / max(stats.total_pages, 1)),
+            ("kv_cache_usage_perc", "Share of pages in use, from 0 to 1", use),
         ):
-            yield GaugeMetricFamily(f"inferlab:{name}", meaning, value=value)
+            if value is not None:
+                yield GaugeMetricFamily(f"inferlab:{name}", meaning, value=value)
 
         pages = GaugeMetricFamily("inferlab:cache_pages", "Pages of the KV cache", labels=["state"])
         for state, count in (("free", stats.free_pages), ("cached", stats.cached_pages), ("used", used)):

@@ -16,11 +16,12 @@ from inferlab.plugins.metrics.scraping import Reading
 FEWEST_READINGS = 4  # that show a queue. Fewer may have met a passing one
 # A queue counts if it is this long on average, and takes this share of a request's time, or a long time.
 LEAST_WAITING, WAITING_SHARE, SHORTEST_WAIT_S, LONG_WAIT_S = 0.75, 0.2, 0.05, 1.0
-WAITING_STEPS = 2
+LEAST_RUNNING, WAITING_STEPS = 0.5, 2
 FULL = 0.9
 # Preemptions for each request: so many explain a queue, and so many are slow with or without one.
 FEWEST_PREEMPTIONS, SOME_PREEMPTED, MANY_PREEMPTED = 5, 0.1, 0.3
 OVERLOAD = 1.5  # how many times the others' requests a replica holds, and how many times slower each goes
+FEWEST_REQUESTS = 10  # for that pace, which a few long prompts would also lower
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,14 @@ def why_slow(histories: list[History], run: Run) -> str | None:
         return None
     if not run.handle.replicas:
         return _cause(slow[0])
-    worst = max(slow, key=lambda state: (state.is_preempting, state.waiting))
     where = "every replica" if len(slow) == len(run.handle.replicas) else _named(slow)
-    most = f", and most on replica {worst.replica}" if len(slow) > 1 else ""
-    return f"on {where}{most}, {_cause(worst)}"
+    return f"on {where}, {_cause(_typical(slow))}"
+
+
+def _typical(states: list[State]) -> State:
+    figures = ("running", "waiting", "kv_cache_use", "preemptions", "requests", "tokens_per_s")
+    means = {name: fmean(getattr(state, name) for state in states) for name in figures}
+    return State(None, has_queue=any(state.has_queue for state in states), **means)
 
 
 def _cause(state: State) -> str:
@@ -105,18 +110,27 @@ def _overload(states: list[State], slow: list[State]) -> str | None:
     others = [state for state in states if state not in busy]
     if not others or len(others) < len(busy):
         return None
-    held, usual = fmean(state.held for state in busy), fmean(state.held for state in others)
+    typical, usual = _typical(busy), _typical(others).held
     if min(state.held for state in busy) < OVERLOAD * max(usual, 1):
         return None
     were, they = ("was", "it") if len(busy) == 1 else ("were", "each")
-    opening = f"{_named(busy)} {were} overloaded: on average {they} held {_count(held)} requests"
-    against = f"against {_count(usual)} on {_named(others) if len(others) == 1 else 'each of the others'}"
+    rest = _named(others) if len(others) == 1 else "each of the others"
+    opening = (
+        f"{_named(busy)} {were} overloaded: on average {they} held {_count(typical.held)} requests, "
+        f"against {_count(usual)} on {rest}"
+    )
     if slow:
-        return f"{opening}, {against}, and {_count(fmean(state.waiting for state in busy))} of them waited"
+        why = " for room in the KV cache" if typical.is_cache_full else ""
+        return f"{opening}, and {_count(typical.waiting)} of them waited{why}"
     paces = [state.tokens_per_s for state in others if state.tokens_per_s > 0]
-    if paces and (slowdown := float(np.median(paces)) / (busy[0].tokens_per_s or np.nan)) >= OVERLOAD:
-        return f"{opening}, {against}, and they took {slowdown:.1f} times as long for each token"
-    return None
+    if not (paces and typical.tokens_per_s > 0 and typical.requests >= FEWEST_REQUESTS):
+        return None
+    slowdown = float(np.median(paces)) / typical.tokens_per_s
+    return (
+        f"{opening}, and they took {slowdown:.1f} times as long for each token"
+        if slowdown >= OVERLOAD
+        else None
+    )
 
 
 def _state(history: History, run: Run) -> State | None:
@@ -131,6 +145,8 @@ def _state(history: History, run: Run) -> State | None:
     records = [r for r in run.records if r.finished_s > start_s and r.sent_s < end_s]
     own = [record for record in records if record.replica in (None, history.replica)]
     share = waiting / held if held else 0.0
+    # With none running, the gauges are only late, as some servers set them at the end of a step.
+    is_long = waiting >= LEAST_WAITING and running >= LEAST_RUNNING and int(queued.sum()) >= FEWEST_READINGS
     times_s, preemptions, tokens = (
         float(column[inside][-1] - column[inside][0])
         for column in (history.times_s, history.preemptions, history.output_tokens)
@@ -139,9 +155,7 @@ def _state(history: History, run: Run) -> State | None:
         history.replica,
         running,
         waiting,
-        has_queue=waiting >= LEAST_WAITING
-        and int(queued.sum()) >= FEWEST_READINGS
-        and _waits_long(share, own),
+        has_queue=is_long and _waits_long(share, own),
         kv_cache_use=float(np.quantile(history.kv_cache_use[queued], 0.75)) if queued.any() else np.nan,
         preemptions=preemptions,
         # A router does not say where it sent a request.

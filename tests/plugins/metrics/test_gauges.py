@@ -47,6 +47,7 @@ def test_a_slow_server_gets_one_sentence_with_its_one_cause(cause, servers, leng
     measured = sampled(servers, Varied(64, *lengths), program, concurrency=16, window="all")
     assert causes(measured) == [cause]
     assert sentences(measured)[0].startswith("replica 1 ") == (cause == "replica")
+    assert sentences(measured)[0].startswith("on every replica") == (servers == [NARROW] * 2)
     assert measured.verdict.valid
 
 
@@ -73,6 +74,10 @@ def test_a_full_cache_that_holds_nobody_back_gets_no_sentence():
     measured = scripted(metrics=lambda server: GAUGES.format(server.in_flight, 0, 1.0))
     assert set(values(measured, "KV cache use")) == {1.0}
     assert not sentences(measured)
+
+
+def test_a_lone_request_that_late_gauges_show_as_waiting_is_no_queue():
+    assert not sentences(scripted(metrics=lambda server: GAUGES.format(0, server.in_flight, 0)))
 
 
 def test_each_replica_has_its_series_on_the_records_time_axis():
