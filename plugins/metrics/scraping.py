@@ -4,7 +4,7 @@ import asyncio
 import random
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -75,7 +75,9 @@ class Scraper:
         import aiohttp
 
         if self._server.read_counters:
-            return self._server.read_counters()
+            with suppress(Exception):  # a plugin's own, which may fail in any way
+                return self._server.read_counters()
+            return ""
         url, headers = f"{self._server.url}{prometheus.ROUTE}", self._server.headers
         with suppress(aiohttp.ClientError):
             async with (
@@ -114,7 +116,7 @@ class _Background(threading.Thread):
         super().__init__(name="scraping", daemon=True)
         self.has_begun = threading.Event()
         self._clock, self._scrapers = handle.clock, scrapers
-        self._cancel: partial[object] | None = None
+        self._cancel: Callable[[], object] | None = None
         self._error: Exception | None = None
 
     def run(self) -> None:

@@ -47,7 +47,7 @@ def _draw_panel(axes: Axes, lines: list[Series], *, is_fleet: bool) -> None:
     for series in lines:
         gaps_s = np.diff(series.times_s)
         has_gaps = series.title not in LATENCIES and len(gaps_s) > 0
-        breaks = 1 + np.flatnonzero(gaps_s > GAP * np.median(gaps_s)) if has_gaps else []
+        breaks = 1 + np.flatnonzero(gaps_s > GAP * np.median(gaps_s)) if has_gaps else np.empty(0, int)
         xs, ys = (
             np.insert(np.asarray(each, float), breaks, np.nan) for each in (series.times_s, series.values)
         )

@@ -16,6 +16,7 @@ from support.batching import Settings
 from support.measuring import Ids, alarms, notes, run
 from support.scripted_server import ScriptedServer
 from support.slow_servers import Varied, causes, sampled, sentences
+from support.sweeps import wait_until
 
 WELL = Settings(step_s=0.02)
 NARROW = replace(WELL, max_running=4)
@@ -152,10 +153,10 @@ def test_it_joins_unasked_only_where_there_are_gauges():
 
 
 def test_an_engine_in_this_process_is_sampled_by_the_real_clock():
-    handle = Handle("model", read_counters=lambda: GAUGES.format(2, 3, 0.5))
+    pages = iter([None])  # the first reading raises
+    handle = Handle("model", read_counters=lambda: next(pages, GAUGES).format(2, 3, 0.5))
     with Gauges().watch(handle) as (scraper,):
-        while not scraper.readings:
-            time.sleep(0.01)
+        wait_until(lambda: scraper.readings)
     assert scraper.readings[0] == scraping.Reading(
         pytest.approx(time.perf_counter(), abs=60), 2, 3, 0.5, None, None
     )
