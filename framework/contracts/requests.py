@@ -111,3 +111,5 @@ class DatasetContext:
     announce: Callable[[str], None] = lambda message: None  # prints a line before the load, and stores none
     # By how many tokens a request, as it will be sent, is too long for the model; None if that is not known.
     excess: Callable[[Request], int | None] = lambda request: None
+    # Whether the server is known to use the tokenizer's chat template. Others are often given their own.
+    is_servers_template: bool = False

@@ -50,8 +50,8 @@ def as_sessions(
     if cut:
         context.note(f"{cut} of the pauses were cut to dataset.max_delay_s={longest_s:g}")
     context.announce(
-        f"The trace has {len(calls):,} model calls in {len(sessions):,} conversations. By its own times, the "
-        f"last call begins after {max(starts_s.values()) * time_scale:,.4g} s."
+        f"The trace's model calls ({len(calls):,}) and conversations ({len(sessions):,}) span "
+        f"{max(starts_s.values()) * time_scale:,.6g} s, as scaled and without its long quiet spells."
     )
     return sessions
 

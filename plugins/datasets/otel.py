@@ -12,7 +12,12 @@ from inferlab.plugins.datasets.options import Count, Factor, Overflow, Shrinking
 from inferlab.plugins.datasets.overflow import fit_call, fit_trace
 from inferlab.plugins.datasets.prompts import USUAL_OUTPUT_LEN
 from inferlab.plugins.datasets.rows import RowNotes
-from inferlab.plugins.datasets.span_messages import recorded_answer, recorded_prompt
+from inferlab.plugins.datasets.span_messages import (
+    has_place_for_tools,
+    recorded_answer,
+    recorded_prompt,
+    with_tools_as_text,
+)
 from inferlab.plugins.datasets.spans import read_spans
 from inferlab.plugins.datasets.text import SyntheticText
 from inferlab.plugins.datasets.traces import Entry, scaled
@@ -51,6 +56,9 @@ class OtelDataset(SyntheticText):
     """How many of the earliest conversations to send. Null sends all."""
     messages: Literal["recorded", "synthetic"] = "recorded"
     """Whether to send the `recorded` messages where there are any, or `synthetic` text of their length."""
+    tools: Literal["auto", "recorded", "text"] = "auto"
+    """Whether tools, their calls and results are sent as `recorded`, or as the `text` of ordinary messages.
+    Auto is `text` where our own engine serves a model whose chat template has no place for them."""
     recorded_model: str | None = None
     """Sends only the calls that were made to this model. Null sends those to every model."""
     overflow: Overflow = "error"
@@ -142,9 +150,14 @@ class OtelDataset(SyntheticText):
 
     def _recorded(self, replays: list[_Replay], context: DatasetContext, notes: RowNotes) -> list[Timed]:
         """With the lengths of the recorded answers, as those are in the prompts that follow."""
-        requests = []
+        requests, as_text = [], self.tools == "text"
+        if self.tools == "auto" and context.is_servers_template and replays:
+            as_text = not has_place_for_tools(context.tokenizer)
         for call, chat, output_len in replays:
             assert chat is not None
+            if as_text and (chat.tools or any("tool_calls" in message for message in chat.messages)):
+                chat = with_tools_as_text(chat)
+                notes.add(call.span.row, "tools, their calls and results were sent as ordinary text")
             size = len(chat.as_text().encode(errors="replace"))
             if size < FEWEST_BYTES_A_TOKEN * ((call.input_len or 0) - TEMPLATE_TOKENS):
                 notes.add(call.span.row, PARTLY_RECORDED)

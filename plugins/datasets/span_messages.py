@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from inferlab import Chat, ConfigError
+from inferlab import Chat, ConfigError, Tokenizer
 from inferlab.plugins.datasets.conversations import SYSTEM_ROLES
 from inferlab.plugins.datasets.messages import Message, image_in, read_messages, read_text, read_tools
 from inferlab.plugins.datasets.spans import INPUT_MESSAGES, OUTPUT_MESSAGES, Fields, Span
@@ -40,6 +40,39 @@ def recorded_answer(span: Span) -> str:
         return Chat(_read(span, _given(span, ANSWERS, "assistant")[:1])).as_text()
     except ConfigError:
         return ""
+
+
+def with_tools_as_text(chat: Chat) -> Chat:
+    """The system message lists the tools, the assistant spells out its calls, and the user gives results."""
+    messages = [{"role": "system", "content": Chat([], chat.tools).as_text()}]
+    for message in chat.messages:
+        plain = {name: value for name, value in message.items() if name != "tool_calls"}
+        calls = [{"role": "assistant", "content": _spelt(call)} for call in message.get("tool_calls", ())]
+        messages += [plain, *calls]
+    return Chat(_alternating(messages))
+
+
+def has_place_for_tools(tokenizer: Tokenizer) -> bool:
+    """Whether its chat template shows a model both the tools and its own calls."""
+
+    def ids(defined: str, called: str) -> list[int]:
+        call = {"id": "call00000", "type": "function", "function": {"name": called, "arguments": "{}"}}
+        messages: list[Message] = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": "a", "tool_call_id": call["id"]},
+        ]
+        function = {"name": defined, "description": "a", "parameters": NO_PARAMETERS}
+        return tokenizer.encode_chat(messages, tools=[{"type": "function", "function": function}])
+
+    try:
+        return ids("b", "a") != ids("a", "a") != ids("a", "b")
+    except ConfigError:
+        return False
+
+
+def _spelt(call: Fields) -> str:
+    return "{name}({arguments})".format_map(call["function"])
 
 
 def _given(span: Span, names: tuple[str, ...], usual_role: str) -> list[Fields]:

@@ -10,7 +10,7 @@ import pytest
 from inferlab import Chat, ConfigError, DatasetContext, Tokenizer
 from inferlab.plugins import OtelDataset
 from support.measuring import reasons, run
-from support.models import SHARED_DATA
+from support.models import CHAT_TEMPLATE, SHARED_DATA, generated_tokenizer
 from support.spans import (
     WatchingServer,
     calls_in,
@@ -308,6 +308,34 @@ def test_messages_are_put_in_the_order_that_strict_servers_demand(read):
         said("assistant", "Wait.", tool_calls=[mended]),
         said("tool", '{"error": 1}', tool_call_id="b"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("tools", "is_known", "template", "as_text"),
+    [
+        ("auto", True, CHAT_TEMPLATE, True),
+        ("auto", True, "{{ tools }}" + CHAT_TEMPLATE, True),
+        ("auto", True, "{{ tools }} {{ messages }}", False),
+        ("auto", False, CHAT_TEMPLATE, False),
+        ("text", False, CHAT_TEMPLATE, True),
+    ],
+    ids=["no place", "no place for calls", "a place", "another server", "asked for"],
+)
+def test_tools_become_text_for_a_server_that_would_refuse_them(
+    read, tmp_path, tools, is_known, template, as_text
+):
+    tokenizer = generated_tokenizer(512)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(tmp_path)
+    context = DatasetContext(0, Tokenizer(str(tmp_path)), is_servers_template=is_known)
+    [request] = read(span("a", 0, 1, (50, 7), NEW), context=context, tools=tools)
+    plain = [
+        said("system", f"{json.dumps([TOOL])}\n\nYou plan trips by boat."),
+        HISTORY[1],
+        said("assistant", 'tide({"port": "Brest"})'),
+        said("user", "High water is at noon."),
+    ]
+    assert request.prompt == (Chat(plain) if as_text else Chat(HISTORY, [TOOL]))
 
 
 def asking(*parts):
