@@ -50,13 +50,14 @@ later_keys:
     engine.allowed_hosts: []
   engine=transformers: *own_server
   engine=remote: &foreign_server
-    engine.replicas: 1
     engine.router.argv: []
     engine.router.url: null
     engine.router.startup_timeout_s: 120
     engine.max_model_len: null
     engine.cache: auto
-  engine=command: *foreign_server
+  engine=command:
+    <<: *foreign_server
+    engine.replicas: 1
   metric=cost:
     metric.cost.usd_per_million_cache_write: null
 
