@@ -14,7 +14,7 @@ def as_plain(request: Request, tokenizer: Tokenizer, prompt_as: str) -> Request:
     """For a route that takes text or ids. A conversation is left for the caller to flatten."""
     prompt = request.prompt
     if request.has_images:
-        raise ConfigError("images need client=chat")
+        raise ConfigError("images need client=chat, messages or responses")
     if request.options.truncation_strategy == "turns":
         raise ConfigError("request.truncation_strategy=turns needs client=chat")
     if isinstance(prompt, str | Chat) or prompt_as == "ids":

@@ -35,6 +35,7 @@ DELTAS: dict[str, Kind] = {
 }
 ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 CALLS = ("function_call", "custom_tool_call")
+NO_PARAMETERS = {"type": "object", "properties": {}}
 CHAT_NAMES = {  # of the usage's fields
     "input_tokens": "prompt_tokens",
     "input_tokens_details": "prompt_tokens_details",
@@ -108,11 +109,7 @@ def _tool(tool: dict[str, Any]) -> Item:
     if (function := tool.get("function")) is None:
         return tool  # one of the provider's own
     # On this route a tool is strict unless it says otherwise, and on the chat route it is not.
-    return {
-        "type": "function",
-        "parameters": {"type": "object", "properties": {}},
-        "strict": False,
-    } | function
+    return {"type": "function", "parameters": NO_PARAMETERS, "strict": False, **function}
 
 
 class _Answer(SingleAnswer):

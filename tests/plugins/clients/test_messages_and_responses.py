@@ -9,6 +9,9 @@ from aiohttp import web
 from pydantic import TypeAdapter
 
 from inferlab import Chat, ConfigError, Handle, Request, Session
+from inferlab.contracts.specs import ClientSpec, spec_of
+from inferlab.measure.preparing import Preparer
+from inferlab.measure.stand_in import StandInTokenizer
 from inferlab.plugins import Cost, RemoteEngine
 from inferlab.plugins.clients.messages import MessagesClient
 from inferlab.plugins.clients.responses import ResponsesClient
@@ -393,6 +396,15 @@ def test_a_rows_field_that_the_route_lacks_is_refused_unless_it_is_left_out(rout
 def test_a_result_with_no_call_is_refused_before_the_load(route):
     with pytest.raises(ConfigError, match=r"id 1.*needs an id on each tool call"):
         measured(route, QUESTION, Request(Chat([{"role": "tool", "content": "3"}]), 20))
+
+
+@both
+def test_the_length_of_a_prompt_with_tools_is_only_an_estimate(route):
+    client = spec_of(APIS[route][1], ClientSpec)
+    preparer = Preparer(client, StandInTokenizer(), counts_text=True, is_servers_own=True, context_len=None)
+    chat = said("Be brief.", "Is it cold?")
+    assert not preparer.expect(Request(chat, 20)).is_estimate
+    assert preparer.expect(Request(replace(chat, tools=AGENT.tools), 20)).is_estimate
 
 
 def test_servers_that_cannot_take_a_load_are_known_before_it():
