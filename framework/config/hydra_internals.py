@@ -1,17 +1,19 @@
 """Every call into what Hydra keeps private, so that a new version of it breaks this file alone."""
 
+import copy
 import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.plugins.launcher import Launcher
@@ -30,7 +32,7 @@ def new_loader(places: Iterable[str]) -> ConfigLoader:
     search_path = create_config_search_path("pkg://inferlab.conf")
     for place in places:  # before the plugins' defaults, which Hydra wants last
         search_path.prepend("inferlab", place, SearchPathQuery("schema"))
-    return ConfigLoaderImpl(search_path)
+    return _loader_of(search_path)
 
 
 def offer_launcher(launcher: type[Launcher]) -> None:
@@ -43,7 +45,7 @@ def offer_launcher(launcher: type[Launcher]) -> None:
 
 def bare_hydra(folder: Path, **nodes: Any) -> tuple[HydraContext, DictConfig]:
     """A config that holds Hydra's own keys alone, and makes it write no file of its own."""
-    loader = ConfigLoaderImpl(create_config_search_path(None))
+    loader = _loader_of(create_config_search_path(None))
     overrides = [f"hydra.sweep.dir={json.dumps(str(folder), ensure_ascii=False)}", "hydra.sweep.subdir=."]
     overrides += ["hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
     config = loader.load_configuration(None, [*overrides, "hydra.job.name=inferlab"], RunMode.MULTIRUN)
@@ -51,3 +53,19 @@ def bare_hydra(folder: Path, **nodes: Any) -> tuple[HydraContext, DictConfig]:
         for name, node in nodes.items():
             OmegaConf.update(config, f"hydra.{name}", node, merge=False)
     return HydraContext(loader, Callbacks()), config
+
+
+def _loader_of(search_path: ConfigSearchPath) -> ConfigLoader:
+    loader = ConfigLoaderImpl(search_path)
+    loader.repository = _LightRepository(search_path)
+    return loader
+
+
+class _LightRepository(ConfigRepository):
+    """Hydra copies its repository for each composition, and with it every stored config: a third of its time.
+
+    It only ever replaces the copy's list of sources, so a shallow copy keeps the original as it is.
+    """
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return copy.copy(self)
