@@ -1,6 +1,7 @@
 """The commands `run` and `inferlab`. Each imports what it needs when it runs, so that --help is quick."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -107,6 +108,8 @@ def _exit_status(action: Callable[[argparse.Namespace], int], arguments: argpars
     """The one place where an error becomes a message."""
     from inferlab.results.terminal import say
 
+    # Fewer full collections: they took a tenth of a short run, going through modules as they were imported.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as orderly as Ctrl-C
     try:
         return action(arguments)

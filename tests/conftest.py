@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 
@@ -6,6 +7,8 @@ import pytest
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # The references run on torch's threads. If those spin as they wait, a busy machine slows them 30 times.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Fewer full collections: with torch, transformers and MLflow imported, each goes through a million objects.
+gc.set_threshold(*gc.get_threshold()[:2], 100)
 
 
 @pytest.fixture(scope="session")
