@@ -32,10 +32,12 @@ def no_client_lag(monkeypatch):
 
 @pytest.fixture
 def compose_once(monkeypatch):
-    """For tests with no experiment of their own. Hydra takes most of a small run's time."""
+    """For tests that install no package. Hydra takes most of a small run's time."""
     compose = ConfigLoaderImpl.load_configuration
 
     def remembered(loader, name, overrides, mode):
+        if Path("experiments").exists() or Path("conf").exists():  # the test's own, which it may change
+            return compose(loader, name, overrides, mode)
         plugins = [each for each in vars(inferlab.plugins).values() if isinstance(each, type)]
         if (key := (name, *overrides, *plugins)) not in COMPOSED:
             COMPOSED[key] = compose(loader, name, overrides, mode)

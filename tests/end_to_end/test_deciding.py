@@ -17,6 +17,8 @@ from inferlab.sweep import progress
 from support.scripted_server import ScriptedServer, usage
 from support.sweeps import ROOT, mlflow_runs, read_results
 
+pytestmark = pytest.mark.usefixtures("compose_once")
+
 PROMPTS = 40
 
 

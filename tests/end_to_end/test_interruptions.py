@@ -16,6 +16,8 @@ from mlflow import MlflowClient
 from inferlab.cli import main, run
 from support.sweeps import RUN, command_engine, engine_pids, mlflow_runs, read_results, wait_until
 
+pytestmark = pytest.mark.usefixtures("compose_once")
+
 
 def is_running(pid):
     with suppress(psutil.NoSuchProcess):

@@ -25,6 +25,8 @@ from support.sweeps import (
     wait_until,
 )
 
+pytestmark = pytest.mark.usefixtures("compose_once")
+
 
 @pytest.mark.parametrize("concurrency", [1, 20])
 def test_a_point_whose_engine_died_fails_and_is_tried_again(small, concurrency):
@@ -92,7 +94,8 @@ def test_each_case_resets_with_its_own_headers(small):
     with ScriptedServer(can_reset=False, elsewhere=note_the_team) as server:
         remote = ["engine=remote", f"engine.url={server.url}", "+metric=server"]
         assert run(["+experiment=teams", *small, *remote]) == 0
-    assert teams == ["red"] * 3 + ["blue"] * 3
+    # A reset, and the counters on attaching and around the load.
+    assert teams == ["red"] * 4 + ["blue"] * 4
 
 
 @dataclass(frozen=True)

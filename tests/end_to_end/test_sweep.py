@@ -15,6 +15,8 @@ from support.batching_server import BatchingServer
 from support.scripted_server import ScriptedServer
 from support.sweeps import command_engine, engine_pids, files_holding, mlflow_runs, read_results
 
+pytestmark = pytest.mark.usefixtures("compose_once")
+
 
 def test_a_grid_leaves_folders_a_table_and_mlflow_runs(remote, tracked, uri, capsys):
     grid = ["-m", "request.beam_width=1,4", "request.truncate_prompt_tokens=1,2"]

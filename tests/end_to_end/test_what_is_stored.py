@@ -19,6 +19,8 @@ from inferlab.results.charts.sections import draw_charts
 from inferlab.sweep.assignment import make_assignment
 from support.sweeps import ROOT, files_holding, mlflow_runs, read_results
 
+pytestmark = pytest.mark.usefixtures("compose_once")
+
 # It prints all that it was given, and quotes it in the error for one prompt.
 TELLTALE = f"""
 import os, sys, time
