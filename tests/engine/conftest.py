@@ -1,4 +1,7 @@
+import gc
 import os
+from dataclasses import replace
+from functools import cache
 from importlib.metadata import version
 
 import pytest
@@ -18,15 +21,38 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """An engine collects garbage as it closes. Going through torch and transformers would take 0.5 s."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def triton_kernels(monkeypatch):
     """Triton's interpreter, or None where the kernels run on a GPU."""
     interpreter = import_with_triton("triton.runtime.interpreter")
     # The tensors are on the host already, and copying each back onto itself would touch all of its memory.
     monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
+    # It works out whether each integer operation overflows, and outside its debug mode drops the answer.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+    patch_language_once_a_launch(interpreter, monkeypatch)
     if version("triton").startswith("3.6."):
         mend_loop_bounds(interpreter, monkeypatch)
     return None if torch.cuda.is_available() else interpreter
+
+
+def patch_language_once_a_launch(interpreter, monkeypatch):
+    """It would go through all of triton.language again at each call of a function inside a kernel."""
+    patch_language, launch = cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
+
+    def forget_and_launch(*arguments, **options):
+        patch_language.cache_clear()
+        launch(*arguments, **options)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_language)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", forget_and_launch)
 
 
 def mend_loop_bounds(interpreter, monkeypatch):

@@ -104,6 +104,7 @@ class Reference:
 
     def __init__(self, model, int8=False, loader=AutoModelForCausalLM):
         self._model = loader.from_pretrained(model, dtype=torch.float32)
+        self._sums = {}  # every backend's test asks for the same ones
         for layer in self._model.modules():
             if int8 and isinstance(layer, torch.nn.Linear):
                 layer.weight = torch.nn.Parameter(rounded_by_rows(layer.weight.detach()))
@@ -144,11 +145,10 @@ class Reference:
             yield live, list(pool)
 
     def sum_of(self, prompt, tokens):
-        return float(
-            self.logprobs([prompt + tokens])[
-                0, range(len(prompt) - 1, len(prompt + tokens) - 1), tokens
-            ].sum()
-        )
+        if (key := (tuple(prompt), tuple(tokens))) not in self._sums:
+            rows = self.logprobs([prompt + tokens])[0, len(prompt) - 1 :]
+            self._sums[key] = float(rows[range(len(tokens)), tokens].sum())
+        return self._sums[key]
 
     def every_item(self, job, items):
         """The best (item, score) pairs, by scoring each one that fits."""

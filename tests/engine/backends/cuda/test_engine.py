@@ -38,7 +38,9 @@ def test_replayed_kernels_give_the_cpus_answers_and_start_up_has_compiled_them_a
     expected = answer(small_engine(model), *jobs)
     stand_in_for_graphs(monkeypatch, triton_kernels)
     variants = record_variants(monkeypatch, triton_kernels)
-    monkeypatch.setattr("inferlab.engine.core.trial.LONG_PROMPT", 30)  # the interpreter is slow
+    # The interpreter is slow. The trial records a graph for each size of step up to the second number.
+    monkeypatch.setattr("inferlab.engine.core.trial.LONG_PROMPT", 30)
+    monkeypatch.setattr("inferlab.engine.core.trial.LEAST_FOR_PROMPT_TILES", 64)
     engine = engine_on(cuda.CudaBackend, model, monkeypatch, trial=True, max_prefill_tokens=32)
     assert engine.setup.backend == "triton+graphs"
     compiled = set(variants)
