@@ -5,6 +5,7 @@ GPU_ARCH ?= x86_64
 GPU_IMAGE ?= build/gpu-image
 GPU_CHECK := PYTHONPATH="$(CURDIR)/tests$${PYTHONPATH:+:$$PYTHONPATH}"
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --no-compile
 LINKS := .venv/links/inferlab
 CHECK_PYTHON := @$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' || \
 	{ echo "The pins are for Python 3.11 to 3.14. Name one: make PYTHON=python3.12" >&2; exit 1; }
@@ -12,7 +13,7 @@ SHELL := bash -o pipefail
 # Many images set this. Each process would then compile torch's modules anew, which takes longer than importing them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run lean check test pytest lint links test-gpu rehearse-gpu gpu-wheels gpu-image
+.PHONY: run lean check test lean-then-pytest pytest lint links test-gpu rehearse-gpu gpu-wheels gpu-image
 
 run: .venv/installed
 	$(BIN)/run +experiment=beam_sweep
@@ -26,9 +27,12 @@ check: links
 
 # Two jobs at a time, as pip and the linters use only one core each.
 test:
-	$(MAKE) --jobs 2 links .venv-lean/dependencies
+	$(MAKE) --jobs 2 lint lean-then-pytest
+
+# Both installs of the project write its egg-info, so the lean one waits for the other.
+lean-then-pytest: .venv-lean/dependencies .venv/installed-dev
 	$(MAKE) lean
-	$(MAKE) --jobs 2 --old-file links lint pytest
+	$(MAKE) pytest
 
 # A file's tests share models and kernels, so each file stays on one worker. The slowest come first as they are.
 pytest: .venv/installed-dev
@@ -64,15 +68,12 @@ gpu-image:
 	$(PYTHON) -m venv $(GPU_IMAGE)
 	$(GPU_IMAGE)/bin/pip install --quiet --no-compile --requirement tests/gpu_check/image.txt
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed-dev: EXTRAS := [dev]
+.venv/installed .venv/installed-dev: pyproject.toml constraints.txt
 	$(CHECK_PYTHON)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
-	touch $@
-
-.venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(INSTALL) --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
+	touch .venv/installed $@
 
 .venv-lean/dependencies: pyproject.toml constraints.txt
 	$(CHECK_PYTHON)
