@@ -3,21 +3,24 @@
 import re
 from collections.abc import Mapping
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator
 
 from inferlab import ConfigError
 
 ANTHROPIC_VERSION = "anthropic-version"  # a request with this header speaks Anthropic's protocol
+ANTHROPIC_HOST = "api.anthropic.com"
 
 
-def with_key(headers: Mapping[str, str], api_key: str | None) -> dict[str, str]:
-    """The headers, with the key wherever the server may look for it."""
+def with_key(headers: Mapping[str, str], api_key: str | None, url: str) -> dict[str, str]:
+    """The headers, with the key wherever the server at `url` may look for it."""
     if not api_key:
         return dict(headers)
     keys = {"Authorization": f"Bearer {api_key}"}
     if ANTHROPIC_VERSION in map(str.lower, headers):
-        keys["x-api-key"] = api_key  # vLLM and SGLang read only the other, even on that route
+        # vLLM and SGLang read only a bearer token, even on that route. Anthropic may refuse two keys at once.
+        keys = ({} if urlsplit(url.strip()).hostname == ANTHROPIC_HOST else keys) | {"x-api-key": api_key}
     return merged(keys, headers)
 
 

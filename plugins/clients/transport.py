@@ -41,7 +41,7 @@ async def connect(client: HttpClient, handle: Handle, connections: int) -> Async
     if handle.url is None:
         raise ConfigError("this engine has no URL to send to. Use client=direct.")
     usual = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-    headers = merged(usual, with_key(client.headers, handle.api_key))
+    headers = merged(usual, with_key(client.headers, handle.api_key, handle.url))
     is_overruled = SESSION_HEADER.lower() in map(str.lower, headers)
     load_id = None if is_overruled else uuid.uuid4().hex[:8]
     async with (

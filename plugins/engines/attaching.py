@@ -65,7 +65,7 @@ class ForeignServer:
 
 def attach(url: str, launch: Launch, api_key: str | None, *, started_here: bool = False) -> Handle:
     """The handle of the server at `url`. One that was started for the model may list it by another name."""
-    headers = with_key(launch.headers, api_key)
+    headers = with_key(launch.headers, api_key, url)
     handle = Handle(launch.model, api_key=api_key, headers=headers)
     places = [replace(handle, url=root, api_url=api_url) for root, api_url in _places(url)]
     began_s = time.monotonic()

@@ -13,6 +13,7 @@ from inferlab.contracts.specs import ClientSpec, spec_of
 from inferlab.measure.preparing import Preparer
 from inferlab.measure.stand_in import StandInTokenizer
 from inferlab.plugins import Cost, RemoteEngine
+from inferlab.plugins.clients.headers import with_key
 from inferlab.plugins.clients.messages import MessagesClient
 from inferlab.plugins.clients.responses import ResponsesClient
 from support.hosted_apis import FIRST_S, GAP_S, Answer, MessagesApi, ResponsesApi, named
@@ -428,6 +429,7 @@ def test_the_key_goes_where_anthropic_looks_also_for_the_list_of_models(monkeypa
     assert measurement.records[0].error is None
     assert server.headers[0]["anthropic-version"] == "2030-01-01"
     assert server.headers[0]["Authorization"] == "Bearer secret-key"  # for vLLM and SGLang
+    assert "Authorization" not in with_key(client.headers, "secret-key", "https://api.anthropic.com/v1")
 
 
 def cache_use(*given, **options):
