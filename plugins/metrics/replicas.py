@@ -8,6 +8,7 @@ from typing import ClassVar
 from inferlab import Handle, MetricSpec, Request, Run
 from inferlab.plugins.metrics.counters import growth
 from inferlab.plugins.metrics.server import server_metrics
+from inferlab.plugins.metrics.sessions import with_known_hits
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def _served(run: Run, number: int, grown: Mapping[str, float]) -> Served:
     if run.handle.router or not run.handle.replicas:
         return by_counters
     sent = sum(record.replica == number for record in run.records)
-    if all(record.cached_tokens is None for record in run.completed):
+    if len(with_known_hits(run.completed)) < len(run.completed):
         return Served(sent, by_counters.prompt_tokens, by_counters.cached_tokens)
     own = [record for record in run.completed if record.replica == number]
     return Served(sent, sum(r.prompt_tokens or 0 for r in own), sum(r.cached_tokens or 0 for r in own))

@@ -53,14 +53,20 @@ class Sessions:
         )
 
 
+def with_known_hits(records: Sequence[Record]) -> Sequence[Record]:
+    """Some servers give no count where it is 0. One that does state a 0 means nothing by giving none."""
+    stated = [record for record in records if record.cached_tokens is not None]
+    return records if stated and all(record.cached_tokens for record in stated) else stated
+
+
 def _cache_shares(run: Run) -> dict[str, float]:
     records, shares = run.completed, {}
     if not all(record.prompt_tokens for record in records):
         return {}
     prompt_tokens = sum(record.prompt_tokens or 0 for record in records)
-    # Some servers give no count where it is 0.
-    if any(record.cached_tokens is not None for record in records):
-        shares["cache_hit_share"] = sum(record.cached_tokens or 0 for record in records) / prompt_tokens
+    if known := with_known_hits(records):
+        cached_tokens = sum(record.cached_tokens or 0 for record in known)
+        shares["cache_hit_share"] = cached_tokens / sum(record.prompt_tokens or 0 for record in known)
     else:
         run.note(
             "the server does not say how many tokens it reused, so there is no cache_hit_share. Try "

@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from inferlab import Choice, ConfigError, Handle, Record, RequestOptions, Run
-from inferlab.plugins import Goodput, Latency, Resources, Server, Throughput
+from inferlab.plugins import Goodput, Latency, Resources, Server, Sessions, Throughput
 from support.measuring import Ids, notes, run
 from support.scripted_server import ScriptedServer
 
@@ -72,6 +72,12 @@ def test_throughput_is_per_second_from_the_first_send_to_the_last_answer():
 )
 def test_goodput_counts_requests_that_met_every_limit(limits, good):
     assert Goodput(**limits).measure(RUN) == {"request_goodput": good / 4, "goodput_share": good / 3}
+
+
+@pytest.mark.parametrize(("cached", "share"), [([None, 6, 9], 0.5), ([0, None, 8], 0.4)])
+def test_a_missing_count_of_cached_tokens_is_a_miss_only_where_no_miss_is_stated(cached, share):
+    records = [replace(FAST, cached_tokens=tokens) for tokens in cached]
+    assert Sessions().measure(replace(RUN, records=records))["cache_hit_share"] == share
 
 
 def test_goodput_needs_a_limit():
