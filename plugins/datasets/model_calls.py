@@ -159,14 +159,15 @@ def _follows(span: Span, ancestor: Span) -> bool:
 
 
 def _once(calls: list[Span]) -> Iterable[Span]:
-    """Two instrumentations may record one call side by side. The later span is nearer to the server."""
+    """Two instrumentations may record one call side by side. The inner span is nearer to the server."""
     kept: dict[SpanKey, Span] = {}
     by_answer: dict[tuple[str, str], SpanKey] = {}
-    for span in sorted(calls, key=lambda span: -_times_ns(span.row)[0]):
+    times_ns = {span.key: _times_ns(span.row) for span in calls}
+    for span in sorted(calls, key=lambda span: (-times_ns[span.key][0], times_ns[span.key][1])):
         answer_id = span.attributes.get("gen_ai.response.id")
         key = by_answer.setdefault((span.key[0], str(answer_id)), span.key) if answer_id else span.key
         inner = kept.get(key, span)
-        if inner.scope != span.scope and _times_ns(inner.row)[1] <= _times_ns(span.row)[1]:
+        if inner.scope != span.scope and times_ns[inner.key][1] <= times_ns[span.key][1]:
             kept[key] = _filled_in(inner, span)
         else:
             kept[span.key] = span

@@ -218,4 +218,4 @@ def _length(text: str, context: DatasetContext) -> int:
 
 def _sampling(call: Call) -> dict[str, Any]:
     given = {name: call.span.attributes.get(f"gen_ai.request.{name}") for name in ("temperature", "top_p")}
-    return {name: value for name, value in given.items() if type(value) in (int, float) and value > 0}
+    return {name: value for name, value in given.items() if isinstance(value, int | float) and value > 0}

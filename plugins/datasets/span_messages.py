@@ -126,7 +126,8 @@ def _read(span: Span, given: list[Fields]) -> list[Message]:
         if isinstance(content, list | dict):
             parts = content if isinstance(content, list) else [content]
             is_data = role == "tool" and not all(map(_is_part, parts))
-            content = _as_text(span, content) if is_data else [_block(span, part) for part in parts]
+            blocks = (_block(span, part if isinstance(part, dict) else {"text": part}) for part in parts)
+            content = _as_text(span, content) if is_data else list(blocks)
         role = ROLES.get(role, role)
         # Only an answer or a tool's result may be empty. Any other message was not captured whole.
         content = content or ("" if role in ("assistant", "tool") else None)
@@ -134,10 +135,8 @@ def _read(span: Span, given: list[Fields]) -> list[Message]:
     return [message for message, _ in read_messages(span.row, INPUT_MESSAGES, messages)]
 
 
-def _block(span: Span, part: Any) -> Fields:
+def _block(span: Span, part: Fields) -> Fields:
     """One of the conventions' parts, as the block of a provider's API that `read_messages` knows."""
-    if not isinstance(part, dict):
-        return {"type": "text", "text": part}
     kind = part.get("type")
     if kind == "text":
         return {"type": "text", "text": part.get("content") or part.get("text") or ""}
