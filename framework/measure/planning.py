@@ -167,6 +167,8 @@ def _read_sessions(
     context = replace(
         context, excess=lambda request: preparer.excess(replace(request, options=point.request))
     )
+    if handle and handle.extensions and preparer.is_servers_own:  # our own engine takes no other template
+        context = replace(context, is_servers_template=True)
     if preparer.context_len is not None and point.request.truncate_prompt_tokens is None:
         context = replace(context, context_len=preparer.context_len - preparer.template_tokens)
     given = (point.dataset_of(size) if size else point.dataset).requests(context)
