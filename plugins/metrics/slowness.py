@@ -21,7 +21,8 @@ FULL = 0.9
 # Preemptions for each request: so many explain a queue, and so many are slow with or without one.
 FEWEST_PREEMPTIONS, SOME_PREEMPTED, MANY_PREEMPTED = 5, 0.1, 0.3
 OVERLOAD = 1.5  # how many times the others' requests a replica holds, and how many times slower each goes
-FEWEST_REQUESTS = 10  # for that pace, which a few long prompts would also lower
+SPARED = 0.1  # the others' queue beside its own, at most
+FEWEST_REQUESTS = 10  # to judge a replica's pace, which a few long prompts would also lower
 
 
 @dataclass(frozen=True)
@@ -110,14 +111,16 @@ def _overload(states: list[State], slow: list[State]) -> str | None:
     others = [state for state in states if state not in busy]
     if not others or len(others) < len(busy):
         return None
-    typical, usual = _typical(busy), _typical(others).held
-    if min(state.held for state in busy) < OVERLOAD * max(usual, 1):
+    typical, usual = _typical(busy), _typical(others)
+    if min(state.held for state in busy) < OVERLOAD * max(usual.held, 1):
+        return None
+    if slow and usual.waiting > SPARED * typical.waiting:  # the others have no room to take its load
         return None
     were, they = ("was", "it") if len(busy) == 1 else ("were", "each")
     rest = _named(others) if len(others) == 1 else "each of the others"
     opening = (
         f"{_named(busy)} {were} overloaded: on average {they} held {_count(typical.held)} requests, "
-        f"against {_count(usual)} on {rest}"
+        f"against {_count(usual.held)} on {rest}"
     )
     if slow:
         why = " for room in the KV cache" if typical.is_cache_full else ""
