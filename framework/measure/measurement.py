@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from inferlab.contracts.engines import Handle
-from inferlab.contracts.findings import Finding, Verdict
+from inferlab.contracts.findings import REPLICA_LOST, Finding, Verdict
 from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.contracts.records import Record
 from inferlab.load.plan import Tally
@@ -124,7 +124,7 @@ def _judge(evidence: Evidence, point: Point, size: int, started: datetime) -> Me
         bounds=bounds_of(scored.metrics, scored.distributions, RISK),
         decision=decision,
         size=size,
-        next_size=None if "replica_lost" in codes else longer,
+        next_size=None if REPLICA_LOST in codes else longer,
         started=started,
         finished=datetime.now().astimezone(),
     )

@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from statistics import fmean, median
+from statistics import median
 from typing import Any, TypeVar
 
 from inferlab.contracts.engines import Handle
@@ -76,8 +76,9 @@ def _cycle_s(workload: Workload, warmups: Outcome) -> float | None:
     """None if the warm-ups, which are only first turns, show too little of a session."""
     if not (latencies_s := [e.finished_s - e.sent_s for e in warmups.exchanges if e.record.error is None]):
         return None
-    think_s = fmean(sum(request.delay_s or 0.0 for request in each.requests()) for each in workload.sessions)
-    latency_s, turns = median(latencies_s), len(workload.requests) / len(workload.sessions)
+    in_a_row = [request for request in workload.requests if not request.overlaps]  # others run beside these
+    think_s = sum(request.delay_s or 0.0 for request in in_a_row) / len(workload.sessions)
+    latency_s, turns = median(latencies_s), len(in_a_row) / len(workload.sessions)
     return think_s + latency_s if think_s + latency_s >= KNOWN_SHARE * (think_s + turns * latency_s) else None
 
 

@@ -52,9 +52,7 @@ class Assignment:
     digest: str  # the same for the same config and prompts
     dataset_digest: str
     inputs: Facts  # as the files were before any engine read them
-    adapted: dict[str, Any] = field(
-        default_factory=dict
-    )  # the dataset's options that speculation has decided
+    adapted: dict[str, Any] = field(default_factory=dict)  # the dataset's options that speculation decided
 
     @cached_property
     def engine_settings(self) -> object:

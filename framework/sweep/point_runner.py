@@ -29,9 +29,7 @@ class PointRunner:
     def __init__(self, *, interleave: bool = False) -> None:
         self.has_begun = False  # whether any load was sent or any failure stored
         self.late_config_error = False
-        self.met_speculation = (
-            False  # from then on, every point gets the prompts for it, so that they compare
-        )
+        self.met_speculation = False  # once true, every point gets the prompts for it, so that they compare
         self._interleave = interleave
         self._engine = ExitStack()
         self._running: tuple[Any, Handle] | None = None

@@ -7,13 +7,14 @@ from itertools import chain
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import describe
+from inferlab.contracts.findings import REPLICA_LOST
 from inferlab.results.files import Result
 from inferlab.results.terminal import say
 from inferlab.sweep.assignment import Assignment
 from inferlab.sweep.same_load import load_changes
 from inferlab.sweep.subject import Facts, Subject
 
-TRANSIENT = ("errors", "client_lag", "replica_lost")  # invalid verdicts that another try may well not get
+TRANSIENT = ("errors", "client_lag", REPLICA_LOST)  # invalid verdicts that another try may well not get
 
 
 class Resumption:

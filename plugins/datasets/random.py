@@ -36,7 +36,7 @@ class RandomDataset(SyntheticText):
     turns: Count = 1
     """The number of turns in a session. Each adds `input_len` new tokens to the history."""
     images: Annotated[int, Field(ge=0, le=256)] = 0
-    """The number of synthetic images in each request. Images need `client=chat`."""
+    """The number of synthetic images in each request. They need a client that sends conversations."""
     image_size: Pixels | tuple[Pixels, Pixels] = 512
     """The size of each image in pixels: the side of a square, or `[width,height]`."""
 

@@ -57,9 +57,7 @@ class Replicas:
 def _served(run: Run, number: int, grown: Mapping[str, float]) -> Served:
     """By the answers, which are of this load alone. Where they do not tell, by the replica's counters."""
     counted = server_metrics(grown, run.handle.servers[number])
-    by_counters = Served(
-        *(counted.get(f"server_{name}") for name in ("requests", "prompt_tokens", "cache_hits"))
-    )
+    by_counters = Served(*map(counted.get, ("server_requests", "server_prompt_tokens", "server_cache_hits")))
     if run.handle.router or not run.handle.replicas:
         return by_counters
     sent = sum(record.replica == number for record in run.records)
