@@ -165,8 +165,8 @@ def server_counters() -> Iterator[str]:
         "These are the counters that it reads, after a prefix such as `vllm:`. llama.cpp's "
         "`prompt_tokens_total` is read as `uncached_prompt_tokens_total`, and its "
         "`prompt_tokens_cached_total` as `cached_tokens_total`. `server_accept_length` is 1 + "
-        "`spec_decode_num_accepted_tokens_total` / `spec_decode_num_drafts_total`, and for SGLang it follows "
-        "from `spec_verify_calls_total`."
+        "`spec_decode_num_accepted_tokens_total` / `spec_decode_num_drafts_total`, and for SGLang it is "
+        "`generation_tokens_total` / `spec_verify_calls_total`."
     )
     rows = (
         [code(metric), " or ".join(code(f"{name}_total") for name in names)]

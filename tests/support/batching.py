@@ -130,7 +130,7 @@ class Scheduler:
 
     @property
     def accept_length(self):
-        """The mean number of tokens that a sequence got from a decoding step."""
+        """The mean number of tokens that a decoding step yielded, before an answer's end cut them off."""
         return self.counters["decoded_tokens"] / self.counters["decodes"]
 
     @property
@@ -176,16 +176,16 @@ class Scheduler:
         return Step(cost_s, emitted)
 
     def _verify(self, sequence):
-        """How many drafted tokens are accepted. A draft ends where the answer or the KV cache does."""
-        drafted = min(self.settings.draft_tokens, sequence.output_len - sequence.generated - 1)
-        if sequence.computed + 1 + drafted > sequence.blocks * BLOCK_TOKENS:
-            drafted *= self.pool.grow(sequence, sequence.computed + 1 + drafted)
+        """How many drafted tokens are accepted and fit the answer. With no room in the KV cache, none is."""
+        drafted, left = self.settings.draft_tokens, sequence.output_len - sequence.generated - 1
+        if (needed := sequence.computed + 1 + min(drafted, left)) > sequence.blocks * BLOCK_TOKENS:
+            drafted *= self.pool.grow(sequence, needed)
         accepted = next(
             (n for n in range(drafted) if self._chance.random() >= self.settings.acceptance), drafted
         )
         self.counters.update(decodes=1, decoded_tokens=1 + accepted, spec_decode_num_draft_tokens=drafted)
         self.counters.update(spec_decode_num_drafts=1, spec_decode_num_accepted_tokens=accepted)
-        return accepted
+        return min(accepted, left)
 
     def _schedule(self):
         """Each sequence of the next step, with its number of tokens."""

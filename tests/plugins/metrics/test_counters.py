@@ -111,11 +111,13 @@ def test_counters_that_hang_cost_one_short_wait():
 
 
 @pytest.mark.parametrize("program", ["vllm", "sglang"])
-@pytest.mark.parametrize(("output_len", "truth"), [(4, 3), (31, 3), (5, 2)])
-def test_the_accept_length_leaves_out_each_answers_first_token(program, output_len, truth):
-    with BatchingServer(Settings(draft_tokens=2), program=program, virtual_time=True) as server:
-        measured = run(server, Ids(6, output_len=output_len), metrics={"server": Server()}, concurrency=3)
-    assert measured.metrics["server_accept_length"] == pytest.approx(truth)
+@pytest.mark.parametrize(("acceptance", "output_len"), [(1.0, 100), (1.0, 101), (0.7, 32)])
+def test_the_accept_length_is_within_2_percent_of_the_truth(program, acceptance, output_len):
+    drafting = Settings(draft_tokens=3, acceptance=acceptance)
+    with BatchingServer(drafting, program=program, virtual_time=True) as server:
+        measured = run(server, Ids(12, output_len=output_len), metrics={"server": Server()}, concurrency=12)
+    truth = 4 if acceptance == 1 else server.scheduler.accept_length
+    assert measured.metrics["server_accept_length"] == pytest.approx(truth, rel=0.02)
     assert {record.output_tokens for record in measured.records} == {output_len}
 
 
@@ -127,7 +129,9 @@ def test_the_accept_length_is_of_the_replicas_that_speculate(program):
         measured = run(
             None, Ids(16, output_len=60), engine=engine, metrics={"server": Server()}, concurrency=16
         )
-    assert measured.metrics["server_accept_length"] == pytest.approx(servers[0].scheduler.accept_length)
+    counters = servers[0].scheduler.counters
+    yielded = counters["decoded_tokens" if program == "vllm" else "generation_tokens"]
+    assert measured.metrics["server_accept_length"] == pytest.approx(yielded / counters["decodes"])
     assert measured.metrics["server_preemptions"] == servers[0].scheduler.counters["num_preemptions"] > 0
     assert measured.metrics["server_output_tokens"] == 16 * 60
 
