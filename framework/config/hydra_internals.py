@@ -62,7 +62,7 @@ def _loader_of(search_path: ConfigSearchPath) -> ConfigLoader:
 
 
 class _LightRepository(ConfigRepository):
-    """Hydra copies its repository for each composition, and with it every stored config: a third of its time.
+    """Hydra copies its repository for each composition, and with it every stored config, which is slow.
 
     It only ever replaces the copy's list of sources, so a shallow copy keeps the original as it is.
     """
