@@ -19,8 +19,8 @@ PROSE_YEARS = range(1913, 2001)  # modern English, about 800,000 tokens of it
 FEWEST_CHARACTERS = 100
 MOST_CHARACTERS = 2**24  # the rest of a larger file is not read
 COMMON_WORDS = 1024
-# About a page. It ends with a paragraph if one ends soon, and else with a line.
-PAGE = re.compile(r".{4000,8000}?\n\n|.{4000,}?\n|.+", re.DOTALL)
+# About a page. It ends with a paragraph if one ends soon, or else with a line, or else with a word.
+PAGE = re.compile(r".{4000,8000}?\n\n|.{4000,8000}?\n|.{4000,8000}?(?= )|.{1,8000}", re.DOTALL)
 
 
 class Corpus:
@@ -48,8 +48,8 @@ class Corpus:
         self._next = start + length
         return range(start, self._next)
 
-    def read(self, places: range) -> NDArray[np.int32]:
-        return np.frombuffer(self._tokens, np.int32)[np.arange(places.start, places.stop) % len(self)]
+    def read(self, places: NDArray[np.int64]) -> NDArray[np.int32]:
+        return np.frombuffer(self._tokens, np.int32)[places % len(self)]
 
     def _distance_to_room(self, length: int, avoided: Sequence[range]) -> int:
         """To the first gap that is long enough, going once round the text. 0 if there is none."""

@@ -15,6 +15,7 @@ from inferlab import ConfigError, DatasetContext, Request, Tokenizer
 from inferlab.measure.stand_in import StandInTokenizer
 from inferlab.plugins import RandomDataset, TimedTraceDataset, WekaDataset
 from inferlab.plugins.clients.prompts import as_chat
+from inferlab.plugins.datasets.passages import Chunks
 from support.models import SMOLLM, SPECIAL_TOKENS
 
 FABLE = (
@@ -97,6 +98,22 @@ def test_a_key_with_a_greater_length_extends_the_same_tokens(tokenizer, kind):
     shapes = [([1, 2], [0, 30], 50), ([1], [0], 90), ([1], [0], 120), ([1, 2], [0, 70], 99)]
     prompts = [list(source.prompt(*shape)) for shape in shapes]
     assert [shared(prompts[2], each) for each in prompts] == [30, 90, 120, 70]
+
+
+def test_a_prompt_that_grows_costs_no_more_in_its_last_turn_than_in_an_early_one(
+    tokenizer, text, monkeypatch
+):
+    source, steps, parting = RandomDataset(text=text).source(DatasetContext(0, tokenizer)), [], Chunks.parting
+    monkeypatch.setattr(Chunks, "parting", lambda *given: steps.append(1) or parting(*given))
+    prompts = [source.prompt([1], [0], 7 * turn) for turn in range(1, 1200)]
+    assert len(steps) < 5 * len(prompts) and len(prompts[-1].last.held) < 100
+    assert list(pickle.loads(pickle.dumps(prompts[-1])))[:4900] == list(prompts[699])
+
+
+def test_a_text_with_no_line_breaks_is_encoded_only_as_far_as_needed(tokenizer, write):
+    dataset = RandomDataset(1, 50, text=write("line.txt", " ".join(FABLE.split()) * 1000))
+    (request,) = dataset.requests(DatasetContext(0, tokenizer))
+    assert len(request.prompt.corpus) < 8000
 
 
 def test_thousands_of_prompts_share_only_their_prefix_and_nothing_under_another_salt(tokenizer, text):
