@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 from typing import Any, ClassVar
+
+import orjson
 
 from inferlab import Chat, ConfigError, Handle, Record, Request, Session
 from inferlab.plugins.clients.answers import Usage
@@ -104,6 +106,8 @@ class _MarkingClient(MessagesClient):
 def _sections(chat: Chat) -> list[Section]:
     """The tools, the system prompt and each message, which is the order in which the server reads them."""
     system = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, chat.messages))
+    if system and len(system) == len(chat.messages):  # the route demands a message
+        return _sections(replace(chat, messages=[*system[:-1], system[-1] | {"role": "user"}]))
     sections = [
         Section("tools", list(map(_tool, chat.tools))),
         Section("system", [block for message in system for block in _blocks(message)]),
@@ -142,14 +146,16 @@ def _block(part: dict[str, Any]) -> Block:
 def _tool(tool: dict[str, Any]) -> Block:
     if (function := tool.get("function")) is None:
         return tool  # one of the provider's own
+    if not isinstance(parameters := function.get("parameters") or {}, dict):
+        raise ConfigError("/v1/messages takes only a JSON schema as the parameters of a tool")
     kept = {key: function[key] for key in ("name", "description", "strict") if function.get(key) is not None}
-    return kept | {"input_schema": {"type": "object"} | (function.get("parameters") or {})}
+    return kept | {"input_schema": {"type": "object"} | parameters}
 
 
 def _call(call: dict[str, Any]) -> Block:
     name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
     try:
-        given = json.loads(arguments) if isinstance(arguments, str) else arguments
+        given = orjson.loads(arguments) if isinstance(arguments, str) else arguments
     except ValueError:
         given = None
     if not isinstance(given, dict):

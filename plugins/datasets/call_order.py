@@ -11,6 +11,7 @@ from inferlab import DatasetContext, Request, Session
 from inferlab.plugins.datasets.model_calls import Call
 from inferlab.plugins.datasets.spans import SpanKey
 from inferlab.plugins.datasets.synthetic import key_of
+from inferlab.plugins.datasets.traces import scaled
 
 Timed = tuple[Call, Request]
 NANOSECOND = 1e-9
@@ -56,8 +57,8 @@ def as_sessions(
     return sessions
 
 
-def extending_chunks(calls: Sequence[Call]) -> dict[SpanKey, Chunks]:
-    """A prompt extends the one that ended last before it, if that is shorter.
+def extending_chunks(calls: Sequence[Call], length_scale: float) -> Iterator[tuple[Call, Chunks]]:
+    """A prompt extends the one that ended last before it, if that is shorter. Conversations come one by one.
 
     It looks first among its own agent's, as a subagent's calls lie between those of its parent.
     """
@@ -70,15 +71,13 @@ def extending_chunks(calls: Sequence[Call]) -> dict[SpanKey, Chunks]:
             earlier = (latest[circle] for circle in _circles(call) if circle in latest)
             before = next((each for each in earlier if (each.input_len or 0) < (call.input_len or 0)), None)
             own_key = key_of(" ".join(call.span.key))
-            if before is None:
-                chunks[call.span.key] = Chunks((own_key,), (0,))
-                continue
-            keys, starts = chunks[before.span.key]
-            if before.span.key in extended:  # calls that fan out share their history, and no more
-                keys, starts = (*keys, own_key), (*starts, before.input_len or 0)
-            extended.add(before.span.key)
+            keys, starts = chunks[before.span.key] if before else ((own_key,), (0,))
+            if before and before.span.key in extended:  # calls that fan out share their history, and no more
+                keys, starts = (*keys, own_key), (*starts, scaled(before.input_len or 0, length_scale))
+            elif before:
+                extended.add(before.span.key)
             chunks[call.span.key] = Chunks(keys, starts)
-    return chunks
+            yield call, chunks[call.span.key]
 
 
 def _circles(call: Call) -> list[object]:

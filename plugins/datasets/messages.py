@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import orjson
+
 from inferlab.plugins.datasets.images import read_image
 from inferlab.plugins.datasets.rows import Row, by_plain_name, shown
 from inferlab.readers.tables import plain
@@ -31,15 +33,16 @@ def read_messages(row: Row, name: str, given: list[dict[str, Any]]) -> Iterator[
             call_id = open_calls.pop(0) if open_calls else None
             if call_id := fields.get("toolcallid") or call_id:
                 message["tool_call_id"] = call_id
-        yield message, replace(row, fields=fields)
+        yield _sendable(row, name, message), replace(row, fields=fields)
 
 
-def read_tools(row: Row) -> list[dict[str, Any]]:
+def read_tools(row: Row, *, keeps_nulls: bool = False) -> list[dict[str, Any]]:
+    """`keeps_nulls` is for JSON that no table has padded, where a schema's `"default": null` is meant."""
     name = "tools" if row.get("tools") else "functions"
     tools = row.literal(name, row.get(name) or [])
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise row.error(name, f"it must be a list of objects, not {shown(tools)}")
-    return [_tool(_filled(tool)) for tool in tools]
+    return [_sendable(row, name, _tool(tool if keeps_nulls else _filled(tool))) for tool in tools]
 
 
 def place_own_images(row: Row, messages: list[Message]) -> None:
@@ -80,6 +83,18 @@ def read_text(row: Row, name: str, value: Any) -> str:
         value.encode()
     except UnicodeEncodeError as error:
         raise row.error(name, "it holds half of a surrogate pair, which is not valid Unicode") from error
+    return value
+
+
+def _sendable(row: Row, name: str, value: dict[str, Any]) -> dict[str, Any]:
+    """A whole number beyond 64 bits, such as a schema's `maximum`, becomes a float, as in JavaScript."""
+    try:
+        orjson.dumps(value, default=lambda stored_image: None)
+    except orjson.JSONEncodeError:
+        try:
+            return dict(orjson.loads(orjson.dumps(orjson.loads(json.dumps(value, default=str)))))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise row.error(name, f"it cannot be sent as JSON: {error}") from error
     return value
 
 

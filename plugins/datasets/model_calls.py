@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 from inferlab import ConfigError
 from inferlab.plugins.datasets.rows import Row, RowNotes
-from inferlab.plugins.datasets.spans import INPUT_MESSAGES, Span, SpanKey
+from inferlab.plugins.datasets.spans import INPUT_MESSAGES, Span, SpanKey, as_name
 
 CALLS = ("chat", "text_completion", "generate_content", "completion")
 AGENTS = ("invoke_agent", "invoke_workflow", "execute_tool")  # a tool that calls a model is a subagent
@@ -48,7 +48,7 @@ class Call:
 class _Setting:
     """What a span takes from those around it."""
 
-    conversation: str | None = None
+    conversation: str = ""
     agent_span: SpanKey | None = None
     agent_name: str = ""
     call_above: SpanKey | None = None  # the nearest model call among its ancestors
@@ -109,7 +109,7 @@ def _is_call(span: Span) -> bool:
 
 
 def _model(span: Span) -> str:
-    return str(
+    return as_name(
         span.attributes.get("gen_ai.request.model") or span.attributes.get("gen_ai.response.model") or ""
     )
 
@@ -127,7 +127,7 @@ def _settings(spans: Mapping[SpanKey, Span]) -> dict[SpanKey, _Setting]:
         for span in reversed(line.values()):
             around, attributes = settings.get(span.parent, _Setting()), span.attributes
             settings[span.key] = _Setting(
-                str(attributes[CONVERSATION_ID]) if CONVERSATION_ID in attributes else around.conversation,
+                as_name(attributes.get(CONVERSATION_ID, around.conversation)),
                 span.key if _operation(span) in AGENTS else around.agent_span,
                 str(attributes.get("gen_ai.agent.name", around.agent_name)),
                 span.parent if span.parent in spans and _is_call(spans[span.parent]) else around.call_above,

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import median_low
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from inferlab import Chat, ConfigError, DatasetContext, Finding, InputFile, Request, Run, Session
+from inferlab import Chat, ConfigError, DatasetContext, Finding, Request, Run, Session
 from inferlab.plugins.datasets.call_order import Timed, as_sessions, extending_chunks
 from inferlab.plugins.datasets.model_calls import INPUT_TOKENS, Call, count_in, find_calls
-from inferlab.plugins.datasets.options import Count, Factor, Overflow, Shrinking
 from inferlab.plugins.datasets.overflow import fit_call, fit_trace
 from inferlab.plugins.datasets.prompts import USUAL_OUTPUT_LEN
-from inferlab.plugins.datasets.rows import RowNotes
+from inferlab.plugins.datasets.rows import Row, RowNotes
 from inferlab.plugins.datasets.span_messages import (
     has_place_for_tools,
     recorded_answer,
@@ -19,8 +18,7 @@ from inferlab.plugins.datasets.span_messages import (
     with_tools_as_text,
 )
 from inferlab.plugins.datasets.spans import read_spans
-from inferlab.plugins.datasets.text import SyntheticText
-from inferlab.plugins.datasets.traces import Entry, scaled
+from inferlab.plugins.datasets.traces import Entry, SessionTrace, scaled
 
 FEWEST_BYTES_A_TOKEN = 2  # text in most languages has three to five
 TEMPLATE_TOKENS = 64
@@ -47,13 +45,9 @@ class _Replay(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OtelDataset(SyntheticText):
+class OtelDataset(SessionTrace):
     """OpenTelemetry's GenAI spans, as OTLP/JSON or in inference-perf's form: a file, or a folder of them."""
 
-    path: InputFile | None = None
-    """The file with the spans, or a folder of such files. Log records with messages may be among them."""
-    num_prompts: Count | None = None
-    """How many of the earliest conversations to send. Null sends all."""
     messages: Literal["recorded", "synthetic"] = "recorded"
     """Whether to send the `recorded` messages where there are any, or `synthetic` text of their length."""
     tools: Literal["auto", "recorded", "text"] = "auto"
@@ -61,16 +55,6 @@ class OtelDataset(SyntheticText):
     Auto is `text` where our own engine serves a model whose chat template has no place for them."""
     recorded_model: str | None = None
     """Sends only the calls that were made to this model. Null sends those to every model."""
-    overflow: Overflow = "error"
-    """Whether a request too long for the model is an `error`, is left out (`skip`) or is cut (`truncate`)."""
-    output_len: Count | None = None
-    """The number of tokens to ask for in every answer. Null keeps the lengths of the trace."""
-    length_scale: Shrinking = 1.0
-    """Shrinks prompts, outputs and shared prefixes together, so that the trace fits a small model."""
-    time_scale: Factor = 1.0
-    """Multiplies every time and delay of the trace, so 0.1 replays it ten times as fast."""
-    max_delay_s: Factor | None = 60.0
-    """The longest pause before `time_scale`, within or between conversations. Null keeps each as it was."""
 
     def __post_init__(self) -> None:
         if not self.path:
@@ -189,20 +173,18 @@ class OtelDataset(SyntheticText):
         if not replays:
             return []
         calls = [replay.call for replay in replays]
-        chunks, entries = extending_chunks(calls), []
+        entries = []
         for call, _, output_len in replays:
             notes.add(call.span.row, SYNTHETIC)
-            input_len, keys = scaled(call.input_len or 0, self.length_scale), chunks[call.span.key].keys
-            entries.append(Entry(call.span.row, input_len, output_len, keys, call.conversation))
+            input_len = scaled(call.input_len or 0, self.length_scale)
+            entries.append(Entry(call.span.row, input_len, output_len, (), call.conversation))
+        fitted = fit_trace(entries, self.overflow, context, INPUT_TOKENS[0])
+        by_span = {call.span.key: entry for call, entry in zip(calls, fitted, strict=True)}
         source, requests = self.source(context), []
-        for call, entry in zip(
-            calls, fit_trace(entries, self.overflow, context, INPUT_TOKENS[0]), strict=True
-        ):
-            if entry:
-                starts = [
-                    start and scaled(start, self.length_scale) for start in chunks[call.span.key].starts
-                ]
-                requests.append((call, entry.request(source, starts)))
+        for call, (keys, starts) in extending_chunks(calls, self.length_scale):
+            if entry := by_span[call.span.key]:
+                request = replace(entry, keys=keys).request(source, starts)
+                requests.append((call, replace(request, sampling=_sampling(call))))
         return requests
 
 
@@ -216,6 +198,10 @@ def _length(text: str, context: DatasetContext) -> int:
     return max(1, len(context.tokenizer.encode(text, add_special_tokens=False)))
 
 
-def _sampling(call: Call) -> dict[str, Any]:
+def _sampling(call: Call) -> dict[str, float]:
+    """Without what no server takes. Some instrumentations write 0 for a `top_p` that was not set."""
     given = {name: call.span.attributes.get(f"gen_ai.request.{name}") for name in ("temperature", "top_p")}
-    return {name: value for name, value in given.items() if isinstance(value, int | float) and value > 0}
+    row = Row.of(call.span.row.path, call.span.row.place, given)
+    temperature, top_p = map(row.number, given)
+    sampling = {"temperature": temperature} if temperature is not None and temperature >= 0 else {}
+    return sampling | ({"top_p": top_p} if top_p and 0 < top_p <= 1 else {})

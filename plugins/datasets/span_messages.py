@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import orjson
+
 from inferlab import Chat, ConfigError, Tokenizer
 from inferlab.plugins.datasets.conversations import SYSTEM_ROLES
 from inferlab.plugins.datasets.messages import Message, image_in, read_messages, read_text, read_tools
@@ -216,15 +218,14 @@ def _tools(span: Span) -> list[Fields]:
     given = _parsed(span, TOOLS) or _numbered(span.attributes, "llm.request.functions")
     if isinstance(given, list):
         given = [_json_in(each) or each for each in given]
-    tools = []
-    for tool in read_tools(replace(span.row, fields={"tools": given})):
+    tools, is_text = [], isinstance(span.attributes.get(TOOLS), str)
+    for tool in read_tools(replace(span.row, fields={"tools": given}), keeps_nulls=is_text):
         if isinstance(function := tool.get("function"), dict):
             parameters = function.get("parameters") or function.get("input_schema")
-            parameters = (
-                _json_in(parameters) if isinstance(parameters, str) else parameters
-            ) or NO_PARAMETERS
-            named = {key: function[key] for key in ("name", "description") if key in function}
-            tools.append({"type": "function", "function": named | {"parameters": parameters}})
+            parameters = _json_in(parameters) if isinstance(parameters, str) else parameters
+            named = {key: function[key] for key in ("name", "description") if function.get(key) is not None}
+            function = named | {"parameters": parameters or NO_PARAMETERS}
+            tools.append({"type": "function", "function": function})
     return tools
 
 
@@ -233,7 +234,8 @@ def _is_part(value: Any) -> bool:
 
 
 def _json_in(text: Any) -> Any:
+    """None for what is not JSON that can be sent on, such as half of a surrogate pair."""
     try:
-        return json.loads(text)
-    except (TypeError, ValueError, RecursionError):
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
         return None

@@ -74,6 +74,11 @@ def read_spans(path: str) -> dict[SpanKey, Span]:
     return spans
 
 
+def as_name(given: Any) -> str:
+    """Half of a surrogate pair, which a limit on an attribute's length may leave, could not be stored."""
+    return str(given).encode(errors="backslashreplace").decode()
+
+
 def _records(group: Fields, scope: str) -> Iterator[tuple[bool, Fields, str]]:
     """The spans and log records at any depth. Each comes with whether it is a span, and with its scope."""
     scope = (group.get("scope") or {}).get("name", scope)
@@ -93,7 +98,7 @@ def _key(fields: Fields, row: Row) -> SpanKey:
 
 def _id(given: Any) -> str:
     """OTLP/JSON has ids in hex. Protobuf's own printer writes them in base64."""
-    text = str(given or "")
+    text = as_name(given or "")
     if match := HEX_ID.fullmatch(text):
         return match[1].lower()
     return base64.b64decode(text).hex() if BASE64_ID.fullmatch(text) else text
@@ -101,7 +106,7 @@ def _id(given: Any) -> str:
 
 def _span(fields: Fields, key: SpanKey, scope: str, row: Row, count: int) -> Span:
     trace_id, span_id = key[0], key[1] or f"number {count + 1}"
-    place = f"{row.place}, span {fields.get('spanid') or span_id}"
+    place = f"{row.place}, span {as_name(fields.get('spanid') or span_id)}"
     times = {name: value for name, value in fields.items() if name.startswith(("starttime", "endtime"))}
     status, attributes = fields.get("status") or {}, _attributes(fields.get("attributes"))
     code = status.get("code", status.get("status_code")) if isinstance(status, dict) else status

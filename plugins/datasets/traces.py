@@ -6,12 +6,34 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from inferlab import Request
+from inferlab import InputFile, Request
+from inferlab.plugins.datasets.options import Count, Factor, Overflow, Shrinking
 from inferlab.plugins.datasets.rows import Row
 from inferlab.plugins.datasets.synthetic import ChunkLen, TokenSource, key_of
+from inferlab.plugins.datasets.text import SyntheticText
 from inferlab.readers.tables import plain
 
 FAILED = "left out, as a request with 0 tokens is one that failed"
+
+
+@dataclass(frozen=True)
+class SessionTrace(SyntheticText):
+    """The base of the datasets that replay recorded sessions. Stored digests depend on its options' order."""
+
+    path: InputFile | None = None
+    """The file with the trace, or a folder of such files. It must be set."""
+    num_prompts: Count | None = None
+    """How many of the first sessions to send. Null sends all."""
+    overflow: Overflow = "error"
+    """Whether a request too long for the model is an `error`, is left out (`skip`) or is cut (`truncate`)."""
+    output_len: Count | None = None
+    """The number of tokens to ask for in every answer. Null keeps the lengths of the trace."""
+    length_scale: Shrinking = 1.0
+    """Shrinks prompts, outputs and shared prefixes together, so that the trace fits a small model."""
+    time_scale: Factor = 1.0
+    """Multiplies every time and delay of the trace, so 0.1 replays it ten times as fast."""
+    max_delay_s: Factor | None = 60.0
+    """The longest pause, before `time_scale`. Null keeps each as it was recorded."""
 
 
 @dataclass(frozen=True, slots=True)

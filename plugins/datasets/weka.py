@@ -6,14 +6,12 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from inferlab import ConfigError, DatasetContext, InputFile, Request, Session
+from inferlab import ConfigError, DatasetContext, Request, Session
 from inferlab.plugins.datasets.files import files_at, read_rows
-from inferlab.plugins.datasets.options import Count, Factor, Overflow, Shrinking
 from inferlab.plugins.datasets.overflow import fit_trace
 from inferlab.plugins.datasets.rows import Row, RowNotes
 from inferlab.plugins.datasets.synthetic import key_of
-from inferlab.plugins.datasets.text import SyntheticText
-from inferlab.plugins.datasets.traces import FAILED, Entry, read_hashes, scaled, without
+from inferlab.plugins.datasets.traces import FAILED, Entry, SessionTrace, read_hashes, scaled, without
 
 USUAL_BLOCK_SIZE = 64
 
@@ -32,23 +30,8 @@ class _Trace:
 
 
 @dataclass(frozen=True)
-class WekaDataset(SyntheticText):
+class WekaDataset(SessionTrace):
     """Weka's traces of coding agents: a JSON file for each session, or a folder of them."""
-
-    path: InputFile | None = None
-    """The file with a session's trace, or a folder of such files. It must be set."""
-    num_prompts: Count | None = None
-    """How many of the first sessions to send. Null sends all."""
-    overflow: Overflow = "error"
-    """Whether a request too long for the model is an `error`, is left out (`skip`) or is cut (`truncate`)."""
-    output_len: Count | None = None
-    """The number of tokens to ask for in every answer. Null keeps the lengths of the trace."""
-    length_scale: Shrinking = 1.0
-    """Shrinks prompts, outputs and shared prefixes together, so that the trace fits a small model."""
-    time_scale: Factor = 1.0
-    """Multiplies every time and delay of the trace, so 0.1 replays it ten times as fast."""
-    max_delay_s: Factor | None = 60.0
-    """The longest pause before `time_scale`, as in Weka's own replay. Null keeps each as it was recorded."""
 
     def __post_init__(self) -> None:
         if not self.path:

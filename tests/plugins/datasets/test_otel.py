@@ -5,10 +5,11 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
+import orjson
 import pytest
 
-from inferlab import Chat, ConfigError, DatasetContext, Tokenizer
-from inferlab.plugins import OtelDataset
+from inferlab import Chat, ConfigError, DatasetContext, Handle, Tokenizer
+from inferlab.plugins import ChatClient, MessagesClient, OtelDataset, ResponsesClient
 from support.measuring import reasons, run
 from support.models import CHAT_TEMPLATE, SHARED_DATA, generated_tokenizer
 from support.spans import (
@@ -368,6 +369,63 @@ def test_messages_that_cannot_be_sent_whole_become_synthetic_beside_those_that_c
     )
     assert (whole.prompt.messages, lengths([other])) == ([said("user", "Hi")], [(50, 7)])
     assert told[0].startswith("1 call, from line 2, span b on: the recorded messages were not used")
+
+
+def test_half_a_surrogate_pair_anywhere_leaves_a_call_that_can_be_sent_and_stored(read):
+    half = "\ud83d"
+    call = {"type": "tool_call", "id": "a", "name": "tide", "arguments": '{"port": "\\ud83d"}'}
+    kinds = [
+        asking({"type": "blob", "modality": "image", "content": half}),
+        asking(text("Hi")) | {"tool.definitions": [{"name": "tide", "description": half}]},
+        {"input.messages": [said("user", "Hi"), {"role": "assistant", "parts": [call | {"id": half}]}]},
+        {"input.messages": [said("user", "Hi"), {"role": "assistant", "parts": [call]}]},
+    ]
+    spans = (span(f"{n}{half}", n, n + 1, (9, 1), k | {"conversation.id": half}) for n, k in enumerate(kinds))
+    *synthetic, recorded = read(*spans)
+    assert (lengths(synthetic), recorded.id) == ([(9, 1)] * 3, "\\ud83d")
+    arguments = recorded.prompt.messages[1]["tool_calls"][0]["function"]["arguments"]
+    assert json.loads(arguments) == {"input": call["arguments"]}
+
+
+@pytest.mark.parametrize(
+    "client", [ChatClient(), MessagesClient(), ResponsesClient()], ids=["chat", "messages", "responses"]
+)
+def test_a_tools_nulls_and_huge_numbers_are_sent(read, context, client):
+    schema = {"type": "object", "properties": {"port": {"maximum": 2**70, "default": None}}}
+    call = CALL | {"function": {"name": "tide", "arguments": json.dumps({"port": 2**70})}}
+    given = {
+        "input.messages": json.dumps([*HISTORY[:2], said("assistant", None, tool_calls=[call]), HISTORY[3]]),
+        "tool.definitions": json.dumps([{"name": "tide", "description": None, "parameters": schema}]),
+    }
+    [request] = read(span("a", 0, 1, (50, 7), given))
+    body = orjson.loads(orjson.dumps(client.body(Handle("m"), client.prepare(request, context.tokenizer))))
+    tool = body["tools"][0].get("function", body["tools"][0])
+    assert tool.get("parameters", tool.get("input_schema")) == schema and "description" not in tool
+
+
+@pytest.mark.parametrize("content", [asking(text("Hi")), {}], ids=["recorded", "synthetic"])
+def test_a_call_keeps_its_sampling_unless_no_server_would_take_it(read, content):
+    given = [(0, 0), ("0.5", 0.9), (-1.0, 2.0)]
+    spans = (
+        span(
+            f"s{n}", n, n + 1, (9, 1), content | {"request.temperature": temperature, "request.top_p": top_p}
+        )
+        for n, (temperature, top_p) in enumerate(given)
+    )
+    assert [r.sampling for r in read(*spans)] == [{"temperature": 0}, {"temperature": 0.5, "top_p": 0.9}, {}]
+
+
+def test_a_system_prompt_by_itself_is_the_message_that_anthropic_demands(read):
+    [request] = read(span("a", 0, 1, (9, 1), {"input.messages": HISTORY[:1]}))
+    body = MessagesClient().body(Handle("m"), request)
+    assert (body["system"], body["messages"]) == (None, [said("user", HISTORY[0]["content"])])
+
+
+def test_parameters_that_are_no_schema_are_refused_for_anthropics_route(read):
+    tools = {"tool.definitions": [{"name": "tide", "parameters": ["port"]}]}
+    [request] = read(span("a", 0, 1, (9, 1), asking(text("Hi")) | tools))
+    with pytest.raises(ConfigError, match=r"id trace: .* only a JSON schema"):
+        MessagesClient().check_request(Handle("m"), request)
 
 
 def test_missing_lengths_come_from_the_answer_or_from_the_other_calls(read, context, told):
