@@ -1,5 +1,6 @@
 """Sends each request to one of a fleet's replicas."""
 
+from asyncio import CancelledError
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -8,10 +9,12 @@ from multiprocessing.context import SpawnContext
 from multiprocessing.sharedctypes import SynchronizedArray
 
 from inferlab.contracts.engines import Handle
+from inferlab.contracts.errors import EngineError
 from inferlab.contracts.protocols import Send
 from inferlab.contracts.records import Record
 from inferlab.contracts.requests import Request
 from inferlab.load.plan import Plan
+from inferlab.load.sender import SILENT_TIMEOUTS
 
 
 @dataclass(frozen=True)
@@ -39,23 +42,32 @@ class Router:
     async def connect(self, handle: Handle, connections: int) -> AsyncIterator[Send]:
         """Gives the client a connection to each replica, so that any client can be used with a fleet."""
         async with AsyncExitStack() as stack:
-            # Requests never fall evenly, so each gets more connections than its share.
-            each = min(connections, ceil(2 * connections / len(handle.targets)))
+            each = connections_to_each(len(handle.targets), connections)
             clients = (self.plan.client.connect(target, each) for target in handle.targets)
             sends = [await stack.enter_async_context(client) for client in clients]
-            yield self._routing(sends, self.traffic) if self.traffic else sends[0]
+            yield self._routing(sends, self.traffic, handle.clock.now) if self.traffic else sends[0]
 
-    def _routing(self, sends: Sequence[Send], traffic: Traffic) -> Send:
+    def _routing(self, sends: Sequence[Send], traffic: Traffic, now: Callable[[], float]) -> Send:
+        silent_since: dict[int, float] = {}  # each replica's first send since its last answer
+        patience_s = SILENT_TIMEOUTS * self.plan.options.timeout_s
+
         async def send(request: Request) -> Record | Callable[[], Record]:
             with traffic.sent.get_lock():
                 replica = self.chosen[request.session, request.turn] = self._choose(request, traffic)
                 traffic.sent[replica] += 1
                 traffic.in_flight[replica] += 1
+            silent_since.setdefault(replica, now())
             try:
-                return await sends[replica](request)
+                answer = await sends[replica](request)
+            except CancelledError:  # by its timeout. The others' answers would keep the load going for hours
+                if now() - silent_since.get(replica, now()) >= patience_s:
+                    raise EngineError(f"replica {replica} gave no answer for {patience_s:g} s") from None
+                raise
             finally:
                 with traffic.sent.get_lock():
                     traffic.in_flight[replica] -= 1
+            silent_since.pop(replica, None)
+            return answer
 
         return send
 
@@ -68,3 +80,8 @@ class Router:
                 return min(range(len(sent)), key=lambda replica: (in_flight[replica], sent[replica]))
             case "sticky":
                 return self.plan.homes[request.session]
+
+
+def connections_to_each(replicas: int, connections: int) -> int:
+    """Requests never fall evenly, so each gets more than its share."""
+    return min(connections, ceil(2 * connections / replicas))

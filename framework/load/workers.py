@@ -27,7 +27,7 @@ from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, EngineError
 from inferlab.load.generator import LoadGenerator
 from inferlab.load.plan import Outcome, Plan, Tally
-from inferlab.load.routing import Router, Traffic
+from inferlab.load.routing import Router, Traffic, connections_to_each
 from inferlab.load.scripts import Scripts
 from inferlab.load.slots import Slots
 
@@ -68,9 +68,9 @@ def run_load(
         return _merge([_receive(pipe) for pipe in pipes])
 
 
-def check_open_files(plan: Plan) -> None:
+def check_open_files(plan: Plan, replicas: int = 1) -> None:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    needed = _connections_ahead(_split(plan)[0]) + SPARE_FILES
+    needed = replicas * connections_to_each(replicas, _connections_ahead(_split(plan)[0])) + SPARE_FILES
     if limit != resource.RLIM_INFINITY and needed > limit:
         raise ConfigError(
             f"load.concurrency needs {needed} open files in one process, and the limit is {limit}. "
@@ -215,13 +215,24 @@ def _started(worker: _Worker) -> Iterator[Connection]:
     if worker.shared is None:
         (runner := threading.Thread(target=worker.work, args=(theirs,), daemon=True)).start()
     else:
-        (runner := SPAWN.Process(target=worker.work_apart, args=(theirs,), daemon=True)).start()
+        with _ctrl_c_held_back():
+            (runner := SPAWN.Process(target=worker.work_apart, args=(theirs,), daemon=True)).start()
         theirs.close()
     try:
         yield ours
     finally:
         ours.close()
         runner.join(timeout=5)
+
+
+@contextmanager
+def _ctrl_c_held_back() -> Iterator[None]:
+    """A new process inherits this, and so is spared while it imports, before it can ignore the signal."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

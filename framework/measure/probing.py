@@ -12,7 +12,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from inferlab.contracts.findings import Verdict
+from inferlab.contracts.findings import REPLICA_LOST, Verdict
 from inferlab.measure.bounds import (
     RISK,
     Bounds,
@@ -107,6 +107,8 @@ class Look:
         """What is sure to be wrong."""
         codes = {finding.code for finding in self.verdict.findings}
         run = self.evidence.run
+        if REPLICA_LOST in codes:  # its errors say nothing of what the whole fleet can take
+            return "invalid", next(each.message for each in self.verdict.reasons if each.code == REPLICA_LOST)
         specs = (spec for name, spec in self.evidence.scored.specs.items() if name in self._limits)
         if "errors" in codes and not any("errors" in spec.shown_with for spec in specs):  # no limit on them
             failed = f"{len(run.records) - len(run.completed)} of {len(run.records)} requests failed"

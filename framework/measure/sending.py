@@ -64,7 +64,7 @@ def send_load(
     if salts:  # under a new salt, a server finds nothing that it cached under another
         salted = replace(workload.preparer, extra_body={"cache_salt": f"{secrets.randbits(64):x}"})
         workload = replace(workload, preparer=salted)
-    check_open_files(plan := workload.plan())
+    check_open_files(plan := workload.plan(), len(handle.targets))
     plan = replace(plan, homes=_homes(workload, handle))
     expected_names(point.metrics, workload.requests)  # a metric may refuse them
 

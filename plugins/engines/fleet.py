@@ -1,6 +1,7 @@
 """Makes one engine of several replicas: starts them side by side, and joins their handles."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -18,6 +19,7 @@ from inferlab.plugins.engines.hardware import Share, shares
 from inferlab.plugins.engines.router import RoutedEngine
 
 MOST_REPLICAS = 256
+HUB_SNAPSHOT = re.compile(r"models--(?:[^/]+--)?([^/]+)/snapshots/(\w+)/?$")  # its name and commit
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ def joined(replicas: Sequence[Handle]) -> Handle:
     facts = {name: " and ".join(values) for name, values in stated.items()}
     notes = [note for each in replicas for note in each.notes]
     notes += [f"the replicas differ in {name}: {facts[name]}" for name in stated if len(stated[name]) > 1]
+    if 0 < len(speculating := [str(each.url) for each in replicas if each.speculates]) < len(replicas):
+        notes.append(f"the replicas differ in speculation: it shows only at {' and '.join(speculating)}")
     caches = {each.cache for each in replicas}
     return replace(
         first,
@@ -82,7 +86,7 @@ def joined(replicas: Sequence[Handle]) -> Handle:
         cache=first.cache if len(caches) == 1 else None,
         image_refusal=next(filter(None, (each.image_refusal for each in replicas)), None),
         may_have_gauges=any(each.may_have_gauges for each in replicas),
-        speculates=any(each.speculates for each in replicas),
+        speculates=bool(speculating),
         facts=facts,
         notes=tuple(dict.fromkeys(notes)),
     )
@@ -98,9 +102,16 @@ def _check_distinct(replicas: Sequence[Handle]) -> None:
 def _check_one_model(replicas: Sequence[Handle]) -> None:
     def served(replica: Handle) -> dict[str, str | None]:
         # Each machine may keep the files in a folder of its own, and Ollama adds when it pulled them.
-        files = PurePosixPath(replica.facts.get("root", "").partition(" as of ")[0]).name.lower()
+        root, revision = replica.facts.get("root", "").partition(" as of ")[0], None
+        if snapshot := HUB_SNAPSHOT.search(root):
+            root, revision = snapshot.groups()
         stated = {name: replica.facts.get(name) for name in ("weights", "quantization")}
-        return {"model": replica.model, "files": files, **stated}
+        return {
+            "model": replica.model,
+            "files": PurePosixPath(root).name.lower(),
+            "revision": revision,
+            **stated,
+        }
 
     seen: dict[str, tuple[str, Handle]] = {}
     for replica in replicas:

@@ -1,8 +1,11 @@
 """Which replica gets each request, by the servers' own counts."""
 
+import os
 import random
+import signal
 from collections import Counter
 from contextlib import ExitStack
+from multiprocessing.context import SpawnProcess
 
 import pytest
 
@@ -62,8 +65,20 @@ def test_every_replica_is_warmed_up():
     assert measurement.metrics["server_requests"] == 1
 
 
+@pytest.fixture
+def ctrl_c_for_each_new_worker(monkeypatch):
+    def start_and_interrupt(process, start=SpawnProcess.start):
+        start(process)
+        os.kill(process.pid, signal.SIGINT)
+
+    monkeypatch.setattr(SpawnProcess, "start", start_and_interrupt)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.slow
-def test_several_workers_route_as_one():
+def test_several_workers_leave_ctrl_c_to_the_run_and_route_as_one(ctrl_c_for_each_new_worker):
     with ExitStack() as stack:
         servers = [stack.enter_context(ScriptedServer()) for _ in range(3)]
         engine = RemoteEngine([server.url for server in servers])
@@ -101,6 +116,15 @@ def test_requests_that_share_a_document_stay_together_under_one_system_prompt(fo
 @pytest.mark.parametrize(("documents", "replicas"), [([0] * 7 + [1, 2, 3], 2), ([0, 1] * 8, 4), ([0] * 8, 8)])
 def test_a_prefix_that_one_replica_could_not_serve_attracts_none(documents, replicas):
     assert set(Counter(homes_of(asking_about(documents), replicas)).values()) == {len(documents) // replicas}
+
+
+def test_a_prefix_for_which_no_replica_has_room_is_spread_and_longer_ones_still_attract():
+    asked = [(tenant, document) for tenant in range(5) for document in range(4)] * 2
+    sessions = [Session([Request([tenant] * 200 + [9 + document] * 200, 1)]) for tenant, document in asked]
+    homes = homes_of(sessions, 4)
+    assert set(Counter(homes).values()) == {10}
+    assert len({(tenant, home) for (tenant, _), home in zip(asked, homes, strict=True)}) == 4 + 4
+    assert homes[:20] == homes[20:]
 
 
 def test_a_long_conversation_that_comes_last_still_finds_room():

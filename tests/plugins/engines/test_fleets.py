@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import sys
 import time
@@ -20,9 +21,11 @@ from inferlab.plugins import Builtin, CommandEngine, Cost, RemoteEngine, Replica
 from inferlab.plugins.engines import hardware
 from inferlab.plugins.engines.router import RouterOptions
 from inferlab.sweep.point_runner import EngineLog
-from support.batching_server import BatchingServer
+from support.batching import Settings
+from support.batching_server import BatchingServer, batching_fleet
 from support.measuring import Ids, Words, reasons, run
 from support.scripted_server import ScriptedServer
+from support.searching import search
 
 # Says what it was given, and lists a model. Its arguments are a port, and what each replica does.
 SERVER = """
@@ -49,6 +52,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 http.server.HTTPServer(("127.0.0.1", int(port)), Handler).serve_forever()
 """
 ARGV = [sys.executable, "-S", "server.py", "{port}", "{replica}"]
+SNAPSHOTS = "/cache/hub/models--maker--Small-1B/snapshots"
 
 
 @pytest.fixture
@@ -83,6 +87,8 @@ def attached(*servers):
     [
         ({"model": "small"}, {"model": "large"}),
         ({"card": {"root": "/models/small"}}, {"card": {"root": "/models/large"}}),
+        ({"card": {"root": f"{SNAPSHOTS}/0a1b"}}, {"card": {"root": f"{SNAPSHOTS}/2c3d"}}),
+        ({"card": {"root": f"{SNAPSHOTS}/0a1b"}}, {"card": {"root": "maker/large"}}),
         ({"card": {"setup": {"quantization": "none"}}}, {"card": {"setup": {"quantization": "int8"}}}),
     ],
 )
@@ -100,6 +106,24 @@ def test_a_fleet_can_do_what_all_of_its_replicas_can():
     )
     assert (handle.context_len, handle.extensions) == (60, {"y"})
     assert handle.notes == ("the replicas differ in root: /mnt/a/Model and maker/model",)
+
+
+def test_a_models_name_on_the_hub_and_its_folder_in_the_hubs_cache_are_one_model():
+    roots = "maker/Small-1B", f"{SNAPSHOTS}/0a1b/"
+    assert len(attached(*(ScriptedServer(card={"root": root}) for root in roots)).replicas) == 2
+
+
+def test_it_is_noted_if_only_some_replicas_speculate():
+    servers = BatchingServer(), BatchingServer(Settings(draft_tokens=2))
+    handle = attached(*servers)
+    assert handle.speculates
+    assert handle.notes == (f"the replicas differ in speculation: it shows only at {servers[1].url}",)
+
+
+def test_the_connections_to_all_replicas_count_against_the_file_limit(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (256, 256))
+    with fleet_of(ScriptedServer(), ScriptedServer()) as engine, pytest.raises(ConfigError, match="364 open"):
+        run(None, Ids(150), engine=engine, concurrency=150)
 
 
 def test_a_replica_that_is_listed_twice_is_refused():
@@ -165,6 +189,24 @@ def test_a_replica_that_dies_makes_the_point_invalid_by_name(place):
     assert servers[1 - place].url not in str(measurement.verdict.reasons)
 
 
+@pytest.mark.parametrize("place", [0, 1], ids=["before any answer", "after an answer"])
+def test_a_replica_that_dies_ends_a_capacity_search_and_sets_no_limit(place):
+    servers = [ScriptedServer()]
+    servers.insert(place, dying_at(1))
+    keys = {"limits": {"mean_e2el_ms": 5000}, "over": "concurrency", "max_concurrency": 2}
+    with fleet_of(*servers) as engine:
+        found = search(servers[0], Ids(500), None, keys, engine=engine, warmups=0)
+    assert found.sentence.startswith(f"Capacity: unknown. At 1 user, replica {place} ({servers[place].url})")
+
+
+def test_a_replica_that_hangs_ends_the_load_though_the_other_answers():
+    with batching_fleet([Settings(), Settings(step_s=1e6)]) as servers:
+        engine = RemoteEngine([server.url for server in servers])
+        measurement = run(None, Ids(40), engine=engine, concurrency=1, timeout_s=1)
+    assert len(measurement.records) < 10
+    assert measurement.verdict.reasons[-1].message.startswith("replica 1 ")
+
+
 def router_to(choose):
     """It sends each request to the first of the chosen replicas that answers, as real ones retry."""
 
@@ -199,6 +241,24 @@ def test_a_death_that_a_router_hides_is_still_found():
     ):
         measurement = run(None, Ids(4), engine=engine, concurrency=1)
     assert measurement.metrics["failed"] == 0 and reasons(measurement) == {"replica_lost"}
+
+
+@pytest.mark.parametrize("front", ["proxy", "tunnel"])
+def test_a_death_is_found_though_the_replicas_address_still_takes_connections(front):
+    class Fronted(ScriptedServer):
+        async def _models(self, request):
+            if not router.bodies:
+                return await super()._models(request)
+            if front == "tunnel":
+                request.transport.abort()
+            return web.Response(status=502)
+
+    replicas = ScriptedServer(), Fronted()
+    with (
+        router_to(lambda count: replicas) as router,
+        fleet_of(*replicas, router=RouterOptions(url=router.url)) as engine,
+    ):
+        assert reasons(run(None, Ids(2), engine=engine)) == {"replica_lost"}
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux ties a process to cores")
