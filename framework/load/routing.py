@@ -1,10 +1,10 @@
 """Sends each request to one of a fleet's replicas."""
 
 from asyncio import CancelledError
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from math import ceil
+from math import ceil, inf
 from multiprocessing.context import SpawnContext
 from multiprocessing.sharedctypes import SynchronizedArray
 
@@ -48,26 +48,19 @@ class Router:
             yield self._routing(sends, self.traffic, handle.clock.now) if self.traffic else sends[0]
 
     def _routing(self, sends: Sequence[Send], traffic: Traffic, now: Callable[[], float]) -> Send:
-        silent_since: dict[int, float] = {}  # each replica's first send since its last answer
-        patience_s = SILENT_TIMEOUTS * self.plan.options.timeout_s
+        health = _Health(len(sends), SILENT_TIMEOUTS * self.plan.options.timeout_s, now)
 
         async def send(request: Request) -> Record | Callable[[], Record]:
             with traffic.sent.get_lock():
                 replica = self.chosen[request.session, request.turn] = self._choose(request, traffic)
                 traffic.sent[replica] += 1
                 traffic.in_flight[replica] += 1
-            silent_since.setdefault(replica, now())
             try:
-                answer = await sends[replica](request)
-            except CancelledError:  # by its timeout. The others' answers would keep the load going for hours
-                if now() - silent_since.get(replica, now()) >= patience_s:
-                    raise EngineError(f"replica {replica} gave no answer for {patience_s:g} s") from None
-                raise
+                with health.awaiting(replica):
+                    return await sends[replica](request)
             finally:
                 with traffic.sent.get_lock():
                     traffic.in_flight[replica] -= 1
-            silent_since.pop(replica, None)
-            return answer
 
         return send
 
@@ -80,6 +73,32 @@ class Router:
                 return min(range(len(sent)), key=lambda replica: (in_flight[replica], sent[replica]))
             case "sticky":
                 return self.plan.homes[request.session]
+
+
+class _Health:
+    """Decides when a replica's loss ends the load, which an EngineError does."""
+
+    def __init__(self, replicas: int, patience_s: float, now: Callable[[], float]) -> None:
+        self._patience_s, self._now = patience_s, now
+        self._may_answer, self._has_answer = set(range(replicas)), False
+        self._silent_since: dict[int, float] = {}  # each replica's first send since its last answer
+
+    @contextmanager
+    def awaiting(self, replica: int) -> Iterator[None]:
+        self._silent_since.setdefault(replica, self._now())
+        try:
+            yield
+        except EngineError as error:
+            self._may_answer.discard(replica)
+            if self._may_answer and not self._has_answer:  # with no answer at all, the fleet would seem dead
+                raise ConnectionError(error) from None
+            raise
+        except CancelledError:  # by its timeout. The others' answers would keep the load going for hours
+            if self._now() - self._silent_since.get(replica, inf) >= self._patience_s:
+                raise EngineError(f"replica {replica} gave no answer for {self._patience_s:g} s") from None
+            raise
+        self._has_answer = True
+        self._silent_since.pop(replica, None)
 
 
 def connections_to_each(replicas: int, connections: int) -> int:

@@ -100,7 +100,7 @@ def _drafted_before(sent: Sent, sent_before: set[tuple[int, int]]) -> Iterator[F
 
 def _judge(evidence: Evidence, point: Point, size: int, started: datetime) -> Measurement:
     run, scored, verdict = evidence.run, evidence.scored, judge(evidence, point.dataset_spec)
-    failure = _cause(verdict) if evidence.load.engine_lost or not run.completed else None
+    failure = verdict.reasons[0].message if evidence.load.engine_lost or not run.completed else None
     decision, longer = None, None
     if evidence.is_probe and not failure:
         look = Look(point, size, evidence, verdict)
@@ -128,12 +128,6 @@ def _judge(evidence: Evidence, point: Point, size: int, started: datetime) -> Me
         started=started,
         finished=datetime.now().astimezone(),
     )
-
-
-def _cause(verdict: Verdict) -> str:
-    """Of a failure. One that comes of a dead replica begins with that code."""
-    lost = (str(reason) for reason in verdict.reasons if reason.code == REPLICA_LOST)
-    return next(lost, verdict.reasons[0].message)
 
 
 def _more_workers(point: Point, measurement: Measurement) -> int | None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from inferlab.config.options import CapacityOptions
 from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
-from inferlab.contracts.findings import REPLICA_LOST
 from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.measure.probing import Decision, Misses, Outcome
 from inferlab.results.measured import PointResults
@@ -171,9 +170,6 @@ class Search:
 
 
 def _decision(point: PointResults, options: CapacityOptions) -> Decision:
-    for failure in point.failures.values():
-        if failure.cause.startswith(lost := f"{REPLICA_LOST}: "):
-            return Decision("invalid", failure.cause.removeprefix(lost))
     if point.failures or not point.decision:
         return Decision("failed", "the point failed")
     settings = point.settings

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferlab.config.options import CapacityOptions, SweepOptions
-from inferlab.results.files import Failure, Result
+from inferlab.results.files import Result
 from inferlab.results.folder import PointResults
 from inferlab.sweep.capacity import search_capacity
 from support.measuring import run
@@ -33,9 +33,6 @@ def search(server, dataset, client, capacity, **options):
         load = {"rate": float, "concurrency": int}[key](value)
         keys = {"warmups": 1, "timeout_s": 3600, key: load, **options}
         found = probes[load] = run(server, dataset, client, question=asked.question, **keys)
-        if found.failure:
-            failures = {0: Failure(config={}, cause=found.failure)}
-            return [PointResults(Path("point"), {f"load.{key}": load}, {}, failures)]
         stored = Result(
             config={},
             environment={},

@@ -199,6 +199,14 @@ def test_a_replica_that_dies_ends_a_capacity_search_and_sets_no_limit(place):
     assert found.sentence.startswith(f"Capacity: unknown. At 1 user, replica {place} ({servers[place].url})")
 
 
+@pytest.mark.parametrize("dead", [1, 2])
+def test_a_death_in_the_warm_ups_fails_the_point_only_if_no_replica_is_left(dead):
+    with fleet_of(dying_at(1), dying_at(1) if dead == 2 else ScriptedServer()) as engine:
+        measurement = run(None, Ids(40), engine=engine, concurrency=1, warmups=1)
+    assert len(measurement.records) < 10 and "replica_lost" in reasons(measurement)
+    assert (measurement.failure is not None) == (dead == 2)
+
+
 def test_a_replica_that_hangs_ends_the_load_though_the_other_answers():
     with batching_fleet([Settings(), Settings(step_s=1e6)]) as servers:
         engine = RemoteEngine([server.url for server in servers])
