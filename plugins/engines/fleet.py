@@ -49,6 +49,7 @@ class ReplicatedEngine(RoutedEngine):
 
     @contextmanager
     def _start_fleet(self, launch: Launch, start_one: StartOne, gpus: Sequence[str]) -> Iterator[Handle]:
+        self.router.check_installed()
         parts = shares(self.replicas, gpus) if self.replicas > 1 else [Share()]
         with ExitStack() as stack:
             if len(parts) == 1:

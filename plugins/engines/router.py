@@ -1,5 +1,6 @@
 """A real router in front of the replicas, such as vllm-router. Only the load goes through it."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,11 @@ class RouterOptions:
                 "engine.router.argv must be a command that listens on {port} and routes to {urls}, such as "
                 """'engine.router.argv=[vllm-router, --port, "{port}", --worker-urls, "{urls}"]'"""
             )
+
+    def check_installed(self) -> None:
+        """Replicas may take minutes to start, and only then would the router be tried."""
+        if self.argv and not shutil.which(program := as_text(self.argv[0])):
+            raise ConfigError(f"cannot run '{program}'. Install it, or give its path in engine.router.argv.")
 
     @contextmanager
     def before(self, fleet: Handle, launch: Launch) -> Iterator[Handle]:

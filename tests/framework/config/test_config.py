@@ -306,7 +306,7 @@ def test_the_reference_names_every_key():
     for offer in discover().offers:
         if offer.package == "inferlab":
             prefix = f"metric.{offer.name}" if offer.kind == "metric" else offer.kind
-            keys |= {f"{prefix}.{name}" for name in defaults_of(offer.cls)}
+            keys |= {f"{prefix}.{name}" for name in flatten(defaults_of(offer.cls))}
     assert keys - reference == set()
 
 

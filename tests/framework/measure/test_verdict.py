@@ -154,7 +154,7 @@ def test_a_percentile_of_too_few_requests_gets_a_note():
 
 
 def test_the_docs_explain_every_code():
-    sources = [*(ROOT / "framework").rglob("*.py")]
+    sources = [*(ROOT / "framework").rglob("*.py"), *(ROOT / "plugins").rglob("*.py")]
     used = {code for file in sources for code in re.findall(r'Finding\(\s*"(\w+)"', file.read_text())}
     explained = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/verdict.md").read_text(), re.MULTILINE))
     assert explained == {*used, *INVALID, *WARNINGS}

@@ -286,6 +286,13 @@ def test_started_replicas_and_their_router_get_their_shares_and_end_with_the_run
     log.close()
 
 
+def test_a_router_that_is_not_installed_is_named_before_any_replica_starts(launch):
+    engine = CommandEngine(ARGV, replicas=2, router=RouterOptions(["no-such-router", "{port}", "{urls}"]))
+    with pytest.raises(ConfigError, match="cannot run 'no-such-router'"), engine.start(launch):
+        pass
+    assert not Path("told-0").exists()
+
+
 def test_the_gpus_that_the_user_names_are_shared_out(launch):
     with CommandEngine(ARGV, env={"CUDA_VISIBLE_DEVICES": "7,2,3,5,6"}, replicas=2).start(launch):
         assert [told(number).CUDA_VISIBLE_DEVICES for number in (0, 1)] == ["7,2", "3,5"]
