@@ -12,6 +12,7 @@ from typing import Any
 from inferlab import ConfigError, RequestOptions
 
 BUSY = (429, 502, 503, 504, 529)
+OPENING_BYTES = 1024
 BUSY_EVENT = re.compile(rb'"(overloaded_error|server_is_overloaded|rate_limit_error|rate_limit_exceeded)"')
 # A field that is not listed is removed through request.extra_body.
 SETTING_WITHOUT = {
@@ -106,8 +107,8 @@ def retry_after_s(status: int, headers: Mapping[str, str]) -> float | None:
 
 def ends_busy(stream: bytes) -> bool:
     """Whether a stream's last event may say that the server is overloaded, although its status was 200."""
-    _, is_named, last_event = stream.rpartition(b"event:")
-    return bool(is_named and BUSY_EVENT.search(last_event))
+    names_events = b"event:" in stream[:OPENING_BYTES]  # other answers are spared a search of all their bytes
+    return names_events and bool(BUSY_EVENT.search(stream.rpartition(b"event:")[2]))
 
 
 def _setting_for(name: str, message: str, url: str) -> str | None:
