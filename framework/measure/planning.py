@@ -133,9 +133,15 @@ def _workload(
     sessions = [_numbered(s, n, itertools.count(), options, think_times_s) for n, s in enumerate(sessions)]
     preparer.expect(preparer.as_sent(_first(sessions[0])))  # a client that cannot send these says so now
     due_s = _due_s(sessions, load, point.seed, is_probe)
-    are_set = point.load.concurrency != "auto", point.request.ignore_eos is not None
-    speculates = handle is not None and handle.speculates
-    return Workload(sessions, due_s, load, preparer.for_load(handle, sessions), *are_set, speculates)
+    return Workload(
+        sessions,
+        due_s,
+        load,
+        preparer.for_load(handle, sessions),
+        cap_is_set=point.load.concurrency != "auto",
+        ignore_eos_is_set=point.request.ignore_eos is not None,
+        speculates=handle is not None and handle.speculates,
+    )
 
 
 def _preparer(point: Point, handle: Handle | None, tokenizer: Tokenizer) -> Preparer:

@@ -93,9 +93,8 @@ def _described(server: Handle, card: Card, timeout_s: float, short_s: float) -> 
     dialect = DIALECTS.get(owner, Dialect())
     info: dict[str, Any] = {}
     version, speculates = None, False
-    may_have_gauges = owner in DIALECTS or bool(
-        card.get("extensions")
-    )  # which holds if it is too busy to say
+    # This stands if the server is too busy to show its counters.
+    may_have_gauges = owner in DIALECTS or bool(card.get("extensions"))
     with suppress(routes.RouteHangs):
         for route in dialect.info_routes:
             info |= routes.ask(server, "GET", route, timeout_s) or {}

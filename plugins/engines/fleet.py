@@ -50,16 +50,12 @@ class ReplicatedEngine(RoutedEngine):
     @contextmanager
     def _start_fleet(self, launch: Launch, start_one: StartOne, gpus: Sequence[str]) -> Iterator[Handle]:
         self.router.check_installed()
-        parts = shares(self.replicas, gpus) if self.replicas > 1 else [Share()]
-        with ExitStack() as stack:
-            if len(parts) == 1:
-                fleet = stack.enter_context(start_one(launch, Replica()))
-            else:
-                fleet = joined(stack.enter_context(_started(launch, start_one, parts)))
-            if crowded := parts[0].crowded:
-                note = f"there are more replicas than {crowded}s, so they slow each other down"
-                fleet = replace(fleet, notes=(*fleet.notes, note))
-            yield stack.enter_context(self.router.before(fleet, launch))
+        if self.replicas == 1:
+            starting = start_one(launch, Replica())
+        else:
+            starting = _started(launch, start_one, shares(self.replicas, gpus))
+        with starting as fleet, self.router.before(fleet, launch) as handle:
+            yield handle
 
 
 def joined(replicas: Sequence[Handle]) -> Handle:
@@ -130,7 +126,7 @@ def _reset_all(replicas: Sequence[Handle]) -> bool:
 
 
 @contextmanager
-def _started(launch: Launch, start_one: StartOne, parts: Sequence[Share]) -> Iterator[list[Handle]]:
+def _started(launch: Launch, start_one: StartOne, parts: Sequence[Share]) -> Iterator[Handle]:
     """The first starts alone, so that weights are fetched and kernels compiled once."""
     stacks, given_up = [ExitStack() for _ in parts], Event()
 
@@ -152,7 +148,11 @@ def _started(launch: Launch, start_one: StartOne, parts: Sequence[Share]) -> Ite
                     other.result()
             finally:
                 given_up.set()
-        yield [first, *(other.result() for other in others)]
+        fleet = joined([first, *(other.result() for other in others)])
+        if crowded := parts[0].crowded:
+            note = f"there are more replicas than {crowded}s, so they slow each other down"
+            fleet = replace(fleet, notes=(*fleet.notes, note))
+        yield fleet
     finally:
         with ThreadPoolExecutor(len(parts)) as threads:
             list(threads.map(ExitStack.close, stacks))

@@ -1,14 +1,17 @@
 """How a fleet's requests and cache hits fell on its replicas."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from inferlab import Handle, MetricSpec, Request, Run
 from inferlab.plugins.metrics.counters import growth
 from inferlab.plugins.metrics.server import server_metrics
 from inferlab.plugins.metrics.sessions import with_known_hits
+
+COUNTED = ("server_requests", "server_prompt_tokens", "server_cache_hits")  # in the order of Served
 
 
 @dataclass(frozen=True)
@@ -47,24 +50,27 @@ class Replicas:
             yield [stack.enter_context(growth(replica)) for replica in handle.servers]
 
     def measure(self, run: Run) -> dict[str, float]:
-        replicas = [_served(run, number, grown) for number, grown in enumerate(run.watched)]
+        replicas = _served(run)
         numbers = _request_shares(replicas) | _cache_shares(replicas)
         if "busiest_replica_load" not in numbers:
             run.note("the replicas count no requests at /metrics, so their shares are not known")
         return numbers
 
 
-def _served(run: Run, number: int, grown: Mapping[str, float]) -> Served:
-    """By the answers, which are of this load alone. Where they do not tell, by the replica's counters."""
-    counted = server_metrics(grown, run.handle.servers[number])
-    by_counters = Served(*map(counted.get, ("server_requests", "server_prompt_tokens", "server_cache_hits")))
+def _served(run: Run) -> list[Served]:
+    """By the answers, which are of this load alone. Where they do not tell, by the replicas' counters."""
+    counted = map(server_metrics, run.watched, run.handle.servers)
+    by_counters = [Served(*map(each.get, COUNTED)) for each in counted]
     if run.handle.router or not run.handle.replicas:
         return by_counters
-    sent = sum(record.replica == number for record in run.records)
-    if len(with_known_hits(run.completed)) < len(run.completed):
-        return Served(sent, by_counters.prompt_tokens, by_counters.cached_tokens)
-    own = [record for record in run.completed if record.replica == number]
-    return Served(sent, sum(r.prompt_tokens or 0 for r in own), sum(r.cached_tokens or 0 for r in own))
+    sent, completed = Counter(record.replica for record in run.records), run.completed
+    if len(with_known_hits(completed)) < len(completed):
+        return [replace(each, requests=sent[number]) for number, each in enumerate(by_counters)]
+    prompt_tokens, cached_tokens = Counter[int | None](), Counter[int | None]()
+    for record in completed:
+        prompt_tokens[record.replica] += record.prompt_tokens or 0
+        cached_tokens[record.replica] += record.cached_tokens or 0
+    return [Served(sent[n], prompt_tokens[n], cached_tokens[n]) for n in range(len(by_counters))]
 
 
 def _request_shares(replicas: list[Served]) -> dict[str, float]:

@@ -46,16 +46,6 @@ HISTORY = [
 
 
 @pytest.fixture
-def told():
-    return []
-
-
-@pytest.fixture
-def context(tiny_model, told):
-    return DatasetContext(0, Tokenizer(tiny_model), note=told.append)
-
-
-@pytest.fixture
 def file(tmp_path):
     def write(*spans):
         (tmp_path / "spans.jsonl").write_text(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from inferlab import ConfigError, DatasetContext, Session, Tokenizer
+from inferlab import ConfigError, Session
 from inferlab.plugins import PromptsDataset, TimedTraceDataset, WekaDataset
 from support.measuring import reasons, run
 from support.models import SHARED_DATA
@@ -13,16 +13,6 @@ from support.scripted_server import ScriptedServer
 from support.sweeps import trace_preset
 
 CALL = {"id": "t1", "type": "function", "function": {"name": "tide", "arguments": "{}"}}
-
-
-@pytest.fixture
-def told():
-    return []
-
-
-@pytest.fixture
-def context(tiny_model, told):
-    return DatasetContext(0, Tokenizer(tiny_model), note=told.append)
 
 
 @pytest.fixture
