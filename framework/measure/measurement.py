@@ -15,7 +15,7 @@ from inferlab.measure.dry_run import planned_size
 from inferlab.measure.machine import CoreUse, usable_cores
 from inferlab.measure.metering import Scored
 from inferlab.measure.point import Point
-from inferlab.measure.probing import UNDECIDED, Decision, Look
+from inferlab.measure.trials import UNDECIDED, Decision, Look
 from inferlab.measure.sending import Sent, send_load
 from inferlab.measure.sizing import MOST_LOADS, next_size
 from inferlab.measure.verdict.evidence import Evidence
@@ -37,7 +37,7 @@ class Measurement(Scored):
     fingerprints: dict[int, tuple[int, int]]  # of the prompts as they were sent, by a record's index
     in_window: set[int]  # the indices of the records that latencies and throughputs are of
     bounds: dict[str, Bounds]  # of the metrics that have samples
-    decision: Decision | None  # if it is a probe of a capacity search
+    decision: Decision | None  # if it is a trial of a capacity search
     size: int  # the sessions that were asked of the dataset
     next_size: int | None  # of a longer load, if this one was too short and one would help
     started: datetime
@@ -63,7 +63,7 @@ def measure(
     for number in itertools.count(1):
         started, findings = datetime.now().astimezone(), [Finding("engine", note) for note in handle.notes]
         sent = send_load(point, handle, size, sent_before, findings.append, progress, announce)
-        evidence = _score(sent, findings, sent_before, is_probe=bool(point.question.limits))
+        evidence = _score(sent, findings, sent_before, is_trial=bool(point.question.limits))
         measurement = _judge(evidence, point, size, started)
         if not sent.began_clean or handle.speculates:
             sent_before.update(measurement.fingerprints.values())
@@ -80,12 +80,12 @@ def measure(
 
 
 def _score(
-    sent: Sent, found: list[Finding], sent_before: set[tuple[int, int]], *, is_probe: bool
+    sent: Sent, found: list[Finding], sent_before: set[tuple[int, int]], *, is_trial: bool
 ) -> Evidence:
     scored, cached = sent.meters.score(sent.run), None if sent.began_clean else sent_before
     if sent.began_clean and sent.run.handle.speculates:
         found = [*found, *_drafted_before(sent, sent_before)]
-    return Evidence(sent.workload, sent.run, sent.outcome, scored, found, sent.meters.cores, cached, is_probe)
+    return Evidence(sent.workload, sent.run, sent.outcome, scored, found, sent.meters.cores, cached, is_trial)
 
 
 def _drafted_before(sent: Sent, sent_before: set[tuple[int, int]]) -> Iterator[Finding]:
@@ -102,7 +102,7 @@ def _judge(evidence: Evidence, point: Point, size: int, started: datetime) -> Me
     run, scored, verdict = evidence.run, evidence.scored, judge(evidence, point.dataset_spec)
     failure = verdict.reasons[0].message if evidence.load.engine_lost or not run.completed else None
     decision, longer = None, None
-    if evidence.is_probe and not failure:
+    if evidence.is_trial and not failure:
         look = Look(point, size, evidence, verdict)
         decision = look.decision()
         longer = look.next_size() if decision.outcome in UNDECIDED else None
@@ -131,7 +131,7 @@ def _judge(evidence: Evidence, point: Point, size: int, started: datetime) -> Me
 
 
 def _more_workers(point: Point, measurement: Measurement) -> int | None:
-    """For a probe at which the client fell behind, if it can have more."""
+    """For a trial at which the client fell behind, if it can have more."""
     if measurement.decision is None or measurement.decision.outcome != "client" or point.in_process:
         return None
     workers = min(2 * point.load.workers, max(2, len(usable_cores())))

@@ -78,7 +78,7 @@ def build_workload(
     cached: Set[tuple[int, int]] = frozenset(),
     tokenizer: Tokenizer | None = None,
 ) -> Workload:
-    """`size` is the sessions of a probe, or of a dataset that sizes itself. A probe avoids `cached` prompts.
+    """`size` is the sessions of a trial, or of a dataset that sizes itself. A trial avoids `cached` prompts.
 
     A dry run has no `handle`, and may bring its own `tokenizer`.
     """
@@ -115,16 +115,16 @@ def _workload(
     cached: Set[tuple[int, int]],
     context: DatasetContext,
 ) -> Workload:
-    preparer, is_probe = _preparer(point, handle, context.tokenizer), bool(point.question.limits)
+    preparer, is_trial = _preparer(point, handle, context.tokenizer), bool(point.question.limits)
     sessions = with_room(_read_sessions(point, handle, size, preparer, context), point, preparer, handle)
     if combine := point.client_spec.combine:
         sessions = _combined(sessions, combine)
     options = _decided_options(point, sessions, preparer.takes_ignore_eos(handle))
-    if is_probe:
+    if is_trial:
         fresh = (s for s in sessions if not cached or _fingerprint(s, preparer, options) not in cached)
         sessions = list(itertools.islice(fresh, size)) or sessions[:size]
 
-    load = _decided_load(point.load, sessions, is_probe)
+    load = _decided_load(point.load, sessions, is_trial)
     if load.think_time_s and all(len(session.turns) == 1 for session in sessions):
         context.note("load.think_time_s had no effect, as no session has a second turn")
     if load.self_timed:
@@ -132,7 +132,7 @@ def _workload(
     think_times_s = _think_times_s(load, point.seed)
     sessions = [_numbered(s, n, itertools.count(), options, think_times_s) for n, s in enumerate(sessions)]
     preparer.expect(preparer.as_sent(_first(sessions[0])))  # a client that cannot send these says so now
-    due_s = _due_s(sessions, load, point.seed, is_probe)
+    due_s = _due_s(sessions, load, point.seed, is_trial)
     return Workload(
         sessions,
         due_s,
@@ -238,7 +238,7 @@ def _decided_options(point: Point, sessions: list[Session], takes_ignore_eos: bo
     return replace(options, stream=options.stream and generates)
 
 
-def _decided_load(load: LoadOptions, sessions: list[Session], is_probe: bool) -> LoadOptions:
+def _decided_load(load: LoadOptions, sessions: list[Session], is_trial: bool) -> LoadOptions:
     has_times = all(_first(session).arrival_s is not None for session in sessions)
     if load.self_timed and not has_times:
         raise ConfigError("load.self_timed needs a dataset with arrival times, such as timed_trace")
@@ -248,17 +248,17 @@ def _decided_load(load: LoadOptions, sessions: list[Session], is_probe: bool) ->
         concurrency = None if self_timed or load.rate else DEFAULT_CONCURRENCY
     load = replace(load, self_timed=self_timed, concurrency=concurrency)
     if load.window == "auto":
-        load = replace(load, window="steady" if load.users or is_probe else "all")
+        load = replace(load, window="steady" if load.users or is_trial else "all")
     return load
 
 
-def _due_s(sessions: list[Session], load: LoadOptions, seed: int, is_probe: bool) -> list[float] | None:
+def _due_s(sessions: list[Session], load: LoadOptions, seed: int, is_trial: bool) -> list[float] | None:
     if load.self_timed:
         times_s = [_first(session).arrival_s or 0.0 for session in sessions]
         return [time_s - times_s[0] for time_s in times_s]
     if load.rate is None:
         return None
-    return random_arrivals_s(len(sessions), load.rate, load.burstiness, seed, exact=is_probe)
+    return random_arrivals_s(len(sessions), load.rate, load.burstiness, seed, exact=is_trial)
 
 
 def _think_times_s(load: LoadOptions, seed: int) -> Iterator[float]:

@@ -18,7 +18,7 @@ class Question:
     """What a sweep asks of its loads, which decides how long they must be."""
 
     percent: float | None = None  # the most extreme percentile in a limit or the pick; p1 counts as 99
-    limits: Mapping[str, float] = field(default_factory=dict)  # of a capacity search, whose points are probes
+    limits: Mapping[str, float] = field(default_factory=dict)  # of a capacity search, whose points are trials
     settles_slowly: bool = False  # a shorter load has shown that its opening lasts
 
 

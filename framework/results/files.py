@@ -18,7 +18,7 @@ from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Verdict
 from inferlab.contracts.metrics import Direction, MetricSpec, Series
 from inferlab.measure.bounds import Bounds
-from inferlab.measure.probing import Decision
+from inferlab.measure.trials import Decision
 
 INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "sweep.json",
@@ -65,7 +65,7 @@ class Result(Attempt):
     better: dict[str, Direction] = field(default_factory=dict, repr=False)  # where a name does not say it
     scored: list[str] = field(default_factory=list, repr=False)  # the metrics that are means over prompts
     bounds: dict[str, Bounds] = field(default_factory=dict, repr=False)  # of the metrics that have samples
-    decision: Decision | None = field(default=None, repr=False)  # if it is a probe of a capacity search
+    decision: Decision | None = field(default=None, repr=False)  # if it is a trial of a capacity search
     # The model's revision and the digests of input files, by the keys that name them. None before 0.3.0.
     inputs: dict[str, str | None] | None = field(default=None, repr=False)
 

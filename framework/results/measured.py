@@ -11,7 +11,7 @@ import orjson
 from inferlab.config.schema import flatten
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.metrics import MetricSpec, Series
-from inferlab.measure.probing import GRAVITY, Decision
+from inferlab.measure.trials import GRAVITY, Decision
 from inferlab.results.files import REQUESTS, SERIES, Damaged, Failure, Index, Result, Sampled, read
 from inferlab.results.intervals import margin, margin_over_prompts
 from inferlab.results.scores import FINGERPRINT, SCORES, ByPrompt
@@ -69,7 +69,7 @@ class PointResults:
 
     @property
     def decision(self) -> Decision | None:
-        """Of a probe of a capacity search: the gravest among its repeats."""
+        """Of a trial of a capacity search: the gravest among its repeats."""
         decisions = (result.decision for result in self.results.values() if result.decision)
         return min(decisions, key=lambda decision: GRAVITY.index(decision.outcome), default=None)
 

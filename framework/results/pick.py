@@ -91,7 +91,7 @@ def limit_text(limit: Limit, spec: MetricSpec) -> str:
 
 
 def _is_unsustained(point: PointResults) -> bool:
-    """A probe of a capacity search that was not shown to keep its limits."""
+    """A trial of a capacity search that was not shown to keep its limits."""
     return point.decision is not None and point.decision.outcome != "sustained"
 
 

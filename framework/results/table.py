@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from inferlab.contracts.metrics import CONVENTIONS
-from inferlab.measure.probing import UNDECIDED
+from inferlab.measure.trials import UNDECIDED
 from inferlab.results.intervals import Ratio, ratio
 from inferlab.results.measured import SLOW, PointResults, SweepResults
 from inferlab.results.pick import pick_point
 from inferlab.results.wording import ABSENT, figure, printable, ratio_text, show
 
-# What a probe of a capacity search found.
+# What a trial of a capacity search found.
 LIMITS_CELL = dict.fromkeys(UNDECIDED, "undecided") | {
     "sustained": "met",
     "failed": "missed",

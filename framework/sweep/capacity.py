@@ -1,6 +1,6 @@
 """Finds the highest rate, or the most users, that stay within latency limits.
 
-Each load that it tries is a probe, which decides for itself how long it must be: see measure/probing.py.
+Each load that it tries is a trial, which decides for itself how long it must be: see measure/trials.py.
 """
 
 import math
@@ -11,20 +11,20 @@ from inferlab.config.options import CapacityOptions
 from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.metrics import CONVENTIONS
-from inferlab.measure.probing import Decision, Misses, Outcome
+from inferlab.measure.trials import Decision, Misses, Outcome
 from inferlab.results.measured import PointResults
 from inferlab.results.wording import show
 
 ALONE = 1.25  # with no more requests than this in flight, a lower load cannot change much
 NO_LOWER = 0.8  # of what it was
-WIDE = 1.3  # times a load: a gap this wide between probes says little
+WIDE = 1.3  # times a load: a gap this wide between trials says little
 UNTESTED: tuple[Outcome, ...] = ("client", "erred")  # these set no top to a bracket
 
 MeasureBatch = Callable[[Sequence[Sequence[str]]], list[PointResults]]
 
 
 @dataclass(frozen=True)
-class Probe:
+class Trial:
     load: float
     point: PointResults
     decision: Decision
@@ -35,16 +35,16 @@ def search_capacity(options: CapacityOptions, overrides: Sequence[str], measure:
     search, key = Search(options), f"load.{options.over}"
     while (load := search.next_load()) is not None:
         (point,) = measure([[*overrides, f"{key}={load}"]])
-        search.probes.append(Probe(load, point, _decision(point, options)))
+        search.trials.append(Trial(load, point, _decision(point, options)))
     others = " ".join(f"{name}={show(value)}" for name, value in point.swept.items() if name != key)
     return f"Capacity{f' with {others}' * bool(others)}: {search.answer()}"
 
 
 class Search:
-    """What the probes so far say: where to look next, and in the end the answer."""
+    """What the trials so far say: where to look next, and in the end the answer."""
 
     def __init__(self, options: CapacityOptions) -> None:
-        self.probes: list[Probe] = []
+        self.trials: list[Trial] = []
         self._options = options
         self._is_of_users = options.over == "concurrency"
 
@@ -57,21 +57,21 @@ class Search:
         if self._is_of_users:
             lowest, highest = options.min_concurrency - 0.5, options.max_concurrency + 0.5
         # A higher load has more requests within load.duration_s, so the search goes up from a starved one.
-        low = max([lowest, *(probe.load for probe in self._with("sustained", "starved"))])
+        low = max([lowest, *(trial.load for trial in self._with("sustained", "starved"))])
         top = min([highest, *(p.load for p in above if p.load > low and p.decision.outcome != "near")])
         # An undecided load that kept the limits may be far under the capacity, so look above it first.
-        near = [probe.load for probe in self._with("near") if low < probe.load < top]
+        near = [trial.load for trial in self._with("near") if low < trial.load < top]
         if near and self._has_room(near[-1], top, WIDE - 1):
             return self._middle(near[-1], top)
         high, tolerance = (near[0], options.tolerance * 2 / 3) if near else (top, options.tolerance)
-        if not self.probes or self._has_room(low, high, tolerance):
+        if not self.trials or self._has_room(low, high, tolerance):
             return self._middle(low, high)
         # Only the range's own end can show that the range is too short.
         end = options.max_concurrency if self._is_of_users else options.max_rate
         if self._best and not above and low < end:
             return end
         # The bracket's top is a load that surely fails, and should be near the undecided ones.
-        undecided = [probe.load for probe in self._with("over", "near") if probe.load > low]
+        undecided = [trial.load for trial in self._with("over", "near") if trial.load > low]
         if not (self._best and undecided):
             return None
         top = min([highest, WIDE**3 * undecided[0], *(p.load for p in self._with("failed", *UNTESTED))])
@@ -82,9 +82,9 @@ class Search:
         if stopper := self._stopper:
             found = f"at least {self._sustained(best)}" if best else "unknown"
             return f"{found}. At {self._amount(stopper.load)}, {stopper.decision.reason}."
-        failed = next((probe for probe in above if probe.decision.outcome == "failed"), None)
+        failed = next((trial for trial in above if trial.decision.outcome == "failed"), None)
         undecided = [above[0]] if above and above[0] is not failed else []
-        why = "".join(self._why(probe) for probe in [*undecided, *filter(None, [failed])])
+        why = "".join(self._why(trial) for trial in [*undecided, *filter(None, [failed])])
         if best and not above:
             return f"at least {self._sustained(best)}. Raise capacity.max_{over}."
         if best:
@@ -104,25 +104,25 @@ class Search:
         lower = f" Lower capacity.min_{over} to look further." * (above[0].load != 1)
         return f"no {load} that was tried meets the {limits}.{why}{lower}"
 
-    def _with(self, *outcomes: Outcome) -> list[Probe]:
+    def _with(self, *outcomes: Outcome) -> list[Trial]:
         """From the lowest load to the highest."""
-        return sorted((p for p in self.probes if p.decision.outcome in outcomes), key=lambda p: p.load)
+        return sorted((p for p in self.trials if p.decision.outcome in outcomes), key=lambda p: p.load)
 
     @property
-    def _best(self) -> Probe | None:
+    def _best(self) -> Trial | None:
         return next(reversed(self._with("sustained")), None)
 
     @property
-    def _above(self) -> list[Probe]:
+    def _above(self) -> list[Trial]:
         """The loads above the best that did not pass."""
         least = self._best.load if self._best else 0
-        return [probe for probe in self._with("failed", *UNTESTED, "over", "near") if probe.load > least]
+        return [trial for trial in self._with("failed", *UNTESTED, "over", "near") if trial.load > least]
 
     @property
-    def _stopper(self) -> Probe | None:
-        """A probe that went wrong for another reason than its load."""
-        if len(self.probes) == 1 and not self.probes[0].point.results:
-            return self.probes[0]
+    def _stopper(self) -> Trial | None:
+        """A trial that went wrong for another reason than its load."""
+        if len(self.trials) == 1 and not self.trials[0].point.results:
+            return self.trials[0]
         return next(iter(self._with("invalid")), None)
 
     @property
@@ -132,10 +132,10 @@ class Search:
             return False
         lowest, *higher = self._above
         return lowest.decision.in_flight <= ALONE and any(
-            _is_no_lower(misses, probe.decision.misses[metric])
-            for probe in higher
+            _is_no_lower(misses, trial.decision.misses[metric])
+            for trial in higher
             for metric, misses in lowest.decision.misses.items()
-            if probe.load >= 2 * lowest.load and metric in probe.decision.misses
+            if trial.load >= 2 * lowest.load and metric in trial.decision.misses
         )
 
     def _has_room(self, low: float, high: float, tolerance: float) -> bool:
@@ -145,7 +145,7 @@ class Search:
         middle = math.sqrt(low * high)
         return max(math.floor(low) + 1, math.floor(middle)) if self._is_of_users else float(f"{middle:.4g}")
 
-    def _sustained(self, best: Probe) -> str:
+    def _sustained(self, best: Trial) -> str:
         """A rate is never more than was served."""
         served = best.point.mean(CONVENTIONS.request_rate)
         if served and self._unit == "requests/s":
@@ -154,9 +154,9 @@ class Search:
             f" ({served:.3g} requests/s served)" if served else ""
         )
 
-    def _why(self, probe: Probe) -> str:
-        words = {"failed": "Failed", "client": "Not tested"}.get(probe.decision.outcome, "Undecided")
-        return f" {words} at {self._amount(probe.load)}: {probe.decision.reason.rstrip('.')}."
+    def _why(self, trial: Trial) -> str:
+        words = {"failed": "Failed", "client": "Not tested"}.get(trial.decision.outcome, "Undecided")
+        return f" {words} at {self._amount(trial.load)}: {trial.decision.reason.rstrip('.')}."
 
     def _amount(self, load: float) -> str:
         return f"{load:g} {'user' if load == 1 and self._is_of_users else self._unit}"
@@ -165,7 +165,7 @@ class Search:
     def _unit(self) -> str:
         if self._is_of_users:
             return "users"
-        has_sessions = any(probe.point.values(CONVENTIONS.completed_sessions) for probe in self.probes)
+        has_sessions = any(trial.point.values(CONVENTIONS.completed_sessions) for trial in self.trials)
         return "sessions/s" if has_sessions else "requests/s"
 
 

@@ -14,7 +14,7 @@ from support.measuring import run
 @dataclass(frozen=True)
 class Found:
     sentence: str
-    probes: dict  # the measurements, by their load
+    trials: dict  # the measurements, by their load
     took_s: float  # of virtual time
 
     @property
@@ -25,14 +25,14 @@ class Found:
 
 def search(server, dataset, client, capacity, **options):
     """`capacity` holds the keys of that group, and `options` those of `measuring.run`."""
-    asked, probes, began_s = SweepOptions(capacity=CapacityOptions(**capacity)), {}, server.clock.now()
+    asked, trials, began_s = SweepOptions(capacity=CapacityOptions(**capacity)), {}, server.clock.now()
 
     def measure(batch):
         ((override,),) = batch
         key, _, value = override.removeprefix("load.").partition("=")
         load = {"rate": float, "concurrency": int}[key](value)
         keys = {"warmups": 1, "timeout_s": 3600, key: load, **options}
-        found = probes[load] = run(server, dataset, client, question=asked.question, **keys)
+        found = trials[load] = run(server, dataset, client, question=asked.question, **keys)
         stored = Result(
             config={},
             environment={},
@@ -43,4 +43,4 @@ def search(server, dataset, client, capacity, **options):
         )
         return [PointResults(Path("point"), {f"load.{key}": load}, {0: stored}, {})]
 
-    return Found(search_capacity(asked.capacity, [], measure), probes, server.clock.now() - began_s)
+    return Found(search_capacity(asked.capacity, [], measure), trials, server.clock.now() - began_s)

@@ -23,7 +23,7 @@ class Evidence:
     found: list[Finding]  # while the load was planned, sent and scored
     cores: CoreUse | None  # if the engine is on this machine
     sent_before: Set[tuple[int, int]] | None  # prompts that the cache may still hold; None if it began empty
-    is_probe: bool  # of a capacity search, for which load.duration_s is only a budget
+    is_trial: bool  # of a capacity search, for which load.duration_s is only a budget
 
     @cached_property
     def completed(self) -> list[Record]:

@@ -61,7 +61,7 @@ def not_reached(evidence: Evidence) -> Iterator[Finding]:
     last_s = max(ended_s) if workload.due_s is None else last_begun_s
     if (
         duration_s
-        and not evidence.is_probe
+        and not evidence.is_trial
         and begun == len(workload.sessions)
         and last_s < (1 - 2 * NOTABLE_SHARE) * duration_s
     ):

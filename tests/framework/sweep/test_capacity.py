@@ -50,8 +50,8 @@ def test_the_capacity_of_a_batching_server_is_near_the_truth(searched):
 def test_a_ceiling_is_never_overstated_however_loose_the_limit(searched):
     found = searched(ceiling(35), {"p90_ttft_ms": 60_000}, min_rate=29.34, max_rate=45.25)
     assert 32 <= found.capacity <= 35
-    best = max(rate for rate, probe in found.probes.items() if probe.decision.outcome == "sustained")
-    assert found.capacity <= found.probes[best].metrics["request_throughput"]
+    best = max(rate for rate, trial in found.trials.items() if trial.decision.outcome == "sustained")
+    assert found.capacity <= found.trials[best].metrics["request_throughput"]
     assert "Failed at 36.44 requests/s: the queue grew" in found.sentence
 
 
@@ -65,7 +65,7 @@ def test_no_rate_meets_a_limit_that_rare_slow_answers_miss_at_any_rate(searched)
         max_rate=4096,
     )
     assert found.sentence.startswith("Capacity: no rate meets the limit")
-    assert len(found.probes) <= 3
+    assert len(found.trials) <= 3
 
 
 def test_the_search_goes_on_down_while_misses_are_due_to_the_load(searched):
@@ -78,14 +78,14 @@ def test_the_search_goes_on_down_while_misses_are_due_to_the_load(searched):
     )  # a tenth of the requests wait over 1 ms at about 24 a second
 
 
-def test_probes_that_are_plainly_over_or_under_end_early(searched):
+def test_trials_that_are_plainly_over_or_under_end_early(searched):
     under = searched(FREE, {"p90_ttft_ms": 1000}, min_rate=4, max_rate=64)
     assert re.fullmatch(
         r"Capacity: at least \S+ requests/s sustained. Raise capacity.max_rate.", under.sentence
     )
-    assert under.took_s < 20 * len(under.probes)
+    assert under.took_s < 20 * len(under.trials)
     over = searched(ceiling(2), {"p90_ttft_ms": 1000}, min_rate=32, max_rate=64)
-    assert max(probe.size for probe in over.probes.values()) <= 32
+    assert max(trial.size for trial in over.trials.values()) <= 32
     assert re.match(r"Capacity: no rate that was tried meets .* Lower capacity.min_rate", over.sentence)
 
 
@@ -104,7 +104,7 @@ def test_undecided_does_not_pass_and_names_the_key_to_raise(searched, dataset, l
 def test_a_duration_too_short_for_low_rates_sends_the_search_up(searched):
     found = searched(FREE, {"p99_ttft_ms": 100}, load={"duration_s": 2})
     assert found.sentence.startswith("Capacity: at least 2")
-    assert found.probes[8].decision.outcome == "starved"
+    assert found.trials[8].decision.outcome == "starved"
 
 
 def test_users_are_searched_in_their_steady_state(searched):
@@ -145,9 +145,9 @@ def test_a_verdict_that_no_load_would_change_ends_the_search():
 
 def test_a_later_look_sends_new_prompts_to_a_cache_that_cannot_be_emptied():
     with ScriptedServer(0.01, can_reset=False, virtual_time=True) as server:
-        probe = run(server, Words(900), rate=50, question=Question(None, {"mean_e2el_ms": 500}))
-    assert probe.decision.outcome == "sustained"
-    assert len(server.bodies) == len({body["prompt"] for body in server.bodies}) > len(probe.records)
+        trial = run(server, Words(900), rate=50, question=Question(None, {"mean_e2el_ms": 500}))
+    assert trial.decision.outcome == "sustained"
+    assert len(server.bodies) == len({body["prompt"] for body in server.bodies}) > len(trial.records)
 
 
 def test_a_limit_on_no_metric_is_an_error(searched):
@@ -158,8 +158,8 @@ def test_a_limit_on_no_metric_is_an_error(searched):
 def test_a_client_that_falls_behind_is_given_more_workers(monkeypatch):
     monkeypatch.setattr("inferlab.measure.measurement.usable_cores", lambda: {0, 1})
     with ScriptedServer() as server:
-        probe = run(server, Ids(500), Overworked(), rate=1000, question=Question(None, {"mean_e2el_ms": 500}))
-    assert (probe.load.workers, probe.decision.outcome) == (2, "client")
+        trial = run(server, Ids(500), Overworked(), rate=1000, question=Question(None, {"mean_e2el_ms": 500}))
+    assert (trial.load.workers, trial.decision.outcome) == (2, "client")
 
 
 def test_where_the_client_is_the_limit_the_answer_is_at_least(monkeypatch, searched):
@@ -183,14 +183,14 @@ def test_where_the_client_is_the_limit_the_answer_is_at_least(monkeypatch, searc
 def test_a_file_too_short_for_the_percentile_ends_the_search_at_once(searched):
     found = searched(FREE, {"p99_ttft_ms": 100}, replace(ONE_TOKEN, num_prompts=200))
     assert found.sentence.startswith("Capacity: unknown. At 8 requests/s, 200 requests are too few")
-    assert len(found.probes) == 1
+    assert len(found.trials) == 1
 
 
 def test_a_range_is_called_too_short_only_if_its_end_was_sustained(searched):
     limits, keys = {"p90_ttft_ms": 1000}, {"min_rate": 10, "tolerance": 1}
     assert "sustained. Failed at 45 requests/s" in searched(ceiling(35), limits, max_rate=45, **keys).sentence
     short = searched(ceiling(35), limits, max_rate=20, **keys)
-    assert max(short.probes) == 20
+    assert max(short.trials) == 20
     assert short.sentence.endswith("Raise capacity.max_rate.")
 
 
@@ -204,13 +204,13 @@ def test_the_search_looks_above_a_load_that_had_too_few_requests_to_show_a_level
         max_rate=32,
         tolerance=0.3,
     )
-    assert found.probes[2.828].decision.outcome == "near"
+    assert found.trials[2.828].decision.outcome == "near"
     assert found.sentence == "Capacity: at least 32 requests/s sustained. Raise capacity.max_rate."
 
 
 def test_a_bunch_of_arrivals_in_a_short_load_is_no_growing_queue(searched):
     found = searched(ceiling(35), {"p90_ttft_ms": 1000}, replace(ONE_TOKEN, num_prompts=40))
-    assert all(rate > 35 for rate, probe in found.probes.items() if probe.decision.outcome == "failed")
+    assert all(rate > 35 for rate, trial in found.trials.items() if trial.decision.outcome == "failed")
 
 
 @pytest.mark.parametrize(
@@ -226,11 +226,11 @@ def test_an_error_that_comes_at_any_load_is_not_the_servers_ceiling(limits, answ
         assert re.match(f"Capacity: {answer}", search(server, Ids(400), None, keys).sentence)
 
 
-def test_each_probe_takes_rows_that_the_cache_does_not_hold():
+def test_each_trial_takes_rows_that_the_cache_does_not_hold():
     with ScriptedServer(0.01, can_reset=False, virtual_time=True) as server:
         keys = {"limits": {"mean_e2el_ms": 500}, "min_rate": 4, "max_rate": 16, "tolerance": 0.5}
         found = search(server, Words(900), None, keys, sent_before=set())
-    assert list(found.probes) == [8, 11.31, 16]
+    assert list(found.trials) == [8, 11.31, 16]
     assert found.sentence.endswith("Raise capacity.max_rate.")
 
 

@@ -1,6 +1,6 @@
 """Decides whether one load of a capacity search keeps within the limits, or must be sent again for longer.
 
-A probe begins with a few requests, and each further look sends several times as many. Every look is another
+A trial begins with a few requests, and each further look sends several times as many. Every look is another
 chance to err, so only the last decides at the usual risk. An earlier one decides only what is plain.
 """
 
@@ -77,7 +77,7 @@ def first_look(point: Point) -> int:
 
 @dataclass(frozen=True)
 class Look:
-    """One load of a probe."""
+    """One load of a trial."""
 
     point: Point
     size: int  # the sessions that were asked for
