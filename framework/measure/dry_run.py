@@ -10,9 +10,9 @@ from inferlab.load.workers import check_open_files
 from inferlab.measure.metering import expected_names, metrics_for
 from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
-from inferlab.measure.trials import first_look
 from inferlab.measure.sizing import first_size
 from inferlab.measure.stand_in import StandInTokenizer
+from inferlab.measure.trials import first_look
 
 
 def check(point: Point, handle: Handle | None = None) -> set[str] | None:

@@ -8,6 +8,7 @@ from datetime import datetime
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import REPLICA_LOST, Finding, Verdict
 from inferlab.contracts.options import LoadOptions, RequestOptions
+from inferlab.contracts.predictions import Prediction
 from inferlab.contracts.records import Record
 from inferlab.load.plan import Tally
 from inferlab.measure.bounds import RISK, Bounds, bounds_of
@@ -15,9 +16,9 @@ from inferlab.measure.dry_run import planned_size
 from inferlab.measure.machine import CoreUse, usable_cores
 from inferlab.measure.metering import Scored
 from inferlab.measure.point import Point
-from inferlab.measure.trials import UNDECIDED, Decision, Look
 from inferlab.measure.sending import Sent, send_load
 from inferlab.measure.sizing import MOST_LOADS, next_size
+from inferlab.measure.trials import UNDECIDED, Decision, Look
 from inferlab.measure.verdict.evidence import Evidence
 from inferlab.measure.verdict.judge import judge
 
@@ -42,6 +43,7 @@ class Measurement(Scored):
     next_size: int | None  # of a longer load, if this one was too short and one would help
     started: datetime
     finished: datetime
+    prediction: Prediction | None = None  # if the engine is simulated
 
 
 def measure(

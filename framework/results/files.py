@@ -17,6 +17,7 @@ from inferlab.config.options import SWEEP_KEYS, PickOptions, TrackingOptions
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Verdict
 from inferlab.contracts.metrics import Direction, MetricSpec, Series
+from inferlab.contracts.predictions import Prediction
 from inferlab.measure.bounds import Bounds
 from inferlab.measure.trials import Decision
 
@@ -66,6 +67,7 @@ class Result(Attempt):
     scored: list[str] = field(default_factory=list, repr=False)  # the metrics that are means over prompts
     bounds: dict[str, Bounds] = field(default_factory=dict, repr=False)  # of the metrics that have samples
     decision: Decision | None = field(default=None, repr=False)  # if it is a trial of a capacity search
+    prediction: Prediction | None = field(default=None, repr=False)  # if a simulation gave it
     # The model's revision and the digests of input files, by the keys that name them. None before 0.3.0.
     inputs: dict[str, str | None] | None = field(default=None, repr=False)
 

@@ -182,6 +182,7 @@ class Assignment:
             scored=list(dict.fromkeys(name for scores in measurement.scores.values() for name in scores)),
             bounds=measurement.bounds,
             decision=measurement.decision,
+            prediction=measurement.prediction,
             started=measurement.started.isoformat(),
             finished=measurement.finished.isoformat(),
             inputs=self.subject(asdict(handle.identity)).inputs,

@@ -14,10 +14,10 @@ from inferlab.contracts.findings import REPLICA_LOST
 from inferlab.measure.dry_run import check
 from inferlab.measure.measurement import measure
 from inferlab.results.files import LOG
+from inferlab.results.progress import counted, load_progress
 from inferlab.results.terminal import say
 from inferlab.sweep.assignment import Assignment
 from inferlab.sweep.earlier_prompts import EarlierPrompts
-from inferlab.sweep.progress import counted, load_progress
 
 # A process of its own, because a run that gets SIGKILL can clean up nothing.
 JANITOR = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"

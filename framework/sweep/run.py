@@ -16,6 +16,7 @@ from inferlab.results import files
 from inferlab.results.files import Entry, Index
 from inferlab.results.folder import read_sweep
 from inferlab.results.measured import PointResults, SweepResults
+from inferlab.results.progress import counted
 from inferlab.results.publish import Publisher
 from inferlab.results.terminal import print_sweep, say
 from inferlab.results.tracking import absolute
@@ -26,7 +27,6 @@ from inferlab.sweep.capacity import search_capacity
 from inferlab.sweep.foresight import check_question
 from inferlab.sweep.output_dir import claim_folder
 from inferlab.sweep.point_runner import PointRunner
-from inferlab.sweep.progress import counted
 from inferlab.sweep.resuming import Resumption
 
 

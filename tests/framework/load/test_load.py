@@ -18,7 +18,7 @@ from inferlab.measure.measurement import measure
 from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
 from inferlab.plugins import ChatClient, CompletionsClient, PromptsDataset, RandomDataset, RemoteEngine
-from inferlab.sweep.progress import _describe
+from inferlab.results.progress import _describe
 from support.measuring import Ids, reasons, run
 from support.scripted_server import ScriptedServer
 

@@ -1,0 +1,1 @@
+"""`inferlab probe`: measures a server from outside, and fits a profile to it."""

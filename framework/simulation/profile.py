@@ -1,0 +1,124 @@
+"""What a probe has learnt of a server, and the file that holds it."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.options import NonNegative, Positive
+from inferlab.simulation.costs import Costs
+
+PROFILE = "profile.yaml"
+HEADING = "# A model of one server, fitted by `inferlab probe`. The manual's page on planning explains it.\n"
+DIGITS = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The scheduler's limits and policy. A limit is None if the probe never met it."""
+
+    max_num_seqs: PositiveInt | None = None
+    max_num_batched_tokens: PositiveInt | None = None
+    kv_cache_tokens: PositiveInt | None = None
+    chunked_prefill: bool = True  # false: a prompt is never split, and a long one has a step to itself
+    prefill_first: bool = False  # true: no sequence decodes while a prompt can be computed
+    lookahead_steps: NonNegativeInt = 0  # that are already scheduled when a request reaches a busy server
+    prefix_caching: bool = True
+    prefix_cache_tokens: PositiveInt | None = None  # if that is not the size of the KV cache
+    caches_answers: bool = True  # whether a later turn finds the last answer in the cache too
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The most that the measured loads asked of the server."""
+
+    sequence_tokens: NonNegativeInt = 0  # of one prompt and its answer
+    sequences: NonNegativeInt = 0  # in one step
+    step_tokens: NonNegativeInt = 0  # of prompts, in one step
+    kv_cache_tokens: NonNegativeInt = 0  # of the running sequences together
+    prefix_cache_tokens: NonNegativeInt = 0  # that were cached between two uses of a prefix
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    format: Literal[1] = 1
+    identity: dict[str, str]  # those facts of the engine's Identity that it stated
+    tokenizer: str | None = None  # that the probe's prompts were made with; None if they were common words
+    tokens_per_word: Positive = 1.0  # by the server's count, if they were
+    costs: Costs
+    limits: Limits = field(default_factory=Limits)
+    accept_length: Annotated[Positive, Field(ge=1)] | None = None  # the tokens of a step, if it speculates
+    covered: Coverage = field(default_factory=Coverage)
+    # These two are shares. The first is how far a step's cost may be off, and the second how far each
+    # metric was off on the loads that were kept out of the fit.
+    step_error: NonNegative = 0.0
+    errors: dict[str, NonNegative] = field(default_factory=dict)
+    unpredictable: str | None = None  # why, with the measured error, if the model does not fit the server
+
+    def __post_init__(self) -> None:
+        if "model" not in self.identity:
+            raise ValueError("identity must name the model")
+
+    @property
+    def model(self) -> str:
+        return self.identity["model"]
+
+    @property
+    def context_len(self) -> int | None:
+        return int(stated) if (stated := self.identity.get("context_len", "")).isdigit() else None
+
+    def at_its_slowest(self) -> "Profile":
+        """With every cost higher by its error."""
+        return replace(self, costs=self.costs.scaled(*[1 + self.step_error] * 3))
+
+    def check_is_of(self, now: dict[str, str], what: str) -> None:
+        """Refuses another model or version. `now` is the identity of `what`, such as "the server"."""
+        for name, value in self.identity.items():
+            if now.get(name, value) != value:
+                raise ConfigError(
+                    f"the profile is of the {name.replace('_', ' ')} '{value}', and {what} has "
+                    f"'{now[name]}'. Make a profile of it with `inferlab probe`."
+                )
+
+
+def identity_of(handle: Handle) -> dict[str, str]:
+    return {name: value for name, value in asdict(handle.identity).items() if value is not None}
+
+
+def read_profile(place: str | Path) -> Profile:
+    """`place` is a probe's folder, or the file in it."""
+    path = Path(place).expanduser()
+    path = path / PROFILE if path.is_dir() else path
+    if not path.is_file():
+        raise ConfigError(f"there is no profile at {path}. Make one with `inferlab probe URL --out DIR`.")
+    try:
+        return TypeAdapter(Profile).validate_python(yaml.safe_load(path.read_bytes()))
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is no profile: {' '.join(str(error).split())}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["loc"] == ("format",):
+            raise ConfigError(
+                f"{path} has the format version {first['input']!r}, and this inferlab reads version 1. "
+                "Upgrade it, or probe again."
+            ) from None
+        key = ".".join(map(str, first["loc"])) or "the file"
+        raise ConfigError(f"{path} is no profile ({key}: {first['msg']}). Mend it, or probe again.") from None
+
+
+def profile_text(profile: Profile) -> str:
+    return HEADING + yaml.safe_dump(_rounded(asdict(profile)), sort_keys=False, allow_unicode=True, width=110)
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_rounded, value))
+    return float(f"{value:.{DIGITS}g}") if isinstance(value, float) else value

@@ -1,0 +1,58 @@
+"""Holds a profile against requests that were measured, by giving them to the model when they were sent."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from inferlab.contracts.records import Record
+from inferlab.simulation.profile import Coverage, Profile
+from inferlab.simulation.scheduler import Scheduler, Sequence
+
+
+@dataclass(frozen=True)
+class Served:
+    """A request that succeeded."""
+
+    sent_s: float
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    times_s: list[float]  # of its chunks. Where those were not kept, of its first and its last
+
+    @classmethod
+    def of(cls, record: Record) -> "Served | None":
+        """None if it failed, or was not one stream with known lengths."""
+        times_s = list(record.choices[0].chunk_times_s) if len(record.choices) == 1 else []
+        if record.error or not (times_s and record.prompt_tokens):
+            return None
+        output_tokens = record.output_tokens or len(times_s)
+        return cls(record.sent_s, record.prompt_tokens, record.cached_tokens or 0, output_tokens, times_s)
+
+    @property
+    def first_s(self) -> float:
+        return self.times_s[0]
+
+    @property
+    def last_s(self) -> float:
+        return self.times_s[-1]
+
+
+def replay(profile: Profile, load: list[Served]) -> tuple[list[Served], Coverage]:
+    """The same requests with the times that the model gives them, and the most that they asked of it."""
+    scheduler = Scheduler(profile)
+    sequences = [
+        Sequence(each.prompt_tokens, each.output_tokens, cached_tokens=each.cached_tokens) for each in load
+    ]
+    arrivals_s = (each.sent_s + profile.costs.request_s(each.prompt_tokens) for each in load)
+    _play(scheduler, sorted(zip(arrivals_s, sequences, strict=True), key=lambda pair: pair[0]))
+    replayed = [replace(each, times_s=done.times_s) for each, done in zip(load, sequences, strict=True)]
+    return replayed, scheduler.take_peaks()
+
+
+def _play(scheduler: Scheduler, arrivals: Iterable[tuple[float, Sequence]]) -> None:
+    for arrival_s, sequence in arrivals:
+        while scheduler.due_s <= arrival_s:
+            scheduler.advance()
+        scheduler.add(sequence, arrival_s)
+    while scheduler.due_s < math.inf:
+        scheduler.advance()

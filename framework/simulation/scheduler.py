@@ -1,0 +1,281 @@
+"""One simulated replica: continuous batching, chunked prefill, preemption and a prefix cache.
+
+Whoever drives it calls `add` as each request comes, and `advance` whenever the time reaches `due_s`. Steps in
+which the same sequences only decode are planned together as a run, so the work does not grow with tokens.
+"""
+
+import heapq
+import itertools
+import math
+from array import array
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferlab.simulation.costs import Work
+from inferlab.simulation.prefix_cache import BLOCK_TOKENS, NO_BLOCKS, Blocks, Node, PrefixCache
+from inferlab.simulation.profile import Coverage, Profile
+
+LONGEST_RUN = 512  # steps; the next request would cut a longer one short anyway
+WAKE_S = 1e-6  # an idle server begins this late, so requests that come in one instant share a step
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """A request. The scheduler fills in `times_s` and `cached_tokens`."""
+
+    prompt_tokens: int
+    output_tokens: int
+    blocks: Blocks = field(default_factory=lambda: NO_BLOCKS)  # of its prompt and then its answer
+    rows: int = 1  # its samples or beams, which share the prompt
+    cached_tokens: int | None = None  # given ahead, it stands in for the prefix cache
+    times_s: list[float] = field(default_factory=list)  # of the steps that gave it tokens
+
+    _ready_step: int = 0  # it waits for the steps that were scheduled before it came
+    _node: Node | None = None
+    _own_tokens: float = 0  # in the KV cache, and not in the prefix cache
+    _computed: float = 0
+    _first_decode: int = 0  # its place in the scheduler's `_decoded_s`
+
+
+@dataclass(frozen=True)
+class _Run:
+    ends_s: NDArray[np.float64]  # of its steps
+    decodes: bool = False
+    chunks: list[tuple[Sequence, float]] = field(default_factory=list)  # only in a run of one step
+
+
+class Scheduler:
+    def __init__(self, profile: Profile) -> None:
+        self.counters: Counter[str] = Counter()  # by vLLM's names
+        self._costs, self._limits = profile.costs, profile.limits
+        self._stride = profile.accept_length or 1.0  # the tokens that a sequence gains in a step
+        self._most_rows = self._limits.max_num_seqs or math.inf
+        self._budget = self._limits.max_num_batched_tokens or math.inf
+        self._kv_tokens = self._limits.kv_cache_tokens or math.inf
+        self._cache = PrefixCache()
+        self._waiting: deque[Sequence] = deque()
+        self._prefilling: list[Sequence] = []
+        self._decoding: dict[Sequence, int] = {}  # in order of admission, with the decode that ends each
+        self._endings: list[tuple[int, int, Sequence]] = []  # a heap of the same
+        self._tickets = itertools.count()
+        self._decoded_s = array("d")  # when each step that decoded ended
+        self._steps = self._rows = self._admitted_rows = 0
+        self._context_tokens = self._own_tokens = 0.0
+        self._run: _Run | None = None
+        self._peaks: Counter[str] = Counter()
+
+    @property
+    def due_s(self) -> float:
+        """When to call `advance`. It is infinite while there is nothing to do."""
+        return float(self._run.ends_s[-1]) if self._run else math.inf
+
+    def add(self, sequence: Sequence, now_s: float) -> None:
+        if sequence.prompt_tokens + sequence.rows * sequence.output_tokens > self._kv_tokens:
+            raise ValueError(f"the request is longer than the KV cache of {self._kv_tokens:,} tokens")
+        if not self._limits.prefix_caching:
+            sequence.blocks, sequence.cached_tokens = NO_BLOCKS, 0
+        self._waiting.append(sequence)
+        self._peak(sequence_tokens=sequence.prompt_tokens + sequence.output_tokens)
+        if self._run is None:
+            self._run = _Run(np.array([now_s + WAKE_S]))
+        elif self._run.decodes or self._run.chunks:
+            steps = self._begun(now_s) + self._limits.lookahead_steps
+            sequence._ready_step = self._steps + steps
+            self._cut_run(steps)
+
+    def abort(self, sequence: Sequence, now_s: float) -> None:
+        if sequence in self._waiting:
+            self._waiting.remove(sequence)
+        elif sequence._node is not None:
+            self._release(sequence)
+            self._cut_run(self._begun(now_s))
+
+    def advance(self) -> list[Sequence]:
+        """Ends the run that was due and plans the next. Gives the sequences that have finished."""
+        assert self._run is not None
+        run, now_s = self._run, self.due_s
+        finished = self._end_decodes(run.ends_s) if run.decodes else []
+        for sequence, tokens in run.chunks:
+            finished += self._end_chunk(sequence, tokens, now_s)
+        self._steps += len(run.ends_s)
+        self._peak(kv_cache_tokens=self._used_tokens)
+        self._evict()
+        for sequence in finished:
+            self._finish(sequence)
+        self._run = self._plan(now_s)
+        return finished
+
+    def reset_cache(self) -> None:
+        self._cache.shrink(0)
+
+    def take_peaks(self) -> Coverage:
+        """The most that has been asked of it since the last call."""
+        self._peak(prefix_cache_tokens=self._cache.longest_memory)
+        peaks, self._peaks, self._cache.longest_memory = self._peaks, Counter(), 0
+        return Coverage(**peaks)
+
+    def _plan(self, now_s: float) -> _Run | None:
+        while self._used_tokens + self._rows * self._stride > self._kv_tokens and self._can_preempt:
+            self._preempt(self._prefilling[-1] if self._prefilling else next(reversed(self._decoding)))
+        mixes = not self._limits.prefill_first
+        chunks = self._chunks(self._budget - self._rows * mixes)
+        decodes = bool(self._decoding) and (mixes or not chunks)
+        if not (chunks or decodes):
+            return None
+        work = Work(decoded_tokens=self._rows, context_tokens=self._context_tokens) if decodes else Work()
+        for sequence, tokens in chunks:
+            work = work.with_chunk(sequence._computed, tokens)
+        self._peak(sequences=work.decoded_tokens, step_tokens=work.prompt_tokens)
+        if chunks:
+            return _Run(np.array([now_s + self._costs.step_s(work)]), decodes, chunks)
+        growth = self._rows * self._stride * np.arange(self._alike_steps())
+        steps_s = self._costs.step_s(work._replace(context_tokens=self._context_tokens + growth))
+        return _Run(now_s + np.cumsum(steps_s), decodes=True)
+
+    def _chunks(self, budget: float) -> list[tuple[Sequence, float]]:
+        """The prompt tokens of the next step: first of the prompts that have begun, then of waiting ones."""
+        chunks: list[tuple[Sequence, float]] = []
+        while budget > 0 and (len(chunks) < len(self._prefilling) or self._admit_next()):
+            sequence = self._prefilling[len(chunks)]
+            tokens = self._length(sequence) - sequence._computed
+            if self._limits.chunked_prefill:
+                tokens = min(tokens, budget)
+            elif chunks and tokens > budget:
+                break
+            chunks.append((sequence, tokens))
+            budget -= tokens
+        return chunks
+
+    def _alike_steps(self) -> int:
+        """Until a sequence ends, the KV cache is full, or a waiting request may be admitted."""
+        while self._decoding.get(self._endings[0][2]) != self._endings[0][0]:
+            heapq.heappop(self._endings)  # it was preempted or aborted
+        steps = min(self._endings[0][0] - len(self._decoded_s), LONGEST_RUN)
+        if self._waiting and self._waiting[0]._ready_step > self._steps:
+            steps = min(steps, self._waiting[0]._ready_step - self._steps)
+        return max(1, int(min(steps, (self._kv_tokens - self._used_tokens) / self._rows / self._stride)))
+
+    def _admit_next(self) -> bool:
+        if not self._waiting:
+            return False
+        sequence, is_busy = self._waiting[0], bool(self._admitted_rows)
+        has_no_seat = self._admitted_rows + sequence.rows > self._most_rows
+        if is_busy and (has_no_seat or sequence._ready_step > self._steps):
+            return False
+        blocks = sequence.blocks[: sequence.prompt_tokens // BLOCK_TOKENS]
+        node, known = self._cache.hold_known(blocks)
+        length = self._length(sequence)
+        needed = length - known * BLOCK_TOKENS + self._rows * self._stride
+        if is_busy and self._used_tokens + needed > self._kv_tokens:
+            self._cache.release(node)
+            return False
+        sequence._node = self._cache.extend(node, blocks[known:])
+        self._grow(sequence, length - len(blocks) * BLOCK_TOKENS)
+        # The prompt's last token is always computed, for its logits.
+        cached = min(known, (sequence.prompt_tokens - 1) // BLOCK_TOKENS) * BLOCK_TOKENS
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
+        elif not len(blocks):
+            cached = min(sequence.cached_tokens, sequence.prompt_tokens - 1)
+        sequence._computed = cached
+        self._admitted_rows += sequence.rows
+        self._prefilling.append(self._waiting.popleft())
+        self._evict()
+        return True
+
+    def _end_chunk(self, sequence: Sequence, tokens: float, now_s: float) -> list[Sequence]:
+        """The sequence, if that was all of it."""
+        sequence._computed += tokens
+        if sequence._node is None or sequence._computed < self._length(sequence):
+            return []
+        sequence.times_s.append(now_s)
+        steps_left = math.ceil((sequence.output_tokens - 1) / self._stride) + 1 - len(sequence.times_s)
+        if steps_left <= 0:
+            return [sequence]
+        self._prefilling.remove(sequence)
+        sequence._first_decode = len(self._decoded_s)
+        self._decoding[sequence] = last = sequence._first_decode + steps_left
+        heapq.heappush(self._endings, (last, next(self._tickets), sequence))
+        self._rows += sequence.rows
+        self._context_tokens += sequence.rows * sequence._computed
+        return []
+
+    def _end_decodes(self, ends_s: NDArray[np.float64]) -> list[Sequence]:
+        self._decoded_s.frombytes(ends_s.tobytes())
+        grown = self._rows * self._stride * len(ends_s)
+        self._context_tokens += grown
+        self._own_tokens += grown
+        finished = []
+        while self._endings and self._endings[0][0] <= len(self._decoded_s):
+            last, _, sequence = heapq.heappop(self._endings)
+            if self._decoding.get(sequence) == last and sequence not in finished:
+                finished.append(sequence)
+        return finished
+
+    def _finish(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        if self._limits.caches_answers:  # but for its last token, which was never read
+            blocks = sequence.blocks[: (sequence.prompt_tokens + sequence.output_tokens - 1) // BLOCK_TOKENS]
+            node, known = self._cache.hold_known(blocks)
+            self._cache.release(self._cache.extend(node, blocks[known:]))
+        self.counters["request_success"] += 1
+        self.counters["prompt_tokens"] += sequence.prompt_tokens
+        self.counters["generation_tokens"] += sequence.rows * sequence.output_tokens
+        self.counters["prefix_cache_queries"] += sequence.prompt_tokens * self._limits.prefix_caching
+        self.counters["prefix_cache_hits"] += sequence.cached_tokens or 0
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """It is computed again later, as far as the prefix cache has lost it."""
+        self._release(sequence)
+        self._waiting.appendleft(sequence)
+        self.counters["num_preemptions"] += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        assert sequence._node is not None
+        if self._decoding.pop(sequence, None) is None:
+            self._prefilling.remove(sequence)
+        else:
+            decoded_s = self._decoded_s[sequence._first_decode :]
+            sequence.times_s += decoded_s
+            grown = self._stride * len(decoded_s)
+            sequence._own_tokens += sequence.rows * grown
+            self._rows -= sequence.rows
+            self._context_tokens -= sequence.rows * (sequence._computed + grown)
+        self._admitted_rows -= sequence.rows
+        self._grow(sequence, -sequence._own_tokens)
+        self._cache.release(sequence._node)
+        sequence._node = None
+
+    def _grow(self, sequence: Sequence, tokens: float) -> None:
+        sequence._own_tokens += tokens
+        self._own_tokens += tokens
+
+    def _evict(self) -> None:
+        self._cache.shrink((self._limits.prefix_cache_tokens or self._kv_tokens) - self._used_tokens)
+
+    def _begun(self, now_s: float) -> int:
+        """How many steps of the run have begun."""
+        return int(self._run.ends_s.searchsorted(now_s, "right")) + 1 if self._run else 0
+
+    def _cut_run(self, steps: int) -> None:
+        if self._run and steps < len(self._run.ends_s):
+            self._run = _Run(self._run.ends_s[:steps], decodes=True)
+
+    def _length(self, sequence: Sequence) -> int:
+        """Its prompt, and what it had generated before a preemption."""
+        return sequence.prompt_tokens + min(int(len(sequence.times_s) * self._stride), sequence.output_tokens)
+
+    def _peak(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self._peaks[name] = max(self._peaks[name], int(amount))
+
+    @property
+    def _used_tokens(self) -> float:
+        return self._cache.held_tokens + self._own_tokens
+
+    @property
+    def _can_preempt(self) -> bool:
+        return len(self._prefilling) + len(self._decoding) > 1
