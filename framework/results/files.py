@@ -20,6 +20,7 @@ from inferlab.contracts.metrics import Direction, MetricSpec, Series
 from inferlab.contracts.predictions import Prediction
 from inferlab.measure.bounds import Bounds
 from inferlab.measure.trials import Decision
+from inferlab.results.plans import PlanAnswer
 
 INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "sweep.json",
@@ -124,6 +125,7 @@ class Index:
     columns: list[str] = field(default_factory=list)
     pick: PickOptions = field(default_factory=PickOptions)
     findings: list[str] = field(default_factory=list)  # what a search found
+    plans: list[PlanAnswer] = field(default_factory=list)  # the findings say the same in words
     tracking: TrackingOptions = field(default_factory=TrackingOptions)
     mlflow_run_id: str | None = None
 
