@@ -17,22 +17,51 @@ class Settings:
     max_running: int = 256
     kv_tokens: int = 2_000_000
     prefix_caching: bool = True
+    caches_answers: bool = False
+    chunked_prefill: bool = True  # without it, the first prompt of a step may exceed the budget
+    prefill_first: bool = False  # as in SGLang and vLLM's V0: nothing decodes while a prompt can be computed
+    schedules_ahead: bool = False  # a step is scheduled as the one before it begins
     # A step costs the first of these, and each of the others for every such token in it.
     step_s: float = 0.008
     prompt_token_s: float = 6e-5
     decode_token_s: float = 1e-4
     context_token_s: float = 0.0  # for each token that a decoding sequence attends to
+    attention_s: float = 0.0  # for each prompt token, times the tokens that it attends to
+    # With a time for reading the weights, the rest of a step is a roofline: the larger of its memory time
+    # (the weights and the context) and its compute time (all the others).
+    weights_s: float | None = None
+    batch_sizes: tuple = ()  # as with CUDA graphs, the decoding sequences are padded to the next of these
+    prompt_multiple: int = 1  # to which a step's prompt tokens are padded
+    noise: float = 0.0  # the sigma of a log-normal factor on each step
+    seed: int = 0
     # With speculation, a decoding step checks so many drafted tokens. It accepts each with this chance, up to
     # the first that it rejects, and adds a token of its own.
     draft_tokens: int = 0
     acceptance: float = 1.0
+    # The rest is outside the scheduler. These two pass before it hears of a request.
+    request_s: float = 0.0
+    tokenize_s: float = 0.0  # for each token of the prompt
+    context_len: int | None = None
+    has_metrics: bool = True  # without them, it does not say whose program it is either
+    reports_cached_tokens: bool = True
+    can_reset: bool = True
+
+    def cost_s(self, decodes, context_tokens, prompt_tokens, attended):
+        decodes = decodes and next((size for size in self.batch_sizes if size >= decodes), decodes)
+        prompt_tokens += -prompt_tokens % self.prompt_multiple
+        compute_s = self.decode_token_s * decodes + self.prompt_token_s * prompt_tokens
+        compute_s += self.attention_s * attended
+        memory_s = self.context_token_s * context_tokens
+        if self.weights_s is None:
+            return self.step_s + compute_s + memory_s
+        return self.step_s + max(compute_s, self.weights_s + memory_s)
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     prompt_len: int
     output_len: int
-    hashes: list = field(default_factory=list)  # of the prompt up to the end of each whole block
+    hashes: list = field(default_factory=list)  # of its tokens up to the end of each whole block
     generated: int = 0
     computed: int = 0  # the tokens that are in the KV cache
     cached_tokens: int | None = None  # what the prefix cache gave at its first admission
@@ -40,15 +69,20 @@ class Sequence:
     shared: int = 0  # how many of those, from the first, are in the prefix cache
 
     @classmethod
-    def of(cls, ids, output_len, salt=None):
-        hashes, last = [], salt
-        for end in range(BLOCK_TOKENS, len(ids) + 1, BLOCK_TOKENS):
-            hashes.append(last := hash((last, *ids[end - BLOCK_TOKENS : end])))
+    def of(cls, ids, output_len, salt=None, answer=()):
+        """`answer` holds the ids that it will be given, if they are to be cached too."""
+        hashes, last, whole = [], salt, [*ids, *answer]
+        for end in range(BLOCK_TOKENS, len(whole) + 1, BLOCK_TOKENS):
+            hashes.append(last := hash((last, *whole[end - BLOCK_TOKENS : end])))
         return cls(len(ids), output_len, hashes)
 
     @property
     def is_finished(self):
         return self.generated == self.output_len
+
+    @property
+    def is_decoding(self):
+        return self.generated and self.computed == self.prompt_len + self.generated - 1
 
 
 @dataclass(frozen=True)
@@ -94,7 +128,7 @@ class BlockPool:
         return True
 
     def share(self, sequence):
-        """Put the prompt's newly computed blocks into the prefix cache."""
+        """Put its newly computed blocks into the prefix cache."""
         for key in sequence.hashes[sequence.shared : sequence.computed // BLOCK_TOKENS]:
             self.free += key in self._holders  # another sequence has computed it too, and one copy will do
             self._idle.pop(key, None)
@@ -125,8 +159,9 @@ class Scheduler:
         self.settings = settings
         self.pool = BlockPool(settings.kv_tokens // BLOCK_TOKENS)
         self.waiting, self.running = deque(), []
+        self._too_late = []  # for the step that is already scheduled
         self.counters = Counter()  # by vLLM's names
-        self._chance = random.Random(0)
+        self._chance = random.Random(settings.seed)
 
     @property
     def accept_length(self):
@@ -135,33 +170,37 @@ class Scheduler:
 
     @property
     def is_idle(self):
-        return not (self.waiting or self.running)
+        return not (self.waiting or self.running or self._too_late)
 
     def add(self, sequence):
         if _blocks(sequence.prompt_len + sequence.output_len) > self.pool.total:
             raise ValueError("the request is longer than the KV cache")
         if not self.settings.prefix_caching:
             sequence.hashes = []
-        self.waiting.append(sequence)
+        is_late = self.settings.schedules_ahead and (self.running or self._too_late)
+        (self._too_late if is_late else self.waiting).append(sequence)
 
     def abort(self, sequence):
-        for queue in (self.waiting, self.running):
+        for queue in (self.waiting, self.running, self._too_late):
             if sequence in queue:
                 queue.remove(sequence)
         self.pool.release(sequence)
 
     def step(self):
         settings, emitted = self.settings, []
-        cost_s = settings.step_s
+        decodes = context_tokens = prompt_tokens = attended = 0
         for sequence, tokens in self._schedule():
             accepted = 0
             if sequence.generated and tokens == 1:
-                cost_s += settings.decode_token_s + settings.context_token_s * sequence.computed
+                decodes += 1
+                context_tokens += sequence.computed
                 accepted = self._verify(sequence) if settings.draft_tokens else 0
                 sequence.computed += 1 + accepted
             else:
-                cost_s += settings.prompt_token_s * tokens
+                prompt_tokens += tokens
+                attended += tokens * (sequence.computed + (tokens + 1) / 2)
                 sequence.computed += tokens
+            if sequence.shared < min(sequence.computed // BLOCK_TOKENS, len(sequence.hashes)):
                 self.pool.share(sequence)
             if sequence.computed == sequence.prompt_len + sequence.generated + accepted:
                 if not sequence.generated:
@@ -173,7 +212,12 @@ class Scheduler:
             self.counters["request_success"] += 1
             self.running.remove(sequence)
             self.pool.release(sequence)
-        return Step(cost_s, emitted)
+        self.waiting += self._too_late
+        self._too_late.clear()
+        cost_s = settings.cost_s(decodes, context_tokens, prompt_tokens, attended)
+        return Step(
+            cost_s * self._chance.lognormvariate(0, settings.noise) if settings.noise else cost_s, emitted
+        )
 
     def _verify(self, sequence):
         """How many drafted tokens are accepted and fit the answer. With no room in the KV cache, none is."""
@@ -189,18 +233,28 @@ class Scheduler:
 
     def _schedule(self):
         """Each sequence of the next step, with its number of tokens."""
-        budget, batch, preemptions = self.settings.token_budget, [], self.counters["num_preemptions"]
-        for sequence in self.running:  # a preemption takes from its end
+        if self.settings.prefill_first:
+            prompts = [each for each in self.running[-1:] if not each.is_decoding]
+            return self._with_admitted(self._continue(prompts)) or self._continue(self.running)
+        preemptions = self.counters["num_preemptions"]
+        batch = self._continue(self.running)
+        return batch if self.counters["num_preemptions"] > preemptions else self._with_admitted(batch)
+
+    def _continue(self, running):
+        budget, batch = self.settings.token_budget, []
+        for sequence in running:  # a preemption takes from its end
             tokens = min(sequence.prompt_len + sequence.generated - sequence.computed, budget)
             fits = sequence.computed + tokens <= sequence.blocks * BLOCK_TOKENS
             if not tokens or not (fits or self._make_room(sequence, tokens)):
                 break
             batch.append((sequence, tokens))
             budget -= tokens
-        if self.counters["num_preemptions"] > preemptions:
-            return batch
-        while budget and self.waiting and len(self.running) < self.settings.max_running:
-            if not (tokens := self._admit(self.waiting[0], budget)):
+        return batch
+
+    def _with_admitted(self, batch):
+        budget, continued = self.settings.token_budget - sum(tokens for _, tokens in batch), len(batch)
+        while budget > 0 and self.waiting and len(self.running) < self.settings.max_running:
+            if not (tokens := self._admit(self.waiting[0], budget, is_first=len(batch) == continued)):
                 break
             self.running.append(self.waiting.popleft())
             batch.append((self.running[-1], tokens))
@@ -218,12 +272,14 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, sequence, budget):
-        """The tokens of its first chunk, or 0 if the KV cache has no room for them."""
+    def _admit(self, sequence, budget, is_first):
+        """The tokens of its first chunk, or 0 if the step or the KV cache has no room for them."""
         hits = self.pool.cached_blocks(sequence)
-        cached = hits * BLOCK_TOKENS
-        tokens = min(sequence.prompt_len + sequence.generated - cached, budget)
-        if not self.pool.admit(sequence, hits, cached + tokens):
+        cached, whole = hits * BLOCK_TOKENS, sequence.prompt_len + sequence.generated
+        tokens = min(whole - cached, budget) if self.settings.chunked_prefill else whole - cached
+        if tokens > budget and not is_first:
+            return 0
+        if not self.pool.admit(sequence, hits, whole if self.settings.prefill_first else cached + tokens):
             return 0
         sequence.computed = cached
         if sequence.cached_tokens is None:

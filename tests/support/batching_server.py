@@ -22,10 +22,14 @@ class BatchingServer(ScriptedServer):
     """
 
     def __init__(self, settings=None, *, delay_s=lambda body: 0, program="vllm", **options):
-        own = {"card": {"owned_by": program}, "metrics": lambda server: PAGES[program](server.scheduler)}
+        settings = settings or Settings()
+        card = {"max_model_len": settings.context_len} if settings.context_len else {}
+        own = {"card": card, "can_reset": settings.can_reset}
+        if settings.has_metrics:
+            card["owned_by"], own["metrics"] = program, lambda server: PAGES[program](server.scheduler)
         own |= {"elsewhere": self._server_info} if program == "sglang" else {}
         super().__init__(script=self._generate, **own | options)
-        self.scheduler, self._delay_s = Scheduler(settings or Settings()), delay_s
+        self.scheduler, self._delay_s = Scheduler(settings), delay_s
         self._listeners, self._stepping = {}, None
 
     @contextmanager
@@ -41,6 +45,9 @@ class BatchingServer(ScriptedServer):
     @asynccontextmanager
     async def running(self, sequence, on_token):
         """While the block lasts, `on_token` is called with the time of each step that gives it tokens."""
+        settings = self.scheduler.settings
+        if delay_s := settings.request_s + settings.tokenize_s * sequence.prompt_len:
+            await asyncio.sleep(delay_s)
         self.scheduler.add(sequence)
         self._listeners[sequence] = on_token
         if self._stepping is None or self._stepping.done():
@@ -57,26 +64,47 @@ class BatchingServer(ScriptedServer):
         await asyncio.sleep(WAKE_S)
         while not self.scheduler.is_idle:
             step = self.scheduler.step()
-            due_s += step.cost_s  # so that a late timer does not slow the server
+            due_s += step.cost_s * self._slowdown(due_s)  # so that a late timer does not slow the server
             await asyncio.sleep(due_s - self.clock.now())
             for sequence in step.emitted:
                 if on_token := self._listeners.get(sequence):
                     on_token(due_s)
 
+    def _slowdown(self, time_s):
+        return 1
+
+    def sequence_of(self, body):
+        output_len = body.get("max_tokens") or body["max_completion_tokens"]
+        answer = self._numbers({"prompt": TOKEN})[-1:] * output_len * self.scheduler.settings.caches_answers
+        return Sequence.of(self._numbers(body), output_len, body.get("cache_salt"), answer)
+
+    def _numbers(self, body):
+        return [zlib.crc32(each.encode()) if isinstance(each, str) else each for each in self._ids(body)]
+
     async def _generate(self, request, body):
-        ids = [zlib.crc32(each.encode()) if isinstance(each, str) else each for each in self._ids(body)]
-        sequence, tokens = Sequence.of(ids, body["max_tokens"], body.get("cache_salt")), asyncio.Queue()
-        is_chat, sent = "messages" in body, 0
+        settings, sequence, finished = self.scheduler.settings, self.sequence_of(body), asyncio.Event()
+        is_chat, sent, length = "messages" in body, 0, sequence.prompt_len + sequence.output_len
+        if length > (most := settings.context_len or settings.kv_tokens):
+            said = f"This model's maximum context length is {most} tokens. You requested {length} tokens."
+            return web.json_response({"error": {"message": said}}, status=400)
+
+        def on_token(time_s):
+            nonlocal sent
+            # Straight to the socket: waking a task for each token would make a real-time server late.
+            if response is not None and request.transport and not request.transport.is_closing():
+                request.transport.write(_chunk(is_chat, sequence.generated - sent, sequence.is_finished))
+            sent = sequence.generated
+            if sequence.is_finished:
+                finished.set()
+
         if delay_s := self._delay_s(body):
             await asyncio.sleep(delay_s)
-        async with self.running(sequence, lambda time_s: tokens.put_nowait(sequence.generated)):
-            response = await stream(request) if body.get("stream") else None
-            while sent < sequence.output_len:
-                count = await tokens.get() - sent
-                sent += count
-                if response is not None:
-                    await response.write(_chunk(is_chat, count, sent == sequence.output_len))
+        response = await stream(request) if body.get("stream") else None
+        async with self.running(sequence, on_token):
+            await finished.wait()
         counts = usage(sequence.prompt_len, sequence.output_len, sequence.cached_tokens)
+        if not settings.reports_cached_tokens:
+            del counts["prompt_tokens_details"]
         if response is None:
             whole = TOKEN * sequence.output_len
             said = {"message": {"content": whole}} if is_chat else {"text": whole}
@@ -99,8 +127,10 @@ class BatchingServer(ScriptedServer):
 
 @cache
 def _chunk(is_chat, tokens, is_last):
+    """An event, framed for HTTP's chunked encoding."""
     why = "length" if is_last else None
-    return delta(why, content=TOKEN * tokens) if is_chat else text(TOKEN * tokens, why)
+    data = delta(why, content=TOKEN * tokens) if is_chat else text(TOKEN * tokens, why)
+    return b"%x\r\n%b\r\n" % (len(data), data)
 
 
 @contextmanager

@@ -45,6 +45,39 @@ def test_whole_blocks_of_a_prefix_are_reused_until_their_room_is_needed():
     assert counters["prefix_cache_hits"] == 32
 
 
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"prefill_first": True}, [100, 100, 60, 1000, 1000]),
+        ({"prefill_first": True, "chunked_prefill": False}, [60, 200, 1000, 1000]),
+        ({"chunked_prefill": False}, [60, 1200, 1000]),
+        ({"batch_sizes": (2, 4), "prompt_multiple": 50}, [100, 2100, 2100]),
+        ({"weights_s": 1050, "context_token_s": 0.5}, [1050, 1099, 1050 + 61 / 2]),
+    ],
+)
+def test_other_policies_and_costs(settings, expected):
+    assert costs([Sequence(60, 3), Sequence(200, 1)], token_budget=100, **settings)[0] == expected
+
+
+def test_each_prompt_token_attends_to_all_up_to_itself():
+    steps, _ = costs([Sequence(150, 1)], token_budget=100, attention_s=1)
+    assert steps == [100 + sum(range(1, 101)), 50 + sum(range(101, 151))]
+
+
+def test_a_request_misses_the_step_that_is_scheduled_ahead():
+    scheduler = Scheduler(Settings(**COUNTING, schedules_ahead=True))
+    scheduler.add(Sequence(10, 3))
+    scheduler.step()
+    scheduler.add(Sequence(20, 1))
+    assert [scheduler.step().cost_s for _ in range(2)] == [1000, 1020]
+
+
+def test_a_later_turn_finds_the_answer_in_the_cache():
+    prompt, answer = list(range(20)), [7] * 30
+    turns = [Sequence.of(prompt, 30, answer=answer), Sequence.of([*prompt, *answer, 8], 1)]
+    assert costs(turns, max_running=1)[1]["prefix_cache_hits"] == 48
+
+
 def test_the_truth_of_a_lone_user_is_the_sum_of_its_steps():
     truth = closed_loop(Settings(), 1, Lengths(1000, 11), seeds=1)
     assert truth["mean_ttft_ms"] == pytest.approx(8 + 60, abs=0.02)
