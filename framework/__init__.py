@@ -12,6 +12,7 @@ from inferlab.contracts.protocols import Client, Dataset, Engine, Metric, Send
 from inferlab.contracts.records import Choice, Record
 from inferlab.contracts.requests import Chat, DatasetContext, Request, Session
 from inferlab.contracts.run import Run
+from inferlab.contracts.simulations import Simulation, Tokenized
 from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.notebook import load_results, run_experiment
 
@@ -39,6 +40,8 @@ __all__ = [
     "Send",
     "Series",
     "Session",
+    "Simulation",
+    "Tokenized",
     "Tokenizer",
     "hookimpl",
     "load_results",

@@ -15,6 +15,7 @@ from inferlab.plugins.datasets.weka import WekaDataset
 from inferlab.plugins.engines.builtin import Builtin, Transformers
 from inferlab.plugins.engines.command import CommandEngine
 from inferlab.plugins.engines.remote import RemoteEngine
+from inferlab.plugins.engines.simulated.engine import SimulatedEngine
 from inferlab.plugins.metrics.cost import Cost
 from inferlab.plugins.metrics.efficiency import Efficiency
 from inferlab.plugins.metrics.gauges import Gauges
@@ -60,6 +61,7 @@ def inferlab_engines() -> dict[str, type]:
         "transformers": Transformers,
         "remote": RemoteEngine,
         "command": CommandEngine,
+        "simulated": SimulatedEngine,
     }
 
 

@@ -24,3 +24,5 @@ class Clock:
     # Runs a coroutine to its end, on an event loop whose timers go by `now`. A metric that samples
     # calls it beside the load, from another thread.
     run: Callable[[Coroutine[Any, Any, Any]], Any] = _run_on_uvloop
+    # True if time stands still while this process computes. The load then sets no timers to watch itself.
+    is_virtual: bool = False

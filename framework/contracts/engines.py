@@ -7,6 +7,7 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from inferlab.contracts.clock import Clock
+from inferlab.contracts.simulations import Simulation
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Handle:
     # The servers of a fleet, numbered from 0. `pid` is then the first's, as `url` is if there is no router.
     replicas: Sequence["Handle"] = ()
     router: "Handle | None" = None  # what chooses among the replicas, if the load does not
+    simulation: Simulation | None = field(default=None, repr=False)  # if its results are predictions
 
     @property
     def servers(self) -> Sequence["Handle"]:
@@ -92,6 +94,11 @@ class Handle:
         }
         texts = {name: str(value) for name, value in stated.items() if value is not None}
         return Identity(**{fact.name: texts.get(fact.name) for fact in fields(Identity)})
+
+    @property
+    def remembers_answers(self) -> bool:
+        """Whether it may draft from earlier loads, even after its prefix cache is emptied."""
+        return self.speculates and not self.simulation
 
     @property
     def has_open_weights(self) -> bool:

@@ -3,9 +3,10 @@
 import asyncio
 import itertools
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
+from inferlab.contracts.clock import Clock
 from inferlab.contracts.protocols import Send
 from inferlab.contracts.records import Record
 from inferlab.load.plan import Exchange, Outcome, Plan, PlannedTurn, Script, Tally
@@ -19,13 +20,12 @@ PULSE_S = 0.01
 class LoadGenerator:
     """Sends one plan once. Its times count from `start_s`."""
 
-    def __init__(
-        self, plan: Plan, slots: Slots, send: Send, now: Callable[[], float], start_s: float
-    ) -> None:
+    def __init__(self, plan: Plan, slots: Slots, send: Send, clock: Clock, start_s: float) -> None:
         self.tally = Tally()
-        self._plan, self._slots, self._now, self._start = plan, slots, now, start_s
+        self._plan, self._slots, self._now, self._start = plan, slots, clock.now, start_s
+        self._can_lag = not clock.is_virtual
         self._end_s = plan.options.duration_s or math.inf
-        self._sender = Sender(send, plan.options, now, self._give_up)
+        self._sender = Sender(send, plan.options, clock.now, self._give_up)
         self._outcome = Outcome(start_s)
         self._sent: list[PlannedTurn] = []
         self._first_round_s: list[float] = []  # when the users' first sessions ended, in order
@@ -180,7 +180,7 @@ class LoadGenerator:
             task.cancel()
 
     async def _time_the_loop(self) -> None:
-        while True:
+        while self._can_lag:
             asleep = self._now()
             await asyncio.sleep(PULSE_S)
             lag_s = max(0.0, self._now() - asleep - PULSE_S)

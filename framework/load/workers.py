@@ -14,6 +14,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -25,6 +26,9 @@ from typing import Any
 from inferlab.contracts.clock import Clock
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, EngineError
+from inferlab.contracts.protocols import Send
+from inferlab.contracts.records import Record
+from inferlab.contracts.requests import Request
 from inferlab.load.generator import LoadGenerator
 from inferlab.load.plan import Outcome, Plan, Tally
 from inferlab.load.routing import Router, Traffic, connections_to_each
@@ -184,7 +188,15 @@ class _Worker:
             pipe.send(result)
 
     async def _generate(self, pipe: Connection) -> LoadGenerator:
-        share, now = self.share, self.handle.clock.now
+        share, clock, now = self.share, self.handle.clock, self.handle.clock.now
+
+        def report() -> None:
+            gc.freeze()  # or a collection would go through every record so far, and stall the loop
+            if pipe.poll():  # only its closing can make it readable
+                load.cancel()
+            else:
+                pipe.send(generator.tally)
+
         if share.cap is None:
             slots = Slots(len(share.sessions), None, now)
         else:
@@ -194,17 +206,34 @@ class _Worker:
             async with self.router.connect(self.handle, _connections_ahead(share)) as send:
                 pipe.send(None)
                 gc.freeze()
-                generator = LoadGenerator(share, slots, send, now, await asyncio.to_thread(pipe.recv))
+                send = _reporting(send, report) if clock.is_virtual else send
+                generator = LoadGenerator(share, slots, send, clock, await asyncio.to_thread(pipe.recv))
                 load = asyncio.create_task(generator.run(scripts.in_order()))
-                while not (await asyncio.wait([load], timeout=REPORT_EVERY_S))[0]:
-                    gc.freeze()  # or a collection would go through every record so far, and stall the loop
-                    if pipe.poll():  # only its closing can make it readable
-                        load.cancel()
-                    else:
-                        pipe.send(generator.tally)
+                while not (clock.is_virtual or (await asyncio.wait([load], timeout=REPORT_EVERY_S))[0]):
+                    report()
                 await load
                 pipe.send(None)
         return generator
+
+
+def _reporting(send: Send, report: Callable[[], None]) -> Send:
+    """In virtual time, reports go by the real time that has passed. A timer would tick through idle weeks."""
+    reported_s = time.monotonic()
+
+    def report_if_due() -> None:
+        nonlocal reported_s
+        if time.monotonic() - reported_s >= REPORT_EVERY_S:
+            reported_s = time.monotonic()
+            with suppress(ConnectionError):  # the next report finds the pipe closed
+                report()
+
+    async def reporting(request: Request) -> Record | Callable[[], Record]:
+        report_if_due()
+        answer = await send(request)
+        report_if_due()
+        return answer
+
+    return reporting
 
 
 @contextmanager

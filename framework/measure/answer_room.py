@@ -7,6 +7,7 @@ from dataclasses import replace
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.metrics import MetricPlugin
+from inferlab.contracts.protocols import Metric
 from inferlab.contracts.reasoning import leaves_reasoning_open
 from inferlab.contracts.records import Choice, Record
 from inferlab.contracts.requests import Request, Session
@@ -26,10 +27,12 @@ LOOP_SHARE = 3  # an answer is in a loop if its last third only repeats what cam
 
 
 def is_scored(point: Point) -> bool:
-    for metric in point.metrics.values():
-        with suppress(Exception):  # a plugin that is broken scores nothing, and fails no run
-            if spec_of(metric, MetricPlugin).score_request:
-                return True
+    return any(map(is_judge, point.metrics.values()))
+
+
+def is_judge(metric: Metric) -> bool:
+    with suppress(Exception):  # a plugin that is broken scores nothing, and fails no run
+        return spec_of(metric, MetricPlugin).score_request is not None
     return False
 
 

@@ -21,6 +21,8 @@ def is_engine_lost(
     handle: Handle, outcome: Outcome, records: Sequence[Record], found: Callable[[Finding], None]
 ) -> bool:
     """A fleet that has lost only some of its replicas is not lost. Its load is invalid, by their names."""
+    if handle.simulation:  # it cannot die, so one that fell silent has too long a queue
+        return outcome.engine_lost
     failed = Counter(record.replica for record in records if record.error)
     # A router may hide a death by sending elsewhere, so each replica is looked at, with errors or without.
     lost = [number for number, replica in enumerate(handle.replicas) if _has_stopped(replica)]

@@ -16,6 +16,7 @@ from inferlab.measure.dry_run import planned_size
 from inferlab.measure.machine import CoreUse, usable_cores
 from inferlab.measure.metering import Scored
 from inferlab.measure.point import Point
+from inferlab.measure.predicting import prediction_of, without_judges
 from inferlab.measure.sending import Sent, send_load
 from inferlab.measure.sizing import MOST_LOADS, next_size
 from inferlab.measure.trials import UNDECIDED, Decision, Look
@@ -53,21 +54,25 @@ def measure(
     *,
     announce: Callable[[str], None] = lambda message: None,
     sent_before: set[tuple[int, int]] | None = None,
+    with_errors: bool = True,
 ) -> Measurement:
     """Send the point's load, and a longer one for as long as it is too short for what is asked of it.
 
     `progress` also gets the number of all requests. `sent_before` holds the prompts that this engine has had
     and may remember, in a cache that could not be emptied or for its drafts. It gains those of this load.
+    A prediction's errors take a second pass, which `with_errors=False` saves.
     """
     sent_before = set() if sent_before is None else sent_before
     point = point.for_speculation() if handle.speculates else point
+    point, left_out = without_judges(point) if handle.simulation else (point, [])
     size = planned_size(point)
     for number in itertools.count(1):
         started, findings = datetime.now().astimezone(), [Finding("engine", note) for note in handle.notes]
+        findings += left_out
         sent = send_load(point, handle, size, sent_before, findings.append, progress, announce)
         evidence = _score(sent, findings, sent_before, is_trial=bool(point.question.limits))
         measurement = _judge(evidence, point, size, started)
-        if not sent.began_clean or handle.speculates:
+        if not sent.began_clean or handle.remembers_answers:
             sent_before.update(measurement.fingerprints.values())
         if workers := _more_workers(point, measurement):
             point = replace(point, load=replace(point.load, workers=workers))
@@ -78,14 +83,18 @@ def measure(
                 point = replace(point, question=replace(point.question, settles_slowly=True))
         else:
             break
-    return measurement
+    if not handle.simulation:
+        return measurement
+    has_errors = with_errors and not measurement.failure
+    prediction = prediction_of(measurement.metrics, sent, point, progress) if has_errors else Prediction()
+    return replace(measurement, prediction=prediction)
 
 
 def _score(
     sent: Sent, found: list[Finding], sent_before: set[tuple[int, int]], *, is_trial: bool
 ) -> Evidence:
     scored, cached = sent.meters.score(sent.run), None if sent.began_clean else sent_before
-    if sent.began_clean and sent.run.handle.speculates:
+    if sent.began_clean and sent.run.handle.remembers_answers:
         found = [*found, *_drafted_before(sent, sent_before)]
     return Evidence(sent.workload, sent.run, sent.outcome, scored, found, sent.meters.cores, cached, is_trial)
 

@@ -18,6 +18,7 @@ from inferlab.measure.answer_room import with_room
 from inferlab.measure.point import Point
 from inferlab.measure.preparing import Preparer
 from inferlab.measure.stand_in import PLANNED_IN_WORDS, StandInTokenizer, has_stand_in_ids
+from inferlab.measure.tokenizing import for_simulation
 from inferlab.measure.turns import ScriptedSession
 
 DRY_RUN_SESSIONS = 32  # a synthetic dataset has checked its input before it yields its first
@@ -85,18 +86,21 @@ def build_workload(
     tokenizer = tokenizer or _tokenizer_for(point, handle)
     context = DatasetContext(point.seed, tokenizer, salt=salt, note=note, announce=announce)
     try:
-        return _workload(point, handle, size, cached, context)
+        workload = _workload(point, handle, size, cached, context)
     except TokenizerMissing as missing:
         if handle is None or not tokenizer.is_optional:
             raise
         stand_in = StandInTokenizer()
         workload = _workload(point, handle, size, cached, replace(context, tokenizer=stand_in))
         of_each_form = {type(request.prompt): request for request in workload.requests}.values()
-        if any(has_stand_in_ids(workload.preparer.as_sent(each).prompt) for each in of_each_form):
+        sent = (workload.preparer.as_sent(each).prompt for each in of_each_form)
+        if not handle.simulation and any(map(has_stand_in_ids, sent)):
             raise  # the client insists on ids
         planned = f"{PLANNED_IN_WORDS}, and " if stand_in.was_used else ""
         note(f"{planned}the lengths of the prompts are the server's own count, because {missing}")
-        return workload
+    if handle and isinstance(tokenizer, StandInTokenizer):
+        note(f"{PLANNED_IN_WORDS}, as the profile names no tokenizer")
+    return workload
 
 
 def _tokenizer_for(point: Point, handle: Handle | None) -> Tokenizer:
@@ -104,6 +108,9 @@ def _tokenizer_for(point: Point, handle: Handle | None) -> Tokenizer:
         return load_tokenizer(point.tokenizer, Path.cwd(), is_optional=False)
     if handle is None:
         return StandInTokenizer()
+    if handle.simulation:
+        name = handle.simulation.tokenizer
+        return load_tokenizer(name, Path.cwd(), is_optional=True) if name else StandInTokenizer()
     # Nobody has the tokenizer of a hosted model, so a server that runs elsewhere is measured without it.
     return load_tokenizer(handle.model, Path.cwd(), is_optional=handle.pid is None)
 
@@ -125,6 +132,8 @@ def _workload(
         sessions = list(itertools.islice(fresh, size)) or sessions[:size]
 
     load = _decided_load(point.load, sessions, is_trial)
+    if is_simulated := bool(handle and handle.simulation):
+        load = replace(load, workers=1)  # in virtual time no client falls behind
     if load.think_time_s and all(len(session.turns) == 1 for session in sessions):
         context.note("load.think_time_s had no effect, as no session has a second turn")
     if load.self_timed:
@@ -137,7 +146,7 @@ def _workload(
         sessions,
         due_s,
         load,
-        preparer.for_load(handle, sessions),
+        for_simulation(preparer, sessions) if is_simulated else preparer.for_load(handle, sessions),
         cap_is_set=point.load.concurrency != "auto",
         ignore_eos_is_set=point.request.ignore_eos is not None,
         speculates=handle is not None and handle.speculates,
@@ -148,6 +157,16 @@ def _preparer(point: Point, handle: Handle | None, tokenizer: Tokenizer) -> Prep
     client = point.client_spec
     if handle is None:
         preparer = Preparer(client, tokenizer, bool(point.tokenizer), is_servers_own=False, context_len=None)
+    elif handle.simulation:
+        in_words = isinstance(tokenizer, StandInTokenizer)
+        preparer = Preparer(
+            client,
+            tokenizer,
+            counts_text=not in_words,
+            is_servers_own=not in_words,
+            context_len=handle.context_len,
+            tokens_per_word=handle.simulation.tokens_per_word if in_words else 1.0,
+        )
     else:
         # One that the user names is trusted for open weights, and where no chat template comes into it.
         is_trusted = bool(point.tokenizer) and (handle.has_open_weights or not client.generates)

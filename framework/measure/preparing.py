@@ -49,6 +49,7 @@ class Preparer:
     extra_body: Mapping[str, Any] = field(default_factory=dict)  # for every request, unless it has its own
     template_tokens: int = 0  # how many the client adds to a prompt of ids
     ids_as_text: bool = False  # true with a stand-in for the tokenizer, whose ids mean nothing to a server
+    tokens_per_word: float = 1.0  # for a simulation, which takes a stand-in's ids as they are
 
     @property
     def generates(self) -> bool:
@@ -124,7 +125,7 @@ class Preparer:
 
     def takes_ignore_eos(self, handle: Handle | None) -> bool:
         takes = self.client.takes_ignore_eos
-        return self.generates and (handle is None or takes is None or takes(handle))
+        return self.generates and bool(handle is None or handle.simulation or takes is None or takes(handle))
 
     def _opens_reasoning(self, sent: Request, last_ids: list[int]) -> bool | None:
         """Only the server's own template can show that it does not."""
@@ -153,11 +154,13 @@ class Preparer:
         return keep
 
     def _ids(self, request: Request) -> Sequence[int] | None:
+        is_unknown = request.has_images or (not self.counts_text and request.meant_tokens is None)
+        return None if is_unknown and isinstance(request.prompt, str | Chat) else self._encoded(request)
+
+    def _encoded(self, request: Request) -> Sequence[int]:
         prompt, fields = request.prompt, request.options.extra_body
         if not isinstance(prompt, str | Chat):
             return prompt
-        if request.has_images or (not self.counts_text and request.meant_tokens is None):
-            return None
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt, add_special_tokens=fields.get("add_special_tokens", True))
         if not (self.tokenizer.has_chat_template or self.is_servers_own):

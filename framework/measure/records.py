@@ -10,18 +10,23 @@ from inferlab.measure.ideal_cache import ideal_cached_tokens, shared_blocks
 from inferlab.measure.planning import Workload
 from inferlab.measure.preparing import Expected
 from inferlab.measure.replies import replies_of
-from inferlab.measure.verdict.counts import check_counts
+from inferlab.measure.verdict.counts import check_counts, counts_given
 from inferlab.measure.verdict.streams import check_streams
 
 
 def completed_records(
-    outcome: Outcome, warmups: list[Expected], workload: Workload, found: Callable[[Finding], None]
+    outcome: Outcome,
+    warmups: list[Expected],
+    workload: Workload,
+    found: Callable[[Finding], None],
+    *,
+    is_simulated: bool = False,
 ) -> list[Record]:
     """The records, each with its request, and without the counts and times that cannot be true."""
     replies = replies_of(outcome)
-    counts = check_counts(replies, workload, found)
-    is_streamed, speculates = workload.options.streamed, workload.speculates
-    untimed = check_streams(replies, counts, found, speculates=speculates) if is_streamed else {}
+    counts = counts_given(replies) if is_simulated else check_counts(replies, workload, found)
+    has_streams, speculates = workload.options.streamed and not is_simulated, workload.speculates
+    untimed = check_streams(replies, counts, found, speculates=speculates) if has_streams else {}
     shared = shared_blocks(outcome, warmups)
     records: dict[int, Record] = {}
     for exchange, reply in zip(outcome.exchanges, replies, strict=True):

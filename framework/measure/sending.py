@@ -10,7 +10,7 @@ from inferlab.contracts.findings import Finding
 from inferlab.contracts.options import LoadOptions
 from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
-from inferlab.load.plan import STARTING, Outcome, Tally
+from inferlab.load.plan import STARTING, Outcome, Plan, Tally
 from inferlab.load.workers import check_open_files, run_load
 from inferlab.measure.affinity import homes_of
 from inferlab.measure.answer_room import is_scored
@@ -29,7 +29,9 @@ class Sent:
     outcome: Outcome
     run: Run
     meters: Meters
-    began_clean: bool  # whether earlier prompts were kept from helping
+    plan: Plan
+    salt: int
+    began_clean: bool = True  # whether earlier prompts were kept from helping
 
 
 def send_load(
@@ -44,7 +46,7 @@ def send_load(
     """`size` is the number of sessions, as far as the dataset leaves that open."""
     is_empty = handle.cache == "none" or (handle.reset_cache is not None and handle.reset_cache())
     salt = 0 if is_empty else 1 + secrets.randbits(64)
-    if is_empty and handle.speculates and not is_scored(point):
+    if is_empty and handle.remembers_answers and not is_scored(point):
         salt = _salt_for_new_prompts(sent_before)
     # vLLM may say that it emptied a cache that it did not, and its reset spares a store outside the GPU.
     # A salt of the user's own stays the same from one measurement to the next.
@@ -54,31 +56,49 @@ def send_load(
     def note(message: str) -> None:
         found(Finding("dataset", message))
 
+    workload = build_workload(point, handle, size, salt, note, announce, set() if is_clean else sent_before)
+    if salts:  # under a new salt, a server finds nothing that it cached under another
+        salted = replace(workload.preparer, extra_body={"cache_salt": f"{secrets.randbits(64):x}"})
+        workload = replace(workload, preparer=salted)
+    plan = workload.plan()
+    if not handle.simulation:
+        check_open_files(plan, len(handle.targets))
+    plan = replace(plan, homes=_homes(workload, handle))
+    expected_names(point.metrics, workload.requests)  # a metric may refuse them
+    return replace(_play(point, handle, workload, plan, salt, found, progress), began_clean=is_clean)
+
+
+def send_again(sent: Sent, point: Point, handle: Handle, progress: Callable[[Tally, int], None]) -> Sent:
+    """The same load, to another simulated engine that has had none yet."""
+    return _play(point, handle, sent.workload, sent.plan, sent.salt, lambda finding: None, progress)
+
+
+def _play(
+    point: Point,
+    handle: Handle,
+    workload: Workload,
+    plan: Plan,
+    salt: int,
+    found: Callable[[Finding], None],
+    progress: Callable[[Tally, int], None],
+) -> Sent:
     def note_unverified(message: str) -> None:
         found(Finding("unverified", message))
 
     def report(tally: Tally) -> None:
         progress(tally, len(workload.requests))
 
-    workload = build_workload(point, handle, size, salt, note, announce, set() if is_clean else sent_before)
-    if salts:  # under a new salt, a server finds nothing that it cached under another
-        salted = replace(workload.preparer, extra_body={"cache_salt": f"{secrets.randbits(64):x}"})
-        workload = replace(workload, preparer=salted)
-    check_open_files(plan := workload.plan(), len(handle.targets))
-    plan = replace(plan, homes=_homes(workload, handle))
-    expected_names(point.metrics, workload.requests)  # a metric may refuse them
-
     report(STARTING)
     warmups, ramp = warm_up(workload, handle, point.seed, salt)
 
     meters = Meters(metrics_for(point, workload.requests, handle), handle, found)
     outcome = run_load(replace(plan, ramp=ramp), handle, meters.watching(), report)
-    records = completed_records(outcome, warmups, workload, found)
+    records = completed_records(outcome, warmups, workload, found, is_simulated=bool(handle.simulation))
     outcome.engine_lost = is_engine_lost(handle, outcome, records, found)
     unsent = _unsent(outcome, workload)
     run = Run(records, workload.options, handle, note_unverified, unsent=unsent, start_s=outcome.start_s)
     steady = steady_window(workload, outcome, run, settles_slowly=point.question.settles_slowly)
-    return Sent(workload, outcome, replace(run, steady=steady), meters, began_clean=is_clean)
+    return Sent(workload, outcome, replace(run, steady=steady), meters, plan, salt)
 
 
 def _homes(workload: Workload, handle: Handle) -> list[int]:

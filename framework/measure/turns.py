@@ -160,7 +160,7 @@ class ScriptedTurn:
 
     async def _has_room(self, whole: Request, last: Record, choices: list[Choice]) -> bool:
         if isinstance(whole.prompt, array):
-            return self._fits(len(whole.prompt))
+            return self._fits(round(len(whole.prompt) * self.preparer.tokens_per_word))
         most_added = len(ascii(self._history[-2:])) + BETWEEN_MESSAGES  # a token is at least a byte
         if self._fits(last.prompt_tokens + most_added if last.prompt_tokens else len(ascii(whole.prompt))):
             return True

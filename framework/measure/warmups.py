@@ -46,7 +46,7 @@ def warm_up(workload: Workload, handle: Handle, seed: int, salt: int) -> tuple[l
         requests = [_shuffled(each, random.Random(salt + 1), ROUND_HEAD) for each in firsts[:users]]
         return send(list(map(_cut_short, requests)) if handle.speculates else requests, handle)
 
-    if asked.warmups:
+    if asked.warmups and not handle.simulation:  # which is never cold
         shuffler = random.Random(salt)
         chosen = list(itertools.islice(itertools.cycle(firsts), asked.warmups))
         # A router has a slow first request too.

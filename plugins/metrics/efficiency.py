@@ -41,6 +41,9 @@ class Efficiency:
     @contextmanager
     def watch(self, handle: Handle) -> Iterator[Watched]:
         """Peaks are measured before the load, while the engine is idle."""
+        if handle.simulation:
+            yield Watched("a simulation runs on no hardware")
+            return
         if len(handle.servers) > 1:
             yield Watched("the roofline is that of one replica, so measure one")
             return

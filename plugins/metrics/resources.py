@@ -54,6 +54,9 @@ class Resources:
                 yield sampler, counters
 
     def measure(self, run: Run) -> dict[str, float]:
+        if run.handle.simulation:
+            run.note("a simulation runs on no hardware, so it has no figures of CPU, memory or GPU")
+            return {}
         sampler, counters = run.watched
         numbers: dict[str, float] = sampler.metrics()
         if run.handle.pid is None:

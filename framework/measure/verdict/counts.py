@@ -23,7 +23,7 @@ def check_counts(
     replies: list[Reply], workload: Workload, found: Callable[[Finding], None]
 ) -> dict[int, Counts]:
     """By index. A count that is missing or cannot be true is counted anew, or else left out."""
-    counts = {r.index: Counts(r.given.prompt_tokens, r.given.output_tokens) for r in replies}
+    counts = counts_given(replies)
     preparer, options = workload.preparer, workload.options
     if not preparer.generates:
         return counts
@@ -62,6 +62,10 @@ def check_counts(
         expected = None if preparer.ids_as_text else reply.expected.tokens  # a count of words is no figure
         counts[reply.index] = Counts(prompt_tokens or expected, output_tokens)
     return counts
+
+
+def counts_given(replies: list[Reply]) -> dict[int, Counts]:
+    return {reply.index: Counts(reply.given.prompt_tokens, reply.given.output_tokens) for reply in replies}
 
 
 def most_tokens(choices: Sequence[Choice]) -> int:

@@ -1,6 +1,8 @@
 """Runs every check."""
 
-from inferlab.contracts.findings import Verdict
+from collections.abc import Callable, Iterable
+
+from inferlab.contracts.findings import Finding, Verdict
 from inferlab.contracts.specs import DatasetSpec
 from inferlab.measure.answer_room import cut_answers
 from inferlab.measure.verdict import answers, cache, traffic
@@ -27,16 +29,25 @@ OF_ANY_KIND = (
     traffic.busy_machine,
     traffic.few_samples,
 )
+# A simulation does what it is asked, so these could only mistake it for a server that does not.
+OF_REAL_SERVERS = (answers.prompt_drift, answers.ignored_setting, cache.contamination)
 
 
 def judge(evidence: Evidence, dataset: DatasetSpec) -> Verdict:
     findings = list(answers.errors(evidence))
+    simulation = evidence.run.handle.simulation
+    skipped = OF_REAL_SERVERS if simulation else ()
+
+    def found_by(checks: Iterable[Callable[[Evidence], Iterable[Finding]]]) -> list[Finding]:
+        return [finding for check in checks if check not in skipped for finding in check(evidence)]
+
     if evidence.completed:
+        findings += simulation.check_run(evidence.run) if simulation else ()
         if not (client := evidence.workload.preparer.client).generates:
             findings += client.check(evidence.run) if client.check else ()
         else:
-            findings += (finding for check in OF_GENERATION for finding in check(evidence))
+            findings += found_by(OF_GENERATION)
             findings += cut_answers(evidence.run)
             findings += dataset.check_run(evidence.run) if dataset.check_run else ()
-        findings += (finding for check in OF_ANY_KIND for finding in check(evidence))
+        findings += found_by(OF_ANY_KIND)
     return Verdict.of([*findings, *evidence.found])

@@ -1,0 +1,1 @@
+"""The engine that predicts what a server would do, from its profile."""

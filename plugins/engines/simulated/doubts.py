@@ -1,0 +1,115 @@
+"""How far a prediction can be trusted: the profile's errors, and where a load went past the probe."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from inferlab import Finding, Run
+from inferlab.simulation.profile import Coverage, Limits, Profile
+
+MARGIN = 1.5  # a load may ask this many times as much as the probe did
+WORDS = {
+    "sequence_tokens": "tokens in a request",
+    "sequences": "sequences in a step",
+    "step_tokens": "prompt tokens in a step",
+    "kv_cache_tokens": "tokens in the KV cache",
+    "prefix_cache_tokens": "tokens cached between two uses of a prefix",
+}
+TIME = re.compile(r"(mean|median|std|p\d+(?:\.\d+)?)_(e2el|ttft|ttfo|tpot|itl)_ms")
+KIN = {"ttfo": "ttft", "itl": "tpot"}
+PERCENT = {"mean": 50.0, "median": 50.0, "std": 90.0}  # a spread is made by the tail
+RATE = re.compile(r"throughput|goodput|_per_s|usd|duration")
+
+
+@dataclass(frozen=True)
+class Excess:
+    """Something of which a load asked far more than the probe did."""
+
+    what: str
+    asked: int
+    probed: int
+
+    @property
+    def factor(self) -> float:
+        return self.asked / self.probed
+
+    def __str__(self) -> str:
+        return f"{self.asked:,} {self.what} ({self.factor:.1f} times the probe's {self.probed:,})"
+
+
+def excesses(peaks: Sequence[Coverage], profile: Profile) -> list[Excess]:
+    """`peaks` has one for each replica."""
+    limits, found = profile.limits, []
+    # The scheduler keeps to a size that is known, and the cost of a step is a line in the cache's use.
+    known = {
+        "kv_cache_tokens": limits.kv_cache_tokens,
+        "prefix_cache_tokens": limits.prefix_cache_tokens or limits.kv_cache_tokens,
+    }
+    for name, what in WORDS.items():
+        asked, probed = max(getattr(each, name) for each in peaks), getattr(profile.covered, name)
+        if probed and asked > MARGIN * probed and not known.get(name):
+            found.append(Excess(what, asked, probed))
+    return found
+
+
+def outside_profile(found: Sequence[Excess], run: Run, probed: Limits, limits: Limits) -> Iterator[Finding]:
+    if found:
+        yield _warning(
+            f"the load reached {' and '.join(map(str, found))}. The server may have a limit or a cost there "
+            "that the probe never met, so the stated errors were widened. Measure such a load on the server, "
+            "and add its results to the profile"
+        )
+    options, records = run.options, run.completed
+    unprobed = {
+        "beam searches, so each beam costs what a sequence does": options.beam_width > 1,
+        "several samples of a prompt, so each costs what a sequence does": options.n > 1,
+        "images, so they cost nothing here": any(record.request.has_images for record in records),
+        "logprobs, so they cost nothing here": options.logprobs is not None,
+        "request.detokenize options, so they change nothing here": (
+            options.detokenize_candidates or not options.detokenize
+        ),
+        "prefix cache, so its hits cost nothing here": limits.prefix_caching and not probed.prefix_caching,
+    }
+    for what in filter(unprobed.get, unprobed):
+        yield _warning(f"the probe measured no {what}. Measure the server to know their real cost")
+    if not options.ignore_eos:
+        mean = sum(record.output_len for record in records) / len(records)
+        yield _warning(
+            f"every answer ran to its full length, {mean:,.0f} tokens on average, and the model may end "
+            "it sooner. Set dataset.output_len to the real length of answers, and request.ignore_eos=true"
+        )
+
+
+def held_out_error(metric: str, profile: Profile, found: Sequence[Excess]) -> float | None:
+    """That of the metric or its nearest kin. It grows by as much again with each doubling past the probe."""
+    if not profile.errors:
+        return None
+    widening = 1 + math.log2(max((each.factor for each in found), default=1))
+    return widening * _error_of_kin(metric, profile.errors)
+
+
+def _error_of_kin(metric: str, errors: dict[str, float]) -> float:
+    if metric in errors:
+        return errors[metric]
+    worst = max(errors.values())
+    if own := TIME.search(metric):
+        kin = [
+            each for name in errors if (each := TIME.fullmatch(name)) and each[2] == KIN.get(own[2], own[2])
+        ]
+        nearest = min(kin, key=lambda each: abs(_rarity(each[1]) - _rarity(own[1])), default=None)
+        return errors[nearest[0]] if nearest else worst
+    if RATE.search(metric):
+        return errors.get("output_throughput", worst)
+    if metric.endswith(("_ms", "_s")):
+        return errors.get("mean_e2el_ms", worst)
+    return 0.0  # a count or a share, which the costs move only through the load's times
+
+
+def _rarity(statistic: str) -> float:
+    """p99 is as far from p90 as p99.9 is from p99."""
+    return math.log(max(100 - (PERCENT.get(statistic) or float(statistic[1:])), 1e-6))
+
+
+def _warning(message: str) -> Finding:
+    return Finding("outside_profile", message, "warning")
