@@ -1,22 +1,28 @@
-"""Works out whether B is better or worse than A, by how much, and what else differs between them."""
+"""Works out whether B is better or worse than A, by how much, and what else differs between them.
+
+Between a prediction and a measurement there is no better, but only the prediction's error.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from inferlab.config.schema import flatten, suggestion
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.metrics import CONVENTIONS
+from inferlab.results.accuracy import Accuracy, accuracy, usual_metrics
+from inferlab.results.counterparts import mismatches
 from inferlab.results.files import INDEX
 from inferlab.results.folder import read_any
 from inferlab.results.gate import Gate, gated, judge_gate, read_limits
 from inferlab.results.intervals import Ratio
 from inferlab.results.measured import PointResults
 from inferlab.results.pairs import Pair, pair_points, pair_with_baseline
-from inferlab.results.wording import show
+from inferlab.results.wording import ERROR_KEY, show
 
 NO_DIFFERENCE = "no detectable difference"
+WITHIN = {True: "within the expected error", False: "outside the expected error", None: None}
 SPECULATION_AND_PROMPTS = ("environment.engine.speculation", "environment.dataset_digest")
 
 
@@ -26,9 +32,12 @@ class Difference:
     a: float | None
     b: float | None
     ratio: Ratio | None
-    over: Literal["repeats", "prompts"]
+    over: Literal["repeats", "prompts", "expected error"]
     judgement: str | None  # None if there is no interval
     limit_percent: float | None
+    a_expected_error: float | None = None  # as shares, of the sides that are predictions
+    b_expected_error: float | None = None
+    accuracy: Accuracy | None = None  # if just one side is
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,8 @@ class ComparedPair:
     b: str
     differences: list[Difference]
     remarks: list[str]
+    a_predicted: bool
+    b_predicted: bool
 
 
 @dataclass(frozen=True)
@@ -53,15 +64,18 @@ def compare(path_a: Path, path_b: Path | None, named: Sequence[str], gates: Sequ
     a = read_any(path_a)
     b = read_any(path_b) if path_b else a
     pairs = pair_points(a, b) if path_b else pair_with_baseline(a)
-    metrics = _choose_metrics(pairs, named, [*a.main_metrics, *b.main_metrics, *CONVENTIONS.tails])
+    checked = [name for pair in pairs if pair.is_mixed for name in usual_metrics(pair)]
+    metrics = _choose_metrics(pairs, named, [*checked, *a.main_metrics, *b.main_metrics, *CONVENTIONS.tails])
     limits = _limits(pairs, given, metrics, named)
     metrics = list(dict.fromkeys([*metrics, *limits]))
 
     # A metric has one interval, in the table and in the gate. The gate's hold at once, and so do the others.
     in_gate = len(gated(pairs, limits))
-    others = sum(len(pair.shared(metrics)) for pair in pairs) - in_gate
+    others = sum(len(pair.shared(metrics)) for pair in pairs if not pair.has_prediction) - in_gate
 
     def difference(pair: Pair, metric: str) -> Difference:
+        if pair.has_prediction:
+            return _predicted_difference(pair, metric)
         limit = limits.get(metric) if pair.direction(metric) else None
         return _difference(pair, metric, others if limit is None else in_gate, limit)
 
@@ -72,14 +86,19 @@ def compare(path_a: Path, path_b: Path | None, named: Sequence[str], gates: Sequ
             pair.b.label,
             [difference(pair, metric) for metric in pair.shared(metrics)],
             [*_remarks(pair), *_damage(pair)],
+            pair.a.is_predicted,
+            pair.b.is_predicted,
         )
         for pair in pairs
     ]
     paired = {id(point) for pair in pairs for point in (pair.a, pair.b)}
     only_a, only_b = ([point for point in side.points if id(point) not in paired] for side in (a, b))
-    lone = {"only A has": only_a, "only B has": only_b} if path_b else {"there is no baseline for": only_a}
+    match = "baseline" if a.index.baseline else "counterpart"
+    lone = {"only A has": only_a, "only B has": only_b} if path_b else {f"there is no {match} for": only_a}
     remarks = [f"warning: {fault} {point.label}" for fault, points in lone.items() for point in points]
-    remarks += _confidence([each for pair in compared for each in pair.differences if each.judgement])
+    judged = [each for pair in compared for each in pair.differences if each.judgement]
+    remarks += _confidence([each for each in judged if each.over != "expected error"])
+    remarks += _of_predictions(compared)
     # Naming one point's folder as B asks about that point alone.
     lacking = only_a if path_b and (path_b / INDEX).exists() else []
     return Comparison(compared, remarks, judge_gate(pairs, lacking, limits) if given else None)
@@ -128,6 +147,34 @@ def _difference(pair: Pair, metric: str, comparisons: int, limit: float | None) 
     return Difference(metric, *means, pair.ratio(metric, comparisons), over, judgement, limit)
 
 
+def _predicted_difference(pair: Pair, metric: str) -> Difference:
+    plain = replace(
+        _difference(pair, metric, 1, None),
+        over="expected error",
+        a_expected_error=pair.a.expected_error(metric),
+        b_expected_error=pair.b.expected_error(metric),
+    )
+    if pair.is_mixed:
+        found = accuracy(pair, metric)
+        ratio = plain.ratio and Ratio(plain.ratio.value, None)
+        return replace(plain, ratio=ratio, judgement=WITHIN[found.is_within], accuracy=found)
+    if plain.judgement == NO_DIFFERENCE:
+        return replace(plain, judgement=WITHIN[True])
+    return replace(plain, judgement=plain.judgement and f"predicted {plain.judgement}")
+
+
+def _of_predictions(compared: list[ComparedPair]) -> Iterator[str]:
+    accuracies = [each.accuracy for pair in compared for each in pair.differences if each.accuracy]
+    if checks := [each.is_within for each in accuracies if each.is_within is not None]:
+        yield f"Within the expected error: {sum(checks)} of the {len(checks)} figures that have one."
+    if accuracies:
+        yield "An error is the prediction less the measurement, in percent of the measurement."
+    if any(pair.a_predicted and pair.b_predicted for pair in compared):
+        yield "Where both are predictions, the interval of B / A allows each to be off by its expected error."
+    if any(pair.a_predicted or pair.b_predicted for pair in compared):
+        yield ERROR_KEY
+
+
 def _confidence(judged: list[Difference]) -> Iterator[str]:
     in_gate = sum(each.limit_percent is not None for each in judged)
     if 0 < in_gate < len(judged):
@@ -152,13 +199,19 @@ def _remarks(pair: Pair) -> Iterator[str]:
             yield f"warning: {side} was not run"
     if not (pair.a.results and pair.b.results):
         return
-    if min(len(pair.a.results), len(pair.b.results)) < 2:
+    repeats = [len(point.results) for point in (pair.a, pair.b) if not point.is_predicted]
+    if pair.is_mixed and repeats == [1]:
+        yield "note: the measurement has one repeat, so a part of each error is its noise. Set repeats=3."
+    elif min(repeats, default=2) < 2:
         yield "warning: one repeat cannot tell a difference in speed from run-to-run noise. Set repeats=5."
     if pair.a.window != pair.b.window:
         yield (
             f"warning: the windows differ: A's is {pair.a.window} and B's is {pair.b.window}, so only one "
             "has the load's ramp and drain in its metrics. Measure both with the same load.window."
         )
+    if pair.is_mixed:
+        yield from mismatches(pair.a, pair.b)
+        return
     one, other = _conditions(pair.a), _conditions(pair.b)
     if all(one.get(key) != other.get(key) for key in SPECULATION_AND_PROMPTS):
         yield (
@@ -168,7 +221,8 @@ def _remarks(pair: Pair) -> Iterator[str]:
     for key in {**one, **other}:
         if one.get(key) != other.get(key):
             yield f"Differs: {key}: {show(one.get(key))} -> {show(other.get(key))}"
-    yield _outputs(pair)
+    if not pair.has_prediction:  # a simulation's outputs say nothing
+        yield _outputs(pair)
 
 
 def _conditions(point: PointResults) -> dict[str, Any]:

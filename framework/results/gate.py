@@ -32,11 +32,28 @@ def read_limits(given: Sequence[str]) -> dict[str | None, float]:
 
 
 def gated(pairs: list[Pair], limits: Mapping[str, float]) -> list[tuple[Pair, str]]:
+    pairs = [pair for pair in pairs if not pair.has_prediction]
     return [(pair, name) for pair in pairs for name in pair.shared(list(limits)) if pair.direction(name)]
 
 
 def judge_gate(pairs: list[Pair], lacking: list[PointResults], limits: Mapping[str, float]) -> Gate:
-    """It fails if a whole interval lies past its limit, or if B lacks a valid result that A has."""
+    """It fails if a whole interval lies past its limit, or if B lacks a valid result that A has.
+
+    A prediction can neither pass it nor fail it.
+    """
+    measured = [pair for pair in pairs if not pair.has_prediction]
+    gate = _judge_measured(measured, [point for point in lacking if not point.is_predicted], limits)
+    if len(measured) == len(pairs) or (measured and gate.verdict == "failed"):
+        return gate
+    first = next(pair for pair in pairs if pair.has_prediction)
+    side, point = ("A", first.a) if first.a.is_predicted else ("B", first.b)
+    reason = (
+        f"--fail-if-worse judges only measurements, and {side} ({point.label}) is a prediction. Measure it."
+    )
+    return Gate("undecided", [reason])
+
+
+def _judge_measured(pairs: list[Pair], lacking: list[PointResults], limits: Mapping[str, float]) -> Gate:
     checks = gated(pairs, limits)
     faults = list(_gaps(pairs, lacking, limits))
     faults += filter(None, (_loss(pair, name, limits[name], len(checks)) for pair, name in checks))

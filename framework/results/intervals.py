@@ -19,6 +19,11 @@ class Ratio:
     value: float
     interval: tuple[float, float] | None
 
+    @property
+    def error(self) -> float | None:
+        """How far the interval reaches from it, as a share."""
+        return max(abs(end / self.value - 1) for end in self.interval) if self.interval else None
+
 
 def margin(values: Sequence[float], risk: float = RISK) -> float | None:
     """Half the width of the 95% interval of the mean."""

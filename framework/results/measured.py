@@ -1,5 +1,6 @@
 """What has been measured of a point and of a sweep, and what their repeats say together."""
 
+import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -42,7 +43,17 @@ class PointResults:
             return "failed"
         if not self.results:
             return "not run"
-        return "invalid" if self.reasons else "valid"
+        return "invalid" if self.reasons else "predicted" if self.is_predicted else "valid"
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether it was measured or predicted."""
+        return self.status in ("valid", "predicted")
+
+    @property
+    def is_predicted(self) -> bool:
+        """Whether a simulation gave its metrics, valid or not."""
+        return any(result.prediction for result in self.results.values())
 
     @property
     def reasons(self) -> list[Finding]:
@@ -104,6 +115,41 @@ class PointResults:
             return margin_over_prompts(list(self.scores[metric].values()))
         return margin(self.values(metric))
 
+    def expected_error(self, metric: str) -> float | None:
+        """As a share of the predicted mean: the largest of its repeats'. None if it has no known one."""
+        errors = [
+            result.prediction.errors.get(metric) if result.prediction else None
+            for result in self.results.values()
+            if metric in result.metrics
+        ]
+        return None if None in errors else max((error or 0.0 for error in errors), default=None)
+
+    def expected_range(self, metric: str) -> tuple[float, float] | None:
+        """Where the true mean should lie, by the margin and any expected error. None if that is unknown."""
+        mean, error = self.mean(metric), self.expected_error(metric) if self.is_predicted else 0.0
+        if mean is None or error is None:
+            return None
+        reach = error * abs(mean) + (self.margin(metric) or 0)
+        return max(mean - reach, 0.0) if mean >= 0 else mean - reach, mean + reach
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether a predicted trial could have gone the other way, within the expected error."""
+        if not (self.is_predicted and self.decision and self.decision.outcome in ("sustained", "failed")):
+            return False
+        limits = self._capacity_limits
+        ranges = {name: self.expected_range(name) or (0, math.inf) for name in limits}
+        if self.decision.outcome == "sustained":
+            return any(ranges[name][1] > limit for name, limit in limits.items())
+        missed = [name for name, limit in limits.items() if (self.mean(name) or 0) > limit]
+        return bool(missed) and all(ranges[name][0] <= limits[name] for name in missed)
+
+    @property
+    def _capacity_limits(self) -> dict[str, float]:
+        """Those that it was a trial of."""
+        groups = (result.config.get("capacity", {}).get("limits", {}) for result in self.results.values())
+        return {name: limit for limits in groups for name, limit in limits.items() if limit is not None}
+
     def requests(self, repeat: int) -> list[dict[str, Any]]:
         """The lines of requests.jsonl. None of them if it is damaged, which is then added to `damaged`."""
         path = self.folder / str(repeat) / REQUESTS
@@ -151,6 +197,10 @@ class SweepResults:
         return [result for point in self.points for result in point.results.values()]
 
     @property
+    def has_predictions(self) -> bool:
+        return any(point.is_predicted for point in self.points)
+
+    @property
     def scored_metrics(self) -> set[str]:
         """Those that are means over prompts."""
         return {name for point in self.points for name in point.scores}
@@ -196,6 +246,12 @@ def spec_among(points: Iterable[PointResults], metric: str) -> MetricSpec:
     """The first that a result has stored, or else what the name alone says."""
     stored = (result.specs.get(metric) for point in points for result in point.results.values())
     return next(filter(None, stored), None) or MetricSpec(metric)
+
+
+def how_predicted(points: Iterable[PointResults]) -> str | None:
+    """What to call something that is made from the points, unless all were measured."""
+    kinds = {point.is_predicted for point in points if point.results}
+    return None if True not in kinds else "partly predicted" if False in kinds else "predicted"
 
 
 def _is_row(row: Any) -> bool:

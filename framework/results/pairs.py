@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from inferlab.contracts.errors import ConfigError
+from inferlab.results.counterparts import counterparts
 from inferlab.results.intervals import Ratio, difference, paired_difference, ratio
-from inferlab.results.measured import PointResults, SweepResults, spec_among
+from inferlab.results.measured import PointResults, SweepResults, how_predicted, spec_among
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,15 @@ class Pair:
     def label(self) -> str:
         return self.a.label if self.a.label == self.b.label else f"A: {self.a.label}, B: {self.b.label}"
 
+    @property
+    def has_prediction(self) -> bool:
+        return self.a.is_predicted or self.b.is_predicted
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether one is a prediction and the other a measurement."""
+        return bool(self.a.results and self.b.results) and self.a.is_predicted != self.b.is_predicted
+
     def shared(self, metrics: Sequence[str]) -> list[str]:
         return [metric for metric in metrics if self.a.values(metric) and self.b.values(metric)]
 
@@ -26,6 +36,8 @@ class Pair:
         return metric in self.a.scores and metric in self.b.scores
 
     def ratio(self, metric: str, comparisons: int) -> Ratio | None:
+        if self.has_prediction:
+            return self._predicted_ratio(metric)
         if not self.is_over_prompts(metric):
             return ratio(self.b.values(metric), self.a.values(metric), comparisons)
         ones, others = self._shared_scores(metric)
@@ -36,7 +48,10 @@ class Pair:
 
     def change(self, metric: str, comparisons: int) -> tuple[float, float] | None:
         """The interval of B less A, as a share of A. Any change from 0 is an infinite one."""
-        if self.is_over_prompts(metric):
+        if self.has_prediction:
+            ones, one, other = self.a.values(metric), *self._ranges(metric)
+            interval = one and other and (other[0] - one[1], other[1] - one[0])
+        elif self.is_over_prompts(metric):
             ones, others = self._shared_scores(metric)
             interval = paired_difference([b - a for a, b in zip(ones, others, strict=True)], comparisons)
         elif gain := self.ratio(metric, comparisons):
@@ -54,6 +69,15 @@ class Pair:
         """1 if more is better, -1 if less is, and otherwise 0."""
         return spec_among([self.b, self.a], metric).sign
 
+    def _predicted_ratio(self, metric: str) -> Ratio | None:
+        """Its interval allows the two to be off in opposite directions, which repeats would never show."""
+        gain, (one, other) = ratio(self.b.values(metric), self.a.values(metric)), self._ranges(metric)
+        interval = (other[0] / one[1], other[1] / one[0]) if one and other and one[0] > 0 else None
+        return gain and Ratio(gain.value, interval)
+
+    def _ranges(self, metric: str) -> tuple[tuple[float, float] | None, tuple[float, float] | None]:
+        return self.a.expected_range(metric), self.b.expected_range(metric)
+
     def _shared_scores(self, metric: str) -> tuple[list[float], list[float]]:
         """A's and B's, for the prompts that both had."""
         one, other = self.a.scores[metric], self.b.scores[metric]
@@ -63,6 +87,10 @@ class Pair:
 
 def pair_with_baseline(sweep: SweepResults) -> list[Pair]:
     pairs = [Pair(base, p) for p in sweep.points if (base := sweep.baseline_of(p)) and base is not p]
+    if not pairs and how_predicted(sweep.points) == "partly predicted":
+        predicted = [point for point in sweep.points if point.is_predicted]
+        measured = [point for point in sweep.points if point.results and not point.is_predicted]
+        pairs = [Pair(*both) for both in counterparts(predicted, measured)]
     if not pairs:
         raise ConfigError(
             f"{sweep.folder} has no baseline point with another to set against it. Name B too, or run the "
@@ -73,6 +101,8 @@ def pair_with_baseline(sweep: SweepResults) -> list[Pair]:
 
 def pair_points(a: SweepResults, b: SweepResults) -> list[Pair]:
     """By the keys that both sweep. A lone point is set against each point of the other side."""
+    if pairs := _pair_counterparts(a.points, b.points):
+        return pairs
     keys = [key for key in a.swept_keys if key in b.swept_keys]
     lone = 1 in (len(a.points), len(b.points))
     pairs = [
@@ -88,3 +118,13 @@ def pair_points(a: SweepResults, b: SweepResults) -> list[Pair]:
             f"(sweeping {', '.join(b.swept_keys) or 'nothing'}). Name two points' folders instead."
         )
     return pairs
+
+
+def _pair_counterparts(a: list[PointResults], b: list[PointResults]) -> list[Pair]:
+    """None unless one side was predicted and the other measured."""
+    kinds = how_predicted(a), how_predicted(b)
+    if kinds == ("predicted", None):
+        return [Pair(predicted, measured) for predicted, measured in counterparts(a, b)]
+    if kinds == (None, "predicted"):
+        return [Pair(measured, predicted) for predicted, measured in counterparts(b, a)]
+    return []

@@ -1,16 +1,16 @@
 """Which point to ship, and the sentence that says why."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from inferlab.config.options import Limit, PickOptions
 from inferlab.config.schema import suggestion
 from inferlab.contracts.metrics import CONVENTIONS, MetricSpec
 from inferlab.measure.bounds import Bounds, percent_of, samples_needed
-from inferlab.results.measured import PointResults, SweepResults
+from inferlab.results.measured import PointResults, SweepResults, how_predicted
 from inferlab.results.pairs import Pair
-from inferlab.results.wording import figure, show, with_unit
+from inferlab.results.wording import figure, show, with_error, with_unit
 
 MOST_NAMED = 3  # of the points in a tie
 RUN_TO_RUN = 0.2  # one load cannot show how much the next would differ, so this much is allowed for it
@@ -32,10 +32,31 @@ class Pick:
 
 def pick_point(sweep: SweepResults) -> Pick | None:
     """None if the sweep asks for no pick."""
-    options = sweep.index.pick
-    if not (objective := options.objective):
+    if not (objective := sweep.index.pick.objective):
         return None
-    valid = [point for point in sweep.points if point.status == "valid" and not _is_unsustained(point)]
+    if how_predicted(sweep.points) != "partly predicted":
+        return _pick_among(sweep, objective)
+    # A prediction may be of the very server that was measured, so it never displaces a measurement.
+    measured, predicted = (
+        _pick_among(replace(sweep, points=[p for p in sweep.points if p.is_predicted == kind]), objective)
+        for kind in (False, True)
+    )
+    if not measured.point:
+        return replace(
+            predicted, sentence=f"{predicted.sentence} Of the measured points: {measured.sentence}"
+        )
+    aside = "Predictions are left out, as a measured point qualifies."
+    if rival := predicted.point:
+        best = _ranked([measured.point, rival], objective, bool(sweep.index.pick.lowest))[0]
+        if best is rival and _is_told_apart(rival, measured.point, objective, 1):
+            aside = f"But {rival.label} is predicted to have {_means(rival, [objective])}, so measure it too."
+    return replace(measured, sentence=f"{measured.sentence} {aside}")
+
+
+def _pick_among(sweep: SweepResults, objective: str) -> Pick:
+    """Its points were all measured, or all predicted."""
+    options, kind = sweep.index.pick, _kind(sweep.points)
+    valid = [point for point in sweep.points if point.is_valid and not _is_unsustained(point)]
     candidates = [point for point in valid if all(map(point.values, options.metrics))]
     if not candidates:
         return Pick(None, _why_none(sweep, valid))
@@ -45,44 +66,49 @@ def pick_point(sweep: SweepResults) -> Pick | None:
     others = len(sweep.points) - len(candidates)
     causes = "not valid, not sustained" if any(map(_is_unsustained, sweep.points)) else "not valid"
     left_out = f" ({others} left out, as {causes} or lacking a figure)" if others else ""
-    unproven = _unproven(candidates, options)
+    # The likeliest winner is the one worth measuring.
+    by_promise = _ranked(candidates, objective, bool(options.lowest)) if sweep.has_predictions else candidates
+    unproven = _unproven(by_promise, options)
     if not ranked and unproven:
-        return Pick(None, f"No valid point is shown to have {limits}{left_out}: {unproven}.")
+        return Pick(None, f"No {kind} point is shown to have {limits}{left_out}: {unproven}.")
     if not ranked:
         nearest = min(candidates, key=lambda point: _shortfall(point, options))
         has = _means(nearest, [limit.metric for limit in options.limits])
         return Pick(
-            None, f"No valid point has {limits}{left_out}: the nearest is {nearest.label}, with {has}."
+            None, f"No {kind} point has {limits}{left_out}: the nearest is {nearest.label}, with {has}."
         )
     if refusal := _needs_capacity(ranked, objective):
         return Pick(None, refusal)
 
     winner, within = ranked[0], f" with {limits}" * bool(limits) + left_out
     doubts = "".join(f"; {doubt}" for doubt in [*_doubts(winner, options.limits), *filter(None, [unproven])])
+    by = ", by prediction" * winner.is_predicted
     if len(ranked) == 1:
-        reason = f"it is the only valid point{within}, and has {_means(winner, options.metrics)}"
-        return Pick(winner, f"Pick {winner.label}: {reason}{doubts}.")
+        reason = f"it is the only {kind} point{within}, and has {_means(winner, options.metrics)}"
+        return Pick(winner, f"Pick {winner.label}{by}: {reason}{doubts}.")
     tied = _tied(ranked, objective)
     opening, subject = f"Pick {winner.label}", "it"
     if tied:
         more = f" and {len(tied) - MOST_NAMED} more" * (len(tied) > MOST_NAMED)
         opening, subject = f"A tie of {' and '.join(p.label for p in tied[:MOST_NAMED])}{more}", "the first"
-    reason = f"of the {len(ranked)} valid points{within}, {subject} has "
+    reason = f"of the {len(ranked)} {kind} points{within}, {subject} has "
     reason += _lead(ranked, objective, bool(options.lowest))
-    return Pick(winner, f"{opening}: {reason}{doubts}.", tied)
+    return Pick(winner, f"{opening}{by}: {reason}{doubts}.", tied)
 
 
 def fastest(sweep: SweepResults) -> str | None:
     """What a report opens with where nothing is picked."""
     metric = CONVENTIONS.latency
-    ranked = _ranked([p for p in sweep.points if p.status == "valid" and p.values(metric)], metric, True)
+    valid = [point for point in sweep.points if point.is_valid and point.values(metric)]
+    ranked = _ranked([point for point in valid if not point.is_predicted] or valid, metric, True)
+    kind = "measured" if sweep.has_predictions and not how_predicted(ranked) else _kind(ranked)
     if len(ranked) > 1:
-        return f"Of the {len(ranked)} valid points, {ranked[0].label} has {_lead(ranked, metric, True)}."
+        return f"Of the {len(ranked)} {kind} points, {ranked[0].label} has {_lead(ranked, metric, True)}."
     if not ranked:
         return None
     shown = [name for name in (metric, CONVENTIONS.request_rate) if ranked[0].values(name)]
     which = f", {ranked[0].label}," * bool(ranked[0].swept)
-    return f"The only valid point{which} has {_means(ranked[0], shown)}."
+    return f"The only {kind} point{which} has {_means(ranked[0], shown)}."
 
 
 def limit_text(limit: Limit, spec: MetricSpec) -> str:
@@ -90,9 +116,14 @@ def limit_text(limit: Limit, spec: MetricSpec) -> str:
     return f"{spec.title} of at {'least' if limit.is_least else 'most'} {bound}"
 
 
+def _kind(points: list[PointResults]) -> str:
+    """The verdict of those that count."""
+    return "predicted" if how_predicted(points) else "valid"
+
+
 def _is_unsustained(point: PointResults) -> bool:
     """A trial of a capacity search that was not shown to keep its limits."""
-    return point.decision is not None and point.decision.outcome != "sustained"
+    return point.decision is not None and (point.decision.outcome != "sustained" or point.is_in_doubt)
 
 
 def _ranked(points: list[PointResults], metric: str, lowest_first: bool) -> list[PointResults]:
@@ -113,7 +144,12 @@ def _lead(ranked: list[PointResults], metric: str, is_lowest: bool) -> str:
         gap = f"{with_unit(figure(abs(best - next_best)), winner.spec(metric))} {side}"
     tied, pair = _tied(ranked, metric), Pair(second, winner)
     whom = "them apart" if len(tied) < 2 or tied[1] is second else f"it from {tied[1].label}"
-    if pair.change(metric, 1) is None and not pair.is_over_prompts(metric):
+    if pair.has_prediction and tied:
+        is_known = all(point.expected_error(metric) is not None for point in tied)
+        surety = f"but with {'the expected' if is_known else 'an unknown'} error, nothing can tell {whom}"
+    elif pair.has_prediction:
+        surety = "which is more than the expected error"
+    elif pair.change(metric, 1) is None and not pair.is_over_prompts(metric):
         surety = f"but one repeat cannot tell {whom}{'' if tied else ' for certain'} (set repeats=3)"
     else:
         surety = f"but the data cannot tell {whom}" if tied else "and the data can tell them apart"
@@ -154,7 +190,7 @@ def _offer_kept_up_with(point: PointResults) -> str | None:
 
 
 def _unproven(candidates: list[PointResults], options: PickOptions) -> str | None:
-    """Of the points whose means are within the limits, and whose samples cannot show that the truth is."""
+    """Of the points whose means are within the limits, but which cannot show that the truth is."""
     within = [point for point in candidates if not _shortfall(point, options)]
     lacking = [(point, limit) for point in within for limit in options.limits if not _keeps(point, limit)]
     if not lacking:
@@ -163,6 +199,12 @@ def _unproven(candidates: list[PointResults], options: PickOptions) -> str | Non
     others = len({id(each) for each, _ in lacking}) - 1
     key = "load.duration_s" if point.settings.get("load.duration_s") else "dataset.num_prompts"
     likewise = f" (likewise at {others} more)" * bool(others)
+    if not _keeps_despite_error(point, limit):
+        error = "an unknown" if point.expected_error(limit.metric) is None else "its expected"
+        return (
+            f"{point.label} has {_means(point, [limit.metric])}, but with {error} error it may miss the "
+            f"limit{likewise}. Measure it to know"
+        )
     return (
         f"{point.label} has {_means(point, [limit.metric])}, but its "
         f"{_requests_measured(point, min(point.results))} requests are too few to show that the true one "
@@ -184,7 +226,8 @@ def _doubts(winner: PointResults, limits: list[Limit]) -> Iterator[str]:
 def _why_none(sweep: SweepResults, valid: list[PointResults]) -> str:
     if not valid:
         is_search = any(point.decision for point in sweep.points)
-        return f"Nothing is picked, as no point is valid{' and sustained' * is_search}."
+        despite = " despite the expected error" * any(point.is_in_doubt for point in sweep.points)
+        return f"Nothing is picked, as no point is valid{' and sustained' * is_search}{despite}."
     measured = {name for point in valid for name in point.metric_names}
     for metric in sweep.index.pick.metrics:
         if metric not in measured:
@@ -197,7 +240,8 @@ def _shortfall(point: PointResults, options: PickOptions) -> float:
 
 
 def _mean(point: PointResults, metric: str) -> str:
-    return with_unit(figure(point.mean(metric)), point.spec(metric))
+    text = with_unit(figure(point.mean(metric)), point.spec(metric))
+    return with_error(text, point.expected_error(metric)) if point.is_predicted else text
 
 
 def _means(point: PointResults, metrics: Sequence[str]) -> str:
@@ -206,7 +250,7 @@ def _means(point: PointResults, metrics: Sequence[str]) -> str:
 
 def _keeps(point: PointResults, limit: Limit) -> bool:
     """A percentile keeps a limit only if its bound does. A few requests say nothing of a rare slow one."""
-    if limit.shortfall(point.mean(limit.metric) or 0):
+    if limit.shortfall(point.mean(limit.metric) or 0) or not _keeps_despite_error(point, limit):
         return False
     if percent_of(limit.metric) is None:
         return True
@@ -215,12 +259,19 @@ def _keeps(point: PointResults, limit: Limit) -> bool:
     return bound is not None and not limit.shortfall(bound)
 
 
+def _keeps_despite_error(point: PointResults, limit: Limit) -> bool:
+    if not point.is_predicted:
+        return True
+    ends = point.expected_range(limit.metric)
+    return ends is not None and not any(map(limit.shortfall, ends))
+
+
 def _is_told_apart(winner: PointResults, other: PointResults, metric: str, comparisons: int) -> bool:
-    """Whether the winner's lead is more than noise."""
+    """Whether the winner's lead is more than noise, and than any expected error."""
     pair = Pair(other, winner)
     if (change := pair.change(metric, comparisons)) is not None:
         return not change[0] <= 0 <= change[1]
-    if pair.is_over_prompts(metric):
+    if pair.is_over_prompts(metric) or pair.has_prediction:
         return False
     lower, higher = sorted((winner, other), key=lambda point: point.mean(metric) or 0)
     top, bottom = _bounds(lower, metric).high, _bounds(higher, metric).low

@@ -10,7 +10,7 @@ import jinja2
 from inferlab.config.schema import flatten
 from inferlab.results.charts.sections import draw_charts
 from inferlab.results.files import CHARTS, REPORT, write_text
-from inferlab.results.measured import SweepResults
+from inferlab.results.measured import SweepResults, how_predicted
 from inferlab.results.pick import fastest, pick_point
 from inferlab.results.table import remarks, short_names, summarize
 from inferlab.results.wording import printable, show, title
@@ -30,6 +30,7 @@ def write_report(sweep: SweepResults) -> Path:
     page = template.render(
         index=sweep.index,
         pick=pick,
+        predicted=how_predicted(sweep.points),
         fastest=None if pick or sweep.index.findings else fastest(sweep),
         titles=[title(sweep.spec(key_of.get(name, name))) for name in table.header],
         statuses=Counter(point.status for point in sweep.points),

@@ -10,11 +10,13 @@ from typing import Any
 
 from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.measure.trials import UNDECIDED
-from inferlab.results.intervals import Ratio, ratio
+from inferlab.results.intervals import Ratio
 from inferlab.results.measured import SLOW, PointResults, SweepResults
+from inferlab.results.pairs import Pair
 from inferlab.results.pick import pick_point
-from inferlab.results.wording import ABSENT, figure, printable, ratio_text, show
+from inferlab.results.wording import ABSENT, ERROR_KEY, figure, printable, ratio_text, show, with_error
 
+ERROR_SUFFIX = "_expected_error"
 # What a trial of a capacity search found.
 LIMITS_CELL = dict.fromkeys(UNDECIDED, "undecided") | {
     "sustained": "met",
@@ -58,7 +60,7 @@ def summarize(sweep: SweepResults) -> Table:
         columns.append(("speed-up", cells))
         baseline = " ".join(f"{key}={show(value)}" for key, value in (sweep.index.baseline or {}).items())
         footnotes.append(f"The speed-up is in {CONVENTIONS.latency}, over {baseline}.")
-    if any(limits := [point.decision and LIMITS_CELL[point.decision.outcome] for point in sweep.points]):
+    if any(limits := [_limits_cell(point) for point in sweep.points]):
         columns.append(("limits", [cell or ABSENT for cell in limits]))
     if len({point.window for point in sweep.points if point.results}) > 1:
         columns.append(("window", [point.window if point.results else ABSENT for point in sweep.points]))
@@ -103,32 +105,50 @@ def speedups(sweep: SweepResults) -> list[Ratio | None]:
     gains = []
     for point in sweep.points:
         base = sweep.baseline_of(point)
-        gains.append(
-            ratio(base.values(CONVENTIONS.latency), point.values(CONVENTIONS.latency)) if base else None
-        )
+        if base and point.values(CONVENTIONS.latency):
+            gains.append(Pair(point, base).ratio(CONVENTIONS.latency, 1))
+        else:
+            gains.append(None)
     return gains
 
 
 def records(sweep: SweepResults) -> list[dict[str, Any]]:
-    """A row of plain values per point: every metric's mean and, where it has one, its margin."""
+    """A row of plain values per point: every metric's mean and, where it has them, its margin and error."""
     rows, pick = [], pick_point(sweep)
     for point, gain in zip(sweep.points, speedups(sweep), strict=True):
         row = {"point": point.folder.name} | {key: point.swept.get(key) for key in sweep.swept_keys}
-        row |= {"verdict": point.status, "repeats": len(point.results)}
+        row |= {"verdict": point.status, "predicted": point.is_predicted, "repeats": len(point.results)}
         causes = [failure.cause for failure in point.failures.values()]
         row["reasons"] = "; ".join(dict.fromkeys([*causes, *(reason.code for reason in point.reasons)]))
         row["warnings"] = "; ".join(warning.code for warning in point.warnings)
         row["picked"] = pick is not None and point is pick.point
         row["tied"] = pick is not None and pick.mark(point) == "tied"
         row["window"] = point.window if point.results else None
-        row |= {"limits": LIMITS_CELL[point.decision.outcome]} if point.decision else {}
+        row |= {"limits": _limits_cell(point)} if point.decision else {}
         if gain:
             row["speedup"] = gain.value
+            row |= {f"speedup{ERROR_SUFFIX}": gain.error} if _has_predicted_speedup(sweep, point) else {}
         row |= {metric: point.mean(metric) for metric in point.metric_names}
         spread = point.metric_names if len(point.results) > 1 else point.scores
         row |= {f"{metric}_ci95": point.margin(metric) for metric in spread}
-        rows.append(row)
+        rows.append(row | expected_errors(point))
     return rows
+
+
+def expected_errors(point: PointResults) -> dict[str, float]:
+    """Those that are known, by the names that they have in summary.csv and in MLflow."""
+    errors = {f"{metric}{ERROR_SUFFIX}": point.expected_error(metric) for metric in point.metric_names}
+    return {name: error for name, error in errors.items() if error is not None}
+
+
+def mean_text(point: PointResults, metric: str) -> str:
+    """With its margin and its expected error, where it has them."""
+    mean, spread = point.mean(metric), point.margin(metric)
+    if point.is_predicted and not spread:  # a simulation may well repeat itself exactly
+        spread = None
+    like = 0.1 if metric in point.scores and (mean or 0) <= 1 else mean  # shares all get three places
+    text = figure(mean) if spread is None else f"{figure(mean, like)} ±{figure(spread, like)}"
+    return with_error(text, point.expected_error(metric)) if point.is_predicted and mean is not None else text
 
 
 def write_csv(sweep: SweepResults, path: Path) -> None:
@@ -170,11 +190,19 @@ def short_names(keys: list[str]) -> dict[str, str]:
 def _footnotes(sweep: SweepResults) -> Iterator[str]:
     metrics = sweep.main_metrics
     windows = {point.window for point in sweep.points if point.results}
+    if sweep.has_predictions:
+        predicted = [point for point in sweep.points if point.is_predicted]
+        is_unknown = any(p.values(m) and p.expected_error(m) is None for p in predicted for m in metrics)
+        unknown = " With ~? it is not known." * is_unknown
+        yield f"Predicted points were simulated, not measured. {ERROR_KEY}{unknown}"
+    if any(point.is_in_doubt for point in sweep.points):
+        yield 'Where the limits say "perhaps", the expected error could turn the outcome.'
     if "steady" in windows:
         where = "Where the window is steady, times" if "all" in windows else "Times"
         yield f"{where} and throughputs are of the steady state, without the load's ramp and drain."
     scored = [name for name in metrics if name in sweep.scored_metrics]
-    overs = ["over repeats"] * any(len(point.results) > 1 for point in sweep.points)
+    repeated = [point for point in sweep.points if len(point.results) > 1]
+    overs = ["over repeats"] * any(not p.is_predicted or any(map(p.margin, metrics)) for p in repeated)
     overs += [f"over prompts for {', '.join(scored)}"] * bool(scored)
     if overs:
         yield f"± is the 95% confidence interval of the mean {', and '.join(overs)}."
@@ -188,16 +216,29 @@ def _prompt_length(point: PointResults) -> float | None:
 
 
 def _mean_cell(sweep: SweepResults, point: PointResults, metric: str) -> str:
-    mean, spread = point.mean(metric), point.margin(metric)
-    if metric == point.agreement and mean == 1 and sweep.baseline_of(point) is point:
+    if metric == point.agreement and point.mean(metric) == 1 and sweep.baseline_of(point) is point:
         return "baseline"
-    like = 0.1 if metric in point.scores and (mean or 0) <= 1 else mean  # shares all get three places
-    return figure(mean) if spread is None else f"{figure(mean, like)} ±{figure(spread, like)}"
+    return mean_text(point, metric)
+
+
+def _limits_cell(point: PointResults) -> str | None:
+    if not point.decision:
+        return None
+    cell = LIMITS_CELL[point.decision.outcome]
+    return f"perhaps {cell}" if point.is_in_doubt else cell
+
+
+def _has_predicted_speedup(sweep: SweepResults, point: PointResults) -> bool:
+    """A measured point has one too, if its baseline was predicted."""
+    base = sweep.baseline_of(point)
+    return base is not None and base is not point and Pair(point, base).has_prediction
 
 
 def _speedup_cell(sweep: SweepResults, point: PointResults, gain: Ratio | None) -> str:
     if gain is None:
         return ABSENT
+    if _has_predicted_speedup(sweep, point):
+        return with_error(f"{gain.value:.2f}x", gain.error)
     return "baseline" if sweep.baseline_of(point) is point else ratio_text(gain)
 
 
@@ -205,7 +246,8 @@ def _verdict_cell(point: PointResults, repeats: int) -> str:
     codes = f": {', '.join(reason.code for reason in point.reasons)}" if point.reasons else ""
     partial = f" ({len(point.results)} of {repeats})" if 0 < len(point.results) < repeats else ""
     warnings = f", but {', '.join(warning.code for warning in point.warnings)}" if point.warnings else ""
-    return point.status + (codes or warnings) + partial
+    status = f"{point.status} prediction" if point.is_predicted and not point.is_valid else point.status
+    return status + (codes or warnings) + partial
 
 
 def _csv_cell(value: Any) -> Any:

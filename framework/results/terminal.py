@@ -15,6 +15,7 @@ from inferlab.results.wording import printable
 MAX_REMARKS = 12
 STYLE_OF_WORD = {
     "valid": "green",
+    "predicted": "magenta",
     "better": "green",
     "invalid": "yellow",
     "failed": "red",
@@ -57,7 +58,7 @@ def say(message: str, *, stderr: bool = False) -> None:
 
 def styled(text: str) -> Text:
     """Coloured by its first word."""
-    word = re.split("[: ]", text, maxsplit=1)[0]
+    word = re.split("[:, ]", text, maxsplit=1)[0]
     return Text(printable(text), style=STYLE_OF_WORD.get(word, ""))
 
 

@@ -19,12 +19,13 @@ from typing import Any
 
 from inferlab.config.schema import flatten
 from inferlab.results.files import CHARTS, INDEX, SUMMARIES, Attempt, Index, Result, replacing
-from inferlab.results.measured import PointResults, SweepResults
+from inferlab.results.measured import PointResults, SweepResults, how_predicted
 from inferlab.results.pick import pick_point
-from inferlab.results.table import markdown_text
+from inferlab.results.table import expected_errors, markdown_text
 from inferlab.results.wording import show
 
 SWEEP_TAG, POINT_TAG, LOGGED_TAG = "inferlab.sweep", "inferlab.point", "inferlab.logged"
+PREDICTED_TAG = "predicted"
 DESCRIPTION = "mlflow.note.content"  # it heads a run's page
 SQLITE = "sqlite:///"
 ARTIFACTS = "mlflow-artifacts"
@@ -89,7 +90,8 @@ class Tracker:
             run = None
         if run is None:
             tags = {**self._tags, POINT_TAG: name, "mlflow.parentRunId": self.run_id}
-            run = self._client.create_run(self._experiment_id, started, tags, point.label[:250])
+            run_name = _marked(point.label, how_predicted([point]))
+            run = self._client.create_run(self._experiment_id, started, tags, run_name)
         run_id = run.info.run_id
         config = flatten(outcomes[0].point_config) | point.swept
         params = {_name(key): show(value)[:MAX_VALUE] for key, value in config.items()}
@@ -100,6 +102,7 @@ class Tracker:
             "verdict.notes": "\n".join(map(str, point.notes)),
             "repeats": str(len(point.results)),
         }
+        tags |= {PREDICTED_TAG: "true"} if point.is_predicted else {}
         if isinstance(first := outcomes[0], Result):  # they tell a point's runs on two versions apart
             said = {name: first.environment.get(name, {}) for name in ("engine", "versions")}
             tags |= {_name(key): show(value) for key, value in flatten(said, "environment.").items()}
@@ -135,11 +138,16 @@ class Tracker:
 
     def _log_conclusion(self, sweep: SweepResults) -> None:
         client, pick = self._client, pick_point(sweep)
-        logged = client.get_run(self.run_id).data
+        run, kind = client.get_run(self.run_id), how_predicted(sweep.points)
+        logged = run.data
+        own_name = re.sub(r"^(partly )?predicted: ", "", run.info.run_name)
+        if kind or PREDICTED_TAG in logged.tags:
+            client.update_run(self.run_id, name=_marked(own_name, kind))
         invalid = sum(point.status == "invalid" for point in sweep.points)
         if logged.metrics.get("invalid_points") != invalid:
             client.log_metric(self.run_id, "invalid_points", invalid)
         tags = {
+            PREDICTED_TAG: {"predicted": "true", "partly predicted": "partly"}.get(kind or ""),
             "pick": pick and pick.sentence,
             "pick.point": pick and pick.point and pick.point.label,
             "pick.tied": pick and "; ".join(point.label for point in pick.tied),
@@ -191,6 +199,7 @@ def _changed_metrics(point: PointResults, run: Any, finished_ms: int | None) -> 
     was_invalid = run.data.tags.get("verdict") == "invalid"  # and may have been measured again
     means = {key: math.nan for key in logged if was_invalid or key == point.agreement}
     means |= {_name(metric): point.mean(metric) or 0 for metric in point.metric_names}
+    means |= {_name(name): error for name, error in expected_errors(point).items()}
     return [
         Metric(key, mean, now_ms if key in logged else finished_ms or now_ms, 0)
         for key, mean in means.items()
@@ -240,6 +249,11 @@ def _make_if_absent(database: Path) -> None:
     with replacing(database) as unfinished:
         unfinished.touch()
         MlflowClient(f"{SQLITE}{unfinished}").search_experiments(max_results=1)
+
+
+def _marked(run_name: str, kind: str | None) -> str:
+    """The mark comes first, as MLflow's lists and legends cut a long name short."""
+    return (f"{kind}: {run_name}" if kind else run_name)[:250]
 
 
 def _name(key: str) -> str:

@@ -9,6 +9,7 @@ from inferlab.contracts.metrics import MetricSpec
 from inferlab.results.intervals import Ratio
 
 ABSENT = "-"
+ERROR_KEY = "~ is the expected error of a prediction: how far a measurement may lie from it, either way."
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -46,6 +47,17 @@ def figure(value: float | None, like: float | None = None) -> str:
     if like is None and value == int(value):
         return f"{value:,.0f}"
     return f"{value:,.{min(6, max(0, 2 - math.floor(math.log10(size or 1))))}f}"
+
+
+def with_error(number: str, share: float | None) -> str:
+    """A predicted number with its expected error: 123 ~10%. A ± is only ever a confidence interval."""
+    return f"{number} ~{'?' if share is None else percent(share)}"
+
+
+def percent(share: float, *, signed: bool = False) -> str:
+    places = 1 if 0 < abs(share) < 0.0995 or signed else 0
+    number = f"{100 * share:{'+' * signed},.{places}f}"
+    return f"{number if signed else number.removesuffix('.0')}%"
 
 
 def ratio_text(gain: Ratio) -> str:

@@ -33,11 +33,20 @@ class Trial:
 def search_capacity(options: CapacityOptions, overrides: Sequence[str], measure: MeasureBatch) -> str:
     """Halve the range of loads, on a logarithmic scale, and say what was found."""
     search, key = Search(options), f"load.{options.over}"
-    while (load := search.next_load()) is not None:
-        (point,) = measure([[*overrides, f"{key}={load}"]])
-        search.trials.append(Trial(load, point, _decision(point, options)))
-    others = " ".join(f"{name}={show(value)}" for name, value in point.swept.items() if name != key)
-    return f"Capacity{f' with {others}' * bool(others)}: {search.answer()}"
+
+    def try_loads(next_load: Callable[[], float | None]) -> None:
+        while (load := next_load()) is not None:
+            (point,) = measure([[*overrides, f"{key}={load}"]])
+            search.trials.append(Trial(load, point, _decision(point, options)))
+
+    try_loads(search.next_load)
+    swept, answer = search.trials[-1].point.swept, search.answer()
+    others = " ".join(f"{name}={show(value)}" for name, value in swept.items() if name != key)
+    whose = f" with {others}" * bool(others)
+    if not any(trial.point.is_predicted for trial in search.trials):
+        return f"Capacity{whose}: {answer}"
+    try_loads(search.next_load_in_doubt)
+    return f"Predicted capacity{whose}: {answer} {search.expected_range()}".rstrip()
 
 
 class Search:
@@ -51,11 +60,7 @@ class Search:
     def next_load(self) -> float | None:
         if self._stopper or self._hopeless:
             return None
-        options, above = self._options, self._above
-        # Users are whole, so their range's own ends can be tried too.
-        lowest, highest = (options.min_rate, options.max_rate)
-        if self._is_of_users:
-            lowest, highest = options.min_concurrency - 0.5, options.max_concurrency + 0.5
+        options, above, (lowest, highest) = self._options, self._above, self._ends
         # A higher load has more requests within load.duration_s, so the search goes up from a starved one.
         low = max([lowest, *(trial.load for trial in self._with("sustained", "starved"))])
         top = min([highest, *(p.load for p in above if p.load > low and p.decision.outcome != "near")])
@@ -103,6 +108,72 @@ class Search:
             return f"unknown.{why}"
         lower = f" Lower capacity.min_{over} to look further." * (above[0].load != 1)
         return f"no {load} that was tried meets the {limits}.{why}{lower}"
+
+    def next_load_in_doubt(self) -> float | None:
+        """For predictions: finds where the limits hold, and where they fail, despite the expected error."""
+        if self._stopper or not self._knows_errors:
+            return None
+        (lowest, highest), tolerance = self._ends, self._options.tolerance
+        safe, unsafe = self._beyond_doubt
+        loads = [trial.load for trial in self.trials]
+        low, high = safe or lowest, unsafe or highest
+        above = min((load for load in loads if load > low), default=low)
+        if self._best and self._has_room(low, above, tolerance):
+            return self._middle(low, above)
+        below = max((load for load in loads if load < high), default=high)
+        if self._with("failed") and self._has_room(below, high, tolerance):
+            return self._middle(below, high)
+        return None
+
+    def expected_range(self) -> str:
+        """How far the real server's capacity may be from the predicted one."""
+        if not (self._best or self._with("failed")):
+            return ""
+        if not self._knows_errors:
+            return "How far that may be off is not known, as a limited metric has no expected error."
+        safe, unsafe = self._beyond_doubt
+        # Latency says little of where a server is full, and that moves with its throughput.
+        error = max(trial.point.expected_error(CONVENTIONS.request_rate) or 0 for trial in self.trials)
+        if safe and self._best:
+            served = self._best.point.mean(CONVENTIONS.request_rate) if self._unit == "requests/s" else None
+            least = min(safe, min(self._best.load, served or math.inf) * (1 - error))
+            safe = None if least <= 0 else math.floor(least) if self._is_of_users else _rounded_down(least)
+        if unsafe:
+            most = max(unsafe, self._with("failed")[0].load * (1 + error))
+            unsafe = math.ceil(most) if self._is_of_users else float(f"{most:.3g}")
+        opening = "Given the expected error, the real server"
+        if safe and unsafe:
+            found = f"{opening}'s lies between {safe:g} and {self._amount(unsafe)}."
+        elif safe:
+            found = f"{opening}'s is at least {self._amount(safe)}."
+        elif unsafe:
+            found = f"{opening}'s is under {self._amount(unsafe)}, and it may meet the limits at no load."
+        else:
+            found = f"{opening} may meet the limits or miss them at any load that was tried."
+        codes = ", ".join(each.code for each in self._best.point.warnings) if self._best else ""
+        return found + f" The sustained load has a warning ({codes})." * bool(codes)
+
+    @property
+    def _beyond_doubt(self) -> tuple[float | None, float | None]:
+        """The highest load that surely keeps the limits, and the lowest above the best that surely fails."""
+        safe = (trial.load for trial in self._with("sustained") if not trial.point.is_in_doubt)
+        unsafe = (p.load for p in self._above if p.decision.outcome == "failed" and not p.point.is_in_doubt)
+        return max(safe, default=None), min(unsafe, default=None)
+
+    @property
+    def _knows_errors(self) -> bool:
+        points = [trial.point for trial in self.trials]
+        return all(
+            p.expected_range(name) for p in points for name in self._options.set_limits if p.values(name)
+        )
+
+    @property
+    def _ends(self) -> tuple[float, float]:
+        """Users are whole, so their range's own ends can be tried too."""
+        options = self._options
+        if self._is_of_users:
+            return options.min_concurrency - 0.5, options.max_concurrency + 0.5
+        return options.min_rate, options.max_rate
 
     def _with(self, *outcomes: Outcome) -> list[Trial]:
         """From the lowest load to the highest."""

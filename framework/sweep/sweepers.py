@@ -17,7 +17,8 @@ from inferlab.config.options import SweepOptions
 from inferlab.config.schema import suggestion
 from inferlab.contracts.errors import ConfigError
 from inferlab.results.measured import PointResults
-from inferlab.results.wording import figure, show
+from inferlab.results.pairs import Pair
+from inferlab.results.wording import figure, show, with_error
 from inferlab.sweep.capacity import MeasureBatch
 
 BEST = "optimization_results.yaml"  # Optuna's sweeper writes it
@@ -25,10 +26,13 @@ BEST = "optimization_results.yaml"  # Optuna's sweeper writes it
 
 def run_sweeper(composer: Composer, folder: Path, launch: MeasureBatch) -> list[str]:
     """Let a sweeper such as Optuna's ask for points, and return what it found."""
-    objectives = []
+    objectives: list[float] = []
+    points: list[PointResults] = []
 
     def measure(batch: Sequence[Sequence[str]]) -> list[float]:
-        values = [_objective(point, composer.options) for point in launch(batch)]
+        launched = launch(batch)
+        values = [_objective(point, composer.options) for point in launched]
+        points.extend(launched)
         objectives.extend(values)
         return values
 
@@ -49,7 +53,16 @@ def run_sweeper(composer: Composer, folder: Path, launch: MeasureBatch) -> list[
     if "best_params" not in found:
         return []
     values = " ".join(f"{key}={show(value)}" for key, value in found.best_params.items())
-    return [f"Best {composer.options.objective}: {figure(found.best_value)}, with {values}."]
+    metric, winner = composer.options.objective, points[objectives.index(found.best_value)]
+    if not winner.is_predicted:
+        return [f"Best {metric}: {figure(found.best_value)}, with {values}."]
+    error = winner.expected_error(metric)
+    OmegaConf.save({**found, "predicted": True, "expected_error": error}, best)
+    others = {p.folder: p for p, value in zip(points, objectives, strict=True) if not math.isnan(value)}
+    changes = (Pair(p, winner).change(metric, 1) for p in others.values() if p.folder != winner.folder)
+    level = sum(change is None or change[0] <= 0 <= change[1] for change in changes)
+    doubt = f" Given the expected error, {level} of the other points may be as good." * bool(level)
+    return [f"Best predicted {metric}: {with_error(figure(found.best_value), error)}, with {values}.{doubt}"]
 
 
 class SweepLauncher(Launcher):

@@ -85,9 +85,12 @@ def wait_until(condition, timeout_s=900):
 
 
 def write_sweep(folder, points, *, output="a", reasons=(), cpu="X", **index):
-    """`points` is a list of (swept values, {metric: a value for each repeat})."""
-    entries = [{"name": f"p{number}", "swept": swept} for number, (swept, _) in enumerate(points)]
-    for entry, (swept, metrics) in zip(entries, points, strict=True):
+    """`points` is a list of (swept values, {metric: a value for each repeat}).
+
+    A third member holds more fields of the point's result.json, such as its `prediction`.
+    """
+    entries = [{"name": f"p{number}", "swept": swept} for number, (swept, *_) in enumerate(points)]
+    for entry, (swept, metrics, *more) in zip(entries, points, strict=True):
         for repeat, values in enumerate(zip(*metrics.values(), strict=True)):
             place = folder / entry["name"] / str(repeat)
             place.mkdir(parents=True)
@@ -99,7 +102,7 @@ def write_sweep(folder, points, *, output="a", reasons=(), cpu="X", **index):
                 "verdict": verdict,
             }
             result |= {"metrics": dict(zip(metrics, values, strict=True)), "headline": list(metrics)}
-            (place / "result.json").write_text(json.dumps(result))
+            (place / "result.json").write_text(json.dumps(result | dict(*more)))
             times = {"scheduled_s": 0, "sent_s": 0, "first_token_s": 0.1, "finished_s": 0.2}
             (place / "requests.jsonl").write_text(
                 "".join(

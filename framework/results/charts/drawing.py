@@ -13,13 +13,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from inferlab.results.measured import PointResults
+from inferlab.contracts.metrics import CONVENTIONS
+from inferlab.results.measured import PointResults, how_predicted
 from inferlab.results.table import short_names
-from inferlab.results.wording import printable, show
+from inferlab.results.wording import percent, printable, show
 
 MAX_POINTS = 10  # in a chart that draws each point apart: as many as there are colours
 MARK = "drawn-by-inferlab"  # the id in a chart's SVG that tells it from a user's file
-INK, GREY = "#0f172a", "#475569"
+INK, GREY, PREDICTED = "#0f172a", "#475569", "#6b21a8"
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626"]
 COLOURS += ["#0891b2", "#a16207", "#db2777", "#65a30d", "#475569"]
 STYLE: dict[Any, Any] = {
@@ -58,6 +59,7 @@ class Layout:
     def __init__(self, points: list[PointResults], keys: list[str]) -> None:
         self.points = points
         self._names = short_names(keys)
+        self._is_mixed = len({point.is_predicted for point in points}) > 1
         numeric = [key for key in keys if all(type(p.swept.get(key)) in (int, float) for p in points)]
         counts = {key: len({point.swept[key] for point in points}) for key in numeric}
         self.x = max((key for key in numeric if counts[key] > 1), key=counts.__getitem__, default=None)
@@ -72,6 +74,7 @@ class Layout:
             if key != without
         )
         name = ", ".join(part if len(part) <= 40 else f"{part[:15]}…{part[-24:]}" for part in parts)
+        name += " (predicted)" * (self._is_mixed and point.is_predicted)
         # matplotlib keeps a label out of the legend if it begins with an underscore.
         return printable(" ".join(name.split())).lstrip("_")
 
@@ -80,15 +83,32 @@ def new_axes(height: float = 3.2, width: float = 5.2) -> Axes:
     return Figure((width, height), layout="constrained").subplots()
 
 
-def finish(axes: Axes, title: str, *, numeric_y: bool = True, least_in_legend: int = 2) -> Chart:
-    """With its title in it, so that it also stands alone as a file."""
+def finish(
+    axes: Axes,
+    title: str,
+    points: Sequence[PointResults],
+    metrics: Sequence[str] = (CONVENTIONS.latency,),
+    *,
+    numeric_y: bool = True,
+    least_in_legend: int = 2,
+) -> Chart:
+    """With its title in it, so that it also stands alone as a file.
+
+    If any of the points that it draws is predicted, it says so, with the expected error of those metrics.
+    """
     for axis in (axes.xaxis, axes.yaxis) if numeric_y else (axes.xaxis,):
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.7g}"))
     drawing = axes.get_figure(root=True)
     assert drawing is not None
     drawing.set_gid(MARK)
     letters = int(11 * drawing.get_figwidth())
-    drawing.suptitle(textwrap.fill(title, letters), x=0.01, ha="left", fontsize=11, weight="bold", color=INK)
+    notes = []
+    if kind := how_predicted(points):
+        title, notes = f"{title.removesuffix(' (predicted)')} ({kind})", _error_notes(points, metrics)
+    lines = textwrap.fill(title, letters) + "\n " * len(notes)  # empty lines make room for the notes
+    heading = drawing.suptitle(lines, x=0.01, ha="left", fontsize=11, weight="bold", color=INK)
+    if notes:
+        axes.annotate("\n".join(notes), (0, 0), xycoords=heading, size=9, color=PREDICTED, in_layout=False)
     axes.set_ylabel(textwrap.fill(axes.get_ylabel(), 30))
     if least_in_legend <= len(labels := axes.get_legend_handles_labels()[1]) <= MAX_POINTS + 4:
         for columns in (3, 2, 1):  # as many as fit
@@ -103,10 +123,31 @@ def finish(axes: Axes, title: str, *, numeric_y: bool = True, least_in_legend: i
 
 
 def cross_invalid(axes: Axes, points: list[PointResults], xs: Sequence[float], ys: Sequence[float]) -> None:
-    if marks := [(x, y) for point, x, y in zip(points, xs, ys, strict=True) if point.status != "valid"]:
+    if marks := [(x, y) for point, x, y in zip(points, xs, ys, strict=True) if not point.is_valid]:
         axes.plot(*np.transpose(marks), "x", ms=9, color=INK, zorder=5)
+
+
+def reach(point: PointResults, metric: str) -> tuple[float, float]:
+    """The ends of a whisker. They meet where nothing is known."""
+    mean = point.mean(metric) or 0
+    if point.is_predicted:
+        return point.expected_range(metric) or (mean, mean)
+    margin = point.margin(metric) or 0
+    return mean - margin, mean + margin
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:
     """At most so many of the items, evenly spaced, with the first and the last."""
     return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(most, len(items)))]
+
+
+def _error_notes(points: Sequence[PointResults], metrics: Sequence[str]) -> list[str]:
+    predicted, lines = [point for point in points if point.is_predicted], []
+    for metric in metrics:
+        errors = [point.expected_error(metric) for point in predicted if point.values(metric)]
+        known = {error for error in errors if error is not None}
+        size = "unknown" if not known or None in errors else "up to " * (len(known) > 1) + percent(max(known))
+        lines.append(printable(f"Expected error of the {predicted[0].spec(metric).title}: {size}"))
+    if codes := dict.fromkeys(each.code for point in predicted for each in point.warnings):
+        lines.append(printable(f"With a warning: {', '.join(codes)}"))
+    return lines

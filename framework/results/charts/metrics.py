@@ -1,6 +1,7 @@
 """A chart of one metric against the swept keys."""
 
 import textwrap
+from typing import Any
 
 import numpy as np
 from matplotlib.ticker import NullLocator
@@ -15,28 +16,33 @@ from inferlab.results.charts.drawing import (
     cross_invalid,
     finish,
     new_axes,
+    reach,
     spread,
 )
 from inferlab.results.measured import PointResults
 from inferlab.results.wording import figure, heading, show, title
 
 MAX_BARS = 40
+HOLLOW: dict[str, Any] = {"ls": "--", "ms": 5, "mfc": "white", "capsize": 3}  # how predictions are drawn
 
 
 def against_keys(layout: Layout, metric: MetricSpec) -> Chart | None:
     measured = [point for point in layout.points if point.values(metric.name)]
     if len(measured) < 2:
         return None
-    return _lines(layout, layout.x, metric) if layout.x else _bars(layout, measured, metric)
+    return _lines(layout, measured, layout.x, metric) if layout.x else _bars(layout, measured, metric)
 
 
-def _lines(layout: Layout, key: str, metric: MetricSpec) -> Chart:
+def _lines(layout: Layout, measured: list[PointResults], key: str, metric: MetricSpec) -> Chart:
     axes = new_axes()
     for name, points in layout.series.items():
         points = [point for point in points if point.values(metric.name)]
         xs, ys = [p.swept[key] for p in points], _means(points, metric)
         label = name if len(layout.series) <= MAX_POINTS else None
-        axes.errorbar(xs, ys, _margins(points, metric), marker="o", ms=4, elinewidth=1, lw=1.5, label=label)
+        look = HOLLOW if any(point.is_predicted for point in points) else {"ms": 4}
+        axes.errorbar(
+            xs, ys, _whiskers(points, metric), marker="o", elinewidth=1, lw=1.5, label=label, **look
+        )
         cross_invalid(axes, points, xs, ys)
     values = sorted({point.swept[key] for point in layout.points})
     if values[0] > 0 and values[-1] >= 30 * values[0] and np.median(values) < values[-1] / 4:
@@ -50,7 +56,7 @@ def _lines(layout: Layout, key: str, metric: MetricSpec) -> Chart:
     axes.update_datalim([(values[0], 0)])
     axes.autoscale_view()
     axes.set_ylim(bottom=min(0, *_means(layout.points, metric)))
-    return finish(axes, heading(f"{metric.title} by {MetricSpec(key).title}"))
+    return finish(axes, heading(f"{metric.title} by {MetricSpec(key).title}"), measured, [metric.name])
 
 
 def _bars(layout: Layout, measured: list[PointResults], metric: MetricSpec) -> Chart:
@@ -59,7 +65,10 @@ def _bars(layout: Layout, measured: list[PointResults], metric: MetricSpec) -> C
     places, means = range(len(points)), _means(points, metric)
     kinds = [show(list(point.swept.values())[-1:]) for point in points]  # the last swept key sets the colour
     colours = [COLOURS[list(dict.fromkeys(kinds)).index(kind) % len(COLOURS)] for kind in kinds]
-    bars = axes.barh(places, means, 0.65, color=colours, xerr=_margins(points, metric), ecolor=INK)
+    bars = axes.barh(places, means, 0.65, color=colours, xerr=_whiskers(points, metric), ecolor=INK)
+    for bar, point, colour in zip(bars, points, colours, strict=True):
+        if point.is_predicted:
+            bar.set(facecolor="white", edgecolor=colour, hatch="///")
     axes.bar_label(bars, [figure(mean) for mean in means], padding=6, fontsize=9)
     cross_invalid(axes, points, means, places)
     axes.set_yticks(places, [textwrap.fill(layout.name(point), 36) for point in points], fontsize=9)
@@ -68,13 +77,14 @@ def _bars(layout: Layout, measured: list[PointResults], metric: MetricSpec) -> C
     axes.set(xlim=(min(0, *means), None), xlabel=title(metric))
     axes.grid(False, axis="y")
     some = f" ({len(points)} of {len(measured)} points)" if len(points) < len(measured) else ""
-    return finish(axes, heading(metric.title + some), numeric_y=False)
+    return finish(axes, heading(metric.title + some), points, [metric.name], numeric_y=False)
 
 
 def _means(points: list[PointResults], metric: MetricSpec) -> list[float]:
     return [point.mean(metric.name) or 0 for point in points]
 
 
-def _margins(points: list[PointResults], metric: MetricSpec) -> list[float] | None:
-    margins = [point.margin(metric.name) or 0 for point in points]
-    return margins if any(margins) else None
+def _whiskers(points: list[PointResults], metric: MetricSpec) -> np.ndarray | None:
+    ends = np.reshape([reach(point, metric.name) for point in points], (-1, 2)).T  # [2, points]
+    lengths = np.abs(ends - _means(points, metric))
+    return lengths if lengths.any() else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
+from inferlab.contracts.metrics import CONVENTIONS
 from inferlab.results.charts.drawing import COLOURS, Chart, finish, new_axes, spread
 from inferlab.results.measured import PointResults
 from inferlab.results.scores import Row
@@ -21,6 +22,7 @@ FIELDS = [*((name, float) for name in TIMES), ("failed", bool), ("turn", int), (
 class Requests:
     """One point's."""
 
+    results: PointResults
     name: str
     colour: str
     first_repeat: np.ndarray  # of FIELDS. A first token that was not seen is NaN, and no replica is -1
@@ -30,7 +32,7 @@ class Requests:
     def of(cls, point: PointResults, name: str, colour: str) -> "Requests":
         repeats = list(map(point.requests, point.results))
         in_window = [row for rows in repeats for row in rows if row.get("in_window", True)]
-        return cls(name, colour, _array(repeats[0]), _array(in_window))
+        return cls(point, name, colour, _array(repeats[0]), _array(in_window))
 
 
 def over_time(points: list[Requests]) -> Iterator[Chart]:
@@ -50,9 +52,12 @@ def over_time(points: list[Requests]) -> Iterator[Chart]:
     if latency.lines:
         latency.set(xlabel="Sent, from the start (s)", ylabel="Median latency (ms)")
         throughput.set(xlabel="Time from the start (s)", ylabel="Throughput (requests/s)")
-        for axes, title in ((latency, "Latency over time"), (throughput, "Throughput over time")):
+        for axes, title, metric in (
+            (latency, "Latency over time", CONVENTIONS.latency),
+            (throughput, "Throughput over time", CONVENTIONS.request_rate),
+        ):
             axes.set_ylim(0, 1.08 * axes.dataLim.y1 or 1)
-            yield finish(axes, title)
+            yield finish(axes, title, _results(points), [metric])
 
 
 def distributions(points: list[Requests]) -> Iterator[Chart]:
@@ -67,7 +72,7 @@ def distributions(points: list[Requests]) -> Iterator[Chart]:
                 )
         if axes.lines:
             axes.set(xlabel=f"{title} (ms)", ylabel="Requests within it (%)", xlim=(0, None), ylim=(0, 102))
-            yield finish(axes, f"{title}, distribution")
+            yield finish(axes, f"{title}, distribution", _results(points), _statistics(points[0], title))
 
 
 def by_turn(points: list[Requests]) -> Iterator[Chart]:
@@ -82,7 +87,7 @@ def by_turn(points: list[Requests]) -> Iterator[Chart]:
         if axes.lines:
             axes.set(xlabel="Turn, from 0", ylabel=f"Mean {title.lower()} (ms)", ylim=(0, None))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-            yield finish(axes, f"{title}, by turn")
+            yield finish(axes, f"{title}, by turn", _results(points), _statistics(points[0], title))
 
 
 def timeline(point: Requests) -> Chart | None:
@@ -107,7 +112,7 @@ def timeline(point: Requests) -> Chart | None:
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.margins(y=0.08)
     axes.invert_yaxis()
-    return finish(axes, f"Requests with {point.name}" if point.name else "Requests")
+    return finish(axes, f"Requests with {point.name}" if point.name else "Requests", [point.results])
 
 
 def median_latencies_ms(rows: np.ndarray, end: str) -> tuple[list[float], list[float]]:
@@ -119,6 +124,16 @@ def median_latencies_ms(rows: np.ndarray, end: str) -> tuple[list[float], list[f
         for values in (rows["sent_s"], latencies_ms)
     )
     return times_s, medians_ms
+
+
+def _results(points: list[Requests]) -> list[PointResults]:
+    return [point.results for point in points]
+
+
+def _statistics(point: Requests, title: str) -> list[str]:
+    """The mean and the tail of the latency with that title, whose expected errors a chart of it states."""
+    usual = (*CONVENTIONS.gated, *CONVENTIONS.tails)
+    return [name for name in usual if point.results.spec(name).title.endswith(title.lower())]
 
 
 def _array(rows: list[Row]) -> np.ndarray:

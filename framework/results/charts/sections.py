@@ -52,12 +52,14 @@ def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:
         shown[-2] = pick.point
     requests = [Requests.of(p, layout.name(p), colour) for p, colour in zip(shown, COLOURS, strict=False)]
     some = f" {len(shown)} of the {len(points)} points are shown." if len(shown) < len(points) else ""
+    errors = " Those of a prediction are its expected error." * sweep.has_predictions
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
         sections = [
             _section(
                 "Each figure against what was swept",
-                "Whiskers are 95% intervals, where there are any. A cross marks a point that is not valid.",
+                f"Whiskers are 95% intervals, where there are any.{errors} "
+                "A cross marks a point that is not valid.",
                 (against_keys(layout, sweep.spec(metric)) for metric in sweep.main_metrics),
             ),
             _section(
@@ -73,7 +75,7 @@ def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:
             ),
             _section(
                 "Latency distributions",
-                f"The share of the measured requests that took at most so long, over all repeats.{some}",
+                f"The share of the window's requests that took at most so long, over all repeats.{some}",
                 distributions(requests),
             ),
             _section("Latency by turn", f"The mean over all sessions and repeats.{some}", by_turn(requests)),

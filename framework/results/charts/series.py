@@ -30,7 +30,8 @@ def beside_latencies(point: Requests, sampled: list[Series]) -> Chart | None:
     for replica in replicas:  # one legend for all panels
         column[-1].plot([], [], color=_colour(replica), label=f"replica {replica}")
     column[-1].set(xlabel="Time from the start (s)", xlim=(0, None))
-    return finish(column[-1], f"The server with {point.name}" if point.name else "The server over time")
+    title = f"The server with {point.name}" if point.name else "The server over time"
+    return finish(column[-1], title, [point.results])
 
 
 def _latencies(point: Requests) -> list[Series]:

@@ -9,7 +9,16 @@ from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
 from inferlab.contracts.metrics import CONVENTIONS, MetricSpec
-from inferlab.results.charts.drawing import COLOURS, GREY, Chart, Layout, cross_invalid, finish, new_axes
+from inferlab.results.charts.drawing import (
+    COLOURS,
+    GREY,
+    Chart,
+    Layout,
+    cross_invalid,
+    finish,
+    new_axes,
+    reach,
+)
 from inferlab.results.measured import PointResults, SweepResults
 from inferlab.results.pick import Pick, limit_text
 from inferlab.results.wording import heading, show, title
@@ -34,6 +43,14 @@ class Dimension:
     def of(self, point: PointResults) -> float | None:
         mean = point.mean(self.metric)
         return None if mean is None or (self.per_second and mean <= 0) else self.place(mean)
+
+    def whisker(self, point: PointResults) -> tuple[float, float]:
+        """How far it reaches below the point, and above."""
+        ends, middle = reach(point, self.metric), self.of(point) or 0
+        if self.per_second and not (point.is_predicted and ends[0] > 0):
+            return 0, 0
+        low, high = sorted(map(self.place, ends))
+        return abs(middle - low), abs(high - middle)
 
 
 def trade_off(sweep: SweepResults, layout: Layout, pick: Pick | None) -> Chart | None:
@@ -94,14 +111,17 @@ def _draw(
 ) -> Chart:
     axes = new_axes(height=3.7, width=5.8)
     places = np.array([(x.of(point), y.of(point)) for point in points], float)  # [points, 2]
-    is_valid = np.array([point.status == "valid" for point in points])
+    is_valid = np.array([point.is_valid for point in points])
+    is_predicted = np.array([point.is_predicted for point in points])
     is_picked = np.array([bool(pick and pick.mark(point)) for point in points])
     on_front = np.zeros(len(points), bool)
     if x.sign and y.sign:
-        on_front[is_valid] = pareto_front(places[is_valid] * (x.sign, y.sign))
+        # As in the pick, a prediction never displaces a measurement.
+        counts = is_valid if is_predicted.all() else is_valid & ~is_predicted
+        on_front[counts] = pareto_front(places[counts] * (x.sign, y.sign))
 
     if len(points) <= MAX_NAMED:
-        xerr, yerr = ([0 if d.per_second else p.margin(d.metric) or 0 for p in points] for d in (x, y))
+        xerr, yerr = (np.transpose([d.whisker(point) for point in points]) for d in (x, y))
         axes.errorbar(places[:, 0], places[:, 1], yerr, xerr, fmt="none", ecolor="#cbd5e1", elinewidth=1.2)
     if on_front.any():
         front = np.array(sorted(places[on_front].tolist()))
@@ -110,6 +130,9 @@ def _draw(
         axes.plot(
             *places[~on_front].T, "o", color=OTHER, ms=5, label="other points" if on_front.any() else None
         )
+    if is_predicted.any():  # white dots make them hollow
+        axes.plot(*places[is_predicted].T, "o", color="white", ms=3.2, mew=0, zorder=4)
+        axes.plot([], [], "o", color=OTHER, mfc="white", ms=5, label="predicted")
     cross_invalid(axes, points, *places.T)
     if is_picked.any():
         label = "tied for the pick" if pick and pick.tied else "the pick"
@@ -136,7 +159,8 @@ def _draw(
             [], [], " ", label=f"labels: {', '.join(MetricSpec(key).title for key in sweep.swept_keys)}"[:70]
         )
     _label(axes, [(names[n], places[n]) for n in named[:MAX_NAMED]], places, lines)
-    return finish(axes, heading(f"{y.label.title} against {x.label.title}"), least_in_legend=1)
+    name = heading(f"{y.label.title} against {x.label.title}")
+    return finish(axes, name, points, [y.metric, x.metric], least_in_legend=1)
 
 
 def _label(axes: Axes, labels: list[tuple[str, np.ndarray]], places: np.ndarray, lines: list[Line2D]) -> None:
