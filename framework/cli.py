@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -47,7 +48,7 @@ def run(argv: Sequence[str] | None = None) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        "inferlab", description="Serve a model, or work with the results of `run`."
+        "inferlab", description="Probe a server, serve a model, or work with the results of `run`."
     )
     _add_version(parser)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -61,6 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     serve.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="such as model=NAME engine.port=8000"
     )
+    _add_probe_arguments(command("probe", _probe, "find out what a server can do, and save its profile"))
     command("plugins", _plugins, "list the plugins with their packages and options, and the experiments")
     compare = command("compare", _compare, "say whether B is better or worse than A, and by how much")
     compare.add_argument("a", type=Path, metavar="A", help="the folder of a sweep or a point")
@@ -95,9 +97,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Before Python 3.12, argparse takes B for absent as soon as an option follows A.
     if getattr(arguments, "b", "") is None and unread and not unread[0].startswith("-"):
         arguments.b = Path(unread.pop(0))
+    if arguments.action is _probe:  # the same holds for overrides that follow an option
+        while unread and not unread[0].startswith("-"):
+            arguments.overrides.append(unread.pop(0))
     if unread:
         parser.error(f"unrecognized arguments: {' '.join(unread)}")
     return _exit_status(arguments.action, arguments)
+
+
+def _add_probe_arguments(probe: argparse.ArgumentParser) -> None:
+    add = probe.add_argument
+    add("url", nargs="?", metavar="URL", help="the address of one replica, such as http://127.0.0.1:8000")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="such as model=NAME engine.api_key_env=VARIABLE")
+    add("--out", type=Path, metavar="DIR", help="where the profile goes; default: outputs/probe/<time>")
+    add("--seconds", type=float, metavar="N", help="the longest that it may take; default: 120")
+    add(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="the most tokens of prompts and answers together; default: 2000000, or 200000 for a hosted API",
+    )
+    add("--yes", action="store_true", help="do not ask before loading a hosted API")
+    add(
+        "--add",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="RESULTS",
+        help="also fit to this sweep of the same server; with no URL, add it to the profile in --out",
+    )
 
 
 def _add_version(parser: argparse.ArgumentParser) -> None:
@@ -160,6 +188,18 @@ def _serve(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"this engine cannot be served by inferlab: use {' or '.join(served)}")
     point.engine_spec.serve(point.requested_model)
     return 0
+
+
+def _probe(arguments: argparse.Namespace) -> int:
+    from inferlab.probe.command import ProbeCommand
+
+    words = [*filter(None, [arguments.url]), *arguments.overrides]
+    overrides = [word for word in words if re.match(r"[+~]*[\w.-]+=", word)]
+    url, *others = [word for word in words if word not in overrides] or [None]
+    if others:
+        raise ConfigError("a profile is of one replica: give one address, and other settings as KEY=VALUE")
+    options = (getattr(arguments, name) for name in ("out", "seconds", "max_tokens", "yes", "add"))
+    return ProbeCommand(url, overrides, *options).run()
 
 
 def _plugins(arguments: argparse.Namespace) -> int:

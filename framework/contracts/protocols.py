@@ -3,7 +3,7 @@
 What it may do besides is in specs.py and metrics.py.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Protocol
 
@@ -25,6 +25,13 @@ class Dataset(Protocol):
         It is also called before the engine starts, when `context.tokenizer` may be a stand-in that takes a
         word for a token.
         """
+
+
+class PromptSource(Protocol):
+    """Makes synthetic prompts."""
+
+    def prompt(self, keys: Sequence[int], chunk_len: float, length: int) -> Sequence[int]:
+        """A chunk of tokens for each key. Two prompts begin alike for as long as their keys do."""
 
 
 class Engine(Protocol):

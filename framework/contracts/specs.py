@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.protocols import Client, Dataset, Send
+from inferlab.contracts.protocols import Client, Dataset, PromptSource, Send
 from inferlab.contracts.records import Record
 from inferlab.contracts.requests import DatasetContext, Request, Session
 from inferlab.contracts.run import Run
@@ -38,6 +38,7 @@ class DatasetSpec:
     # Gives a copy whose prompts suit a server that speculates, or else itself. A sweep that has such a server
     # sends the copy to all its servers, and stores the copy's options.
     for_speculation: Callable[[], Dataset] | None = None
+    source: Callable[[DatasetContext], PromptSource] | None = None  # makes the prompts of a probe
     check_run: Callable[[Run], Iterable[Finding]] | None = None  # adds to the verdict, if text was generated
 
 

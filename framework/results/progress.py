@@ -27,7 +27,7 @@ def counted(items: Sequence[T], label: str) -> Iterator[T]:
         yield from items
         return
     say(f"{label} ({len(items):,})", stderr=True)
-    with _display(label) as show:
+    with display(label) as show:
         for done, item in enumerate(items):
             show(done / len(items), f"{done:,}/{len(items):,}")
             yield item
@@ -45,7 +45,7 @@ def load_progress(label: str, duration_s: float | None) -> Iterator[Callable[[Ta
             began_s = time.monotonic()
         show(*_describe(tally, total, time.monotonic() - began_s, duration_s))
 
-    with _display(label) as show:
+    with display(label) as show:
         yield advance
 
 
@@ -61,7 +61,7 @@ def _describe(tally: Tally, total: int, elapsed_s: float, duration_s: float | No
 
 
 @contextmanager
-def _display(label: str) -> Iterator[Callable[[float, str], None]]:
+def display(label: str) -> Iterator[Callable[[float, str], None]]:
     """A bar on a terminal, and elsewhere a line now and then."""
     console = Console(stderr=True)
     is_bar = console.is_interactive
@@ -77,7 +77,7 @@ def _display(label: str) -> Iterator[Callable[[float, str], None]]:
         if is_bar:
             bar.update(task, completed=share, description=f"{words}  {label}", refresh=True)
         else:
-            say(f"  {label}: {words}", stderr=True)
+            say(f"  {label}: {words}" if label else f"  {words}", stderr=True)
 
     with bar if is_bar else nullcontext():
         yield show

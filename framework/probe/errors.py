@@ -1,0 +1,91 @@
+"""How far a profile is from what was measured, and whether that rules it out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from inferlab.contracts.metrics import CONVENTIONS
+from inferlab.probe.settings import SETTINGS
+from inferlab.probe.timeline import Floats
+from inferlab.simulation.profile import Profile
+from inferlab.simulation.replay import Served, replay
+
+PERCENTS = (90, 99)
+MOST_ERROR = 0.25  # in a mean of the loads that were kept out of the fit
+MOST_SCATTER = 0.2  # of single requests, in any load
+MOST_STEP_ERROR = 0.15
+JITTER_S = 0.005  # no model foresees a network's, and it matters to no plan
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The same requests as the server served them, and as the model did."""
+
+    measured: list[Served]
+    modelled: list[Served]
+
+    @classmethod
+    def of(cls, profile: Profile, load: list[Served], judged: slice = slice(None)) -> "Comparison":
+        return cls(load[judged], replay(profile, load)[0][judged])
+
+    def mean_ratios(self) -> list[float]:
+        """Of the model to the measurement, for each of the three times."""
+        pairs = zip(_times_s(self.modelled).values(), _times_s(self.measured).values(), strict=True)
+        return [float(one.mean() / other.mean()) if len(one) and other.any() else 1.0 for one, other in pairs]
+
+    def errors(self) -> dict[str, float]:
+        modelled, measured = _metrics(self.modelled), _metrics(self.measured)
+        return {
+            name: abs(value / modelled[name] - 1) for name, value in measured.items() if modelled.get(name)
+        }
+
+    def scatter(self) -> float:
+        """Two kinds of server behind one address can have the right means, with every request wrong."""
+        modelled, measured = (
+            _times_s(each)[SETTINGS.whole_answer] for each in (self.modelled, self.measured)
+        )
+        return float(np.maximum(np.abs(modelled - measured) - JITTER_S, 0).sum() / measured.sum())
+
+    def large_errors(self) -> Iterator[tuple[float, str]]:
+        measured = _metrics(self.measured)
+        for name, error in self.errors().items():
+            is_jitter = name.endswith(SETTINGS.first_token) and error * measured[name] < JITTER_S
+            if name.startswith("mean_") and error > MOST_ERROR and not is_jitter:
+                yield error, f"its {name} was {error:.0%} off on a load that was kept out of the fit"
+
+
+def why_unpredictable(checks: list[Comparison], others: list[Comparison], step_error: float) -> str | None:
+    faults = [fault for check in checks for fault in check.large_errors()]
+    if (scatter := max(each.scatter() for each in (*checks, *others))) > MOST_SCATTER:
+        faults.append((scatter, f"it missed the latency of the mean request by {scatter:.0%} in one load"))
+    if step_error > MOST_STEP_ERROR:
+        faults.append((step_error, f"like steps differed by {step_error:.0%} from one load to another"))
+    if not faults:
+        return None
+    return (
+        f"the model of one batching server does not fit it, as {max(faults)[1]}. A rate limit, a gateway "
+        "before several replicas, or other work on the server or its machine would do that"
+    )
+
+
+def _times_s(served: list[Served]) -> dict[str, Floats]:
+    sent_s, first_s, last_s, tokens = np.array(
+        [(s.sent_s, s.first_s, s.last_s, s.output_tokens) for s in served]
+    ).T
+    return {
+        SETTINGS.first_token: first_s - sent_s,
+        SETTINGS.each_token: (last_s - first_s)[tokens > 1] / (tokens[tokens > 1] - 1),
+        SETTINGS.whole_answer: last_s - sent_s,
+    }
+
+
+def _metrics(served: list[Served]) -> dict[str, float]:
+    """Times are in seconds, whatever their names say, as only their ratios are used."""
+    duration_s = max(each.last_s for each in served) - min(each.sent_s for each in served)
+    metrics = dict.fromkeys((CONVENTIONS.token_rate, CONVENTIONS.request_rate), 1 / duration_s)
+    for name, times_s in _times_s(served).items():
+        if len(times_s):
+            metrics[f"mean_{name}"] = float(times_s.mean())
+            metrics |= {f"p{percent}_{name}": float(np.percentile(times_s, percent)) for percent in PERCENTS}
+    return metrics

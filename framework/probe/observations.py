@@ -1,0 +1,70 @@
+"""What a probe has measured, as it is kept in its folder."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from inferlab.simulation.replay import Served
+
+Stage = Literal[
+    "alone",  # prompts of growing lengths, one at a time
+    "users",  # ever more short requests at once, which end one after another
+    "beside",  # prompts that arrive while other requests decode
+    "context",  # many long requests at once
+    "cache",  # prompts that repeat earlier ones
+    "traffic",  # random arrivals and lengths
+    "check",  # the same, kept out of the fit
+    "recall",  # prompts from all stages again, to see how far back the cache reaches
+    "added",  # from a sweep's results
+]
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """A prompt that repeats earlier tokens. The server's cache has either so few of them, or so many."""
+
+    place: int  # in its load
+    fewest: int
+    most: int
+    age: int = 0  # how many other tokens the server has had since
+
+
+@dataclass(frozen=True)
+class Load:
+    stage: Stage
+    served: list[Served]  # in the order in which they were planned
+    reuses: list[Reuse] = field(default_factory=list)
+    kv_cache_use: list[tuple[float, float]] = field(default_factory=list)  # a time, and the share in use
+
+
+@dataclass(kw_only=True)
+class Observations:
+    format: Literal[1] = 1
+    identity: dict[str, str]
+    tokenizer: str | None = None
+    tokens_per_word: float = 1.0
+    speculates: bool = False  # by its own account
+    counts_cached: bool = False  # whether its answers say how many tokens were cached
+    loads: list[Load] = field(default_factory=list)
+    finished_stages: list[Stage] = field(default_factory=list)
+    obstacle: str | None = None  # what ended the probe early, and rules out a model
+
+    def of(self, *stages: Stage) -> list[Load]:
+        return [load for load in self.loads if load.stage in stages]
+
+    @property
+    def tokens_per_step(self) -> float:
+        """Over 1 if it speculates. Other requests are no witness, as a busy server may merge its chunks."""
+        light = [
+            each for load in self.of("alone", "users", "traffic") if is_light(load) for each in load.served
+        ]
+        tokens, steps = sum(s.output_tokens - 1 for s in light), sum(len(s.times_s) - 1 for s in light)
+        ratio = tokens / max(1, steps)
+        return max(1.0, ratio) if self.speculates or ratio > STRAY_CHUNKS else 1.0
+
+
+LIGHT_USERS = 32
+STRAY_CHUNKS = 1.2  # a token that is only a part of a character has no chunk of its own
+
+
+def is_light(load: Load) -> bool:
+    return load.stage != "users" or len(load.served) <= LIGHT_USERS

@@ -1,0 +1,175 @@
+"""Sends the probe's loads through the ordinary load generator, within its budget of time and tokens."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.errors import EngineError
+from inferlab.contracts.options import LoadOptions, RequestOptions
+from inferlab.contracts.records import Record
+from inferlab.measure.point import Point, Question
+from inferlab.measure.sending import Sent, send_load
+from inferlab.measure.verdict.streams import AT_ONCE_S
+from inferlab.probe.observations import Load, Observations, Reuse, Stage
+from inferlab.probe.prompts import Ask, Prompts
+from inferlab.probe.settings import SETTINGS
+from inferlab.simulation.replay import Served
+
+SHORTEST_LOAD_S = 1.0
+STRAY_ERRORS = 2  # so many broken answers cost only their own load
+WARY_RATIO, WARY_TEMPLATE = 2.0, 256  # how the server may count a prompt, until it has counted some
+COUNT_MARGIN = 1.1
+
+
+@dataclass(frozen=True)
+class Allowance:
+    seconds: float
+    tokens: float
+
+    def __mul__(self, share: float) -> "Allowance":
+        return Allowance(self.seconds * share, self.tokens * share)
+
+
+class Refused(EngineError):
+    """The server refused requests, or broke them off."""
+
+
+class Prober:
+    def __init__(
+        self,
+        point: Point,
+        handle: Handle,
+        seen: Observations,
+        budget: Allowance,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.seen, self.context_len = seen, handle.context_len or math.inf
+        self.sent_tokens = 0  # of prompts and answers, by the server's count
+        self.history: list[tuple[Ask, int]] = []  # each new prompt, with the `cached_tokens` when it ended
+        self.cached_tokens = 0  # all that a cache without bounds would hold
+        self._prompts = Prompts(point)
+        asked = point.request
+        request = RequestOptions(
+            temperature=asked.temperature, ignore_eos=asked.ignore_eos, extra_body=asked.extra_body
+        )
+        self._point = replace(point, dataset=self._prompts, request=request, metrics={}, question=Question())
+        # Its prompts are new, so the server's cache is left as it is, also from one load to the next.
+        self._handle = replace(handle, cache="none", speculates=False)
+        self._budget, self._on_progress = budget, on_progress
+        self._end_s = handle.clock.now() + budget.seconds
+        self._counts: dict[int, int] = {}  # the server's, by a prompt's planned length
+
+    @property
+    def left(self) -> Allowance:
+        """Its tokens are planned ones, of which the server may count more."""
+        tokens = (self._budget.tokens - self.sent_tokens) / self._ratio
+        return Allowance(self._end_s - self._handle.clock.now(), tokens)
+
+    def send(self, stage: Stage | None, sessions: list[list[Ask]]) -> Load | None:
+        """Keeps the load under its stage. None if it was over the budget, or was not answered whole."""
+        asks, left = [ask for session in sessions for ask in session], self.left
+        if left.seconds < SHORTEST_LOAD_S or sum(map(self._most_tokens, sessions)) > left.tokens:
+            return None
+        if self.seen.speculates or self.seen.tokens_per_step > 1:
+            self._prompts.suit_speculation()
+        sent = self._play(sessions, left.seconds)
+        records = list(sent.run.records)
+        self._account(asks, records)
+        if not self._is_whole(records, len(asks), left.seconds):
+            return None
+        served = list(map(self._served, records))
+        series = [each for each in sent.meters.score(sent.run).series if each.title == SETTINGS.kv_cache_use]
+        use = list(zip(series[0].times_s, series[0].values, strict=True)) if series else []
+        load = Load(stage or "alone", served, self._reuses(asks, served), use)
+        if stage:
+            self.seen.loads.append(load)
+        return load
+
+    def _play(self, sessions: list[list[Ask]], seconds: float) -> Sent:
+        """The last request to be sent times out as the budget ends."""
+        last_s = seconds / 2 if any(len(each) > 1 for each in sessions) else 0.0
+        last_s = min(max(last_s, *(first.wait_s + 0.1 for first, *_ in sessions)), 0.9 * seconds)
+        load = LoadOptions(
+            len(sessions), warmups=0, duration_s=last_s, timeout_s=seconds - last_s, window="all"
+        )
+        self._prompts.planned = sessions
+        point = replace(self._point, load=load)
+        return send_load(
+            point, self._handle, 0, set(), lambda _: None, lambda *_: self._on_progress(), lambda _: None
+        )
+
+    def _account(self, asks: Sequence[Ask], records: Sequence[Record]) -> None:
+        self.seen.counts_cached |= any(record.cached_tokens for record in records)
+        for record in records:
+            ask = asks[record.index]
+            counted = record.prompt_tokens or math.ceil(ask.prompt_tokens * self._ratio)
+            output_tokens = record.output_tokens or ask.output_tokens
+            self.sent_tokens += counted + output_tokens
+            if record.error is None and not ask.continues:
+                self._counts[ask.prompt_tokens] = counted
+                self.cached_tokens += max(0, counted - ask.shared_tokens) + output_tokens
+                self.history += [] if ask.repeats else [(ask, self.cached_tokens)]
+        if self._prompts.are_words:
+            self.seen.tokens_per_word = self._slope or 1.0
+        elif self._prompts.tokenizer:
+            self.seen.tokenizer = self._prompts.tokenizer.name
+
+    def _is_whole(self, records: Sequence[Record], asked: int, seconds: float) -> bool:
+        failed = [record for record in records if record.error]
+        errors = [record for record in failed if "load.timeout_s" not in (record.error or "")]
+        is_limited = any(record.retry_after_s is not None for record in errors)
+        if is_limited or len(errors) > STRAY_ERRORS or (errors and not self._counts):
+            kinds = Counter(each.error_kind or (each.error or "").partition(": ")[0] for each in errors)
+            raise Refused(f"{len(errors)} of {len(records)} requests failed ({kinds.most_common(1)[0][0]})")
+        return not failed and len(records) == asked
+
+    def _served(self, record: Record) -> Served:
+        """Where a server sends each token of a speculative step by itself, only the step's first counts."""
+        times_s = [t for choice in record.choices[:1] for t in choice.chunk_times_s] or [record.finished_s]
+        if self.seen.speculates:
+            times_s = [times_s[0], *(later for one, later in pairwise(times_s) if later - one > AT_ONCE_S)]
+        prompt_tokens = record.prompt_tokens or record.request.meant_tokens or len(record.request.prompt)  # type: ignore[arg-type]
+        return Served(
+            round(record.sent_s, 6),
+            prompt_tokens,
+            record.cached_tokens or 0,
+            record.output_tokens or len(times_s),
+            [round(time_s, 6) for time_s in times_s],
+        )
+
+    def _reuses(self, asks: Sequence[Ask], served: Sequence[Served]) -> list[Reuse]:
+        reuses = []
+        for place, ask in enumerate(asks):
+            if ask.continues:
+                before = served[place - 1]
+                reuses.append(Reuse(place, before.prompt_tokens, before.prompt_tokens + before.output_tokens))
+            elif ask.repeats:
+                ended = next((tokens for each, tokens in self.history if each is ask.repeats), 0)
+                shared = served[place].prompt_tokens * ask.shared_tokens // ask.prompt_tokens
+                reuses.append(Reuse(place, 0, shared, self.cached_tokens - ended))
+        return reuses
+
+    def _most_tokens(self, session: list[Ask]) -> float:
+        template = self._counts[min(self._counts)] - min(self._counts) if self._counts else WARY_TEMPLATE
+        total = history = 0.0
+        for ask in session:
+            history = history * ask.continues + ask.prompt_tokens + ask.output_tokens + max(0, template)
+            total += history
+        return total
+
+    @property
+    def _slope(self) -> float | None:
+        """The tokens that the server counts for each planned one, without its template."""
+        shortest, longest = min(self._counts, default=0), max(self._counts, default=0)
+        return (
+            (self._counts[longest] - self._counts[shortest]) / (longest - shortest)
+            if longest > 4 * shortest
+            else None
+        )
+
+    @property
+    def _ratio(self) -> float:
+        return WARY_RATIO if self._slope is None else COUNT_MARGIN * max(1.0, self._slope)

@@ -1,0 +1,89 @@
+"""One probe of a running engine: sends its stages, keeps each as it ends, and fits the profile."""
+
+from pathlib import Path
+
+from inferlab.contracts.engines import Handle
+from inferlab.contracts.errors import ConfigError, EngineError
+from inferlab.measure.point import Point
+from inferlab.probe.fitting import fit_profile
+from inferlab.probe.folder import LOADS, read_observations, set_aside, write_observations, write_profile
+from inferlab.probe.observations import Observations
+from inferlab.probe.prober import Allowance, Prober, Refused
+from inferlab.probe.prompts import Ask
+from inferlab.probe.stages import PARTS, SHORT
+from inferlab.results.progress import display
+from inferlab.results.terminal import say
+from inferlab.simulation.profile import PROFILE, Profile, identity_of
+
+USUAL_BUDGET = Allowance(seconds=120, tokens=2_000_000)
+NOT_FOR_LOADS_S = 20  # of the budget: for starting, and for the fit
+FEWEST_CHUNKS = 4
+
+
+class NoAnswer(EngineError):
+    """The server did not answer even the first request."""
+
+
+def probe_server(point: Point, handle: Handle, folder: Path, budget: Allowance = USUAL_BUDGET) -> Profile:
+    """Goes on with an unfinished probe of the same server in `folder`. Ctrl-C keeps what was measured."""
+    if handle.replicas:
+        raise ConfigError("a profile is of one replica: give the address of one, with no router before it")
+    seen, stage = _resumed(folder, handle), ""
+    for_loads = Allowance(budget.seconds - NOT_FOR_LOADS_S, budget.tokens)
+    with display("") as show:
+
+        def show_progress() -> None:
+            spent_s = for_loads.seconds - prober.left.seconds
+            show(spent_s / for_loads.seconds, f"{spent_s:.0f} s, {prober.sent_tokens:,} tokens: {stage}")
+
+        prober = Prober(point, handle, seen, for_loads, show_progress)
+        _warm_up(prober)
+        if not seen.loads and (place := set_aside(folder, PROFILE, LOADS)):
+            say(f"The earlier profile stays in {place}", stderr=True)
+        try:
+            for place, part in enumerate(PARTS):
+                if part.stage not in seen.finished_stages and not seen.obstacle:
+                    stage = part.title
+                    part.send(
+                        prober, prober.left * (part.weight / sum(each.weight for each in PARTS[place:]))
+                    )
+                    _check_streams(seen)
+                    seen.finished_stages.append(part.stage)
+                    write_observations(folder, seen)
+        except Refused as refusal:
+            seen.obstacle = f"{refusal}. It limits its rate or its queue, which the model does not"
+        finally:
+            if seen.loads:
+                write_observations(folder, seen)
+    if not seen.loads:
+        raise EngineError(f"the server cannot be predicted: {seen.obstacle}")
+    say(f"Sent {prober.sent_tokens:,} tokens. Fitting the profile.", stderr=True)
+    return write_profile(folder, fit_profile(seen))
+
+
+def _resumed(folder: Path, handle: Handle) -> Observations:
+    identity, seen = identity_of(handle), read_observations(folder)
+    if seen is None or seen.identity != identity or seen.obstacle or len(seen.finished_stages) == len(PARTS):
+        return Observations(identity=identity, speculates=handle.speculates)
+    say(f"Going on with the unfinished probe in {folder}", stderr=True)
+    seen.loads = seen.of(*seen.finished_stages)
+    return seen
+
+
+def _warm_up(prober: Prober) -> None:
+    try:
+        for ask in (Ask(SHORT, 8), Ask(8 * SHORT, 4)):
+            if ask.prompt_tokens < prober.context_len / 2 and not prober.send(None, [[ask]]):
+                raise EngineError("the server did not answer a short request within the probe's budget")
+    except Refused as refusal:
+        raise NoAnswer(f"the server refused the probe's first request: {refusal}") from None
+
+
+def _check_streams(seen: Observations) -> None:
+    if not seen.loads:
+        raise EngineError("the probe's budget is too small for this server. Raise --seconds or --max-tokens.")
+    if max(len(each.times_s) for load in seen.loads for each in load.served) < FEWEST_CHUNKS:
+        raise EngineError(
+            "the server cannot be predicted, as its answers came in one piece or ended at once, and so show "
+            "no steps. If a proxy stands before it, turn off its buffering."
+        )

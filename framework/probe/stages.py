@@ -1,0 +1,238 @@
+"""The probe's loads. Each stage isolates a part of the model, and is sized by what the earlier ones showed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from inferlab.probe.observations import Stage
+from inferlab.probe.pace import Pace
+from inferlab.probe.prober import Allowance, Prober
+from inferlab.probe.prompts import CHUNK_TOKENS, Ask
+
+SHORT = 24  # tokens of a prompt that is only there to start an answer
+LONGEST_PROMPT = 131_072
+# Each is a little above a power of two, so that a limit at that power shows.
+USERS = (5, 20, 80, 320, 1100)
+UTILIZATION = 0.55  # of the loads with random arrivals
+
+
+def alone(prober: Prober, allowance: Allowance) -> None:
+    prober.send("alone", [[Ask(SHORT, 24)]])
+    length = 64
+    while prober.seen.loads and prober.send("alone", [[Ask(length, 12)]]):
+        pace = Pace(prober.seen)
+        affordable = length * (0.5 * allowance.seconds / pace.wait_s(length)) ** 0.75
+        longer = int(min(4 * length, affordable, allowance.tokens / 2, LONGEST_PROMPT, _room(prober, 12)))
+        if longer < 1.3 * length:
+            break
+        length = longer
+    if prober.seen.loads:
+        pace, lengths = Pace(prober.seen), [8, 16, 32, 64, 128]
+        rounds = _between(1, 0.15 * allowance.seconds / sum(map(pace.wait_s, lengths)), 4)
+        prober.send("alone", [[Ask(min(n, pace.longest_prompt), 2) for n in lengths * rounds]])
+
+
+def users(prober: Prober, allowance: Allowance) -> None:
+    """The answers end one after another, so one load shows every size of batch up to its own."""
+    end = _after(prober, allowance)
+    for count in USERS:
+        left, pace = _until(prober, end), Pace(prober.seen)
+        if not _staggered(prober, count, left * (0.6 if count > 64 else 0.3), pace):
+            half = 2 * pace.most_users
+            if not _staggered(prober, count, left, pace) and half > 4:
+                _staggered(prober, half, left, pace)
+                break
+        if limit := Pace(prober.seen).max_num_seqs:
+            _staggered(prober, limit, _until(prober, end) * 0.7, Pace(prober.seen))
+            break
+
+
+def beside(prober: Prober, allowance: Allowance) -> None:
+    """The others' streams show whether a prompt is split, in what chunks, and whether they must wait."""
+    most = min(Pace(prober.seen).most_users, Pace(prober.seen).max_num_seqs or math.inf)
+    if most > 1:
+        _one_by_one(prober, 1, allowance * 0.45)
+        _packed(prober, allowance * 0.25)
+        _one_by_one(prober, int(min(most - 1, 48)), allowance * 0.3)
+
+
+def context(prober: Prober, allowance: Allowance) -> None:
+    """Shows what it costs to attend to long prompts, and whether they all fit the KV cache."""
+    pace = Pace(prober.seen)
+    tokens = min(0.6 * allowance.seconds * _prompt_rate(pace, 4096), 0.8 * allowance.tokens)
+    wanted = max(_between(4, tokens / 512, 32), int(tokens / pace.longest_prompt))
+    count = min(wanted, pace.most_users)
+    held = int(min(tokens, count * pace.longest_prompt) * (pace.steps_per_prompt_token or 0)) + 16
+    apart = min(0.25 * allowance.seconds / pace.step_s(count) / count, 6)
+    outputs = [_tokens(prober, pace, held + place * apart) for place in range(count)]
+    length = int(min(tokens / count, pace.longest_prompt, _room(prober, outputs[-1])))
+    prober.send("context", [[Ask(max(SHORT, length), output)] for output in outputs])
+
+
+def cache(prober: Prober, allowance: Allowance) -> None:
+    pace = Pace(prober.seen)
+    length = min(pace.prompt_for(allowance.seconds / 4), int(allowance.tokens / 8), _room(prober, 600))
+    shared = max(CHUNK_TOKENS, length // CHUNK_TOKENS * CHUNK_TOKENS)
+    first = Ask(shared + 16, 4)
+    again = [Ask(shared + new, 4, repeats=first, shared_tokens=shared) for new in (16, 48, 128, 32, 256)]
+    load = prober.send("cache", [[first, again[0]]])
+    if load and load.served[1].first_s - load.served[1].sent_s < pace.wait_s(shared) / 2:
+        prober.send("cache", [again[1:]])
+        answer = _tokens(prober, pace, _between(48, 0.3 * allowance.seconds / pace.step_s(1), 192))
+        prober.send("cache", [[Ask(CHUNK_TOKENS, answer), Ask(16, 4, continues=True)]])
+
+
+def traffic(prober: Prober, allowance: Allowance) -> None:
+    _random_arrivals(prober, "traffic", allowance, prompt_steps=8, answer_share=0.06, burstiness=1.0)
+
+
+def check(prober: Prober, allowance: Allowance) -> None:
+    """Two loads that are unlike the others: bursts of long prompts, and a steady flow of long answers."""
+    _random_arrivals(prober, "check", allowance * 0.5, prompt_steps=20, answer_share=0.025, burstiness=0.5)
+    _random_arrivals(prober, "check", allowance * 0.5, prompt_steps=4, answer_share=0.12, burstiness=2.0)
+
+
+def recall(prober: Prober, allowance: Allowance) -> None:
+    """From the latest to the earliest, as a prompt that is computed again drives out the oldest."""
+    if len(prober.seen.of("cache")) < 2:
+        return
+    pace, ages = Pace(prober.seen), np.geomspace(0.02, 1, 20) * prober.cached_tokens
+    head = max(
+        CHUNK_TOKENS, min(pace.prompt_for(allowance.seconds / 30), 1024) // CHUNK_TOKENS * CHUNK_TOKENS
+    )
+    earlier = [(ask, prober.cached_tokens - at) for ask, at in prober.history if ask.prompt_tokens >= head]
+    nearest = (min(earlier, key=lambda pair: abs(pair[1] - age))[0] for age in ages if earlier)
+    if asks := [Ask(head + 8, 1, repeats=ask, shared_tokens=head) for ask in dict.fromkeys(nearest)]:
+        prober.send("recall", [asks])
+
+
+@dataclass(frozen=True)
+class Part:
+    stage: Stage
+    send: Callable[[Prober, Allowance], None]
+    weight: float  # its share of what is left of the budget is in proportion to this
+    title: str
+
+
+PARTS = (
+    Part("alone", alone, 9, "one request at a time"),
+    Part("users", users, 19, "more and more users"),
+    Part("beside", beside, 21, "prompts beside running answers"),
+    Part("context", context, 13, "long contexts"),
+    Part("cache", cache, 5, "the prefix cache"),
+    Part("traffic", traffic, 9, "random traffic"),
+    Part("check", check, 19, "checking the fit"),
+    Part("recall", recall, 5, "how much the cache holds"),
+)
+
+
+def _staggered(prober: Prober, count: int, allowance: Allowance, pace: Pace) -> bool:
+    """So many requests at once, unless that is more than the allowance."""
+    together, ending = 14 + count / 12, 0.8 * count  # the last fifth end together
+    fixed_s = count * pace.prefill_s(SHORT) + together * pace.step_s(count)
+    by_time = (allowance.seconds - fixed_s) / (ending * pace.step_s(0.6 * count))
+    by_tokens = (allowance.tokens / count - SHORT - together) / (0.6 * ending * pace.tokens_per_step)
+    if (apart := min(by_time, by_tokens, 12, 320 / count)) < 0.25 and count > USERS[0]:
+        return False
+    steps = together + max(1.0 / count, apart) * np.minimum(
+        np.random.default_rng(0).permutation(count), ending
+    )
+    return prober.send("users", [[Ask(SHORT, _tokens(prober, pace, each))] for each in steps]) is not None
+
+
+def _one_by_one(prober: Prober, others: int, allowance: Allowance) -> None:
+    pace = Pace(prober.seen)
+    step_s, seconds = pace.step_s(others), 0.7 * allowance.seconds - others * pace.prefill_s(SHORT)
+    longest = max(32, min(pace.prompt_for(seconds / 4), int(allowance.tokens / 5)))
+    ladder = np.geomspace(longest, 16, 14).astype(int).tolist()
+    pauses_s = step_s * np.random.default_rng(0).uniform(2.5, 4.5, 64)
+    asks, tokens = list[Ask](), 0.0
+    for length, pause_s in zip(ladder * 4, pauses_s, strict=False):
+        seconds, tokens = seconds - pace.wait_s(length) - pause_s, tokens + length
+        if len(asks) > 4 and (seconds < 0 or tokens > 0.7 * allowance.tokens):
+            break
+        asks.append(Ask(length, 1, float(pause_s)))
+    _with_others(prober, others, [asks], pace, allowance, steps=7 * len(asks))
+
+
+def _packed(prober: Prober, allowance: Allowance) -> None:
+    pace = Pace(prober.seen)
+    tokens = min(0.8 * allowance.seconds * _prompt_rate(pace, 512), allowance.tokens)
+    length = _between(48, tokens / 48, min(1024, pace.longest_prompt / 1.4))
+    lengths = np.random.default_rng(0).uniform(0.7, 1.3, _between(4, tokens / length, 96)) * length
+    _with_others(prober, 1, [[Ask(int(each), 1)] for each in lengths], pace, allowance, steps=8)
+
+
+def _with_others(
+    prober: Prober, others: int, sessions: list[list[Ask]], pace: Pace, allowance: Allowance, steps: float
+) -> None:
+    """The others begin first, and should last for so many steps besides those that the prompts add."""
+    tokens, step_s = sum(ask.prompt_tokens for each in sessions for ask in each), pace.step_s(others)
+    unknown = min(tokens / 256, 0.25 * allowance.seconds / step_s)
+    chunks = unknown if pace.steps_per_prompt_token is None else 1.2 * tokens * pace.steps_per_prompt_token
+    begin_s = pace.wait_s(SHORT) + 1.5 * others * pace.prefill_s(SHORT) + 0.002 * others + 6 * step_s
+    lasting = [[Ask(SHORT, _tokens(prober, pace, begin_s / step_s + steps + chunks))] for _ in range(others)]
+    later = [[Ask(first.prompt_tokens, first.output_tokens, begin_s), *rest] for first, *rest in sessions]
+    prober.send("beside", lasting + later)
+
+
+def _random_arrivals(
+    prober: Prober,
+    stage: Stage,
+    allowance: Allowance,
+    prompt_steps: float,
+    answer_share: float,
+    burstiness: float,
+) -> None:
+    """A mean prompt takes as long as `prompt_steps`, and a mean answer `answer_share` of the load's time."""
+    pace, draw = Pace(prober.seen), np.random.default_rng(len(prober.seen.loads))
+    prompt = max(SHORT, pace.prompt_for(min(prompt_steps * pace.step_s(1), allowance.seconds / 25)))
+    prompt = min(prompt, max(SHORT, pace.longest_prompt // 3))
+    steps, batch = (
+        _between(4, answer_share * allowance.seconds / pace.step_s(1), 160),
+        min(pace.most_users, 64),
+    )
+    rate = UTILIZATION / (pace.prefill_s(prompt) + steps * pace.step_s(batch) / batch)
+    sending_s = (0.9 - 2.5 * answer_share) * allowance.seconds
+    count = _between(
+        4, min(rate * sending_s, allowance.tokens / (prompt + steps * pace.tokens_per_step)), 600
+    )
+    gaps_s = draw.gamma(burstiness, 1, count)
+    times_s = (gaps_s.cumsum() - gaps_s[0]) / gaps_s.mean() / rate
+    prompts, answers = (np.clip(draw.lognormal(-0.2, 0.7, count), 0.1, most) for most in (3, 2))
+    sessions = []
+    for time_s, asked, answer in zip(
+        times_s, prompts / prompts.mean(), answers / answers.mean(), strict=True
+    ):
+        output = _tokens(prober, pace, 2 + answer * steps)
+        sessions.append([Ask(_between(8, asked * prompt, _room(prober, output)), output, float(time_s))])
+    prober.send(stage, sessions)
+
+
+def _tokens(prober: Prober, pace: Pace, steps: float) -> int:
+    """The length of an answer that takes so many steps, as far as half the context allows."""
+    return int(min(steps * pace.tokens_per_step, prober.context_len / 2))
+
+
+def _room(prober: Prober, output_tokens: int) -> int:
+    """The longest prompt to plan. A template, and text that encodes longer than planned, must still fit."""
+    room = (prober.context_len - output_tokens - 64) / max(1.0, prober.seen.tokens_per_word) * 0.97
+    return int(min(max(room, SHORT), LONGEST_PROMPT))
+
+
+def _prompt_rate(pace: Pace, length: int) -> float:
+    return (length := min(length, pace.longest_prompt)) / pace.prefill_s(length)
+
+
+def _after(prober: Prober, allowance: Allowance) -> Allowance:
+    return Allowance(prober.left.seconds - allowance.seconds, prober.left.tokens - allowance.tokens)
+
+
+def _until(prober: Prober, end: Allowance) -> Allowance:
+    return _after(prober, end)
+
+
+def _between(least: float, value: float, most: float) -> int:
+    return int(max(least, min(value, most)))
