@@ -60,7 +60,7 @@ def summarize(sweep: SweepResults) -> Table:
         columns.append(("speed-up", cells))
         baseline = " ".join(f"{key}={show(value)}" for key, value in (sweep.index.baseline or {}).items())
         footnotes.append(f"The speed-up is in {CONVENTIONS.latency}, over {baseline}.")
-    if any(limits := [_limits_cell(point) for point in sweep.points]):
+    if any(limits := [_limits_cell(sweep, point) for point in sweep.points]):
         columns.append(("limits", [cell or ABSENT for cell in limits]))
     if len({point.window for point in sweep.points if point.results}) > 1:
         columns.append(("window", [point.window if point.results else ABSENT for point in sweep.points]))
@@ -124,7 +124,7 @@ def records(sweep: SweepResults) -> list[dict[str, Any]]:
         row["picked"] = pick is not None and point is pick.point
         row["tied"] = pick is not None and pick.mark(point) == "tied"
         row["window"] = point.window if point.results else None
-        row |= {"limits": _limits_cell(point)} if point.decision else {}
+        row |= {"limits": _limits_cell(sweep, point)} if point.decision else {}
         if gain:
             row["speedup"] = gain.value
             row |= {f"speedup{ERROR_SUFFIX}": gain.error} if _has_predicted_speedup(sweep, point) else {}
@@ -162,8 +162,9 @@ def write_csv(sweep: SweepResults, path: Path) -> None:
 
 def markdown(sweep: SweepResults) -> str:
     table, pick = summarize(sweep), pick_point(sweep)
-    below = [*sweep.index.findings, *table.footnotes, *(f"{r.kind}: {r.text}" for r in remarks(sweep))]
-    opening = f"**{markdown_text(pick.sentence)}**\n\n" if pick else ""
+    below = [*table.footnotes, *(f"{r.kind}: {r.text}" for r in remarks(sweep))]
+    answers = [markdown_text(text) for text in (*([pick.sentence] if pick else []), *sweep.index.findings)]
+    opening = "".join(f"{text}\n\n" if n else f"**{text}**\n\n" for n, text in enumerate(answers))
     return f"{opening}{markdown_table(table)}\n\n{markdown_list(below)}".rstrip() + "\n"
 
 
@@ -221,9 +222,11 @@ def _mean_cell(sweep: SweepResults, point: PointResults, metric: str) -> str:
     return mean_text(point, metric)
 
 
-def _limits_cell(point: PointResults) -> str | None:
+def _limits_cell(sweep: SweepResults, point: PointResults) -> str | None:
     if not point.decision:
         return None
+    if sweep.index.plans and point.decision.outcome == "invalid" and point.is_valid:
+        return LIMITS_CELL["failed"]  # as any number of replicas would
     cell = LIMITS_CELL[point.decision.outcome]
     return f"perhaps {cell}" if point.is_in_doubt else cell
 

@@ -21,6 +21,7 @@ from inferlab.config.schema import flatten
 from inferlab.results.files import CHARTS, INDEX, SUMMARIES, Attempt, Index, Result, replacing
 from inferlab.results.measured import PointResults, SweepResults, how_predicted
 from inferlab.results.pick import pick_point
+from inferlab.results.plans import PlanAnswer
 from inferlab.results.table import expected_errors, markdown_text
 from inferlab.results.wording import show
 
@@ -123,6 +124,11 @@ class Tracker:
             self._client.log_artifact(self.run_id, str(file))
         if (sweep.folder / CHARTS).is_dir():
             self._client.log_artifacts(self.run_id, str(sweep.folder / CHARTS), CHARTS)
+        for confirmation in (each for plan in sweep.index.plans for each in plan.confirmations):
+            for name in (confirmation.predicted, confirmation.measured):  # they are no points of the sweep
+                if (sweep.folder / name).is_dir():
+                    self._client.log_artifacts(self.run_id, str(sweep.folder / name), name)
+        self._log_plans(sweep.index.plans)
         self._log_conclusion(sweep)
         cut_short = any(len(p.results) + len(p.failures) < sweep.index.repeats for p in sweep.points)
         failed = any(point.failures for point in sweep.points)
@@ -135,6 +141,19 @@ class Tracker:
     def _end(self, status: str) -> None:
         self._client.set_terminated(self.run_id, status)
         self._is_running = False
+
+    def _log_plans(self, plans: list[PlanAnswer]) -> None:
+        """Each plan is a step. As with a point's metrics, a number that no longer holds becomes NaN."""
+        client = self._client
+        earlier = [key for key in client.get_run(self.run_id).data.metrics if key.startswith("plan.")]
+        numbers = [{_name(name): value for name, value in plan.numbers.items()} for plan in plans]
+        for key in dict.fromkeys([*earlier, *(key for each in numbers for key in each)]):
+            history = sorted(client.get_metric_history(self.run_id, key), key=lambda each: each.timestamp)
+            logged = {each.step: each.value for each in history}
+            now = {step: each.get(key, math.nan) for step, each in enumerate(numbers)}
+            for step, value in (dict.fromkeys(logged, math.nan) | now).items():
+                if step not in logged or repr(float(value)) != repr(logged[step]):  # NaN equals no NaN
+                    client.log_metric(self.run_id, key, value, step=step)
 
     def _log_conclusion(self, sweep: SweepResults) -> None:
         client, pick = self._client, pick_point(sweep)
@@ -151,9 +170,12 @@ class Tracker:
             "pick": pick and pick.sentence,
             "pick.point": pick and pick.point and pick.point.label,
             "pick.tied": pick and "; ".join(point.label for point in pick.tied),
+            "plan.status": "; ".join(plan.status for plan in sweep.index.plans),
+            "findings": " ".join(sweep.index.findings)[: MAX_VALUE // 2],  # escaped, it must still fit
         }
-        if logged.tags.get(DESCRIPTION, "") == markdown_text(logged.tags.get("pick", "")):  # not a user's own
-            tags[DESCRIPTION] = pick and markdown_text(pick.sentence)
+        described = logged.tags.get("pick") or logged.tags.get("findings", "")
+        if logged.tags.get(DESCRIPTION, "") == markdown_text(described):  # not a user's own
+            tags[DESCRIPTION] = markdown_text(tags["pick"] or tags["findings"] or "")
         for key, value in tags.items():
             if value:
                 client.set_tag(self.run_id, key, value[:MAX_VALUE])

@@ -23,6 +23,7 @@ MARK = "drawn-by-inferlab"  # the id in a chart's SVG that tells it from a user'
 INK, GREY, PREDICTED = "#0f172a", "#475569", "#6b21a8"
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626"]
 COLOURS += ["#0891b2", "#a16207", "#db2777", "#65a30d", "#475569"]
+HOLLOW: dict[str, Any] = {"ls": "--", "ms": 5, "mfc": "white", "capsize": 3}  # how predictions are drawn
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # labels are users' text
@@ -125,6 +126,13 @@ def finish(
 def cross_invalid(axes: Axes, points: list[PointResults], xs: Sequence[float], ys: Sequence[float]) -> None:
     if marks := [(x, y) for point, x, y in zip(points, xs, ys, strict=True) if not point.is_valid]:
         axes.plot(*np.transpose(marks), "x", ms=9, color=INK, zorder=5)
+
+
+def whiskers(points: Sequence[PointResults], metric: str) -> np.ndarray | None:
+    """How far they reach below the means, and above."""
+    ends = np.reshape([reach(point, metric) for point in points], (-1, 2)).T  # [2, points]
+    lengths = np.abs(ends - [point.mean(metric) or 0 for point in points])
+    return lengths if lengths.any() else None
 
 
 def reach(point: PointResults, metric: str) -> tuple[float, float]:

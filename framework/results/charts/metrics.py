@@ -1,7 +1,6 @@
 """A chart of one metric against the swept keys."""
 
 import textwrap
-from typing import Any
 
 import numpy as np
 from matplotlib.ticker import NullLocator
@@ -9,6 +8,7 @@ from matplotlib.ticker import NullLocator
 from inferlab.contracts.metrics import MetricSpec
 from inferlab.results.charts.drawing import (
     COLOURS,
+    HOLLOW,
     INK,
     MAX_POINTS,
     Chart,
@@ -16,14 +16,13 @@ from inferlab.results.charts.drawing import (
     cross_invalid,
     finish,
     new_axes,
-    reach,
     spread,
+    whiskers,
 )
 from inferlab.results.measured import PointResults
 from inferlab.results.wording import figure, heading, show, title
 
 MAX_BARS = 40
-HOLLOW: dict[str, Any] = {"ls": "--", "ms": 5, "mfc": "white", "capsize": 3}  # how predictions are drawn
 
 
 def against_keys(layout: Layout, metric: MetricSpec) -> Chart | None:
@@ -41,7 +40,7 @@ def _lines(layout: Layout, measured: list[PointResults], key: str, metric: Metri
         label = name if len(layout.series) <= MAX_POINTS else None
         look = HOLLOW if any(point.is_predicted for point in points) else {"ms": 4}
         axes.errorbar(
-            xs, ys, _whiskers(points, metric), marker="o", elinewidth=1, lw=1.5, label=label, **look
+            xs, ys, whiskers(points, metric.name), marker="o", elinewidth=1, lw=1.5, label=label, **look
         )
         cross_invalid(axes, points, xs, ys)
     values = sorted({point.swept[key] for point in layout.points})
@@ -65,7 +64,7 @@ def _bars(layout: Layout, measured: list[PointResults], metric: MetricSpec) -> C
     places, means = range(len(points)), _means(points, metric)
     kinds = [show(list(point.swept.values())[-1:]) for point in points]  # the last swept key sets the colour
     colours = [COLOURS[list(dict.fromkeys(kinds)).index(kind) % len(COLOURS)] for kind in kinds]
-    bars = axes.barh(places, means, 0.65, color=colours, xerr=_whiskers(points, metric), ecolor=INK)
+    bars = axes.barh(places, means, 0.65, color=colours, xerr=whiskers(points, metric.name), ecolor=INK)
     for bar, point, colour in zip(bars, points, colours, strict=True):
         if point.is_predicted:
             bar.set(facecolor="white", edgecolor=colour, hatch="///")
@@ -82,9 +81,3 @@ def _bars(layout: Layout, measured: list[PointResults], metric: MetricSpec) -> C
 
 def _means(points: list[PointResults], metric: MetricSpec) -> list[float]:
     return [point.mean(metric.name) or 0 for point in points]
-
-
-def _whiskers(points: list[PointResults], metric: MetricSpec) -> np.ndarray | None:
-    ends = np.reshape([reach(point, metric.name) for point in points], (-1, 2)).T  # [2, points]
-    lengths = np.abs(ends - _means(points, metric))
-    return lengths if lengths.any() else None

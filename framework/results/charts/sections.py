@@ -2,13 +2,14 @@
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import matplotlib
 
 from inferlab.results.charts.drawing import COLOURS, MARK, MAX_POINTS, STYLE, Chart, Layout, spread
+from inferlab.results.charts.fleet_size import against_replicas
 from inferlab.results.charts.metrics import against_keys
 from inferlab.results.charts.requests import MAX_MARKS, Requests, by_turn, distributions, over_time, timeline
 from inferlab.results.charts.series import beside_latencies
@@ -16,6 +17,7 @@ from inferlab.results.charts.trade_off import trade_off
 from inferlab.results.files import write_text
 from inferlab.results.measured import PointResults, SweepResults
 from inferlab.results.pick import Pick
+from inferlab.results.plans import worst
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,12 @@ class Section:
 class Charts:
     trade_off: Chart | None
     sections: list[Section]
+    of_plans: Sequence[Chart] = ()  # they open the report, in place of the trade-off
 
     def save(self, folder: Path) -> None:
         """In place of those that an earlier report left there."""
         named = {"trade-off": self.trade_off} if self.trade_off else {}
-        for chart in (chart for section in self.sections for chart in section.charts):
+        for chart in (*self.of_plans, *(chart for section in self.sections for chart in section.charts)):
             name = "-".join(re.findall(r"[a-z0-9]+", chart.title.lower()))[:80]
             named[f"{name}-{len(named)}" if name in named else name] = chart
         for name, chart in named.items():
@@ -52,6 +55,7 @@ def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:
         shown[-2] = pick.point
     requests = [Requests.of(p, layout.name(p), colour) for p, colour in zip(shown, COLOURS, strict=False)]
     some = f" {len(shown)} of the {len(points)} points are shown." if len(shown) < len(points) else ""
+    limited = {worst(metric) for plan in sweep.index.plans for metric in plan.limits}
     errors = " Those of a prediction are its expected error." * sweep.has_predictions
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, in its own fonts
@@ -60,7 +64,11 @@ def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:
                 "Each figure against what was swept",
                 f"Whiskers are 95% intervals, where there are any.{errors} "
                 "A cross marks a point that is not valid.",
-                (against_keys(layout, sweep.spec(metric)) for metric in sweep.main_metrics),
+                (
+                    against_keys(layout, sweep.spec(metric))
+                    for metric in sweep.main_metrics
+                    if metric not in limited
+                ),
             ),
             _section(
                 "Over time",
@@ -86,7 +94,8 @@ def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:
                 map(timeline, requests),
             ),
         ]
-        return Charts(trade_off(sweep, layout, pick), [section for section in sections if section.charts])
+        lead = None if sweep.index.plans else trade_off(sweep, layout, pick)
+        return Charts(lead, [each for each in sections if each.charts], list(against_replicas(sweep)))
 
 
 def _sampled(point: PointResults, requests: Requests) -> Chart | None:

@@ -1,6 +1,7 @@
 """A prediction is never mistaken for a measurement. The folders are written by hand, with round numbers."""
 
 import json
+import math
 from xml.etree import ElementTree
 
 import pytest
@@ -85,8 +86,12 @@ def test_every_chart_of_a_prediction_says_so_by_itself(tmp_path):
     assert "| 100 \\~10% |" in (tmp_path / "summary.md").read_text()
 
 
-def test_mlflow_marks_the_predictions_and_only_them(mixed, tmp_path):
-    uri = f"sqlite:///{tmp_path}/runs.db"
+@pytest.fixture(scope="module")
+def uri(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/runs.db"
+
+
+def test_mlflow_marks_the_predictions_and_only_them(mixed, uri):
     for _ in range(2):
         assert main(["sync", str(mixed), "--uri", uri]) == 0
     parent, children = mlflow_runs(uri, mixed)
@@ -97,6 +102,31 @@ def test_mlflow_marks_the_predictions_and_only_them(mixed, tmp_path):
     assert prediction.data.metrics[f"{LATENCY}_expected_error"] == 0.1
     assert "predicted" not in measurement.data.tags
     assert measurement.data.metrics.keys() == {LATENCY, "output_throughput", "own"}
+
+
+def test_a_plans_answer_comes_first_and_leaves_mlflow_when_it_no_longer_holds(tmp_path, uri):
+    points = [
+        predicted({"engine.replicas": n}, {"worst_p99_ttft_ms": [ms]}) for n, ms in ((1, 9000), (2, 80))
+    ]
+    plan = {"swept": {}, "limits": {"p99_ttft_ms": 200}, "window_s": 300, "routing": "sticky", "profile": "p"}
+    plans = [plan | {"status": "confirmed", "needed": 2}]
+    write_sweep(tmp_path, points, experiment="plan", plans=plans, findings=["You need 2."])
+    assert main(["sync", str(tmp_path), "--uri", uri]) == 0
+    page = (tmp_path / "report.html").read_text()
+    assert page.index("You need 2.") < page.index("limit of 200 ms") < page.index("<table>")
+    assert "2 needed" in page
+    assert (tmp_path / "summary.md").read_text().startswith("**You need 2.**")
+    logged = mlflow_runs(uri, tmp_path)[0].data
+    assert (logged.metrics["plan.needed"], logged.tags["mlflow.note.content"]) == (2, "You need 2.")
+
+    later = {"plans": [plan | {"status": "disagreed"}], "findings": ["Unknown."]}
+    (tmp_path / "sweep.json").write_text(
+        json.dumps(json.loads((tmp_path / "sweep.json").read_text()) | later)
+    )
+    assert main(["sync", str(tmp_path), "--uri", uri]) == 0
+    logged = mlflow_runs(uri, tmp_path)[0].data
+    assert math.isnan(logged.metrics["plan.needed"])
+    assert (logged.tags["plan.status"], logged.tags["mlflow.note.content"]) == ("disagreed", "Unknown.")
 
 
 @pytest.mark.parametrize("repeats", [1, 3])
