@@ -180,13 +180,17 @@ UNFITTABLE = {
 }
 
 
+def settings_of(name):
+    return NAMED.get(name) or drawn(int(name))
+
+
 def server_of(name, **options):
     """`name` is one of NAMED or UNFITTABLE, or a seed. The options are BatchingServer's."""
     if name in UNFITTABLE:
         kind, own = UNFITTABLE[name]
         server = kind(NAMED["fast"], **own | options)
     else:
-        server = BatchingServer(NAMED.get(name) or drawn(int(name)), **options)
+        server = BatchingServer(settings_of(name), **options)
     server.bodies = server.headers = deque(maxlen=0)  # a trace's would fill the memory
     return server
 
