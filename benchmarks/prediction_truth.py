@@ -27,14 +27,15 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-TESTS = Path(__file__).parents[1] / "tests"
-sys.path.insert(0, str(TESTS))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 os.environ["HF_HUB_OFFLINE"] = "1"  # no hub knows these servers' model
 
 from inferlab import ConfigError, cli
 from inferlab.simulation.profile import PROFILE, read_profile
 from support.batching_kinds import NAMED, UNFITTABLE, server_of, settings_of
 from support.batching_loads import TOLERANCES, Chats, Trace, measured, predicted
+
+TESTS = Path(__file__).parents[1] / "tests"
 
 
 class Examination:
@@ -68,9 +69,9 @@ class Examination:
 
     def probe(self, name: str, profile: Path) -> None:
         shutil.rmtree(profile, ignore_errors=True)
-        with self.serving(name) as url, open(f"{profile}.txt", "w") as said:
-            with redirect_stdout(said), redirect_stderr(said):
-                cli.main(["probe", url, "--out", str(profile)])
+        log = Path(f"{profile}.txt")
+        with self.serving(name) as url, log.open("w") as said, redirect_stdout(said), redirect_stderr(said):
+            cli.main(["probe", url, "--out", str(profile)])
 
     def compare(self, name: str, profile: Path, load_name: str, percent: int) -> None:
         settings, load = settings_of(name), self.loads[load_name]
