@@ -64,7 +64,8 @@ def _pick_among(sweep: SweepResults, objective: str) -> Pick:
     ranked = _ranked(qualified, objective, bool(options.lowest))
     limits = " and ".join(limit_text(limit, sweep.spec(limit.metric)) for limit in options.limits)
     others = len(sweep.points) - len(candidates)
-    causes = "not valid, not sustained" if any(map(_is_unsustained, sweep.points)) else "not valid"
+    unsustained = "not surely sustained" if sweep.has_predictions else "not sustained"
+    causes = f"not valid, {unsustained}" if any(map(_is_unsustained, sweep.points)) else "not valid"
     left_out = f" ({others} left out, as {causes} or lacking a figure)" if others else ""
     # The likeliest winner is the one worth measuring.
     by_promise = _ranked(candidates, objective, bool(options.lowest)) if sweep.has_predictions else candidates

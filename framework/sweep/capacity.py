@@ -141,15 +141,15 @@ class Search:
         if unsafe:
             most = max(unsafe, self._with("failed")[0].load * (1 + error))
             unsafe = math.ceil(most) if self._is_of_users else float(f"{most:.3g}")
-        opening = "Given the expected error, the real server"
+        opening = "Given the expected error, the real"
         if safe and unsafe:
-            found = f"{opening}'s lies between {safe:g} and {self._amount(unsafe)}."
+            found = f"{opening} capacity lies between {safe:g} and {self._amount(unsafe)}."
         elif safe:
-            found = f"{opening}'s is at least {self._amount(safe)}."
+            found = f"{opening} capacity is at least {self._amount(safe)}."
         elif unsafe:
-            found = f"{opening}'s is under {self._amount(unsafe)}, and it may meet the limits at no load."
+            found = f"{opening} capacity is under {self._amount(unsafe)}, and there may be no load that meets the limits."
         else:
-            found = f"{opening} may meet the limits or miss them at any load that was tried."
+            found = f"{opening} server may meet the limits or miss them at any load that was tried."
         codes = ", ".join(each.code for each in self._best.point.warnings) if self._best else ""
         return found + f" The sustained load has a warning ({codes})." * bool(codes)
 

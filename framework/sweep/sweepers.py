@@ -53,16 +53,18 @@ def run_sweeper(composer: Composer, folder: Path, launch: MeasureBatch) -> list[
     if "best_params" not in found:
         return []
     values = " ".join(f"{key}={show(value)}" for key, value in found.best_params.items())
-    metric, winner = composer.options.objective, points[objectives.index(found.best_value)]
-    if not winner.is_predicted:
-        return [f"Best {metric}: {figure(found.best_value)}, with {values}."]
-    error = winner.expected_error(metric)
+    metric, value = composer.options.objective, found.best_value
+    scored = {p.folder: p for p, each in zip(points, objectives, strict=True) if not math.isnan(each)}
+    # A study that Optuna has kept may have its best from an earlier command, whose error is not at hand.
+    winner = next((point for point in scored.values() if point.mean(metric) == value), None)
+    if not any(point.is_predicted for point in ([winner] if winner else points)):
+        return [f"Best {metric}: {figure(value)}, with {values}."]
+    error = winner.expected_error(metric) if winner else None
     OmegaConf.save({**found, "predicted": True, "expected_error": error}, best)
-    others = {p.folder: p for p, value in zip(points, objectives, strict=True) if not math.isnan(value)}
-    changes = (Pair(p, winner).change(metric, 1) for p in others.values() if p.folder != winner.folder)
+    changes = [Pair(p, winner).change(metric, 1) for p in scored.values() if winner and p is not winner]
     level = sum(change is None or change[0] <= 0 <= change[1] for change in changes)
     doubt = f" Given the expected error, {level} of the other points may be as good." * bool(level)
-    return [f"Best predicted {metric}: {with_error(figure(found.best_value), error)}, with {values}.{doubt}"]
+    return [f"Best predicted {metric}: {with_error(figure(value), error)}, with {values}.{doubt}"]
 
 
 class SweepLauncher(Launcher):

@@ -109,6 +109,7 @@ def finish(
     lines = textwrap.fill(title, letters) + "\n " * len(notes)  # empty lines make room for the notes
     heading = drawing.suptitle(lines, x=0.01, ha="left", fontsize=11, weight="bold", color=INK)
     if notes:
+        drawing.set_figheight(drawing.get_figheight() + 0.18 * len(notes))
         axes.annotate("\n".join(notes), (0, 0), xycoords=heading, size=9, color=PREDICTED, in_layout=False)
     axes.set_ylabel(textwrap.fill(axes.get_ylabel(), 30))
     if least_in_legend <= len(labels := axes.get_legend_handles_labels()[1]) <= MAX_POINTS + 4:
