@@ -147,7 +147,7 @@ class Search:
         elif safe:
             found = f"{opening} capacity is at least {self._amount(safe)}."
         elif unsafe:
-            found = f"{opening} capacity is under {self._amount(unsafe)}, and there may be no load that meets the limits."
+            found = f"{opening} capacity is under {self._amount(unsafe)}, if any load meets the limits."
         else:
             found = f"{opening} server may meet the limits or miss them at any load that was tried."
         codes = ", ".join(each.code for each in self._best.point.warnings) if self._best else ""

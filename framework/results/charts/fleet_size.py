@@ -32,7 +32,7 @@ def _draw(plan: PlanAnswer, points: list[PointResults], spec: MetricSpec) -> Cha
     axes.errorbar(xs, ys, whiskers(points, metric), marker="o", color=LINE, label=label, **HOLLOW)
     cross_invalid(axes, points, xs, ys)
     axes.axhline(limit, color=LIMIT, lw=1.2, label=f"limit of {with_unit(f'{limit:,.12g}', spec)}")
-    if plan.needed in xs:
+    if plan.needed and plan.needed in xs:
         at = ys[xs.index(plan.needed)]
         axes.plot(
             plan.needed, at, "*", color=NEEDED, ms=15, mec="white", zorder=6, label=f"{plan.needed} needed"

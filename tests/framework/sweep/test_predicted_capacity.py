@@ -56,7 +56,7 @@ def test_a_ceiling_is_as_uncertain_as_the_throughput():
 @pytest.mark.parametrize(
     ("idle_ms", "errors", "ending"),
     [
-        (90, {"p90_ttft_ms": 0.25}, "and there may be no load that meets the limits."),
+        (90, {"p90_ttft_ms": 0.25}, "if any load meets the limits."),
         (60, {}, "is not known, as a limited metric has no expected error."),
     ],
 )
