@@ -64,7 +64,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     _add_probe_arguments(command("probe", _probe, "find out what a server can do, and save its profile"))
     command("plugins", _plugins, "list the plugins with their packages and options, and the experiments")
-    compare = command("compare", _compare, "say whether B is better or worse than A, and by how much")
+    compare = command(
+        "compare", _compare, "say whether B is better or worse than A, or how far a prediction was off"
+    )
     compare.add_argument("a", type=Path, metavar="A", help="the folder of a sweep or a point")
     compare.add_argument(
         "b", type=Path, nargs="?", metavar="B", help="another; without it, A's points against their baseline"

@@ -57,7 +57,7 @@ class Comparison:
 
 def why_unpredictable(checks: list[Comparison], others: list[Comparison], step_error: float) -> str | None:
     faults = [fault for check in checks for fault in check.large_errors()]
-    if (scatter := max(each.scatter() for each in (*checks, *others))) > MOST_SCATTER:
+    if (scatter := max((each.scatter() for each in (*checks, *others)), default=0)) > MOST_SCATTER:
         faults.append((scatter, f"it missed the latency of the mean request by {scatter:.0%} in one load"))
     if step_error > MOST_STEP_ERROR:
         faults.append((step_error, f"like steps differed by {step_error:.0%} from one load to another"))

@@ -31,7 +31,8 @@ def fit_linear(spans: Spans) -> Costs:
 def fit_costs(spans: Spans) -> Costs:
     linear = _linear(spans)
     roofline = min((_fit(spans, start) for start in _rooflines(linear.costs, spans)), key=lambda f: f.misfit)
-    knots = {size: float(size) for size in KNOTS if size <= spans.work.decoded_tokens.max()}
+    largest = max(1, int(spans.work.decoded_tokens.max()))
+    knots = {size: float(size) for size in (*KNOTS, largest) if size <= largest}
     best = linear
     padded = [_fit(spans, replace(each.costs, padded_batches=knots)) for each in (linear, roofline)]
     for richer in (roofline, *padded):

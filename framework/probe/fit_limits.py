@@ -54,16 +54,19 @@ def _simplest(choices: list[Limits], misfit: Callable[[Limits], float]) -> Limit
 
 
 def _symptoms(served: list[Served]) -> Floats:
-    """For each prompt, as logarithms: its wait, and the number and length of another stream's gaps in it."""
-    ticks_s = np.array(served[0].times_s)
+    """For each prompt, as logarithms: its wait, the number and length of another stream's gaps during it,
+    and the tokens of all the prompts that ended in its step."""
+    ticks_s, prompts = np.array(served[0].times_s), [each for each in served if each.output_tokens == 1]
     gaps_s, rows = np.diff(ticks_s), []
     margin_s = SAME_STEP * float(np.median(gaps_s)) if len(gaps_s) else 0.0
-    for request in (each for each in served if each.output_tokens == 1):
+    firsts_s, lengths = np.array([(each.first_s, each.prompt_tokens) for each in prompts]).reshape(-1, 2).T
+    for request in prompts:
         first, last = ticks_s.searchsorted([request.sent_s, request.first_s - margin_s]).tolist()
         wait_s, during_s = request.first_s - request.sent_s, gaps_s[max(0, first - 1) : last]
         felt_s = during_s @ during_s / during_s.sum() if during_s.any() else wait_s
-        rows.append((wait_s, felt_s, 2 + last - first))
-    return np.log(np.maximum(rows or [(1, 1, 1)], 1e-6))
+        ended_together = lengths[np.abs(firsts_s - request.first_s) <= 2 * margin_s].sum()
+        rows.append((wait_s, felt_s, 2 + last - first, ended_together))
+    return np.log(np.maximum(rows or [(1,)], 1e-6))
 
 
 def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load], int]:

@@ -20,7 +20,7 @@ LEAST_STEP_ERROR = 0.015
 FEWEST_SPANS = 5  # of a load, to tell its own error
 CHANCE = 0.3  # how far one request's time is from the model's, for no fault of the model
 REQUEST_DOUBT, ADDED_DOUBT = 0.3, 0.25  # how far calibration may go with a request's cost, and with new loads
-UNCHECKED = "the probe ended before it could check its fit"
+UNCHECKED = "the probe had no time to check its fit. Give it more with --seconds"
 
 
 def fit_profile(seen: Observations) -> Profile:
@@ -54,9 +54,9 @@ def fit_profile(seen: Observations) -> Profile:
 
     checks = [Comparison.of(profile, load.served) for load in seen.of("check")]
     others = [Comparison.of(profile, load.served) for load in seen.of("users", "context", "traffic")]
-    if seen.obstacle or not checks:
-        return replace(profile, unpredictable=seen.obstacle or UNCHECKED)
-    return _judged(profile, checks, others)
+    profile = _judged(profile, checks, others)
+    reason = seen.obstacle or profile.unpredictable or (None if checks else UNCHECKED)
+    return replace(profile, unpredictable=reason)
 
 
 def refit(profile: Profile, loads: list[list[Served]], checks: list[list[Served]]) -> Profile:

@@ -1,7 +1,7 @@
 """Sends the probe's loads through the ordinary load generator, within its budget of time and tokens."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -47,6 +47,7 @@ class Prober:
         on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.seen, self.context_len = seen, handle.context_len or math.inf
+        self.reserved_s = 0.0  # for later stages. A load that would run into it is broken off
         self.sent_tokens = 0  # of prompts and answers, by the server's count
         self.history: list[tuple[Ask, int]] = []  # each new prompt, with the `cached_tokens` when it ended
         self.cached_tokens = 0  # all that a cache without bounds would hold
@@ -71,6 +72,7 @@ class Prober:
     def send(self, stage: Stage | None, sessions: list[list[Ask]]) -> Load | None:
         """Keeps the load under its stage. None if it was over the budget, or was not answered whole."""
         asks, left = [ask for session in sessions for ask in session], self.left
+        left = replace(left, seconds=left.seconds - self.reserved_s)
         if left.seconds < SHORTEST_LOAD_S or sum(map(self._most_tokens, sessions)) > left.tokens:
             return None
         if self.seen.speculates or self.seen.tokens_per_step > 1:
@@ -80,7 +82,7 @@ class Prober:
         self._account(asks, records)
         if not self._is_whole(records, len(asks), left.seconds):
             return None
-        served = list(map(self._served, records))
+        served = _in_order_of_arrival(list(map(self._served, asks, records)), sessions)
         series = [each for each in sent.meters.score(sent.run).series if each.title == SETTINGS.kv_cache_use]
         use = list(zip(series[0].times_s, series[0].values, strict=True)) if series else []
         load = Load(stage or "alone", served, self._reuses(asks, served), use)
@@ -126,12 +128,12 @@ class Prober:
             raise Refused(f"{len(errors)} of {len(records)} requests failed ({kinds.most_common(1)[0][0]})")
         return not failed and len(records) == asked
 
-    def _served(self, record: Record) -> Served:
+    def _served(self, ask: Ask, record: Record) -> Served:
         """Where a server sends each token of a speculative step by itself, only the step's first counts."""
         times_s = [t for choice in record.choices[:1] for t in choice.chunk_times_s] or [record.finished_s]
         if self.seen.speculates:
             times_s = [times_s[0], *(later for one, later in pairwise(times_s) if later - one > AT_ONCE_S)]
-        prompt_tokens = record.prompt_tokens or record.request.meant_tokens or len(record.request.prompt)  # type: ignore[arg-type]
+        prompt_tokens = record.prompt_tokens or ask.prompt_tokens
         return Served(
             round(record.sent_s, 6),
             prompt_tokens,
@@ -173,3 +175,16 @@ class Prober:
     @property
     def _ratio(self) -> float:
         return WARY_RATIO if self._slope is None else COUNT_MARGIN * max(1.0, self._slope)
+
+
+def _in_order_of_arrival(served: list[Served], sessions: list[list[Ask]]) -> list[Served]:
+    """Requests that are due together overtake each other on their way. Their first tokens show the order."""
+    together, place = defaultdict(list), 0
+    for session in sessions:
+        together[session[0].wait_s].append(place)
+        place += len(session)
+    sent_s = {}
+    for places in together.values():
+        arrived = sorted(places, key=lambda place: served[place].first_s)
+        sent_s |= dict(zip(arrived, sorted(served[place].sent_s for place in places), strict=True))
+    return [replace(each, sent_s=sent_s.get(place, each.sent_s)) for place, each in enumerate(served)]

@@ -37,7 +37,7 @@ class Ask:
 
 
 class Prompts:
-    """A dataset of whatever `planned` holds. One source makes all its loads, so that they can share prefixes."""
+    """A dataset of whatever `planned` holds. One source makes all its loads, so they can share prefixes."""
 
     def __init__(self, point: Point) -> None:
         self.planned: list[list[Ask]] = []  # each session's turns

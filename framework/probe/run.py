@@ -17,6 +17,7 @@ from inferlab.simulation.profile import PROFILE, Profile, identity_of
 
 USUAL_BUDGET = Allowance(seconds=120, tokens=2_000_000)
 NOT_FOR_LOADS_S = 20  # of the budget: for starting, and for the fit
+RESERVED = 0.6  # of the time of later stages, which a stage may not take however far it overruns
 FEWEST_CHUNKS = 4
 
 
@@ -43,10 +44,10 @@ def probe_server(point: Point, handle: Handle, folder: Path, budget: Allowance =
         try:
             for place, part in enumerate(PARTS):
                 if part.stage not in seen.finished_stages and not seen.obstacle:
-                    stage = part.title
-                    part.send(
-                        prober, prober.left * (part.weight / sum(each.weight for each in PARTS[place:]))
-                    )
+                    stage, weights = part.title, [each.weight for each in PARTS[place:]]
+                    allowance = prober.left * (part.weight / sum(weights))
+                    prober.reserved_s = RESERVED * (prober.left.seconds - allowance.seconds)
+                    part.send(prober, allowance)
                     _check_streams(seen)
                     seen.finished_stages.append(part.stage)
                     write_observations(folder, seen)

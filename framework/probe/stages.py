@@ -1,4 +1,4 @@
-"""The probe's loads. Each stage isolates a part of the model, and is sized by what the earlier ones showed."""
+"""The probe's loads. Each stage isolates a part of the model, and is sized by the earlier ones."""
 
 import math
 from collections.abc import Callable
@@ -11,10 +11,12 @@ from inferlab.probe.pace import Pace
 from inferlab.probe.prober import Allowance, Prober
 from inferlab.probe.prompts import CHUNK_TOKENS, Ask
 
-SHORT = 24  # tokens of a prompt that is only there to start an answer
+SHORT, TINY = 24, 8  # tokens of a prompt that is only there to start an answer
 LONGEST_PROMPT = 131_072
 # Each is a little above a power of two, so that a limit at that power shows.
 USERS = (5, 20, 80, 320, 1100)
+STAGGERED = 0.8  # of a burst's answers end one after another, and the rest together
+CLOSEST_ENDS, MOST_STAGGERED_STEPS = 0.25, 260
 UTILIZATION = 0.55  # of the loads with random arrivals
 
 
@@ -35,18 +37,21 @@ def alone(prober: Prober, allowance: Allowance) -> None:
 
 
 def users(prober: Prober, allowance: Allowance) -> None:
-    """The answers end one after another, so one load shows every size of batch up to its own."""
+    """A short burst shows whether so many run at once. A second, whose answers end one after another, shows
+    every size of batch up to that."""
     end = _after(prober, allowance)
-    for count in USERS:
-        left, pace = _until(prober, end), Pace(prober.seen)
-        if not _staggered(prober, count, left * (0.6 if count > 64 else 0.3), pace):
-            half = 2 * pace.most_users
-            if not _staggered(prober, count, left, pace) and half > 4:
-                _staggered(prober, half, left, pace)
-                break
-        if limit := Pace(prober.seen).max_num_seqs:
-            _staggered(prober, limit, _until(prober, end) * 0.7, Pace(prober.seen))
-            break
+    for wanted in USERS:
+        pace, left = Pace(prober.seen), _after(prober, end)
+        sizes = (n for n in (wanted, wanted // 2) if _apart(n, left * 0.6, pace) >= CLOSEST_ENDS)
+        count = next(sizes, wanted if wanted == USERS[0] else 0)
+        if not (count and _burst(prober, count, TINY, apart=0)):
+            return
+        pace, left = Pace(prober.seen), _after(prober, end)
+        is_last = pace.max_num_seqs is not None or count < wanted
+        count = pace.max_num_seqs or count
+        apart = _apart(count, left * (0.9 if is_last else 0.6 if count > 64 else 0.25), pace)
+        if not _burst(prober, count, SHORT, max(apart, CLOSEST_ENDS)) or is_last:
+            return
 
 
 def beside(prober: Prober, allowance: Allowance) -> None:
@@ -64,7 +69,8 @@ def context(prober: Prober, allowance: Allowance) -> None:
     tokens = min(0.6 * allowance.seconds * _prompt_rate(pace, 4096), 0.8 * allowance.tokens)
     wanted = max(_between(4, tokens / 512, 32), int(tokens / pace.longest_prompt))
     count = min(wanted, pace.most_users)
-    held = int(min(tokens, count * pace.longest_prompt) * (pace.steps_per_prompt_token or 0)) + 16
+    chunks = min(tokens, count * pace.longest_prompt) * (pace.steps_per_prompt_token or 0)
+    held = 16 + min(chunks, 0.5 * allowance.seconds / pace.step_s(count))  # until the last prompt is in
     apart = min(0.25 * allowance.seconds / pace.step_s(count) / count, 6)
     outputs = [_tokens(prober, pace, held + place * apart) for place in range(count)]
     length = int(min(tokens / count, pace.longest_prompt, _room(prober, outputs[-1])))
@@ -128,18 +134,24 @@ PARTS = (
 )
 
 
-def _staggered(prober: Prober, count: int, allowance: Allowance, pace: Pace) -> bool:
-    """So many requests at once, unless that is more than the allowance."""
-    together, ending = 14 + count / 12, 0.8 * count  # the last fifth end together
-    fixed_s = count * pace.prefill_s(SHORT) + together * pace.step_s(count)
-    by_time = (allowance.seconds - fixed_s) / (ending * pace.step_s(0.6 * count))
-    by_tokens = (allowance.tokens / count - SHORT - together) / (0.6 * ending * pace.tokens_per_step)
-    if (apart := min(by_time, by_tokens, 12, 320 / count)) < 0.25 and count > USERS[0]:
-        return False
-    steps = together + max(1.0 / count, apart) * np.minimum(
-        np.random.default_rng(0).permutation(count), ending
-    )
-    return prober.send("users", [[Ask(SHORT, _tokens(prober, pace, each))] for each in steps]) is not None
+def _burst(prober: Prober, count: int, prompt_tokens: int, apart: float) -> bool:
+    """So many requests at once, whose answers end so many steps apart."""
+    places = np.minimum(np.random.default_rng(0).permutation(count), STAGGERED * count)
+    pace, steps = Pace(prober.seen), _together(count) + apart * places
+    return bool(prober.send("users", [[Ask(prompt_tokens, _tokens(prober, pace, each))] for each in steps]))
+
+
+def _apart(count: int, allowance: Allowance, pace: Pace) -> float:
+    """The most steps between the ends of a burst's answers that the allowance has room for."""
+    fixed_s = count * pace.prefill_s(SHORT) + _together(count) * pace.step_s(count)
+    by_time = (allowance.seconds - fixed_s) / pace.step_s(0.6 * count)
+    by_tokens = ((allowance.tokens / count - SHORT) / pace.tokens_per_step - _together(count)) / 0.6
+    return min(min(by_time, by_tokens, MOST_STAGGERED_STEPS) / (STAGGERED * count), 12)
+
+
+def _together(count: int) -> float:
+    """The steps that the shortest answer takes, so that all have begun before one ends."""
+    return 14 + count / 12
 
 
 def _one_by_one(prober: Prober, others: int, allowance: Allowance) -> None:
@@ -173,7 +185,8 @@ def _with_others(
     unknown = min(tokens / 256, 0.25 * allowance.seconds / step_s)
     chunks = unknown if pace.steps_per_prompt_token is None else 1.2 * tokens * pace.steps_per_prompt_token
     begin_s = pace.wait_s(SHORT) + 1.5 * others * pace.prefill_s(SHORT) + 0.002 * others + 6 * step_s
-    lasting = [[Ask(SHORT, _tokens(prober, pace, begin_s / step_s + steps + chunks))] for _ in range(others)]
+    output = _tokens(prober, pace, begin_s / step_s + min(steps + chunks, allowance.seconds / step_s))
+    lasting = [[Ask(SHORT, output)] for _ in range(others)]
     later = [[Ask(first.prompt_tokens, first.output_tokens, begin_s), *rest] for first, *rest in sessions]
     prober.send("beside", lasting + later)
 
@@ -228,10 +241,6 @@ def _prompt_rate(pace: Pace, length: int) -> float:
 
 def _after(prober: Prober, allowance: Allowance) -> Allowance:
     return Allowance(prober.left.seconds - allowance.seconds, prober.left.tokens - allowance.tokens)
-
-
-def _until(prober: Prober, end: Allowance) -> Allowance:
-    return _after(prober, end)
 
 
 def _between(least: float, value: float, most: float) -> int:

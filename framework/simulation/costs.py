@@ -68,7 +68,7 @@ class Costs:
 
     step: list[Terms]
     # What a batch of decoding sequences counts as, where the server pads it or has kernels for some sizes.
-    # Sizes between those that are listed lie on a line, and those beyond the last count as they are.
+    # Sizes between those that are listed lie on a line, and those beyond the last gain as much as it does.
     padded_batches: dict[PositiveInt, NonNegative] = field(default_factory=dict)
     # The network, parsing and tokenizing. They delay a request, and hold up no other.
     request_ms: NonNegative = 0.0
@@ -79,7 +79,8 @@ class Costs:
             raise ValueError("a step must take some time")
 
     def step_s(self, work: Work) -> Any:
-        work = work._replace(decoded_tokens=self._padded(work.decoded_tokens))
+        if self.padded_batches:
+            work = work._replace(decoded_tokens=self._padded(work.decoded_tokens))
         first, *others = (terms.ms(work) for terms in self.step)
         for other in others:
             first = np.maximum(first, other)
@@ -98,8 +99,6 @@ class Costs:
         )
 
     def _padded(self, batch: Any) -> Any:
-        if not self.padded_batches:
-            return batch
         sizes = sorted(self.padded_batches)
         added = [self.padded_batches[size] - size for size in sizes]
-        return batch + np.interp(batch, [0, *sizes], [0, *added], right=0)
+        return batch + np.interp(batch, [0, *sizes], [0, *added])

@@ -37,9 +37,9 @@ class PrefixCache:
         """Holds the longest start of `blocks` that is cached. Gives its last node, and how many it has."""
         node, known = self._root, 0
         while known < len(blocks) and (child := node.children.get(int(blocks[known]))):
-            length = min(len(child.blocks), len(blocks) - known)
-            differing = np.flatnonzero(child.blocks[:length] != blocks[known : known + length])
-            shared = int(differing[0]) if len(differing) else length
+            shared = min(len(child.blocks), len(blocks) - known)
+            if child.blocks[shared - 1] != blocks[known + shared - 1]:  # a hash covers all before it
+                shared = int((child.blocks[:shared] != blocks[known : known + shared]).argmax())
             node, known = self._split(child, shared) if shared < len(child.blocks) else child, known + shared
             self._hold(node)
         return node, known

@@ -43,8 +43,10 @@ def replay(profile: Profile, load: list[Served]) -> tuple[list[Served], Coverage
     sequences = [
         Sequence(each.prompt_tokens, each.output_tokens, cached_tokens=each.cached_tokens) for each in load
     ]
-    arrivals_s = (each.sent_s + profile.costs.request_s(each.prompt_tokens) for each in load)
-    _play(scheduler, sorted(zip(arrivals_s, sequences, strict=True), key=lambda pair: pair[0]))
+    arrivals_s = [each.sent_s + profile.costs.request_s(each.prompt_tokens) for each in load]
+    # Of those that come in one instant, the server took first the one that it answered first.
+    order = sorted(range(len(load)), key=lambda place: (arrivals_s[place], load[place].first_s))
+    _play(scheduler, ((arrivals_s[place], sequences[place]) for place in order))
     replayed = [replace(each, times_s=done.times_s) for each, done in zip(load, sequences, strict=True)]
     return replayed, scheduler.take_peaks()
 

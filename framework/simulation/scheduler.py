@@ -72,6 +72,12 @@ class Scheduler:
         """When to call `advance`. It is infinite while there is nothing to do."""
         return float(self._run.ends_s[-1]) if self._run else math.inf
 
+    @property
+    def gauges(self) -> tuple[int, int, float | None]:
+        """The requests that run, those that wait, and the share of the KV cache in use, if it has a size."""
+        size, running = self._limits.kv_cache_tokens, len(self._prefilling) + len(self._decoding)
+        return running, len(self._waiting), self._used_tokens / size if size else None
+
     def add(self, sequence: Sequence, now_s: float) -> None:
         if sequence.prompt_tokens + sequence.rows * sequence.output_tokens > self._kv_tokens:
             raise ValueError(f"the request is longer than the KV cache of {self._kv_tokens:,} tokens")
@@ -270,7 +276,8 @@ class Scheduler:
 
     def _peak(self, **amounts: float) -> None:
         for name, amount in amounts.items():
-            self._peaks[name] = max(self._peaks[name], int(amount))
+            if amount > self._peaks[name]:
+                self._peaks[name] = int(amount)
 
     @property
     def _used_tokens(self) -> float:

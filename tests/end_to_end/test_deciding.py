@@ -13,7 +13,7 @@ from aiohttp import web
 import inferlab
 from inferlab.cli import main, run
 from inferlab.load.plan import STARTING, Tally
-from inferlab.sweep import progress
+from inferlab.results import progress
 from support.scripted_server import ScriptedServer, usage
 from support.sweeps import ROOT, mlflow_runs, read_results
 
