@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import SpawnProcess
 from multiprocessing.synchronize import Semaphore
@@ -58,7 +58,7 @@ def run_load(
         handle = _without_functions(handle)
     traffic = Traffic.none_yet(len(handle.targets), SPAWN) if len(handle.targets) > 1 else None
     with _undisturbed(), ExitStack() as stack:
-        workers = (_Worker(share, handle, shared, Router(share, traffic)) for share in shares)
+        workers = [_Worker(share, handle, shared, Router(share, traffic)) for share in shares]
         pipes = [stack.enter_context(_started(worker)) for worker in workers]
         for pipe in pipes:
             _receive(pipe)
@@ -69,7 +69,7 @@ def run_load(
             _follow(pipes, progress)
         for pipe in pipes:  # only now, as summing up would take cores from those still at work
             pipe.send(None)
-        return _merge([_receive(pipe) for pipe in pipes])
+        return _merge([_receive(pipe) or workers[0].left.pop() for pipe in pipes])
 
 
 def check_open_files(plan: Plan, replicas: int = 1) -> None:
@@ -169,6 +169,7 @@ class _Worker:
     handle: Handle
     shared: Semaphore | None  # the slots that all workers draw on; None if this is the only one
     router: Router
+    left: list[Outcome] = field(default_factory=list)  # by a lone worker, which need not pickle it
 
     def work_apart(self, pipe: Connection) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run, which then closes the pipe
@@ -180,7 +181,8 @@ class _Worker:
             try:
                 generator = self.handle.clock.run(self._generate(pipe))
                 pipe.recv()
-                result: Outcome | Exception = replace(generator.outcome(), replicas=self.router.chosen)
+                self.left.append(replace(generator.outcome(), replicas=self.router.chosen))
+                result: Outcome | Exception | None = self.left.pop() if self.shared else None
             except ExceptionGroup as group:
                 result = group.exceptions[0]
             except Exception as error:

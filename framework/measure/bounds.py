@@ -49,15 +49,13 @@ def samples_needed(percent: float, risk: float = RISK) -> int:
 
 def bounds_of(metrics: Iterable[str], distributions: Mapping[str, Samples], risk: float) -> dict[str, Bounds]:
     """Of each metric that is the mean or a percentile of a distribution."""
-    bounds = {}
-    for metric in metrics:
-        if (samples := samples_of(metric, distributions)) is None:
-            continue
-        if (percent := percent_of(metric)) is not None:
-            bounds[metric] = _of_percentile(samples, percent, risk)
-        elif metric.startswith("mean_"):
-            bounds[metric] = _of_mean(samples, risk)
-    return bounds
+    names, bounds = list(metrics), {}
+    for samples in distributions.values():
+        own = [name for name in names if samples_of(name, distributions) is samples]
+        bounds |= {name: _of_mean(samples, risk) for name in own if name.startswith("mean_")}
+        if percents := {name: percent for name in own if (percent := percent_of(name)) is not None}:
+            bounds |= zip(percents, _of_percentiles(samples, list(percents.values()), risk), strict=True)
+    return {name: bounds[name] for name in names if name in bounds}
 
 
 def slope_bounds(times_s: Samples, values: Samples, risk: float) -> tuple[float, float]:
@@ -90,21 +88,32 @@ def _of_mean(samples: Samples, risk: float) -> Bounds:
     return Bounds(mean - margin, mean + margin)
 
 
-def _of_percentile(samples: Samples, percent: float, risk: float) -> Bounds:
+def _of_percentiles(samples: Samples, percents: list[float], risk: float) -> list[Bounds]:
+    """All at once, as the samples may be millions, and sorting them is the work."""
+    if len(samples) < 2:
+        return [Bounds()] * len(percents)
+    ordered, parts = np.sort(samples), _parts(samples)
+    rests = (np.sort(np.concatenate(parts[:n] + parts[n + 1 :])) for n in range(len(parts)))
+    without = np.array([[_percentile(rest, percent) for percent in percents] for rest in rests])
+    margins = (_jackknife_margin(each.tolist(), risk) for each in without.T)
+    return [_of_percentile(ordered, *pair, risk) for pair in zip(percents, margins, strict=True)]
+
+
+def _percentile(ordered: Samples, percent: float) -> float:
+    below, share = divmod((len(ordered) - 1) * percent / 100, 1)
+    return float(np.quantile(ordered[int(below) :][:2], share))
+
+
+def _of_percentile(ordered: Samples, percent: float, margin: float, risk: float) -> Bounds:
     from scipy.special import bdtr
 
-    count = len(samples)
-    if count < 2:
-        return Bounds()
+    count, value = len(ordered), _percentile(ordered, percent)
 
     def most_below(chance: float) -> int:
         """The number of samples below the true percentile is binomial, and at most this with that chance."""
         return bisect.bisect_left(range(count + 1), chance, key=lambda k: bdtr(k, count, percent / 100))
 
-    ordered, parts = np.sort(samples), _parts(samples)
-    value = float(np.percentile(ordered, percent))
-    without = [np.percentile(np.concatenate(parts[:n] + parts[n + 1 :]), percent) for n in range(len(parts))]
-    margin, low, high = _jackknife_margin(without, risk), most_below(risk) - 1, most_below(1 - risk)
+    low, high = most_below(risk) - 1, most_below(1 - risk)
     return Bounds(
         min(float(ordered[low]), value - margin) if low >= 0 else None,
         max(float(ordered[high]), value + margin) if high < count else None,

@@ -1,24 +1,27 @@
 """Works out what a prefix cache without bounds would have held of each prompt."""
 
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+from collections.abc import Mapping
 
 from inferlab.contracts.records import Record
 from inferlab.load.plan import Outcome
 from inferlab.measure.preparing import BLOCK_TOKENS, Blocks, Expected
+from inferlab.simulation.prefix_cache import PrefixCache
 
 
 def shared_blocks(load: Outcome, warmups: list[Expected]) -> dict[int, int]:
     """For each prompt whose tokens are known, by its index: how many blocks it shares with earlier ones."""
+    cache = PrefixCache()
+
+    def add(blocks: Blocks) -> int:
+        node, known = cache.hold_known(blocks)
+        cache.extend(node, blocks[known:])
+        return known
+
+    for each in warmups:
+        if each.blocks is not None:
+            add(each.blocks)
     in_order = [each.index for each in sorted(load.exchanges, key=lambda each: each.sent_s)]
-    known = {index: blocks for index in in_order if (blocks := load.summaries[index].blocks) is not None}
-    earlier = [each.blocks for each in warmups if each.blocks is not None]
-    prompts, depth = [*earlier, *known.values()], 1
-    # A block's hash covers all before it. So past a depth at which all prompts differ, none is compared.
-    while len(hashes := [each[depth - 1] for each in prompts if len(each) >= depth]) > len(set(hashes)):
-        depth *= 4
-    return dict(zip(known, _reusable_blocks([each[:depth] for each in prompts])[len(earlier) :], strict=True))
+    return {index: add(blocks) for index in in_order if (blocks := load.summaries[index].blocks) is not None}
 
 
 def ideal_cached_tokens(
@@ -44,12 +47,3 @@ def kept_history(expected: Expected, records: Mapping[int, Record]) -> int:
     # Reasoning is not sent back, so what followed it has moved. An answer's last token was never read.
     tokens = (before.prompt_tokens or 0) + (0 if has_reasoned else max(0, before.answer_tokens - 1))
     return tokens // BLOCK_TOKENS * BLOCK_TOKENS
-
-
-def _reusable_blocks(prompts: Sequence[Blocks]) -> list[int]:
-    """For each prompt, in the order sent: how many of its blocks a cache without bounds would have held."""
-    blocks = np.concatenate([np.empty(0, np.uint32), *prompts])
-    is_seen = np.ones(len(blocks), bool)
-    is_seen[np.unique(blocks, return_index=True)[1]] = False
-    ends = np.cumsum([len(prompt) for prompt in prompts])
-    return [int(each.sum()) for each in np.split(is_seen, ends[:-1])][: len(prompts)]

@@ -85,7 +85,8 @@ class Preparer:
         is_rewritten = False
         if before and before.checksum is not None:
             is_rewritten = before.checksum != zlib.crc32(ids[: before.tokens].data)
-        checksum, opens = zlib.crc32(ids.data), self._opens_reasoning(sent, ids[-LONGEST_TAG:].tolist())
+        checksum = fingerprint[1] if ids.nbytes == len(data) and not is_text else zlib.crc32(ids.data)
+        opens = self._opens_reasoning(sent, ids[-LONGEST_TAG:].tolist())
         return Expected(
             fingerprint, meant, hash_blocks(ids), is_estimate, checksum, None, is_rewritten, opens
         )
@@ -181,9 +182,11 @@ def with_fields(request: Request, fields: Mapping[str, Any]) -> Request:
 
 def hash_blocks(ids: NDArray[np.int64]) -> Blocks:
     """A hash of the prompt up to the end of each whole block. A collision only makes the check laxer."""
-    terms = ids.astype(np.uint64) + (np.arange(len(ids), dtype=np.uint64) << np.uint64(32))
+    whole = len(ids) // BLOCK_TOKENS * BLOCK_TOKENS
+    terms = np.arange(0, whole << 32, 1 << 32, dtype=np.uint64)
+    terms += np.asarray(ids[:whole], np.int64).view(np.uint64)
     terms[:1] = 0  # a server that truncates may or may not put its start token here
     terms *= np.uint64(0x9E3779B97F4A7C15)
     terms ^= terms >> np.uint64(29)
-    terms *= np.uint64(0xBF58476D1CE4E5B9)
-    return np.asarray(terms.cumsum()[BLOCK_TOKENS - 1 :: BLOCK_TOKENS] >> np.uint64(32), dtype=np.uint32)
+    sums = np.einsum("bt->b", terms.reshape(-1, BLOCK_TOKENS)).cumsum()  # quicker than `sum` on short rows
+    return np.asarray(sums * np.uint64(0xBF58476D1CE4E5B9) >> np.uint64(32), dtype=np.uint32)

@@ -3,9 +3,12 @@
 A chat template may open the reasoning itself, and an answer then begins inside it with no tag to show that.
 """
 
+from array import array
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from inferlab.contracts.reasoning import CLOSING, answer_spans, closes_unopened
 from inferlab.contracts.records import Choice, Record, count_hidden
@@ -64,12 +67,19 @@ def read_choices(given: Record, opens: bool | None, start_s: float = 0.0) -> lis
     return [
         replace(
             choice,
-            chunk_times_s=[time_s - start_s for time_s in choice.chunk_times_s],
+            chunk_times_s=_counted_from(start_s, choice.chunk_times_s),
             starts_in_reasoning=starts,
             reasoning_chunks=_reasoning_chunks(choice, starts),
         )
         for choice, starts in zip(given.choices, map(starts_in_reasoning, given.choices), strict=True)
     ]
+
+
+def _counted_from(start_s: float, times_s: Sequence[float]) -> Sequence[float]:
+    """An array stays one, as a list of millions of times takes four times the memory."""
+    if isinstance(times_s, array):
+        return array("d", (np.asarray(times_s) - start_s).tobytes())
+    return [time_s - start_s for time_s in times_s]
 
 
 def _reasoning_chunks(choice: Choice, starts_in_reasoning: bool | None) -> int:

@@ -19,6 +19,7 @@ from inferlab.measure.metering import Meters, expected_names, metrics_for
 from inferlab.measure.planning import Workload, build_workload
 from inferlab.measure.point import Point
 from inferlab.measure.records import completed_records
+from inferlab.measure.tokenizing import Tokenizing
 from inferlab.measure.warmups import warm_up
 from inferlab.measure.window import steady_window
 
@@ -108,7 +109,10 @@ def _homes(workload: Workload, handle: Handle) -> list[int]:
             f"load.routing={routing} cannot apply, as engine.router chooses the replicas. Set that "
             "router's own policy instead."
         )
-    return homes_of(workload.sessions, replicas) if routing == "sticky" and replicas > 1 else []
+    if routing != "sticky" or replicas == 1:
+        return []
+    preparer = workload.preparer
+    return homes_of(workload.sessions, replicas, preparer.hashed if isinstance(preparer, Tokenizing) else None)
 
 
 def _salt_for_new_prompts(sent_before: Set[tuple[int, int]]) -> int:

@@ -15,6 +15,7 @@ from inferlab.contracts.protocols import Send
 from inferlab.contracts.records import Choice, Record
 from inferlab.contracts.requests import Chat, Request, Session
 from inferlab.contracts.simulations import Tokenized
+from inferlab.measure.affinity import blocks_of
 from inferlab.measure.preparing import BLOCK_TOKENS, Blocks, Expected, Preparer, hash_blocks
 from inferlab.measure.stand_in import FIRST_ID, WORDS, StandInTokenizer
 
@@ -31,7 +32,7 @@ def for_simulation(preparer: Preparer, sessions: Sequence[Session]) -> Preparer:
             "a simulation cannot predict a search of a catalog, as its steps depend on the model's answers. "
             "Unset request.catalog and request.choices_path, or measure the server"
         )
-    tokenizing = _Tokenizing(
+    tokenizing = Tokenizing(
         **vars(preparer),
         live_sessions=frozenset(request.session for request in requests if request.continues),
         own_prompts={id(request.prompt): request for request in requests},
@@ -40,7 +41,7 @@ def for_simulation(preparer: Preparer, sessions: Sequence[Session]) -> Preparer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Tokenizing(Preparer):
+class Tokenizing(Preparer):
     """Reading prompts is most of a simulation's work, so it keeps what it has worked out of each."""
 
     live_sessions: frozenset[int]  # those whose turns carry the answers before them
@@ -61,6 +62,12 @@ class _Tokenizing(Preparer):
         if (key := self._key(sent)) not in self._expected:
             self._expected[key] = super().expect(sent)
         return self._expected[key]
+
+    def hashed(self, request: Request) -> Blocks:
+        """The `blocks_of` its prompt. Synthetic ids are then made only once."""
+        is_as_given = not (isinstance(request.prompt, str | Chat) or request.options.truncate_prompt_tokens)
+        blocks = self.expect(request).blocks if is_as_given else None
+        return blocks_of(request.prompt) if blocks is None else blocks
 
     def _key(self, sent: Request) -> Hashable:
         prompt = sent.prompt

@@ -77,8 +77,11 @@ class RandomSource:
         starts = np.minimum(chunk_starts(len(keys), chunk_len), length).astype(np.uint64)
         origins = _mix(np.array(keys, dtype=np.uint64) ^ self.secret) - starts
         sizes = np.diff(starts, append=length).astype(np.int64)
-        draws = _mix(np.repeat(origins, sizes) + np.arange(length, dtype=np.uint64)) >> np.uint64(32)
-        return self.vocabulary[(draws * np.uint64(len(self.vocabulary)) >> np.uint64(32)).view(np.int64)]
+        draws = _mix(np.repeat(origins, sizes) + np.arange(length, dtype=np.uint64))
+        draws >>= np.uint64(32)
+        draws *= np.uint64(len(self.vocabulary))
+        draws >>= np.uint64(32)
+        return self.vocabulary.take(draws.view(np.int64))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -116,7 +119,10 @@ def key_of(name: str) -> int:
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function: one to one, and near inputs give unrelated outputs."""
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
+    """SplitMix64's output function: one to one, and near inputs give unrelated outputs. In place."""
+    values ^= values >> np.uint64(30)
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    values ^= values >> np.uint64(27)
+    values *= np.uint64(0x94D049BB133111EB)
+    values ^= values >> np.uint64(31)
+    return values

@@ -5,7 +5,7 @@ import random
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from inferlab import Handle
 from inferlab.plugins.engines import prometheus
 from inferlab.plugins.engines.prometheus import KV_CACHE_USE, OUTPUT_TOKENS, PREEMPTIONS, RUNNING, WAITING
+from inferlab.plugins.engines.simulated.replica import SimulatedReplica
 
 if TYPE_CHECKING:
     import aiohttp
@@ -71,6 +72,22 @@ class Scraper:
                 refusals += 1
                 self.failures += 1
 
+    @contextmanager
+    def following(self, replica: SimulatedReplica) -> Iterator[None]:
+        """A simulated server's readings are filled in as its time passes, which takes no timer or page."""
+        due_s = self._now()
+
+        def read_until(time_s: float) -> None:
+            nonlocal due_s
+            while due_s < time_s:
+                counted = (replica.scheduler.counters[names[0]] for names in (PREEMPTIONS, OUTPUT_TOKENS))
+                self._keep(Reading(due_s, *replica.scheduler.gauges, *counted))
+                due_s += self._pause_s * self._chance.uniform(0.5, 1.5)
+
+        replica.before_change = read_until
+        yield
+        read_until(self._now())
+
     async def _page(self, session: "aiohttp.ClientSession") -> str:
         import aiohttp
 
@@ -102,6 +119,13 @@ def can_be_sampled(server: Handle) -> bool:
 def scraping(handle: Handle, every_s: float) -> Iterator[Sequence[Scraper]]:
     """A scraper for each server, at work for as long as the block lasts, by the handle's clock."""
     scrapers = [Scraper(server, handle, every_s, seed) for seed, server in enumerate(handle.servers)]
+    if handle.simulation:
+        with ExitStack() as stack:
+            for scraper, server in zip(scrapers, handle.servers, strict=True):
+                if server.may_have_gauges:
+                    stack.enter_context(scraper.following(server.engine))
+            yield scrapers
+        return
     background = _Background(handle, scrapers)
     background.start()
     background.has_begun.wait()

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from inferlab import Finding, Run
 from inferlab.simulation.profile import Coverage, Limits, Profile
@@ -38,19 +38,17 @@ class Excess:
         return f"{self.asked:,} {self.what} ({self.factor:.1f} times the probe's {self.probed:,})"
 
 
-def excesses(peaks: Sequence[Coverage], profile: Profile) -> list[Excess]:
-    """`peaks` has one for each replica."""
-    limits, found = profile.limits, []
-    # The scheduler keeps to a size that is known, and the cost of a step is a line in the cache's use.
-    known = {
-        "kv_cache_tokens": limits.kv_cache_tokens,
-        "prefix_cache_tokens": limits.prefix_cache_tokens or limits.kv_cache_tokens,
-    }
-    for name, what in WORDS.items():
-        asked, probed = max(getattr(each, name) for each in peaks), getattr(profile.covered, name)
-        if probed and asked > MARGIN * probed and not known.get(name):
-            found.append(Excess(what, asked, probed))
-    return found
+def excesses(peaks: Sequence[Coverage], probed: Profile, limits: Limits) -> list[Excess]:
+    """`peaks` has one for each replica, and `limits` are those that were simulated."""
+    covered = asdict(probed.covered)
+    covered["kv_cache_tokens"] = max(covered["kv_cache_tokens"], probed.limits.kv_cache_tokens or 0)
+    if limits.prefix_cache_tokens or limits.kv_cache_tokens:  # its size then says how long it remembers
+        del covered["prefix_cache_tokens"]
+    found = (
+        Excess(WORDS[name], max(getattr(each, name) for each in peaks), most)
+        for name, most in covered.items()
+    )
+    return [each for each in found if each.probed and each.factor > MARGIN]
 
 
 def outside_profile(found: Sequence[Excess], run: Run, probed: Limits, limits: Limits) -> Iterator[Finding]:

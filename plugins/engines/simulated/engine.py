@@ -14,6 +14,7 @@ from inferlab.plugins.engines.simulated.virtual_time import VirtualTime
 from inferlab.simulation.profile import Limits, Profile, read_profile
 
 MOST_REPLICAS = 1024
+MOST_WITH_GAUGES = 32  # no chart could show the lines of more
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ class _Fleet:
             read_counters=replica.read_counters,
             clock=self._time.clock,
             speculates=profile.accept_length is not None,
-            may_have_gauges=False,
+            may_have_gauges=len(self._replicas) <= MOST_WITH_GAUGES,
+            engine=replica,
             simulation=Simulation(
                 replica.answer,
                 profile.tokenizer,
@@ -111,7 +113,7 @@ class _Fleet:
 
     def _check_run(self, run: Run) -> Iterator[Finding]:
         peaks = [replica.scheduler.take_peaks() for replica in self._replicas]
-        self._excesses = excesses(peaks, self._profile)
+        self._excesses = excesses(peaks, self._probed, self._profile.limits)
         return outside_profile(self._excesses, run, self._probed.limits, self._profile.limits)
 
     def _at_its_slowest(self) -> Handle:

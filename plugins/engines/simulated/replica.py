@@ -3,6 +3,7 @@
 import asyncio
 import math
 from array import array
+from collections.abc import Callable
 from dataclasses import replace
 
 from inferlab import Clock, Record, Request, Tokenized
@@ -26,6 +27,8 @@ class SimulatedReplica:
         self.scheduler = Scheduler(self._profile)
         self._awaited: dict[Sequence, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
+        # It is told the time before each change, so that the gauges can be read with no timer.
+        self.before_change: Callable[[float], None] = lambda time_s: None
 
     async def answer(self, request: Request, tokenized: Tokenized) -> Record:
         sent_s, options, prompt_tokens = self._now(), request.options, max(1, tokenized.prompt_tokens)
@@ -69,10 +72,12 @@ class SimulatedReplica:
             del self._awaited[sequence]
 
     def _advance_to(self, time_s: float) -> None:
-        while self.scheduler.due_s <= time_s:
+        while (due_s := self.scheduler.due_s) <= time_s:
+            self.before_change(due_s)
             for sequence in self.scheduler.advance():
                 if not (ending := self._awaited[sequence]).cancelled():
                     ending.set_result(None)
+        self.before_change(time_s)
 
     def _set_timer(self) -> None:
         if self._timer:
