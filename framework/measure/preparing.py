@@ -35,6 +35,7 @@ class Expected:
     follows: int | None = None  # the index of the turn whose prompt and answer it holds
     is_rewritten: bool = False  # whether its ids do not begin with those of that turn
     opens_reasoning: bool | None = None  # whether it ends in a tag such as <think>; None if that is not known
+    first_id: int = 0  # which `blocks` leave out
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,9 @@ class Preparer:
             is_rewritten = before.checksum != zlib.crc32(ids[: before.tokens].data)
         checksum = fingerprint[1] if ids.nbytes == len(data) and not is_text else zlib.crc32(ids.data)
         opens = self._opens_reasoning(sent, ids[-LONGEST_TAG:].tolist())
+        first_id = int(ids[0]) if len(ids) else 0
         return Expected(
-            fingerprint, meant, hash_blocks(ids), is_estimate, checksum, None, is_rewritten, opens
+            fingerprint, meant, hash_blocks(ids), is_estimate, checksum, None, is_rewritten, opens, first_id
         )
 
     def overflow(self, request: Request, prompt_tokens: int) -> int:

@@ -112,7 +112,9 @@ def _homes(workload: Workload, handle: Handle) -> list[int]:
     if routing != "sticky" or replicas == 1:
         return []
     preparer = workload.preparer
-    return homes_of(workload.sessions, replicas, preparer.hashed if isinstance(preparer, Tokenizing) else None)
+    return homes_of(
+        workload.sessions, replicas, preparer.hashed if isinstance(preparer, Tokenizing) else None
+    )
 
 
 def _salt_for_new_prompts(sent_before: Set[tuple[int, int]]) -> int:

@@ -87,15 +87,15 @@ class Tokenizing(Preparer):
         answer, answer_ids = self._filler(sent, seed=zlib.crc32(ids.data))
         prompt, whole = self._stretched(ids), self._stretched(np.concatenate([ids, answer_ids]))
         kept = self._kept(sent, prompt)
-        return Tokenized(len(kept), hash_blocks(np.concatenate([kept, whole[len(prompt) :]])), answer)
+        return Tokenized(len(kept), _blocks(np.concatenate([kept, whole[len(prompt) :]])), answer)
 
     def _prompt(self, sent: Request) -> tuple[int, Blocks]:
         expected = self.expect(sent)
         if expected.blocks is not None and self.tokens_per_word == 1 and sent.meant_tokens is None:
-            return expected.tokens or 0, expected.blocks
+            return expected.tokens or 0, expected.blocks ^ np.uint32(expected.first_id)
         if (key := self._key(sent)) not in self._seen:
             ids = self._kept(sent, self._stretched(self._server_ids(sent)))
-            self._seen[key] = len(ids), hash_blocks(ids)
+            self._seen[key] = len(ids), _blocks(ids)
         return self._seen[key]
 
     def _server_ids(self, sent: Request) -> Ids:
@@ -126,6 +126,11 @@ class Tokenizing(Preparer):
             return Choice(text), np.array(tokenizer.encode("\n\n" * is_chat + text), np.int64)
         ids = tokenizer.encode(text, add_special_tokens=False)[:count]
         return Choice(tokenizer.decode(ids), ids if len(ids) == count else ()), np.array(ids, np.int64)
+
+
+def _blocks(ids: Ids) -> Blocks:
+    """With the first id, as prompts that differ only there share nothing on a server."""
+    return hash_blocks(ids) ^ np.uint32(ids[0] if len(ids) else 0)
 
 
 def _without_images(message: dict[str, object]) -> dict[str, object]:

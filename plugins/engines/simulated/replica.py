@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from inferlab import Clock, Record, Request, Tokenized
+from inferlab.plugins.engines.prometheus import ACCEPTED, DRAFTS
 from inferlab.simulation.profile import Profile
 from inferlab.simulation.scheduler import Scheduler, Sequence
 
@@ -52,7 +53,11 @@ class SimulatedReplica:
         )
 
     def read_counters(self) -> str:
-        return "".join(f"{name}_total {self.scheduler.counters[name]}\n" for name in COUNTERS)
+        counts: dict[str, float] = {name: self.scheduler.counters[name] for name in COUNTERS}
+        if length := self._profile.accept_length:
+            drafts = counts["generation_tokens"] / length
+            counts |= {DRAFTS: drafts, ACCEPTED: drafts * (length - 1)}
+        return "".join(f"{name}_total {count}\n" for name, count in counts.items())
 
     async def _serve(self, sequence: Sequence) -> None:
         if (length := sequence.prompt_tokens + sequence.output_tokens) > self._context_len:
