@@ -137,7 +137,7 @@ class Composer:
         config = resolve(node, [key for key in SWEEP_KEYS if key != "cases"], self.hydra)
         config["cases"] = written.get("cases") or {}  # their interpolations are each point's own
         check_keys(config, defaults_of(SweepOptions))
-        options = build(SweepOptions, config, "")
+        options = build(SweepOptions, config, "").with_one_search()
 
         baseline = flatten(options.baseline or {})
         known = [*self.axes, *KINDS, "case", *(key for key in flatten(written) if not is_sweep_key(key))]

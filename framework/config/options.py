@@ -1,14 +1,14 @@
 """The keys that steer a sweep and change no measurement."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, FiniteFloat, PositiveInt
 
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.metrics import CONVENTIONS
-from inferlab.contracts.options import Positive
+from inferlab.contracts.options import NonNegative, Positive
 from inferlab.measure.bounds import percent_of
 from inferlab.measure.point import Question
 
@@ -53,6 +53,34 @@ class CapacityOptions:
             raise ConfigError("capacity.min_rate must be below capacity.max_rate")
         if self.min_concurrency > self.max_concurrency:
             raise ConfigError("capacity.min_concurrency must not be above capacity.max_concurrency")
+
+    @property
+    def set_limits(self) -> dict[str, float]:
+        return {metric: limit for metric, limit in self.limits.items() if limit is not None}
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """How many replicas keep `limits` under the traffic, and what they cost. Any key here starts a plan."""
+
+    limits: dict[str, NonNegative | None] = field(default_factory=dict)
+    """The most that each metric may be in any window, by its name. Null removes a limit."""
+    usd_per_hour: NonNegative | None = None
+    """The price of one replica for an hour, in USD. Null takes the cost metric's, or else gives no cost."""
+    spare: Annotated[int, Field(ge=0, le=256)] = 0
+    """How many replicas to add to those that the limits need, for failures and upgrades."""
+    window_s: Annotated[Positive, Field(ge=1)] = 300.0
+    """The limits must hold for the requests of any stretch of so many seconds."""
+    profile: str | None = None
+    """The folder in which `inferlab probe` left a profile of the server. With null, the plan probes it."""
+    confirm: bool = True
+    """Whether the busiest replica's worst window is replayed on the real server, to confirm the answer."""
+    max_replicas: Annotated[int, Field(ge=1, le=256)] = 256
+    """The most replicas to try."""
+
+    @property
+    def is_asked(self) -> bool:
+        return self != PlanOptions()
 
     @property
     def set_limits(self) -> dict[str, float]:
@@ -140,12 +168,21 @@ class SweepOptions:
     """More metrics to show in the table and the report."""
     pick: PickOptions = field(default_factory=PickOptions)
     capacity: CapacityOptions = field(default_factory=CapacityOptions)
+    plan: PlanOptions = field(default_factory=PlanOptions)
     tracking: TrackingOptions = field(default_factory=TrackingOptions)
+
+    def with_one_search(self) -> "SweepOptions":
+        """A plan takes the limits of a capacity search for its own, unless it sets the same metrics."""
+        if not self.plan.is_asked:
+            return self
+        plan = replace(self.plan, limits=self.plan.limits | self.capacity.set_limits | self.plan.set_limits)
+        return replace(self, plan=plan, capacity=CapacityOptions())
 
     @property
     def metrics(self) -> list[str]:
         """Those that its limits, columns, pick and objective name."""
-        return [*self.capacity.set_limits, *self.columns, *self.pick.metrics, self.objective]
+        limited = [*self.capacity.set_limits, *self.plan.set_limits]
+        return [*limited, *self.columns, *self.pick.metrics, self.objective]
 
     @property
     def question(self) -> Question:

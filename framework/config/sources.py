@@ -27,7 +27,7 @@ from inferlab.measure.point import Point
 POINT_KEYS = ("model", "tokenizer", "seed", "request", "load")  # those that belong to no plugin
 # The keys that hold other keys, by their last part.
 SECTIONS = {*KINDS, "defaults", "request", "load", "extra_body", "headers", "flags", "env", "cases"}
-SECTIONS |= {"columns", "capacity", "limits", "tracking", "tags", "hydra", "sweeper", "params"}
+SECTIONS |= {"columns", "capacity", "plan", "limits", "tracking", "tags", "hydra", "sweeper", "params"}
 FREE_FORM = ("extra_body", "flags", "env", "cases", "params", "baseline")
 _TEXT_TAG, _MERGE_TAG = "tag:yaml.org,2002:str", "tag:yaml.org,2002:merge"
 

@@ -48,8 +48,7 @@ class PlanAnswer:
     @property
     def numbers(self) -> dict[str, float]:
         """By the names that MLflow shows."""
-        names = ("replicas", "needed", "spare", "monthly_usd", "headroom")
-        numbers = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        numbers = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
         for metric, figures in self.confirmations[-1].figures.items() if self.confirmations else ():
             numbers |= {f"predicted.{metric}": figures.predicted, f"measured.{metric}": figures.measured}
         return {f"plan.{name}": value for name, value in numbers.items()}

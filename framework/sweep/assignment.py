@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
@@ -22,7 +22,7 @@ from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding, Verdict
 from inferlab.contracts.metrics import MetricSpec
 from inferlab.measure.dry_run import check
-from inferlab.measure.measurement import Measurement
+from inferlab.measure.measurement import Measurement, measure
 from inferlab.measure.point import Point
 from inferlab.results import files
 from inferlab.results.folder import read_point
@@ -31,10 +31,18 @@ from inferlab.results.scores import FINGERPRINT, QUESTION, SCORES, Row, question
 from inferlab.results.table import short_names
 from inferlab.results.wording import show
 from inferlab.sweep.environment import describe_environment, installed_versions
-from inferlab.sweep.identity import dataset_digest, point_digest
+from inferlab.sweep.identity import dataset_digest, point_digest, short_digest
 from inferlab.sweep.subject import Facts, Subject, input_files, model_files
 
 TRIED = "tried"  # in a point's folder: TRIED/N/REPEAT holds an invalid measurement that was made again
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a point is measured. A search may bring its own, which is called as `measure` is."""
+
+    measure: Callable[..., Measurement] = measure
+    settings: object = None  # all that its results depend on beside the point's config, as JSON's types
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class Assignment:
     digest: str  # the same for the same config and prompts
     dataset_digest: str
     inputs: Facts  # as the files were before any engine read them
+    method: Method
     adapted: dict[str, Any] = field(default_factory=dict)  # the dataset's options that speculation decided
 
     @cached_property
@@ -149,6 +158,7 @@ class Assignment:
             row |= {key: secrets.scrub_credentials(row[key]) for key in ("outputs", "reasoning")}
             row |= {SCORES: scores} if (scores := measurement.scores.get(record.index)) else {}
             row["in_window"] = record.index in measurement.in_window
+            row |= {"predicted": True} if measurement.prediction else {}
             row[FINGERPRINT] = measurement.fingerprints[record.index]
             yield row | ({QUESTION: question_digest(record.request, column)} if has_agreement else {})
 
@@ -219,7 +229,11 @@ class Assignment:
 
 
 def make_assignment(
-    composed: Composed, registry: Registry, options: SweepOptions, sweep_folder: Path
+    composed: Composed,
+    registry: Registry,
+    options: SweepOptions,
+    sweep_folder: Path,
+    method: Method | None = None,
 ) -> Assignment:
     """Build and check a point, as far as that can be done with no engine."""
     point = replace(build_point(composed.config, registry, options.question), overridden=composed.overridden)
@@ -232,6 +246,8 @@ def make_assignment(
     digest, released = (point_digest(point, config, swept, as_released=b) for b in (False, True))
     if released != digest and any(sweep_folder.glob(f"*-{released}")):
         digest = released
+    if method:
+        digest = short_digest([digest, method.settings])
     config = secrets.hide(config | plain(replace(options, cases={}, output_dir=str(sweep_folder))))
     return Assignment(
         composed=composed,
@@ -245,6 +261,7 @@ def make_assignment(
         digest=digest,
         dataset_digest=dataset_digest(point, config),
         inputs=input_files(point),
+        method=method or Method(),
     )
 
 

@@ -49,8 +49,11 @@ def point_digest(
             settings[f"{key}.is_off"] = True
         if CATALOG_KEY.match(key) and (digests := digests_at(value or "")):
             settings[key] = digests["."]
-    identity = json.dumps([settings, dataset_digest(point, config), swept.get("case")], sort_keys=True)
-    return hashlib.sha256(identity.encode()).hexdigest()[:10]
+    return short_digest([settings, dataset_digest(point, config), swept.get("case")])
+
+
+def short_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def dataset_digest(point: Point, config: dict[str, Any]) -> str:

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from inferlab.contracts.engines import Handle
-from inferlab.contracts.errors import ConfigError, describe
+from inferlab.contracts.errors import ConfigError, EngineError, describe
 from inferlab.contracts.findings import REPLICA_LOST
 from inferlab.measure.dry_run import check
-from inferlab.measure.measurement import measure
 from inferlab.results.files import LOG
 from inferlab.results.progress import counted, load_progress
 from inferlab.results.terminal import say
@@ -68,6 +67,12 @@ class PointRunner:
         assignment.secrets.hide(handle.api_key, "api_key")
         return handle
 
+    def started(self, assignment: Assignment) -> Handle:
+        """The same, but an engine that does not start leaves its log in the point's folder."""
+        if handle := self._start(assignment, 0):
+            return handle
+        raise EngineError(assignment.results().failures[0].cause)
+
     def close(self) -> None:
         try:
             self._stop_engine()
@@ -97,7 +102,7 @@ class PointRunner:
     def _measure(self, assignment: Assignment, repeat: int, handle: Handle, left: int) -> None:
         self.met_speculation |= handle.speculates
         assignment = assignment.for_speculation() if self.met_speculation else assignment
-        label = f"{assignment.results().label} ({left} to go)"
+        label = f"{assignment.results().label} ({'predicted, ' * bool(handle.simulation)}{left} to go)"
         try:
             if (cache := (handle.url, handle.pid, handle.model)) not in self._prompts:
                 self._prompts[cache] = EarlierPrompts(assignment, handle)
@@ -105,7 +110,7 @@ class PointRunner:
                 self._prompts[cache].sending(assignment, handle) as sent_before,
                 load_progress(label, assignment.point.load.duration_s) as advance,
             ):
-                measurement = measure(
+                measurement = assignment.method.measure(
                     assignment.point, handle, advance, announce=self._say_once, sent_before=sent_before
                 )
         except Exception as error:

@@ -11,16 +11,17 @@ from inferlab.config.compose import Composer
 from inferlab.config.registry import discover
 from inferlab.config.schema import suggestion
 from inferlab.config.secrets import Secrets
-from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.errors import ConfigError, EngineError
 from inferlab.results import files
 from inferlab.results.files import Entry, Index
 from inferlab.results.folder import read_sweep
 from inferlab.results.measured import PointResults, SweepResults
+from inferlab.results.plans import PlanAnswer
 from inferlab.results.progress import counted
 from inferlab.results.publish import Publisher
 from inferlab.results.terminal import print_sweep, say
 from inferlab.results.tracking import absolute
-from inferlab.results.wording import figure, show
+from inferlab.results.wording import figure, show, with_error
 from inferlab.sweep import launchers, sweepers
 from inferlab.sweep.assignment import Assignment, make_assignment
 from inferlab.sweep.capacity import search_capacity
@@ -28,6 +29,8 @@ from inferlab.sweep.foresight import check_question
 from inferlab.sweep.output_dir import claim_folder
 from inferlab.sweep.point_runner import PointRunner
 from inferlab.sweep.resuming import Resumption
+
+STOPPING = "Stopping once the finished points are published. Ctrl-C again skips that."
 
 
 @dataclass(frozen=True)
@@ -48,21 +51,24 @@ def run_sweep(arguments: Sequence[str]) -> Ending:
         try:
             with closing(sweep.runner):
                 sweep.run()
-        except ConfigError:
+        except (ConfigError, EngineError):
             if sweep.has_results:
                 sweep.publish()
             raise
         except KeyboardInterrupt:
-            if sweep.has_results:
-                say("Stopping once the finished points are published. Ctrl-C again skips that.", stderr=True)
-                try:
+            try:
+                if sweep.has_results:
+                    say(STOPPING, stderr=True)
                     sweep.publish()
-                finally:
+            finally:
+                if sweep.has_results or (options.plan.is_asked and any(folder.iterdir())):
                     say(f"To go on, run the same command with output_dir={folder}", stderr=True)
             raise
-        points = sweep.publish().points
+        published = sweep.publish()
     bad = {"failed", "not run", "invalid"} if options.strict else {"failed", "not run"}
-    return Ending(folder, 2 if sweep.runner.late_config_error else int(any(p.status in bad for p in points)))
+    has_failed = any(point.status in bad for point in published.points)
+    has_failed |= any(plan.replicas is None for plan in published.index.plans)
+    return Ending(folder, 2 if sweep.runner.late_config_error else int(has_failed))
 
 
 class Sweep:
@@ -74,6 +80,7 @@ class Sweep:
         self._folder = folder
         self._assignments: dict[str, Assignment] = {}
         self._findings: list[str] = []
+        self._plans: list[PlanAnswer] = []
         self._publisher = publisher
         self._index = _first_index(composer, folder)
         self._is_elsewhere = composer.launcher != "basic"
@@ -87,7 +94,7 @@ class Sweep:
         """Only a running server shows that it speculates. What came before is then measured again."""
         self._explore()
         if self._unlike_the_rest():
-            self._assignments, self._findings = {}, []
+            self._assignments, self._findings, self._plans = {}, [], []
             self._explore()
 
     def measure(self, batch: Sequence[Sequence[str]]) -> list[PointResults]:
@@ -97,6 +104,11 @@ class Sweep:
             make_assignment(composer.point(each), composer.registry, composer.options, self._folder)
             for each in counted(batch, "Checking the points")
         ]
+        return self.complete(assignments)
+
+    def complete(self, assignments: Sequence[Assignment]) -> list[PointResults]:
+        """Make them points of the sweep, and measure what the folder lacks of them."""
+        composer = self._composer
         new: dict[str, Assignment] = {}
         for assignment in assignments:
             if assignment.digest not in self._assignments:
@@ -118,10 +130,19 @@ class Sweep:
                 self._measure_missing(outdated)
         return [self._assignments[assignment.digest].results() for assignment in assignments]
 
+    def withdraw(self, assignments: Iterable[Assignment]) -> None:
+        """Their folders stay, but they are no longer points of the sweep."""
+        for assignment in assignments:
+            del self._assignments[assignment.digest]
+
+    def put_last(self, assignments: Iterable[Assignment]) -> None:
+        """In this order, in the table."""
+        self._keep([self._assignments.pop(assignment.digest) for assignment in assignments])
+
     def publish(self) -> SweepResults:
         # In a sweep that was cut short, these show as not run, and so are compared with nothing.
         self._keep(replace(each, folder=each.next_folder()) for each in self._unlike_the_rest())
-        self._save_index()
+        self.save_index()
         sweep = read_sweep(self._folder)
         try:
             print_sweep(sweep)
@@ -132,7 +153,13 @@ class Sweep:
 
     def _explore(self) -> None:
         composer = self._composer
-        if composer.options.capacity.set_limits:
+        if composer.options.plan.is_asked:
+            from inferlab.sweep.plan.planner import make_plans  # the probe's fit is slow to import
+
+            for answer, sentences in make_plans(composer, self._folder, self):
+                self._plans.append(answer)
+                self._findings += sentences
+        elif composer.options.capacity.set_limits:
             for overrides in composer.grid():
                 self._findings.append(search_capacity(composer.options.capacity, overrides, self.measure))
         elif composer.sweeper != "basic":
@@ -168,19 +195,21 @@ class Sweep:
         point = assignment.results()
         turn = f" #{repeat + 1}" if assignment.repeats > 1 else ""
         say(f"  {point.label}{turn}: {_in_brief(point.results.get(repeat))}", stderr=True)
-        self._save_index()
+        self.save_index()
         if len(point.results) + len(point.failures) >= assignment.repeats:
             self._publisher.log_point(self._folder, self._index, point)
 
-    def _save_index(self) -> None:
+    def save_index(self) -> Index:
         entries = [
             Entry(assignment.folder.name, assignment.swept) for assignment in self._assignments.values()
         ]
         run_id = self._publisher.run_id or self._index.mlflow_run_id
-        index = replace(self._index, points=entries, findings=list(self._findings), mlflow_run_id=run_id)
+        findings, plans = list(self._findings), list(self._plans)
+        index = replace(self._index, points=entries, findings=findings, plans=plans, mlflow_run_id=run_id)
         if index != self._index:
             files.write(self._folder / files.INDEX, index)
             self._index = index
+        return index
 
 
 def _had_other_prompts(assignment: Assignment) -> bool:
@@ -214,8 +243,13 @@ def _first_index(composer: Composer, folder: Path) -> Index:
 def _in_brief(result: files.Result | None) -> str:
     if result is None:
         return "failed"
-    shown = (f"{name} {figure(result.metrics[name])}" for name in result.headline if name in result.metrics)
-    return next(shown, "done")
+    name = next((name for name in result.headline if name in result.metrics), None)
+    if name is None:
+        return "done"
+    shown = f"{name} {figure(result.metrics[name])}"
+    return (
+        f"predicted {with_error(shown, result.prediction.errors.get(name))}" if result.prediction else shown
+    )
 
 
 def _note_what_the_table_lacks(sweep: SweepResults) -> None:

@@ -47,7 +47,8 @@ def test_beam_sweep_is_three_widths_with_and_without_detokenizing():
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in (ROOT / "experiments").glob("*.yaml")))
 def test_every_packaged_experiment_composes(name):
-    swept, points, _ = compose(f"+experiment={name}")
+    server = ["engine.url=http://127.0.0.1:8000"] * (name == "plan")
+    swept, points, _ = compose(f"+experiment={name}", *server)
     assert len({str(values) for values in swept}) == len(points) > 0
 
 
