@@ -12,7 +12,7 @@ from inferlab.simulation.profile import Profile
 from inferlab.simulation.replay import Served, replay
 
 PERCENTS = (90, 99)
-MOST_ERROR = 0.25  # in a mean of the loads that were kept out of the fit
+MOST_ERROR = 0.2  # in a mean of the loads that were kept out of the fit
 MOST_SCATTER = 0.2  # of single requests, in any load
 MOST_STEP_ERROR = 0.15
 JITTER_S = 0.005  # no model foresees a network's, and it matters to no plan
@@ -48,11 +48,15 @@ class Comparison:
         return float(np.maximum(np.abs(modelled - measured) - JITTER_S, 0).sum() / measured.sum())
 
     def large_errors(self) -> Iterator[tuple[float, str]]:
-        measured = _metrics(self.measured)
-        for name, error in self.errors().items():
-            is_jitter = name.endswith(SETTINGS.first_token) and error * measured[name] < JITTER_S
-            if name.startswith("mean_") and error > MOST_ERROR and not is_jitter:
-                yield error, f"its {name} was {error:.0%} off on a load that was kept out of the fit"
+        """Of the means, beyond chance. Among few requests, one that overtakes another can move them far."""
+        modelled = _times_s(self.modelled)
+        for name, measured_s in _times_s(self.measured).items():
+            if len(misses_s := modelled[name] - measured_s) > 1:
+                chance_s = 2 * misses_s.std(ddof=1) / np.sqrt(len(misses_s))
+                jitter_s = 0 if name == SETTINGS.each_token else JITTER_S
+                if abs(misses_s.mean()) - chance_s - jitter_s > MOST_ERROR * modelled[name].mean():
+                    error = self.errors()[f"mean_{name}"]
+                    yield error, f"its mean_{name} was {error:.0%} off on a load that was kept out of the fit"
 
 
 def why_unpredictable(checks: list[Comparison], others: list[Comparison], step_error: float) -> str | None:

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import astuple, replace
+from statistics import fmean
 
 import numpy as np
 
 from inferlab.probe.errors import Comparison, why_unpredictable
-from inferlab.probe.fit_costs import fit_costs, fit_linear
-from inferlab.probe.fit_limits import fit_batching, with_cache
+from inferlab.probe.fit_batching import fit_batching, fit_packing
+from inferlab.probe.fit_caches import with_cache
+from inferlab.probe.fit_costs import fit_costs, refine
 from inferlab.probe.observations import Load, Observations
 from inferlab.probe.pace import Pace
 from inferlab.probe.spans import Spans
@@ -36,18 +38,19 @@ def fit_profile(seen: Observations) -> Profile:
         identity=seen.identity,
         tokenizer=seen.tokenizer,
         tokens_per_word=seen.tokens_per_word,
-        costs=fit_linear(spans(plain, limits)),
+        costs=fit_costs(spans(plain, limits), may_pad=False),
         limits=limits,
         accept_length=stride if stride > 1 or seen.speculates else None,
     )
-    limits = fit_batching(profile, seen.of("beside"))
-    profile = replace(profile, limits=limits, costs=fit_linear(spans(plain, limits)))
+    rough = profile.costs
+    profile = fit_batching(profile, seen.of("beside"), lambda limits: refine(spans(plain, limits), rough))
     limits, loads, oldest_hit = with_cache(seen, profile)
     seen = replace(seen, loads=loads)
 
     fitted = seen.of("alone", "users", "beside", "context", "cache", "traffic")
     profile = replace(profile, limits=limits, costs=fit_costs(spans(fitted, limits)))
     step_error = _step_error(spans(fitted + seen.of("check"), limits), profile)
+    profile = replace(profile, costs=fit_packing(profile, seen.of("users", "beside")))
     profile = _calibrated(profile, [load.served for load in seen.of("traffic")], step_error)
     profile = replace(profile, step_error=step_error, covered=Coverage(prefix_cache_tokens=oldest_hit))
     profile = _covering(profile, [load.served for load in seen.loads])
@@ -112,9 +115,12 @@ def _covering(profile: Profile, loads: list[list[Served]]) -> Profile:
 
 
 def _judged(profile: Profile, checks: list[Comparison], others: list[Comparison]) -> Profile:
-    errors: dict[str, float] = {}
-    for name, error in (item for check in checks for item in check.errors().items()):
-        errors[name] = max(error, errors.get(name, 0))
+    """Each error is the mean over the loads, weighted by their requests."""
+    found = [(check.errors(), len(check.measured)) for check in checks]
+    errors = {
+        name: fmean(*zip(*((each[name], count) for each, count in found if name in each), strict=True))
+        for name in dict.fromkeys(name for each, _ in found for name in each)
+    }
     return replace(
         profile, errors=errors, unpredictable=why_unpredictable(checks, others, profile.step_error)
     )

@@ -23,7 +23,7 @@ def what_it_is(seen: Observations) -> str:
         if (length := facts.get("context_len"))
         else "a length that it does not state"
     )
-    return f"The server{f' ({program})' * bool(program)} has {facts['model']}, with a context of {context}."
+    return f"The server{f' ({program})' * bool(program)} serves the model {facts['model']}, with a context of {context}."
 
 
 def speed_alone(seen: Observations) -> str:

@@ -13,7 +13,7 @@ from inferlab.simulation.costs import Costs, Work
 from inferlab.simulation.profile import Limits
 from inferlab.simulation.replay import Served
 
-STEPS_IN_A_SPAN = 3  # a token that is read late then spoils fewer
+SHORTEST_SPAN, LONGEST_SPAN = 3, 12  # steps that only decode; a token that is read late then spoils fewer
 MOST_WEIGHT = 8  # steps; past this a span's error is the model's, and no longer noise
 
 
@@ -44,6 +44,7 @@ class Spans:
         ]
         seconds, steps, loads, lone = zip(*spans, strict=True)
         work = Work(*np.array([step for each in steps for step in each], float).T)
+        work = work._replace(prompts=0 * work.prompts)  # here it equals `prefills`, which stands for both
         span_of_step = np.repeat(np.arange(len(spans)), list(map(len, steps)))
         return cls(np.array(seconds), np.array(loads), np.array(lone, float), work, span_of_step)
 
@@ -53,7 +54,7 @@ class Spans:
 
     @property
     def has_prompt(self) -> NDArray[np.bool_]:
-        return np.bincount(self.span_of_step, self.work.prompts) > 0
+        return np.bincount(self.span_of_step, self.work.prefills) > 0
 
     def modelled_s(self, costs: Costs) -> Floats:
         outside_s = (self.lone_prompt_tokens > 0) * costs.request_s(self.lone_prompt_tokens)
@@ -67,10 +68,16 @@ def lone_wait_s(request: Served, costs: Costs, limits: Limits) -> float:
 
 
 def _decoding(timeline: Timeline, load: int) -> Iterator[Span]:
-    steps_s, places = timeline.ends_s - timeline.begins_s, np.flatnonzero(timeline.only_decode)
-    for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
-        for part in np.array_split(run, max(1, len(run) // STEPS_IN_A_SPAN)):
+    """A span has a few steps, and more for as long as the batch stays the same."""
+    steps_s, batches, part = timeline.ends_s - timeline.begins_s, timeline.batches, list[int]()
+    for place in np.flatnonzero(timeline.only_decode).tolist():
+        most = LONGEST_SPAN if part and batches[place] == batches[part[0]] else SHORTEST_SPAN
+        if part and (len(part) >= most or place != part[-1] + 1):
             yield Span(float(steps_s[part].sum()), _decodes(timeline, part), load)
+            part = []
+        part.append(place)
+    if part:
+        yield Span(float(steps_s[part].sum()), _decodes(timeline, part), load)
 
 
 def _prefilling(timeline: Timeline, load: int, limits: Limits) -> Iterator[Span]:
@@ -87,12 +94,12 @@ def _prefilling(timeline: Timeline, load: int, limits: Limits) -> Iterator[Span]
         is_watched = begins_s[0] <= request.sent_s and ends_s[-1] >= request.first_s
         is_unbroken = math.isclose(seconds, ends_s[-1] - begins_s[0], rel_tol=0.05)
         if is_watched and is_unbroken and timeline.waiting_between(begins_s[0], ends_s[-1]) == 1:
-            decodes = _decodes(timeline, np.arange(during.start, during.stop))
+            decodes = _decodes(timeline, range(during.start, during.stop))
             last = int(np.abs(ends_s - request.first_s).argmin()) + 1
             yield Span(seconds, _with_prompt(decodes[:last], request, limits) + decodes[last:], load)
 
 
-def _decodes(timeline: Timeline, places: NDArray[np.int64]) -> list[Work]:
+def _decodes(timeline: Timeline, places: Iterable[int]) -> list[Work]:
     return [Work(decoded_tokens=timeline.batches[n], context_tokens=timeline.contexts[n]) for n in places]
 
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from inferlab.probe.observations import Stage
+from inferlab.probe.observations import Load, Stage
 from inferlab.probe.pace import Pace
 from inferlab.probe.prober import Allowance, Prober
 from inferlab.probe.prompts import CHUNK_TOKENS, Ask
+from inferlab.probe.timeline import Timeline
 
 SHORT, TINY = 24, 8  # tokens of a prompt that is only there to start an answer
 LONGEST_PROMPT = 131_072
@@ -17,6 +18,7 @@ LONGEST_PROMPT = 131_072
 USERS = (5, 20, 80, 320, 1100)
 STAGGERED = 0.8  # of a burst's answers end one after another, and the rest together
 CLOSEST_ENDS, MOST_STAGGERED_STEPS = 0.25, 260
+IN_SUCCESSION_S = 0.002  # apart, so that they keep their order
 UTILIZATION = 0.55  # of the loads with random arrivals
 
 
@@ -37,21 +39,21 @@ def alone(prober: Prober, allowance: Allowance) -> None:
 
 
 def users(prober: Prober, allowance: Allowance) -> None:
-    """A short burst shows whether so many run at once. A second, whose answers end one after another, shows
+    """Short bursts show how many run at once. Longer ones, whose answers end one after another, then show
     every size of batch up to that."""
     end = _after(prober, allowance)
     for wanted in USERS:
         pace, left = Pace(prober.seen), _after(prober, end)
-        sizes = (n for n in (wanted, wanted // 2) if _apart(n, left * 0.6, pace) >= CLOSEST_ENDS)
+        sizes = (n for n in (wanted, wanted // 2) if _is_affordable(n, left * 0.45, pace))
         count = next(sizes, wanted if wanted == USERS[0] else 0)
-        if not (count and _burst(prober, count, TINY, apart=0)):
-            return
-        pace, left = Pace(prober.seen), _after(prober, end)
-        is_last = pace.max_num_seqs is not None or count < wanted
-        count = pace.max_num_seqs or count
-        apart = _apart(count, left * (0.9 if is_last else 0.6 if count > 64 else 0.25), pace)
-        if not _burst(prober, count, SHORT, max(apart, CLOSEST_ENDS)) or is_last:
-            return
+        if not (count and _burst(prober, count, TINY, 0)) or count < wanted or Pace(prober.seen).max_num_seqs:
+            break
+    pace, left = Pace(prober.seen), _after(prober, end)
+    sizes = (n for n in range(pace.most_users, 1, -1) if _apart(n, left * 0.6, pace) >= CLOSEST_ENDS)
+    most = next(sizes, 1)
+    for count, share in ((most // 12, 0.1), (most // 3, 0.25), (most, 0.6)):
+        if count > 1:
+            _burst(prober, count, SHORT, max(_apart(count, left * share, pace), CLOSEST_ENDS))
 
 
 def beside(prober: Prober, allowance: Allowance) -> None:
@@ -64,17 +66,14 @@ def beside(prober: Prober, allowance: Allowance) -> None:
 
 
 def context(prober: Prober, allowance: Allowance) -> None:
-    """Shows what it costs to attend to long prompts, and whether they all fit the KV cache."""
-    pace = Pace(prober.seen)
-    tokens = min(0.6 * allowance.seconds * _prompt_rate(pace, 4096), 0.8 * allowance.tokens)
-    wanted = max(_between(4, tokens / 512, 32), int(tokens / pace.longest_prompt))
-    count = min(wanted, pace.most_users)
-    chunks = min(tokens, count * pace.longest_prompt) * (pace.steps_per_prompt_token or 0)
-    held = 16 + min(chunks, 0.5 * allowance.seconds / pace.step_s(count))  # until the last prompt is in
-    apart = min(0.25 * allowance.seconds / pace.step_s(count) / count, 6)
-    outputs = [_tokens(prober, pace, held + place * apart) for place in range(count)]
-    length = int(min(tokens / count, pace.longest_prompt, _room(prober, outputs[-1])))
-    prober.send("context", [[Ask(max(SHORT, length), output)] for output in outputs])
+    """Shows what it costs to attend to long prompts, and whether they all fit the KV cache.
+
+    A small load comes first, as one that is many times the cache would take too long.
+    """
+    for share in (0.22, 0.78):
+        load = _long_prompts(prober, allowance * share)
+        if load is None or Timeline(load.served, prober.seen.tokens_per_step).plateau():
+            return
 
 
 def cache(prober: Prober, allowance: Allowance) -> None:
@@ -82,10 +81,16 @@ def cache(prober: Prober, allowance: Allowance) -> None:
     length = min(pace.prompt_for(allowance.seconds / 4), int(allowance.tokens / 8), _room(prober, 600))
     shared = max(CHUNK_TOKENS, length // CHUNK_TOKENS * CHUNK_TOKENS)
     first = Ask(shared + 16, 4)
-    again = [Ask(shared + new, 4, repeats=first, shared_tokens=shared) for new in (16, 48, 128, 32, 256)]
+    again = [Ask(shared + new, 1, repeats=first, shared_tokens=shared) for new in (16, 48, 256, 32) * 2]
     load = prober.send("cache", [[first, again[0]]])
     if load and load.served[1].first_s - load.served[1].sent_s < pace.wait_s(shared) / 2:
-        prober.send("cache", [again[1:]])
+        # Beside another stream, it shows whether a long cached prompt holds up the server, or only itself.
+        prober.send("cache", [again[1:4]])
+        if pace.most_users > 1:
+            later = [replace(ask, wait_s=3 * pace.step_s(1)) for ask in again[4:]]
+            _with_others(
+                prober, "cache", 1, [later], allowance, steps=40 + 0.3 * pace.wait_s(shared) / pace.step_s(1)
+            )
         answer = _tokens(prober, pace, _between(48, 0.3 * allowance.seconds / pace.step_s(1), 192))
         prober.send("cache", [[Ask(CHUNK_TOKENS, answer), Ask(16, 4, continues=True)]])
 
@@ -127,7 +132,7 @@ PARTS = (
     Part("users", users, 19, "more and more users"),
     Part("beside", beside, 21, "prompts beside running answers"),
     Part("context", context, 13, "long contexts"),
-    Part("cache", cache, 5, "the prefix cache"),
+    Part("cache", cache, 7, "the prefix cache"),
     Part("traffic", traffic, 9, "random traffic"),
     Part("check", check, 19, "checking the fit"),
     Part("recall", recall, 5, "how much the cache holds"),
@@ -141,6 +146,12 @@ def _burst(prober: Prober, count: int, prompt_tokens: int, apart: float) -> bool
     return bool(prober.send("users", [[Ask(prompt_tokens, _tokens(prober, pace, each))] for each in steps]))
 
 
+def _is_affordable(count: int, allowance: Allowance, pace: Pace) -> bool:
+    seconds = count * pace.prefill_s(TINY) + _together(count) * pace.step_s(count)
+    tokens = count * (TINY + _together(count) * pace.tokens_per_step)
+    return seconds <= allowance.seconds and tokens <= allowance.tokens
+
+
 def _apart(count: int, allowance: Allowance, pace: Pace) -> float:
     """The most steps between the ends of a burst's answers that the allowance has room for."""
     fixed_s = count * pace.prefill_s(SHORT) + _together(count) * pace.step_s(count)
@@ -151,7 +162,20 @@ def _apart(count: int, allowance: Allowance, pace: Pace) -> float:
 
 def _together(count: int) -> float:
     """The steps that the shortest answer takes, so that all have begun before one ends."""
-    return 14 + count / 12
+    return 14 + count / 24
+
+
+def _long_prompts(prober: Prober, allowance: Allowance) -> Load | None:
+    pace = Pace(prober.seen)
+    tokens = min(0.6 * allowance.seconds * _prompt_rate(pace, 4096), 0.8 * allowance.tokens)
+    wanted = max(_between(3, tokens / 512, 32), int(tokens / pace.longest_prompt))
+    count = min(wanted, pace.most_users)
+    chunks = min(tokens, count * pace.longest_prompt) * (pace.steps_per_prompt_token or 0)
+    held = 12 + min(chunks, 0.5 * allowance.seconds / pace.step_s(count))  # until the last prompt is in
+    apart = min(0.25 * allowance.seconds / pace.step_s(count) / count, 6)
+    outputs = [_tokens(prober, pace, held + place * apart) for place in range(count)]
+    length = int(min(tokens / count, pace.longest_prompt, _room(prober, outputs[-1])))
+    return prober.send("context", [[Ask(max(SHORT, length), output)] for output in outputs])
 
 
 def _one_by_one(prober: Prober, others: int, allowance: Allowance) -> None:
@@ -166,29 +190,38 @@ def _one_by_one(prober: Prober, others: int, allowance: Allowance) -> None:
         if len(asks) > 4 and (seconds < 0 or tokens > 0.7 * allowance.tokens):
             break
         asks.append(Ask(length, 1, float(pause_s)))
-    _with_others(prober, others, [asks], pace, allowance, steps=7 * len(asks))
+    _with_others(prober, "beside", others, [asks], allowance, steps=7 * len(asks))
 
 
 def _packed(prober: Prober, allowance: Allowance) -> None:
-    pace = Pace(prober.seen)
-    tokens = min(0.8 * allowance.seconds * _prompt_rate(pace, 512), allowance.tokens)
-    length = _between(48, tokens / 48, min(1024, pace.longest_prompt / 1.4))
-    lengths = np.random.default_rng(0).uniform(0.7, 1.3, _between(4, tokens / length, 96)) * length
-    _with_others(prober, 1, [[Ask(int(each), 1)] for each in lengths], pace, allowance, steps=8)
+    """Many prompts in quick succession. A few long ones among them show whether a prompt is ever split."""
+    pace, draw = Pace(prober.seen), np.random.default_rng(0)
+    tokens = min(0.8 * allowance.seconds * _prompt_rate(pace, 2048), allowance.tokens)
+    long = min(tokens / 5, pace.longest_prompt)
+    short = _between(32, (tokens - 2 * long) / 36, min(1024, pace.longest_prompt / 1.5))
+    lengths = (short * draw.uniform(0.5, 1.5, _between(6, (tokens - 2 * long) / short, 96))).tolist()
+    lengths.insert(len(lengths) // 6 + 1, long)
+    lengths.insert(2 * len(lengths) // 3, 0.8 * long)
+    sessions = [[Ask(int(length), 1, IN_SUCCESSION_S * place)] for place, length in enumerate(lengths)]
+    _with_others(prober, "beside", 1, sessions, allowance, steps=8)
 
 
 def _with_others(
-    prober: Prober, others: int, sessions: list[list[Ask]], pace: Pace, allowance: Allowance, steps: float
+    prober: Prober, stage: Stage, others: int, sessions: list[list[Ask]], allowance: Allowance, steps: float
 ) -> None:
     """The others begin first, and should last for so many steps besides those that the prompts add."""
-    tokens, step_s = sum(ask.prompt_tokens for each in sessions for ask in each), pace.step_s(others)
+    pace, tokens = (
+        Pace(prober.seen),
+        sum(ask.prompt_tokens - ask.shared_tokens for each in sessions for ask in each),
+    )
+    step_s = pace.step_s(others)
     unknown = min(tokens / 256, 0.25 * allowance.seconds / step_s)
     chunks = unknown if pace.steps_per_prompt_token is None else 1.2 * tokens * pace.steps_per_prompt_token
     begin_s = pace.wait_s(SHORT) + 1.5 * others * pace.prefill_s(SHORT) + 0.002 * others + 6 * step_s
     output = _tokens(prober, pace, begin_s / step_s + min(steps + chunks, allowance.seconds / step_s))
     lasting = [[Ask(SHORT, output)] for _ in range(others)]
-    later = [[Ask(first.prompt_tokens, first.output_tokens, begin_s), *rest] for first, *rest in sessions]
-    prober.send("beside", lasting + later)
+    later = [[replace(first, wait_s=begin_s + first.wait_s), *rest] for first, *rest in sessions]
+    prober.send(stage, lasting + later)
 
 
 def _random_arrivals(

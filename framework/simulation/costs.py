@@ -12,6 +12,7 @@ from inferlab.contracts.options import NonNegative
 class Work(NamedTuple):
     """What a step computes. Each member is a number, or an array with one for each of many steps."""
 
+    prefills: Any = 0  # 1 if it has any prompt
     prompts: Any = 0  # that have a chunk in it
     prompt_tokens: Any = 0
     attention_pairs: Any = 0  # of a prompt token and a token before it
@@ -22,6 +23,7 @@ class Work(NamedTuple):
     def with_chunk(self, start: float, tokens: float) -> "Work":
         """With so many more tokens of a prompt, whose first `start` are in the KV cache."""
         return Work(
+            1,
             self.prompts + 1,
             self.prompt_tokens + tokens,
             self.attention_pairs + tokens * (start + tokens / 2),
@@ -36,6 +38,7 @@ class Terms:
     """A fixed part, and the price of each member of `Work`."""
 
     fixed_ms: NonNegative = 0.0
+    prefill_ms: NonNegative = 0.0
     prompt_ms: NonNegative = 0.0
     prompt_token_ms: NonNegative = 0.0
     attention_pair_ms: NonNegative = 0.0
@@ -46,6 +49,7 @@ class Terms:
     def ms(self, work: Work) -> Any:
         return (
             self.fixed_ms
+            + self.prefill_ms * work.prefills
             + self.prompt_ms * work.prompts
             + self.prompt_token_ms * work.prompt_tokens
             + self.attention_pair_ms * work.attention_pairs
@@ -55,11 +59,11 @@ class Terms:
         )
 
     def scaled(self, prefill: float, decode: float) -> "Terms":
-        factors = {each.name: prefill if each.name in OF_PREFILL else decode for each in fields(self)}
+        factors = {each.name: decode if each.name in OF_DECODING else prefill for each in fields(self)}
         return Terms(**{name: factor * getattr(self, name) for name, factor in factors.items()})
 
 
-OF_PREFILL = ("prompt_ms", "prompt_token_ms", "attention_pair_ms", "prompt_context_token_ms")
+OF_DECODING = ("fixed_ms", "decoded_token_ms", "context_token_ms")
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,8 @@ class Scheduler:
         self._most_rows = self._limits.max_num_seqs or math.inf
         self._budget = self._limits.max_num_batched_tokens or math.inf
         self._kv_tokens = self._limits.kv_cache_tokens or math.inf
+        reserves = self._limits.reserves_prompts or self._limits.prefix_caching
+        self._admits_chunks = self._limits.chunked_prefill and not reserves
         self._cache = PrefixCache()
         self._waiting: deque[Sequence] = deque()
         self._prefilling: list[Sequence] = []
@@ -144,13 +146,18 @@ class Scheduler:
     def _chunks(self, budget: float) -> list[tuple[Sequence, float]]:
         """The prompt tokens of the next step: first of the prompts that have begun, then of waiting ones."""
         chunks: list[tuple[Sequence, float]] = []
-        while budget > 0 and (len(chunks) < len(self._prefilling) or self._admit_next()):
+        while budget > 0 and (len(chunks) < len(self._prefilling) or self._admit_next(budget)):
             sequence = self._prefilling[len(chunks)]
             tokens = self._length(sequence) - sequence._computed
             if self._limits.chunked_prefill:
                 tokens = min(tokens, budget)
             elif chunks and tokens > budget:
                 break
+            if self._admits_chunks and sequence._computed:
+                if self._used_tokens + tokens > self._kv_tokens and self._can_preempt:
+                    self._preempt(sequence)
+                    break
+                self._grow(sequence, tokens)
             chunks.append((sequence, tokens))
             budget -= tokens
         return chunks
@@ -160,11 +167,13 @@ class Scheduler:
         while self._decoding.get(self._endings[0][2]) != self._endings[0][0]:
             heapq.heappop(self._endings)  # it was preempted or aborted
         steps = min(self._endings[0][0] - len(self._decoded_s), LONGEST_RUN)
+        if self._waiting and self._admits_chunks:  # one that was just preempted tries again
+            steps = 1
         if self._waiting and self._waiting[0]._ready_step > self._steps:
             steps = min(steps, self._waiting[0]._ready_step - self._steps)
         return max(1, int(min(steps, (self._kv_tokens - self._used_tokens) / self._rows / self._stride)))
 
-    def _admit_next(self) -> bool:
+    def _admit_next(self, budget: float) -> bool:
         if not self._waiting:
             return False
         sequence, is_busy = self._waiting[0], bool(self._admitted_rows)
@@ -173,7 +182,7 @@ class Scheduler:
             return False
         blocks = sequence.blocks[: sequence.prompt_tokens // BLOCK_TOKENS]
         node, known = self._cache.hold_known(blocks)
-        length = self._length(sequence)
+        length = min(self._length(sequence), budget if self._admits_chunks else math.inf)
         needed = length - known * BLOCK_TOKENS + self._rows * self._stride
         if is_busy and self._used_tokens + needed > self._kv_tokens:
             self._cache.release(node)

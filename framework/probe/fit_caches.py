@@ -1,72 +1,16 @@
-"""Finds the scheduler's policy and limits from outside."""
+"""Finds from outside whether a server has a prefix cache, and how much it and the KV cache hold."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import replace
-from itertools import product
 from statistics import median
 
 import numpy as np
 
+from inferlab.probe.errors import Comparison
 from inferlab.probe.observations import Load, Observations, Reuse
 from inferlab.probe.spans import lone_wait_s
-from inferlab.probe.timeline import Floats, Timeline
+from inferlab.probe.timeline import Timeline
 from inferlab.simulation.profile import Limits, Profile
 from inferlab.simulation.replay import Served, replay
-
-BUDGETS = [2**power for power in range(16, 6, -1)]
-NEARBY = (0.75, 1.5, 0.625, 1.25, 0.875, 1.125)
-FINE = (0.94, 0.97, 1.03, 1.06)
-CLEARLY_BETTER = 0.96  # of the misfit; a choice that comes later in its list must do so much better
-NOISE = 0.01
-SAME_STEP = 0.3  # of a step: a token that comes this much after another's is taken for one of its step
-
-
-def fit_batching(profile: Profile, loads: list[Load]) -> Limits:
-    """The policy under which the model treats prompts beside running answers most as the server did."""
-    seen = [_symptoms(load.served) for load in loads]
-
-    def misfit(limits: Limits) -> float:
-        replayed = (replay(replace(profile, limits=limits), load.served)[0] for load in loads)
-        return NOISE + sum(
-            np.abs(_symptoms(one) - other).mean() for one, other in zip(replayed, seen, strict=True)
-        )
-
-    def with_budgets(limits: Limits, factors: Iterable[float]) -> list[Limits]:
-        budget = limits.max_num_batched_tokens
-        return [replace(limits, max_num_batched_tokens=round(budget * f)) for f in factors] if budget else []
-
-    if not loads:
-        return profile.limits
-    plain = replace(profile.limits, lookahead_steps=0)
-    policies = [
-        replace(plain, max_num_batched_tokens=budget, prefill_first=is_first, chunked_prefill=is_chunked)
-        for is_chunked, is_first, budget in product((True, False), (False, True), (None, *BUDGETS))
-    ]
-    best = _simplest(policies, misfit)
-    best = _simplest([best, *with_budgets(best, NEARBY)], misfit)
-    best = _simplest([best, *with_budgets(best, FINE)], misfit)
-    return _simplest([best, replace(best, lookahead_steps=1)], misfit)
-
-
-def _simplest(choices: list[Limits], misfit: Callable[[Limits], float]) -> Limits:
-    misfits = list(map(misfit, choices))
-    return next(c for c, m in zip(choices, misfits, strict=True) if CLEARLY_BETTER * m <= min(misfits))
-
-
-def _symptoms(served: list[Served]) -> Floats:
-    """For each prompt, as logarithms: its wait, the number and length of another stream's gaps during it,
-    and the tokens of all the prompts that ended in its step."""
-    ticks_s, prompts = np.array(served[0].times_s), [each for each in served if each.output_tokens == 1]
-    gaps_s, rows = np.diff(ticks_s), []
-    margin_s = SAME_STEP * float(np.median(gaps_s)) if len(gaps_s) else 0.0
-    firsts_s, lengths = np.array([(each.first_s, each.prompt_tokens) for each in prompts]).reshape(-1, 2).T
-    for request in prompts:
-        first, last = ticks_s.searchsorted([request.sent_s, request.first_s - margin_s]).tolist()
-        wait_s, during_s = request.first_s - request.sent_s, gaps_s[max(0, first - 1) : last]
-        felt_s = during_s @ during_s / during_s.sum() if during_s.any() else wait_s
-        ended_together = lengths[np.abs(firsts_s - request.first_s) <= 2 * margin_s].sum()
-        rows.append((wait_s, felt_s, 2 + last - first, ended_together))
-    return np.log(np.maximum(rows or [(1,)], 1e-6))
 
 
 def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load], int]:
@@ -99,7 +43,17 @@ def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load]
         prefix_cache_tokens=(cache_tokens or (kv_tokens and oldest_hit)) if is_apart else None,
         caches_answers=all(is_hit for _, is_hit in hits["answer"]),
     )
-    return limits, loads, oldest_hit
+    return _with_admission(replace(profile, limits=limits), seen.of("context")), loads, oldest_hit
+
+
+def _with_admission(profile: Profile, loads: list[Load]) -> Limits:
+    """A server that admits a prompt by its first chunk wastes work once its KV cache is full."""
+
+    def misfit(limits: Limits) -> float:
+        return sum(Comparison.of(replace(profile, limits=limits), load.served).scatter() for load in loads)
+
+    eager = replace(profile.limits, reserves_prompts=False)
+    return eager if misfit(eager) < misfit(profile.limits) / 2 else profile.limits
 
 
 def _is_hit(request: Served, reuse: Reuse, profile: Profile, *, is_counted: bool) -> bool:
