@@ -18,7 +18,7 @@ from inferlab.simulation.replay import Served, replay
 BUDGETS = (None, *(2**power for power in range(16, 6, -1)))
 NEARBY = (0.5, 2, 0.75, 1.5, 0.625, 1.25, 0.875, 1.125)
 FINE = (0.94, 0.97, 1.03, 1.06)
-CLEARLY_BETTER = 0.96  # of the misfit; a choice that comes later in its list must do so much better
+CLEARLY_BETTER = 0.97  # of the misfit; a choice that comes later in its list must do so much better
 NOISE = 0.02
 SAME_STEP = 0.3  # of a step: a token that comes this much after another's is taken for one of its step
 
@@ -30,8 +30,10 @@ def fit_batching(profile: Profile, loads: list[Load], fit_costs: Callable[[Limit
     seen = [_symptoms(load.served) for load in loads]
 
     def misfit(one: Profile) -> float:
+        """A geometric mean, so that a symptom which no policy explains does not drown the others."""
         modelled = (_symptoms(replay(one, load.served)[0]) for load in loads)
-        return NOISE + float(np.mean([np.abs(a - b).mean() for a, b in zip(modelled, seen, strict=True)]))
+        misses = [np.abs(a - b).mean(axis=0) for a, b in zip(modelled, seen, strict=True)]
+        return float(np.exp(np.log(NOISE + np.concatenate(misses)).mean()))
 
     def with_budget(one: Profile, budgets: Iterable[int | None]) -> Profile:
         choices = [_with_limits(one, max_num_batched_tokens=budget) for budget in budgets]
@@ -51,7 +53,7 @@ def fit_batching(profile: Profile, loads: list[Load], fit_costs: Callable[[Limit
         fit = fit_costs(policy.limits)
         policy = replace(policy, costs=fit.costs)
         policy = _simplest([policy, _with_limits(policy, lookahead_steps=1)], misfit)
-        policies.append((policy, misfit(policy) + fit.misfit / 2))
+        policies.append((policy, misfit(policy) * fit.misfit))
     best = _simplest(policies, lambda pair: pair[1])[0]
     return with_budget_near(with_budget_near(best, NEARBY), FINE)
 
@@ -85,7 +87,7 @@ def _symptoms(served: list[Served]) -> Floats:
     ticks_s, prompts = np.array(served[0].times_s), [each for each in served if each.output_tokens == 1]
     gaps_s, rows = np.diff(ticks_s), []
     if not (len(gaps_s) and prompts):
-        return np.zeros(1)
+        return np.zeros((1, 1))
     margin_s = SAME_STEP * float(np.percentile(gaps_s, 25))
     firsts_s, lengths = np.array([(each.first_s, each.prompt_tokens) for each in prompts]).T
     for request in prompts:

@@ -6,6 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
+from inferlab.probe.calibration import backlog, calibrated, mean_times
 from inferlab.probe.errors import Comparison, why_unpredictable
 from inferlab.probe.fit_batching import fit_batching, fit_packing
 from inferlab.probe.fit_caches import with_cache
@@ -13,15 +14,14 @@ from inferlab.probe.fit_costs import fit_costs, refine
 from inferlab.probe.observations import Load, Observations
 from inferlab.probe.pace import Pace
 from inferlab.probe.spans import Spans
-from inferlab.probe.timeline import Floats, Timeline
+from inferlab.probe.timeline import Timeline
 from inferlab.simulation.profile import Coverage, Limits, Profile
 from inferlab.simulation.replay import Served, replay
 
 USUAL_BUDGET = 2048  # tokens of a step, until the fit knows better
 LEAST_STEP_ERROR = 0.015
 FEWEST_SPANS = 5  # of a load, to tell its own error
-CHANCE = 0.3  # how far one request's time is from the model's, for no fault of the model
-REQUEST_DOUBT, ADDED_DOUBT = 0.3, 0.25  # how far calibration may go with a request's cost, and with new loads
+ADDED_DOUBT = 0.25  # by what share the costs may be off when new loads disagree with them
 UNCHECKED = "the probe had no time to check its fit. Give it more with --seconds"
 
 
@@ -43,15 +43,21 @@ def fit_profile(seen: Observations) -> Profile:
         accept_length=stride if stride > 1 or seen.speculates else None,
     )
     rough = profile.costs
-    profile = fit_batching(profile, seen.of("beside"), lambda limits: refine(spans(plain, limits), rough))
+    profile = fit_batching(
+        profile, seen.of("beside", "packed"), lambda limits: refine(spans(plain, limits), rough)
+    )
     limits, loads, oldest_hit = with_cache(seen, profile)
     seen = replace(seen, loads=loads)
 
     fitted = seen.of("alone", "users", "beside", "context", "cache", "traffic")
     profile = replace(profile, limits=limits, costs=fit_costs(spans(fitted, limits)))
     step_error = _step_error(spans(fitted + seen.of("check"), limits), profile)
-    profile = replace(profile, costs=fit_packing(profile, seen.of("users", "beside")))
-    profile = _calibrated(profile, [load.served for load in seen.of("traffic")], step_error)
+    profile = replace(profile, costs=fit_packing(profile, seen.of("users", "packed")))
+    crowds = seen.of("packed", "context")
+    evidence = [backlog(load.served) for load in crowds if not Timeline(load.served, stride).plateau()]
+    profile = calibrated(
+        profile, evidence + [mean_times(load.served) for load in seen.of("traffic")], step_error
+    )
     profile = replace(profile, step_error=step_error, covered=Coverage(prefix_cache_tokens=oldest_hit))
     profile = _covering(profile, [load.served for load in seen.loads])
 
@@ -65,8 +71,8 @@ def fit_profile(seen: Observations) -> Profile:
 def refit(profile: Profile, loads: list[list[Served]], checks: list[list[Served]]) -> Profile:
     """Calibrates on the first half of each new load. Their second halves and `checks` give the errors."""
     loads = [sorted(load, key=lambda each: each.sent_s) for load in loads]
-    halves = [slice(len(load) // 2) for load in loads]
-    profile = _covering(_calibrated(profile, loads, ADDED_DOUBT, halves), loads)
+    evidence = [mean_times(load, slice(len(load) // 2)) for load in loads]
+    profile = _covering(calibrated(profile, evidence, ADDED_DOUBT), loads)
     compared = [Comparison.of(profile, load, slice(len(load) // 2, None)) for load in loads]
     return _judged(profile, compared + [Comparison.of(profile, load) for load in checks], [])
 
@@ -79,30 +85,6 @@ def _step_error(spans: Spans, profile: Profile) -> float:
         return LEAST_STEP_ERROR
     misses = np.log(np.bincount(groups, modelled_s)[is_clear] / measured_s[is_clear])
     return max(LEAST_STEP_ERROR, math.sqrt(np.average(misses**2, weights=measured_s[is_clear])))
-
-
-def _calibrated(
-    profile: Profile, loads: list[list[Served]], doubt: float, judged: list[slice] | None = None
-) -> Profile:
-    """Scales the costs until whole loads have the right means, which the server's rare pauses move too.
-
-    `doubt` is the share by which the costs are thought to be off.
-    """
-    from scipy.optimize import least_squares
-
-    def scaled(factors: Floats) -> Profile:
-        return replace(profile, costs=profile.costs.scaled(*factors.tolist()))
-
-    def residuals(factors: Floats) -> Floats:
-        misses = list(np.log(factors) / [doubt, doubt, REQUEST_DOUBT])
-        for load, part in zip(loads, judged or [slice(None)] * len(loads), strict=True):
-            noise = math.hypot(CHANCE / math.sqrt(len(load[part])), LEAST_STEP_ERROR)
-            misses += list(np.log(Comparison.of(scaled(factors), load, part).mean_ratios()) / noise)
-        return np.array(misses)
-
-    # The steps are wide, as a small change of a cost moves a schedule by fits and starts.
-    found = least_squares(residuals, np.ones(3), bounds=(0.1, 10), diff_step=0.03, xtol=1e-3, max_nfev=12)
-    return scaled(found.x)
 
 
 def _covering(profile: Profile, loads: list[list[Served]]) -> Profile:

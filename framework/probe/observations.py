@@ -9,6 +9,7 @@ Stage = Literal[
     "alone",  # prompts of growing lengths, one at a time
     "users",  # ever more short requests at once, which end one after another
     "beside",  # prompts that arrive while other requests decode
+    "packed",  # the same, in quick succession
     "context",  # many long requests at once
     "cache",  # prompts that repeat earlier ones
     "traffic",  # random arrivals and lengths

@@ -1,6 +1,5 @@
 """The probe's loads. Each stage isolates a part of the model, and is sized by the earlier ones."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -58,11 +57,23 @@ def users(prober: Prober, allowance: Allowance) -> None:
 
 def beside(prober: Prober, allowance: Allowance) -> None:
     """The others' streams show whether a prompt is split, in what chunks, and whether they must wait."""
-    most = min(Pace(prober.seen).most_users, Pace(prober.seen).max_num_seqs or math.inf)
-    if most > 1:
-        _one_by_one(prober, 1, allowance * 0.45)
-        _packed(prober, allowance * 0.25)
-        _one_by_one(prober, int(min(most - 1, 48)), allowance * 0.3)
+    if (most := Pace(prober.seen).most_users) > 1:
+        _one_by_one(prober, 1, allowance * 0.62)
+        _one_by_one(prober, min(most - 1, 48), allowance * 0.38)
+
+
+def packed(prober: Prober, allowance: Allowance) -> None:
+    """Many prompts in quick succession. A few long ones among them show whether a prompt is ever split."""
+    pace, draw = Pace(prober.seen), np.random.default_rng(0)
+    tokens = min(0.8 * allowance.seconds * _prompt_rate(pace, 2048), allowance.tokens)
+    long = min(tokens / 5, pace.longest_prompt)
+    short = _between(32, (tokens - 2 * long) / 36, min(1024, pace.longest_prompt / 1.5))
+    lengths = (short * draw.uniform(0.5, 1.5, _between(6, (tokens - 2 * long) / short, 96))).tolist()
+    lengths.insert(len(lengths) // 6 + 1, long)
+    lengths.insert(2 * len(lengths) // 3, 0.8 * long)
+    sessions = [[Ask(int(length), 1, IN_SUCCESSION_S * place)] for place, length in enumerate(lengths)]
+    if pace.most_users > 1:
+        _with_others(prober, "packed", 1, sessions, allowance, steps=8)
 
 
 def context(prober: Prober, allowance: Allowance) -> None:
@@ -130,7 +141,8 @@ class Part:
 PARTS = (
     Part("alone", alone, 9, "one request at a time"),
     Part("users", users, 19, "more and more users"),
-    Part("beside", beside, 21, "prompts beside running answers"),
+    Part("beside", beside, 16, "prompts beside running answers"),
+    Part("packed", packed, 7, "many prompts at once"),
     Part("context", context, 13, "long contexts"),
     Part("cache", cache, 7, "the prefix cache"),
     Part("traffic", traffic, 9, "random traffic"),
@@ -191,19 +203,6 @@ def _one_by_one(prober: Prober, others: int, allowance: Allowance) -> None:
             break
         asks.append(Ask(length, 1, float(pause_s)))
     _with_others(prober, "beside", others, [asks], allowance, steps=7 * len(asks))
-
-
-def _packed(prober: Prober, allowance: Allowance) -> None:
-    """Many prompts in quick succession. A few long ones among them show whether a prompt is ever split."""
-    pace, draw = Pace(prober.seen), np.random.default_rng(0)
-    tokens = min(0.8 * allowance.seconds * _prompt_rate(pace, 2048), allowance.tokens)
-    long = min(tokens / 5, pace.longest_prompt)
-    short = _between(32, (tokens - 2 * long) / 36, min(1024, pace.longest_prompt / 1.5))
-    lengths = (short * draw.uniform(0.5, 1.5, _between(6, (tokens - 2 * long) / short, 96))).tolist()
-    lengths.insert(len(lengths) // 6 + 1, long)
-    lengths.insert(2 * len(lengths) // 3, 0.8 * long)
-    sessions = [[Ask(int(length), 1, IN_SUCCESSION_S * place)] for place, length in enumerate(lengths)]
-    _with_others(prober, "beside", 1, sessions, allowance, steps=8)
 
 
 def _with_others(

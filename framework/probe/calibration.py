@@ -1,0 +1,51 @@
+"""Scales a profile's costs until whole loads come out right, as the server's rare pauses count there too."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from inferlab.probe.errors import Comparison
+from inferlab.probe.timeline import Floats
+from inferlab.simulation.profile import Profile
+from inferlab.simulation.replay import Served, replay
+
+CHANCE = 0.3  # how far one request's time is from the model's, for no fault of the model
+LEAST_NOISE = 0.012  # of any whole load
+REQUEST_DOUBT = 0.3  # by what share a request's own delay may be off
+
+Evidence = Callable[[Profile], Sequence[float]]  # by how many of their standard errors its figures are missed
+
+
+def calibrated(profile: Profile, evidence: list[Evidence], doubt: float) -> Profile:
+    """`doubt` is the share by which the costs of prefill and of decoding are thought to be off."""
+    from scipy.optimize import least_squares
+
+    def scaled(factors: Floats) -> Profile:
+        return replace(profile, costs=profile.costs.scaled(*factors.tolist()))
+
+    def residuals(factors: Floats) -> Floats:
+        misses = (miss for each in evidence for miss in each(scaled(factors)))
+        return np.array([*np.log(factors) / [doubt, doubt, REQUEST_DOUBT], *misses])
+
+    # The differences are wide, as a small change of a cost moves a schedule by fits and starts.
+    found = least_squares(
+        residuals, np.ones(3), bounds=(0.1, 10), loss="soft_l1", diff_step=0.03, xtol=1e-3, max_nfev=15
+    )
+    return scaled(found.x)
+
+
+def mean_times(load: list[Served], judged: slice = slice(None)) -> Evidence:
+    noise = math.hypot(CHANCE / math.sqrt(len(load[judged])), LEAST_NOISE)
+    return lambda profile: (np.log(Comparison.of(profile, load, judged).mean_ratios()) / noise).tolist()
+
+
+def backlog(load: list[Served]) -> Evidence:
+    """Of prompts that came together: the time until the last was done, which is all prefill."""
+
+    def seconds(served: list[Served]) -> float:
+        last = max(served, key=lambda each: each.first_s)
+        return last.first_s - last.sent_s
+
+    return lambda profile: [math.log(seconds(replay(profile, load)[0]) / seconds(load)) / LEAST_NOISE]
