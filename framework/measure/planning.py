@@ -99,7 +99,7 @@ def build_workload(
         planned = f"{PLANNED_IN_WORDS}, and " if stand_in.was_used else ""
         note(f"{planned}the lengths of the prompts are the server's own count, because {missing}")
     if handle and isinstance(tokenizer, StandInTokenizer):
-        note("prompts were counted in words, as the profile names no tokenizer")
+        note("prompts were counted in words, as neither the profile nor tokenizer= names a tokenizer")
     return workload
 
 

@@ -20,6 +20,7 @@ TIME = re.compile(r"(mean|median|std|p\d+(?:\.\d+)?)_(e2el|ttft|ttfo|tpot|itl)_m
 KIN = {"ttfo": "ttft", "itl": "tpot"}
 PERCENT = {"mean": 50.0, "median": 50.0, "std": 90.0}  # a spread is made by the tail
 RATE = re.compile(r"throughput|goodput|_per_s|usd|duration")
+CACHE = re.compile(r"cache|preempt")
 
 
 @dataclass(frozen=True)
@@ -52,28 +53,35 @@ def excesses(peaks: Sequence[Coverage], probed: Profile, limits: Limits) -> list
 
 
 def outside_profile(found: Sequence[Excess], run: Run, probed: Limits, limits: Limits) -> Iterator[Finding]:
+    """One warning for all, as a table shows only one of each code for a point."""
+    if sentences := list(
+        _doubts(found, run, gains_a_cache=limits.prefix_caching and not probed.prefix_caching)
+    ):
+        yield Finding("outside_profile", ". Also, ".join(sentences), "warning")
+
+
+def _doubts(found: Sequence[Excess], run: Run, *, gains_a_cache: bool) -> Iterator[str]:
     if found:
-        yield _warning(
+        yield (
             f"the load reached {' and '.join(map(str, found))}. The server may have a limit or a cost there "
             "that the probe never met, so the stated errors were widened. Measure such a load on the server, "
-            "and add its results to the profile"
+            "and give its results to `inferlab probe --add`"
         )
     options, records = run.options, run.completed
+    changes_detokenizing = options.detokenize_candidates or not options.detokenize
     unprobed = {
-        "beam searches, so each beam costs what a sequence does": options.beam_width > 1,
-        "several samples of a prompt, so each costs what a sequence does": options.n > 1,
-        "images, so they cost nothing here": any(record.request.has_images for record in records),
-        "logprobs, so they cost nothing here": options.logprobs is not None,
-        "request.detokenize options, so they change nothing here": (
-            options.detokenize_candidates or not options.detokenize
-        ),
-        "prefix cache, so its hits cost nothing here": limits.prefix_caching and not probed.prefix_caching,
+        "no beam search, so each beam costs what a sequence does": options.beam_width > 1,
+        "no request.n, so each sample costs what a sequence does": options.n > 1,
+        "no images, so they cost nothing": any(record.request.has_images for record in records),
+        "no logprobs, so they cost nothing": options.logprobs is not None,
+        "no other way to detokenize, so that changes nothing": changes_detokenizing,
+        "no prefix cache, so the one that is simulated is an ideal one": gains_a_cache,
     }
-    for what in filter(unprobed.get, unprobed):
-        yield _warning(f"the probe measured no {what}. Measure the server to know their real cost")
+    if assumed := [what for what, is_asked in unprobed.items() if is_asked]:
+        yield f"the probe measured {', and '.join(assumed)}. Only the server itself can show the real cost"
     if not options.ignore_eos:
         mean = sum(record.output_len for record in records) / len(records)
-        yield _warning(
+        yield (
             f"every answer ran to its full length, {mean:,.0f} tokens on average, and the model may end "
             "it sooner. Set dataset.output_len to the real length of answers, and request.ignore_eos=true"
         )
@@ -81,7 +89,7 @@ def outside_profile(found: Sequence[Excess], run: Run, probed: Limits, limits: L
 
 def held_out_error(metric: str, profile: Profile, found: Sequence[Excess]) -> float | None:
     """That of the metric or its nearest kin. It grows by as much again with each doubling past the probe."""
-    if not profile.errors:
+    if not profile.errors or (CACHE.search(metric) and any(CACHE.search(each.what) for each in found)):
         return None
     widening = 1 + math.log2(max((each.factor for each in found), default=1))
     return widening * _error_of_kin(metric, profile.errors)
@@ -97,6 +105,8 @@ def _error_of_kin(metric: str, errors: dict[str, float]) -> float:
         ]
         nearest = min(kin, key=lambda each: abs(_rarity(each[1]) - _rarity(own[1])), default=None)
         return errors[nearest[0]] if nearest else worst
+    if CACHE.search(metric) and "ideal" not in metric:  # its hits show in the time to the first token
+        return errors.get("mean_ttft_ms", worst)
     if RATE.search(metric):
         return errors.get("output_throughput", worst)
     if metric.endswith(("_ms", "_s")):
@@ -107,7 +117,3 @@ def _error_of_kin(metric: str, errors: dict[str, float]) -> float:
 def _rarity(statistic: str) -> float:
     """p99 is as far from p90 as p99.9 is from p99."""
     return math.log(max(100 - (PERCENT.get(statistic) or float(statistic[1:])), 1e-6))
-
-
-def _warning(message: str) -> Finding:
-    return Finding("outside_profile", message, "warning")

@@ -232,9 +232,13 @@ def test_a_load_far_past_the_probe_is_flagged_and_has_a_wider_error(engine):
 
 def test_a_long_memory_is_flagged_only_where_the_caches_size_is_unknown(engine):
     dataset = Given([Request([first] * 160, 1) for first in (1, 2, 3, 1)])
-    probed = {"covered": Coverage(prefix_cache_tokens=100)}
-    assert "320 tokens cached between" in warnings(predict(engine(probed), dataset, concurrency=1))
-    assert not warnings(predict(engine(probed, kv_cache_tokens=1000), dataset, concurrency=1))
+    probed = {"covered": Coverage(prefix_cache_tokens=100), "errors": {"mean_ttft_ms": 0.1}}
+    unknown, known = (
+        predict(engine(probed, kv_cache_tokens=size), dataset, metrics={"server": Server()}, concurrency=1)
+        for size in (None, 1000)
+    )
+    assert "320 tokens cached between" in warnings(unknown) and not warnings(known)
+    assert [each.prediction.errors.get("server_cache_hit_share") for each in (unknown, known)] == [None, 0.1]
 
 
 def test_images_and_answers_that_would_end_by_themselves_are_flagged(engine):
