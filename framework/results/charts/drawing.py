@@ -19,6 +19,7 @@ from inferlab.results.table import short_names
 from inferlab.results.wording import percent, printable, show
 
 MAX_POINTS = 10  # in a chart that draws each point apart: as many as there are colours
+NOTE_LETTERS = 78  # that fit in a line below the title
 MARK = "drawn-by-inferlab"  # the id in a chart's SVG that tells it from a user's file
 INK, GREY, PREDICTED = "#0f172a", "#475569", "#6b21a8"
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626"]
@@ -158,5 +159,6 @@ def _error_notes(points: Sequence[PointResults], metrics: Sequence[str]) -> list
         size = "unknown" if not known or None in errors else "up to " * (len(known) > 1) + percent(max(known))
         lines.append(printable(f"Expected error of the {predicted[0].spec(metric).title}: {size}"))
     if codes := dict.fromkeys(each.code for point in predicted for each in point.warnings):
-        lines.append(printable(f"With a warning: {', '.join(codes)}"))
-    return lines
+        whose = "It has" if len(points) == 1 else "Some predictions have"
+        lines.append(printable(f"{whose} a warning: {', '.join(codes)}"))
+    return [part for line in lines for part in textwrap.wrap(line, NOTE_LETTERS)]
