@@ -49,7 +49,7 @@ def samples_needed(percent: float, risk: float = RISK) -> int:
 
 def bounds_of(metrics: Iterable[str], distributions: Mapping[str, Samples], risk: float) -> dict[str, Bounds]:
     """Of each metric that is the mean or a percentile of a distribution."""
-    names, bounds = list(metrics), {}
+    names, bounds = list(metrics), dict[str, Bounds]()
     for samples in distributions.values():
         own = [name for name in names if samples_of(name, distributions) is samples]
         bounds |= {name: _of_mean(samples, risk) for name in own if name.startswith("mean_")}

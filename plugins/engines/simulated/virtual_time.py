@@ -4,9 +4,12 @@ import asyncio
 import math
 import selectors
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
 from inferlab import Clock
+
+Args = TypeVarTuple("Args")
+T = TypeVar("T")
 
 
 class VirtualTime:
@@ -42,7 +45,7 @@ class _Loop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return self._time.now_s
 
-    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+    def run_in_executor(self, executor: Any, func: Callable[[*Args], T], *args: *Args) -> asyncio.Future[T]:
         """At once and on this thread, as the time would run away while another worked."""
         future = self.create_future()
         try:
