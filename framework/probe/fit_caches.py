@@ -1,6 +1,8 @@
 """Finds from outside whether a server has a prefix cache, and how much it and the KV cache hold."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from statistics import median
 
 import numpy as np
@@ -43,17 +45,26 @@ def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load]
         prefix_cache_tokens=(cache_tokens or (kv_tokens and oldest_hit)) if is_apart else None,
         caches_answers=all(is_hit for _, is_hit in hits["answer"]),
     )
-    return _with_admission(replace(profile, limits=limits), seen.of("context")), loads, oldest_hit
+    full = [load for load in seen.of("context") if Timeline(load.served, seen.tokens_per_step).plateau()]
+    sizes = (1,) if _by_gauge(seen) else (1, 0.98, 1.02, 0.96, 1.04)
+    return _with_admission(replace(profile, limits=limits), full, sizes), loads, oldest_hit
 
 
-def _with_admission(profile: Profile, loads: list[Load]) -> Limits:
-    """A server that admits a prompt by its first chunk wastes work once its KV cache is full."""
+def _with_admission(profile: Profile, full: list[Load], sizes: Sequence[float]) -> Limits:
+    """How the server admits prompts, and its size among these multiples, by the loads that filled its cache."""
 
     def misfit(limits: Limits) -> float:
-        return sum(Comparison.of(replace(profile, limits=limits), load.served).scatter() for load in loads)
+        compared = [Comparison.of(replace(profile, limits=limits), load.served) for load in full]
+        return sum(each.scatter() + np.abs(np.log(each.mean_ratios())).sum() for each in compared)
 
-    eager = replace(profile.limits, reserves_prompts=False)
-    return eager if misfit(eager) < misfit(profile.limits) / 2 else profile.limits
+    if not (full and (tokens := profile.limits.kv_cache_tokens)):
+        return profile.limits
+    longest = max(each.prompt_tokens + each.output_tokens for load in full for each in load.served)
+    choices = (
+        replace(profile.limits, kv_cache_tokens=max(longest, round(size * tokens)), reserves_prompts=reserves)
+        for reserves, size in product((True, False), sizes)
+    )
+    return min(choices, key=misfit)
 
 
 def _is_hit(request: Served, reuse: Reuse, profile: Profile, *, is_counted: bool) -> bool:

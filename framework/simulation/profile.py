@@ -26,9 +26,7 @@ class Limits:
     kv_cache_tokens: PositiveInt | None = None
     chunked_prefill: bool = True  # false: a prompt is never split, and a long one has a step to itself
     prefill_first: bool = False  # true: no sequence decodes while a prompt can be computed
-    # False: with no prefix cache, a prompt is admitted once its first chunk fits, and may be preempted for
-    # the next.
-    reserves_prompts: bool = True
+    reserves_prompts: bool = True  # false: only its next chunk must fit, and it is preempted if none does
     lookahead_steps: NonNegativeInt = 0  # that are already scheduled when a request reaches a busy server
     prefix_caching: bool = True
     prefix_cache_tokens: PositiveInt | None = None  # if that is not the size of the KV cache

@@ -4,7 +4,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from inferlab.contracts.records import Record
+from inferlab.simulation.prefix_cache import BLOCK_TOKENS
 from inferlab.simulation.profile import Coverage, Profile
 from inferlab.simulation.scheduler import Scheduler, Sequence
 
@@ -41,8 +44,12 @@ def replay(profile: Profile, load: list[Served]) -> tuple[list[Served], Coverage
     """The same requests with the times that the model gives them, and the most that they asked of it."""
     scheduler = Scheduler(profile)
     sequences = [
-        Sequence(each.prompt_tokens, each.output_tokens, cached_tokens=each.cached_tokens) for each in load
+        Sequence(each.prompt_tokens, each.output_tokens, given_cached=each.cached_tokens) for each in load
     ]
+    if profile.limits.kv_cache_tokens:  # a preempted request may find its own blocks in the prefix cache
+        for number, sequence in enumerate(sequences):
+            count = (sequence.prompt_tokens + sequence.output_tokens) // BLOCK_TOKENS
+            sequence.blocks = np.full(count, number, np.uint32)
     arrivals_s = [each.sent_s + profile.costs.request_s(each.prompt_tokens) for each in load]
     # Of those that come in one instant, the server took first the one that it answered first.
     order = sorted(range(len(load)), key=lambda place: (arrivals_s[place], load[place].first_s))

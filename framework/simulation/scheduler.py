@@ -30,12 +30,14 @@ class Sequence:
     output_tokens: int
     blocks: Blocks = field(default_factory=lambda: NO_BLOCKS)  # of its prompt and then its answer
     rows: int = 1  # its samples or beams, which share the prompt
-    cached_tokens: int | None = None  # given ahead, it stands in for the prefix cache
+    given_cached: int = 0  # tokens that count as cached, whatever the prefix cache holds
+    cached_tokens: int | None = None
     times_s: list[float] = field(default_factory=list)  # of the steps that gave it tokens
 
     _ready_step: int = 0  # it waits for the steps that were scheduled before it came
     _node: Node | None = None
     _own_tokens: float = 0  # in the KV cache, and not in the prefix cache
+    _shared_blocks: int = 0  # those that it holds in the prefix cache
     _computed: float = 0
     _first_decode: int = 0  # its place in the scheduler's `_decoded_s`
 
@@ -55,8 +57,6 @@ class Scheduler:
         self._most_rows = self._limits.max_num_seqs or math.inf
         self._budget = self._limits.max_num_batched_tokens or math.inf
         self._kv_tokens = self._limits.kv_cache_tokens or math.inf
-        reserves = self._limits.reserves_prompts or self._limits.prefix_caching
-        self._admits_chunks = self._limits.chunked_prefill and not reserves
         self._cache = PrefixCache()
         self._waiting: deque[Sequence] = deque()
         self._prefilling: list[Sequence] = []
@@ -84,7 +84,7 @@ class Scheduler:
         if sequence.prompt_tokens + sequence.rows * sequence.output_tokens > self._kv_tokens:
             raise ValueError(f"the request is longer than the KV cache of {self._kv_tokens:,} tokens")
         if not self._limits.prefix_caching:
-            sequence.blocks, sequence.cached_tokens = NO_BLOCKS, 0
+            sequence.blocks, sequence.given_cached = NO_BLOCKS, 0
         self._waiting.append(sequence)
         self._peak(sequence_tokens=sequence.prompt_tokens + sequence.output_tokens)
         if self._run is None:
@@ -126,10 +126,13 @@ class Scheduler:
         return Coverage(**peaks)
 
     def _plan(self, now_s: float) -> _Run | None:
+        preemptions = self.counters["num_preemptions"]
         while self._used_tokens + self._rows * self._stride > self._kv_tokens and self._can_preempt:
             self._preempt(self._prefilling[-1] if self._prefilling else next(reversed(self._decoding)))
         mixes = not self._limits.prefill_first
-        chunks = self._chunks(self._budget - self._rows * mixes)
+        chunks = self._chunks(
+            self._budget - self._rows * mixes, self.counters["num_preemptions"] == preemptions
+        )
         decodes = bool(self._decoding) and (mixes or not chunks)
         if not (chunks or decodes):
             return None
@@ -139,25 +142,29 @@ class Scheduler:
         self._peak(sequences=work.decoded_tokens, step_tokens=work.prompt_tokens)
         if chunks:
             return _Run(np.array([now_s + self._costs.step_s(work)]), decodes, chunks)
-        growth = self._rows * self._stride * np.arange(self._alike_steps())
+        has_preempted = self.counters["num_preemptions"] > preemptions  # that one may soon try again
+        growth = self._rows * self._stride * np.arange(1 if has_preempted else self._alike_steps())
         steps_s = self._costs.step_s(work._replace(context_tokens=self._context_tokens + growth))
         return _Run(now_s + np.cumsum(steps_s), decodes=True)
 
-    def _chunks(self, budget: float) -> list[tuple[Sequence, float]]:
+    def _chunks(self, budget: float, may_admit: bool) -> list[tuple[Sequence, float]]:
         """The prompt tokens of the next step: first of the prompts that have begun, then of waiting ones."""
         chunks: list[tuple[Sequence, float]] = []
-        while budget > 0 and (len(chunks) < len(self._prefilling) or self._admit_next(budget)):
+        while budget > 0 and (
+            len(chunks) < len(self._prefilling) or (may_admit and self._admit_next(budget))
+        ):
             sequence = self._prefilling[len(chunks)]
             tokens = self._length(sequence) - sequence._computed
             if self._limits.chunked_prefill:
                 tokens = min(tokens, budget)
             elif chunks and tokens > budget:
                 break
-            if self._admits_chunks and sequence._computed:
-                if self._used_tokens + tokens > self._kv_tokens and self._can_preempt:
-                    self._preempt(sequence)
-                    break
-                self._grow(sequence, tokens)
+            if not self._has_room(lacking := self._lacking(sequence, tokens)) and self._can_preempt:
+                self._preempt(sequence)
+                break
+            self._grow(sequence, lacking)
+            if sequence._computed + tokens >= sequence.prompt_tokens:  # the next prompt may use it at once
+                self._share(sequence, sequence.prompt_tokens)
             chunks.append((sequence, tokens))
             budget -= tokens
         return chunks
@@ -167,8 +174,6 @@ class Scheduler:
         while self._decoding.get(self._endings[0][2]) != self._endings[0][0]:
             heapq.heappop(self._endings)  # it was preempted or aborted
         steps = min(self._endings[0][0] - len(self._decoded_s), LONGEST_RUN)
-        if self._waiting and self._admits_chunks:  # one that was just preempted tries again
-            steps = 1
         if self._waiting and self._waiting[0]._ready_step > self._steps:
             steps = min(steps, self._waiting[0]._ready_step - self._steps)
         return max(1, int(min(steps, (self._kv_tokens - self._used_tokens) / self._rows / self._stride)))
@@ -180,22 +185,22 @@ class Scheduler:
         has_no_seat = self._admitted_rows + sequence.rows > self._most_rows
         if is_busy and (has_no_seat or sequence._ready_step > self._steps):
             return False
-        blocks = sequence.blocks[: sequence.prompt_tokens // BLOCK_TOKENS]
-        node, known = self._cache.hold_known(blocks)
-        length = min(self._length(sequence), budget if self._admits_chunks else math.inf)
-        needed = length - known * BLOCK_TOKENS + self._rows * self._stride
-        if is_busy and self._used_tokens + needed > self._kv_tokens:
+        # The prompt's last token is always computed, for its logits.
+        reusable = self._length(sequence) - 1 if self._limits.caches_answers else sequence.prompt_tokens - 1
+        node, sequence._shared_blocks = self._cache.hold_known(sequence.blocks[: reusable // BLOCK_TOKENS])
+        given = min(sequence.given_cached, sequence.prompt_tokens - 1)
+        sequence._computed = cached = max(sequence._shared_blocks * BLOCK_TOKENS, given)
+        is_by_chunk = self._limits.chunked_prefill and not self._limits.reserves_prompts
+        needed = self._lacking(
+            sequence, min(self._length(sequence) - cached, budget if is_by_chunk else math.inf)
+        )
+        if is_busy and not self._has_room(needed):
             self._cache.release(node)
             return False
-        sequence._node = self._cache.extend(node, blocks[known:])
-        self._grow(sequence, length - len(blocks) * BLOCK_TOKENS)
-        # The prompt's last token is always computed, for its logits.
-        cached = min(known, (sequence.prompt_tokens - 1) // BLOCK_TOKENS) * BLOCK_TOKENS
+        sequence._node = node
+        self._grow(sequence, needed)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
-        elif not len(blocks):
-            cached = min(sequence.cached_tokens, sequence.prompt_tokens - 1)
-        sequence._computed = cached
         self._admitted_rows += sequence.rows
         self._prefilling.append(self._waiting.popleft())
         self._evict()
@@ -232,10 +237,6 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence) -> None:
         self._release(sequence)
-        if self._limits.caches_answers:  # but for its last token, which was never read
-            blocks = sequence.blocks[: (sequence.prompt_tokens + sequence.output_tokens - 1) // BLOCK_TOKENS]
-            node, known = self._cache.hold_known(blocks)
-            self._cache.release(self._cache.extend(node, blocks[known:]))
         self.counters["request_success"] += 1
         self.counters["prompt_tokens"] += sequence.prompt_tokens
         self.counters["generation_tokens"] += sequence.rows * sequence.output_tokens
@@ -249,20 +250,43 @@ class Scheduler:
         self.counters["num_preemptions"] += 1
 
     def _release(self, sequence: Sequence) -> None:
-        assert sequence._node is not None
+        computed = sequence._computed
         if self._decoding.pop(sequence, None) is None:
             self._prefilling.remove(sequence)
         else:
             decoded_s = self._decoded_s[sequence._first_decode :]
             sequence.times_s += decoded_s
-            grown = self._stride * len(decoded_s)
-            sequence._own_tokens += sequence.rows * grown
+            computed += self._stride * len(decoded_s)
+            sequence._own_tokens += sequence.rows * (computed - sequence._computed)
             self._rows -= sequence.rows
-            self._context_tokens -= sequence.rows * (sequence._computed + grown)
+            self._context_tokens -= sequence.rows * computed
         self._admitted_rows -= sequence.rows
+        self._share(
+            sequence, computed if self._limits.caches_answers else min(computed, sequence.prompt_tokens)
+        )
         self._grow(sequence, -sequence._own_tokens)
+        assert sequence._node is not None
         self._cache.release(sequence._node)
         sequence._node = None
+
+    def _share(self, sequence: Sequence, tokens: float) -> None:
+        """Puts its first tokens into the prefix cache."""
+        blocks = sequence.blocks[: int(tokens) // BLOCK_TOKENS]
+        if len(blocks) > sequence._shared_blocks:
+            assert sequence._node is not None
+            node, known = self._cache.hold_known(blocks)
+            self._cache.release(sequence._node)
+            self._grow(sequence, (sequence._shared_blocks - len(blocks)) * BLOCK_TOKENS)
+            sequence._node, sequence._shared_blocks = self._cache.extend(node, blocks[known:]), len(blocks)
+
+    def _lacking(self, sequence: Sequence, tokens: float) -> float:
+        """The room in the KV cache that it needs for so many more tokens of its prompt, and has not got."""
+        held = sequence._shared_blocks * BLOCK_TOKENS + sequence._own_tokens
+        return max(0, sequence._computed + tokens - held)
+
+    def _has_room(self, tokens: float) -> bool:
+        """After the sequences that decode have had theirs."""
+        return not tokens or self._used_tokens + tokens + self._rows * self._stride <= self._kv_tokens
 
     def _grow(self, sequence: Sequence, tokens: float) -> None:
         sequence._own_tokens += tokens
