@@ -41,9 +41,10 @@ TESTS = Path(__file__).parents[1] / "tests"
 class Examination:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self.options, self.folder, self.tally = options, folder, Counter[str]()
+        data = options.data.resolve()
         self.loads = {
-            "azure": Trace("azure", options.data / "azure_code_trace.csv", 1000),
-            "mooncake": Trace("mooncake", options.data / "mooncake_conversation_trace.jsonl", 1500, 0.125),
+            "azure": Trace("azure", data / "azure_code_trace.csv", 1000),
+            "mooncake": Trace("mooncake", data / "mooncake_conversation_trace.jsonl", 1500, 0.125),
             "chats": Chats(),
         }
 

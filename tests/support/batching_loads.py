@@ -38,11 +38,14 @@ class Trace:
         return backlog_capacity(settings, [turn for _, turn in self._fitting(settings)])
 
     def overrides(self, settings, rate):
-        times_s = [time_s for time_s, _ in self._fitting(settings)]
-        time_scale = len(times_s) / rate / (times_s[-1] - times_s[0])
+        time_scale = sum(1 for _ in self._fitting(settings)) / rate / self.span_s()
         options = {"path": self.path, "num_prompts": self.rows, "length_scale": self.length_scale}
         options |= {"time_scale": f"{time_scale:.5f}", "overflow": "skip"}
         return [f"dataset={self.preset}", *(f"dataset.{key}={value}" for key, value in options.items())]
+
+    def span_s(self):
+        first, *_, last = itertools.islice(self._rows(), self.rows)
+        return last[0] - first[0]
 
     def _fitting(self, settings):
         chunk_len = round(HASHED_TOKENS * self.length_scale)
