@@ -1,5 +1,6 @@
 """The simulated fleets of one plan and one profile, each of which is a point of the sweep."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,12 +17,10 @@ from inferlab.sweep.assignment import Assignment, Method, make_assignment
 from inferlab.sweep.plan.excerpt import Excerpt
 from inferlab.sweep.plan.names import NAMES
 from inferlab.sweep.plan.predicting import Predictor
-from inferlab.sweep.plan.search import fewest_replicas, most_traffic
+from inferlab.sweep.plan.search import Tried, fewest_replicas, most_traffic
 from inferlab.sweep.plan.traffic import survey
-from inferlab.sweep.plan.windows import GROWTH
 
 REPLICAS = "engine.replicas"
-CLOSE = 2.0  # times a limit
 
 
 class Points(Protocol):
@@ -78,7 +77,7 @@ class Fleets:
         self._predictor = Predictor(profile, self.traffic, self._options.set_limits, window_s)
 
     def fewest(self) -> int | None:
-        return fewest_replicas(self.decision, self._is_close, self._guess, self._options.max_replicas)
+        return fewest_replicas(self._attempt, self._guess, self._options.max_replicas)
 
     def decision(self, replicas: int) -> Decision:
         if replicas not in self.results:
@@ -106,7 +105,11 @@ class Fleets:
     def withdraw(self) -> None:
         self._sweep.withdraw(self._assignments.values())
 
-    def _is_close(self, replicas: int) -> bool:
-        point, limits = self.results[replicas], self._options.set_limits
-        is_near = all((point.mean(worst(metric)) or 0) < CLOSE * limit for metric, limit in limits.items())
-        return is_near and (point.mean(GROWTH.name) or 0) < 1
+    def _attempt(self, replicas: int) -> Tried:
+        decision, point = self.decision(replicas), self.results[replicas]
+        share = max(
+            (point.mean(worst(metric)) or 0) * (1 + (point.expected_error(worst(metric)) or 0)) / (limit or 1)
+            for metric, limit in self._options.set_limits.items()
+        )
+        # If it missed although every metric is within its limit, they say nothing of how far off it is.
+        return Tried(decision, math.inf if share <= 1 and decision.outcome != "sustained" else share)

@@ -122,14 +122,13 @@ class Planner:
         method = Method(Replayer(excerpt, fleets.traffic), [fleets.results[needed].folder.name])
         with closing(PointRunner()) as runner:
             predicted = measured(self._setup.simulated(self._place, 1, method, replay="predicted"), runner)
-        say(
+        announcement = (
             f"The simulation needs {replicas_in_words(needed)}. To confirm that, the server now gets "
             f"{describe(excerpt)}. With what warms its cache and builds its queue, that takes about "
-            f"{expected_time(predicted)}.",
-            stderr=True,
+            f"{expected_time(predicted)}."
         )
-        on_the_server = measured(self._setup.on_the_server(method, replay="measured"), server.runner)
-        return Comparison(excerpt, predicted, on_the_server, self._options.set_limits)
+        real = measured(self._setup.on_the_server(method, replay="measured"), server.runner, announcement)
+        return Comparison(excerpt, predicted, real, self._options.set_limits)
 
     def _agreed(self, fleets: Fleets, needed: int, comparison: Comparison) -> Conclusion | None:
         """Figures that agree may still differ by more than the fleet has to spare."""

@@ -57,12 +57,14 @@ class Server:
         return handle
 
 
-def measured(assignment: Assignment, runner: PointRunner) -> PointResults:
+def measured(assignment: Assignment, runner: PointRunner, announcement: str = "") -> PointResults:
     """A point that stands beside the sweep's own. A valid result of an earlier command is used again."""
     stored = assignment.results()
     if stored.results and stored.reasons:
         assignment = replace(assignment, folder=assignment.next_folder())
     if assignment.missing_repeats:
+        if announcement:
+            say(announcement, stderr=True)
         assignment.forget_failures()
         runner.run([assignment], lambda assignment, repeat: None)
     return assignment.results()

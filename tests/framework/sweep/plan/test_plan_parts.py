@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from inferlab import Choice, DatasetContext, Handle, Record, RequestOptions, Run
+from inferlab import Chat, Choice, DatasetContext, Handle, Record, RequestOptions, Run
 from inferlab.contracts.options import LoadOptions
 from inferlab.measure.planning import build_workload
 from inferlab.measure.point import Point
@@ -12,7 +12,8 @@ from inferlab.measure.trials import Decision
 from inferlab.plugins import CompletionsClient, Latency, Throughput
 from inferlab.simulation.costs import Costs, Terms
 from inferlab.simulation.profile import Profile
-from inferlab.sweep.plan.search import fewest_replicas, most_traffic
+from inferlab.sweep.plan.prompts import beginning, with_history
+from inferlab.sweep.plan.search import Tried, fewest_replicas, most_traffic
 from inferlab.sweep.plan.traffic import Traffic
 from inferlab.sweep.plan.windows import Windows
 from support.measuring import Ids, Words
@@ -43,10 +44,23 @@ def test_a_bad_spell_is_found_whole_where_fixed_windows_would_halve_it():
     [(range(1, 65), 1), (range(7, 65), 7), ([5, *range(7, 65)], 5), ([64], 64), ([], None)],
 )
 def test_the_search_finds_the_fewest_from_any_guess(passing, fewest, guess):
-    def decide(replicas):
-        return Decision("sustained" if replicas in passing else "failed", in_flight=100)
+    def attempt(replicas):
+        outcome, share = ("sustained", 0.9) if replicas in passing else ("failed", 1.1)
+        return Tried(Decision(outcome, in_flight=100), share)
 
-    assert fewest_replicas(decide, lambda replicas: True, guess, most=64) == fewest
+    assert fewest_replicas(attempt, guess, most=64) == fewest
+
+
+def test_a_smooth_curve_takes_few_simulations_from_a_bad_guess():
+    tried = []
+
+    def attempt(replicas):
+        tried.append(replicas)
+        share = (29.5 / replicas) ** 1.5
+        return Tried(Decision("sustained" if share <= 1 else "failed", in_flight=100), share)
+
+    assert fewest_replicas(attempt, 8, most=256) == 30
+    assert len(tried) <= 5
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 7])
@@ -67,3 +81,13 @@ def test_a_short_file_at_a_rate_is_repeated_with_prompts_that_share_no_start():
 def test_more_of_a_trace_is_the_same_requests_sooner():
     point = Traffic("trace").applied(point_of(Ids(times_s=(0.0, 3.0, 9.0))), times=1.5)
     assert np.allclose(build_workload(point, None).due_s, [0, 2, 6])
+
+
+def test_a_conversation_is_made_whole_and_its_beginning_keeps_the_order_of_roles():
+    turns = [Chat([{"role": "user", "content": letter * 100}]) for letter in "ab"]
+    whole = with_history(turns, [5])
+    assert [message["role"] for message in whole.messages] == ["user", "assistant", "user"]
+    assert len(whole.messages[1]["content"].split()) == 5
+    first, answer, last = (message["content"] for message in beginning(whole, 0.75).messages)
+    assert (first, answer) == ("a" * 100, whole.messages[1]["content"])
+    assert 40 < len(last) < 55

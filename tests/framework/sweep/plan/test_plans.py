@@ -11,6 +11,7 @@ from inferlab import ConfigError, cli
 from inferlab.results.folder import read_point
 from inferlab.simulation.costs import Costs, Terms
 from inferlab.simulation.profile import Limits, Profile, profile_text
+from inferlab.sweep.plan.fleets import Fleets
 from support.batching import Settings
 from support.batching_server import BatchingServer, batching_fleet
 from support.planning import plan, worst_of_fleet
@@ -30,8 +31,10 @@ LIMIT = "plan.limits.p90_ttft_ms=100"
 
 
 @pytest.fixture
-def planned(tmp_path):
-    def planned(*overrides, server=None, profile=PROFILE):
+def planned(tmp_path, monkeypatch):
+    def planned(*overrides, server=None, profile=PROFILE, with_headroom=False):
+        if not with_headroom:  # it takes half of a plan's simulations
+            monkeypatch.setattr(Fleets, "headroom", lambda fleets, replicas: 0.0)
         (tmp_path / "profile.yaml").write_text(profile_text(profile))
         url = [f"engine.url={server.url}"] if server else []
         return plan(tmp_path / "out", f"plan.profile={tmp_path / 'profile.yaml'}", *url, *overrides)
@@ -97,15 +100,13 @@ def test_a_server_that_refuses_the_replay_gets_no_number(planned):
     assert "cannot be predicted" in sentences
 
 
-@pytest.mark.parametrize("client", ["completions", "chat"])
-def test_later_turns_are_replayed_whole_and_find_their_history_cached(planned, tmp_path, client):
+def test_later_turns_are_replayed_whole_and_find_their_history_cached(planned, tmp_path):
     users = "load.concurrency=8 load.think_time_s=0.5 load.duration_s=7 load.routing=sticky dataset.turns=4"
     keys = (
         *users.split(),
         "dataset.input_len=200",
         "dataset.output_len=3",
         "plan.window_s=1",
-        f"client={client}",
     )
     with BatchingServer(SERVER, virtual_time=True, can_reset=False) as server:
         answer, _ = planned(*keys, "plan.limits.p90_ttft_ms=400", server=server)
@@ -118,7 +119,7 @@ def test_later_turns_are_replayed_whole_and_find_their_history_cached(planned, t
 
 
 def test_a_queue_that_grows_counts_although_the_limit_does_not_see_it(planned):
-    answer, sentences = planned(*RATE, "load.rate=50", "load.duration_s=5", "plan.limits.p90_tpot_ms=1000")
+    answer, sentences = planned(*RATE, "load.rate=50", "plan.limits.p90_tpot_ms=1000", with_headroom=True)
     assert answer.needed == 2  # 50 requests/s of 33 ms each
     assert "With 1, the queue keeps growing" in sentences
     assert 0.1 < answer.headroom < 0.5
