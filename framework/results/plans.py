@@ -18,7 +18,7 @@ class Figures:
     """One metric of the replay that confirms a plan."""
 
     predicted: float
-    error: float  # of the prediction, as a share
+    error: float | None  # of the prediction, as a share, if it is known
     measured: float
 
 

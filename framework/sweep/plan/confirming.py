@@ -91,7 +91,7 @@ class Comparison:
             m: (self.predicted.mean(m), self.measured.mean(m)) for m in [*self.limits, CONVENTIONS.latency]
         }
         return {
-            metric: Figures(predicted, self.predicted.expected_error(metric) or 0.0, measured)
+            metric: Figures(predicted, self.predicted.expected_error(metric), measured)
             for metric, (predicted, measured) in pairs.items()
             if predicted is not None and measured is not None
         }
@@ -101,7 +101,10 @@ class Comparison:
         """The figure that is furthest beyond its error and chance."""
         beyond = {}
         for metric, each in self.figures.items():
-            if abs(each.measured - each.predicted) > (each.error + self._chance(metric)) * each.predicted:
+            if (
+                abs(each.measured - each.predicted)
+                > ((each.error or 0) + self._chance(metric)) * each.predicted
+            ):
                 beyond[metric] = each.measured / each.predicted - 1 if each.predicted else math.inf
         if not beyond:
             return None
@@ -138,7 +141,7 @@ class Comparison:
 
     def in_words(self) -> str:
         shown = (
-            f"{metric} {with_error(figure(each.predicted), each.error or None)} predicted and "
+            f"{metric} {with_error(figure(each.predicted), each.error)} predicted and "
             f"{figure(each.measured)} measured"
             + (f" (limit {self.limits[metric]:g})" if metric in self.limits else "")
             for metric, each in self.figures.items()

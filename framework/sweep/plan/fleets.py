@@ -1,7 +1,7 @@
 """The simulated fleets of one plan and one profile, each of which is a point of the sweep."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -43,26 +43,41 @@ class Setup:
 
     @property
     def is_simulated(self) -> bool:
-        return bool(self.base.config["engine"][NAME_KEY] == NAMES.engine)
+        return bool(self._engine[NAME_KEY] == NAMES.engine)
+
+    @property
+    def named_profile(self) -> Path | None:
+        named = self.composer.options.plan.profile or (self.is_simulated and self._engine["profile"])
+        return Path(named).expanduser().resolve() if named else None
+
+    @property
+    def has_server(self) -> bool:
+        """Whether the plan uses one. With a profile it can do without."""
+        is_given = not self.is_simulated and self._engine.get("url", "") is not None
+        return not self.named_profile or (is_given and self.composer.options.plan.confirm)
 
     def on_the_server(self, method: Method | None = None, **swept: Any) -> Assignment:
-        return self._assignment(self.base.config["engine"], method, swept)
+        return self._assignment({}, method, swept)
 
     def simulated(
         self, profile: Path, replicas: int, method: Method | None = None, **swept: Any
     ) -> Assignment:
         """Where the user's own engine is simulated, its other options hold."""
-        own = self.base.config["engine"] if self.is_simulated else {NAME_KEY: NAMES.engine}
+        own = self._engine if self.is_simulated else {NAME_KEY: NAMES.engine}
         file = profile / PROFILE if profile.is_dir() else profile
-        return self._assignment(
-            own | {"profile": str(file), REPLICAS.removeprefix("engine."): replicas}, method, swept
-        )
+        keys = {"engine": own | {"profile": str(file), REPLICAS.removeprefix("engine."): replicas}}
+        # The profile has been held against the server, which may have its own name for the model.
+        return self._assignment(keys | {"model": None} if self.has_server else keys, method, swept)
 
-    def _assignment(self, engine: dict[str, Any], method: Method | None, swept: dict[str, Any]) -> Assignment:
-        composed = replace(
-            self.base, config=self.base.config | {"engine": engine}, swept=self.base.swept | swept
-        )
+    def _assignment(
+        self, keys: Mapping[str, Any], method: Method | None, swept: dict[str, Any]
+    ) -> Assignment:
+        composed = replace(self.base, config={**self.base.config, **keys}, swept=self.base.swept | swept)
         return make_assignment(composed, self.composer.registry, self.composer.options, self.folder, method)
+
+    @property
+    def _engine(self) -> dict[str, Any]:
+        return dict(self.base.config["engine"])
 
 
 class Fleets:

@@ -38,17 +38,11 @@ class Planner:
 
     def __init__(self, setup: Setup, sweep: Points, runner: PointRunner) -> None:
         self._setup, self._sweep, self._options = setup, sweep, setup.composer.options.plan
-        engine = setup.base.config["engine"]
-        named = self._options.profile or (engine["profile"] if setup.is_simulated else None)
-        self._named = Path(named).expanduser().resolve() if named else None
-        lacks_server = setup.is_simulated or not self._options.confirm or engine.get("url", "") is None
-        if self._named:
-            read_profile(self._named)
-        if self._named and lacks_server:
-            self._server, self._checked = None, setup.simulated(self._named, 1)
-        else:
-            self._checked = setup.on_the_server()
-            self._server = Server(self._checked, runner)
+        self._named = named = setup.named_profile
+        if named:
+            read_profile(named)
+        self._checked = setup.simulated(named, 1) if named and not setup.has_server else setup.on_the_server()
+        self._server = Server(self._checked, runner) if setup.has_server else None
         check_point(self._checked, self._options.set_limits)
         self._comparisons: list[Comparison] = []
         self._fleets: Fleets | None = None

@@ -153,6 +153,8 @@ def _run_of(measurement: Measurement, handle: Handle) -> Run:
 
 def _alone(records: Sequence[Record], profile: Profile) -> list[Record]:
     """As each would be served by an idle replica, whose cache holds all that earlier requests had."""
+    has_cache = profile.limits.prefix_caching
+    profile = replace(profile, limits=replace(profile.limits, prefix_caching=True, kv_cache_tokens=None))
 
     @cache
     def times_s(prompt_tokens: int, cached_tokens: int, output_tokens: int) -> list[float]:
@@ -163,7 +165,7 @@ def _alone(records: Sequence[Record], profile: Profile) -> list[Record]:
     def alone(record: Record) -> Record:
         # A later turn's history may be unknown to the ideal, which goes by the tokens that the client knows.
         unknown = record.prompt_tokens if record.ideal_cached_tokens is None and record.request.turn else 0
-        cached = max(record.ideal_cached_tokens or unknown or 0, record.cached_tokens or 0)
+        cached = max(has_cache * (record.ideal_cached_tokens or unknown or 0), record.cached_tokens or 0)
         times = times_s(record.prompt_tokens or 1, cached, record.answer_tokens)
         choices = [replace(c, chunk_times_s=times if c.chunk_times_s else ()) for c in record.choices]
         return replace(record, scheduled_s=0.0, sent_s=0.0, finished_s=times[-1], choices=choices)
