@@ -58,9 +58,8 @@ class ProbeCommand:
         except KeyboardInterrupt:
             if seen := read_observations(folder):
                 _say_measured(seen)
-                say(
-                    f"What was measured is kept. To go on, run the same command with --out {shlex.quote(str(folder))}"
-                )
+                again = f"run the same command with --out {shlex.quote(str(folder))}"
+                say(f"What was measured is kept. To go on, {again}")
             raise
         if self.add:
             loads = [load for results in self.add for load in loads_in(results, profile)]
@@ -103,7 +102,8 @@ class ProbeCommand:
                     return probe_server(self._point(way), handle, folder, left), way
                 except NoAnswer as refusal:
                     refusals.append(refusal)
-        raise EngineError(f"{refusals[0]}. On the chat route: {refusals[-1]}.")
+        causes = "; then ".join(dict.fromkeys(map(str, refusals)))
+        raise EngineError(f"the server refused the probe's first request: {causes}")
 
     def _point(self, way: list[str]) -> Point:
         composer = Composer(

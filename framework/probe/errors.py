@@ -15,6 +15,8 @@ PERCENTS = (90, 99)
 MOST_ERROR = 0.2  # in a mean of the loads that were kept out of the fit
 MOST_SCATTER = 0.2  # of single requests, in any load
 MOST_STEP_ERROR = 0.15
+# Requests that come within this time of each other may each wait so long for every other to be read.
+AT_ONCE_S, PARSING_S = 0.1, 0.0005
 JITTER_S = 0.005  # no model foresees a network's, and it matters to no plan
 
 
@@ -45,7 +47,10 @@ class Comparison:
         modelled, measured = (
             _times_s(each)[SETTINGS.whole_answer] for each in (self.modelled, self.measured)
         )
-        return float(np.maximum(np.abs(modelled - measured) - JITTER_S, 0).sum() / measured.sum())
+        sent_s = np.sort([each.sent_s for each in self.measured])
+        most_at_once = (sent_s.searchsorted(sent_s + AT_ONCE_S) - np.arange(len(sent_s))).max()
+        misses_s = np.abs(modelled - measured) - JITTER_S - PARSING_S * most_at_once
+        return float(np.maximum(misses_s, 0).sum() / measured.sum())
 
     def large_errors(self) -> Iterator[tuple[float, str]]:
         """Of the means, beyond chance. Among few requests, one that overtakes another can move them far."""

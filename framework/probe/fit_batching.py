@@ -1,5 +1,6 @@
 """Finds how a server batches prompts: the policy under which the model behaves most as the server did."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import product
@@ -67,7 +68,7 @@ def fit_packing(profile: Profile, bursts: list[Load]) -> Costs:
 
     def misfit(costs: Costs) -> float:
         compared = (Comparison.of(replace(profile, costs=costs), load.served) for load in bursts)
-        return sum(each.scatter() for each in compared)
+        return sum(abs(math.log(each.mean_ratios()[-1])) for each in compared)
 
     steps = ([with_share(terms, share) for terms in profile.costs.step] for share in (0, 0.1, 0.3, 0.6, 1))
     return min((replace(profile.costs, step=step) for step in steps), key=misfit)

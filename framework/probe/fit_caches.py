@@ -10,7 +10,6 @@ import numpy as np
 from inferlab.probe.errors import Comparison
 from inferlab.probe.observations import Load, Observations, Reuse
 from inferlab.probe.spans import lone_wait_s
-from inferlab.probe.timeline import Timeline
 from inferlab.simulation.profile import Limits, Profile
 from inferlab.simulation.replay import Served, replay
 
@@ -45,13 +44,13 @@ def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load]
         prefix_cache_tokens=(cache_tokens or (kv_tokens and oldest_hit)) if is_apart else None,
         caches_answers=all(is_hit for _, is_hit in hits["answer"]),
     )
-    full = [load for load in seen.of("context") if Timeline(load.served, seen.tokens_per_step).plateau()]
+    full = [load for load in seen.of("context") if seen.timeline(load).plateau()]
     sizes = (1,) if _by_gauge(seen) else (1, 0.98, 1.02, 0.96, 1.04)
     return _with_admission(replace(profile, limits=limits), full, sizes), loads, oldest_hit
 
 
 def _with_admission(profile: Profile, full: list[Load], sizes: Sequence[float]) -> Limits:
-    """How the server admits prompts, and its size among these multiples, by the loads that filled its cache."""
+    """Goes by the loads that filled the KV cache. It also tries these multiples of its size."""
 
     def misfit(limits: Limits) -> float:
         compared = [Comparison.of(replace(profile, limits=limits), load.served) for load in full]
@@ -89,7 +88,7 @@ def _by_gauge(seen: Observations) -> int | None:
     """From the share that the server said was in use, while the tokens that it held were known."""
     sizes = []
     for load in seen.of("context"):
-        timeline = Timeline(load.served, seen.tokens_per_step)
+        timeline = seen.timeline(load)
         times_s, shares = np.array(load.kv_cache_use).reshape(-1, 2).T
         tokens = timeline.tokens_at(times_s)
         is_clear = (timeline.waiting_between(times_s, times_s) == 0) & (shares > 0)
@@ -101,7 +100,7 @@ def _by_gauge(seen: Observations) -> int | None:
 def _by_plateau(seen: Observations, limits: Limits) -> int | None:
     """The room lay between what was admitted and one request more."""
     for load in seen.of("context"):
-        plateau = Timeline(load.served, seen.tokens_per_step).plateau()
+        plateau = seen.timeline(load).plateau()
         if plateau and plateau.sequences != limits.max_num_seqs:
             return round(plateau.tokens * (1 + 0.5 / plateau.sequences))
     return None

@@ -94,7 +94,7 @@ def _first_guess(spans: Spans) -> Costs:
 
 
 def _rooflines(linear: Costs, largest_batch: int) -> Iterator[Costs]:
-    """Compute takes the tokens, and memory the fixed part and the context. They differ in where those meet."""
+    """Compute takes the tokens, and memory the fixed part and the context. Where they meet differs."""
     terms = Terms(*(getattr(linear.step[0], each.name) + SOME for each in fields(Terms)))
     memory = Terms(
         terms.fixed_ms, prompt_context_token_ms=SOME, context_token_ms=max(terms.context_token_ms, SOME)

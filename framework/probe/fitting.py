@@ -6,18 +6,18 @@ from statistics import fmean
 
 import numpy as np
 
-from inferlab.probe.calibration import backlog, calibrated, mean_times
+from inferlab.probe.calibration import Evidence, backlog, calibrated, mean_times
 from inferlab.probe.errors import Comparison, why_unpredictable
 from inferlab.probe.fit_batching import fit_batching, fit_packing
 from inferlab.probe.fit_caches import with_cache
 from inferlab.probe.fit_costs import fit_costs, refine
-from inferlab.probe.observations import Load, Observations
+from inferlab.probe.observations import Observations, Stage
 from inferlab.probe.pace import Pace
 from inferlab.probe.spans import Spans
-from inferlab.probe.timeline import Timeline
 from inferlab.simulation.profile import Coverage, Limits, Profile
 from inferlab.simulation.replay import Served, replay
 
+UNCACHED: tuple[Stage, ...] = ("alone", "users", "beside", "context", "traffic")  # that spans come from
 USUAL_BUDGET = 2048  # tokens of a step, until the fit knows better
 LEAST_STEP_ERROR = 0.015
 FEWEST_SPANS = 5  # of a load, to tell its own error
@@ -26,39 +26,16 @@ UNCHECKED = "the probe had no time to check its fit. Give it more with --seconds
 
 
 def fit_profile(seen: Observations) -> Profile:
-    pace, stride = Pace(seen), seen.tokens_per_step
-
-    def spans(loads: list[Load], limits: Limits) -> Spans:
-        return Spans.of((Timeline(load.served, stride) for load in loads), limits)
-
-    # The costs and the limits each need the other, and a rough fit is enough to find the limits.
-    limits = Limits(pace.max_num_seqs, USUAL_BUDGET)
-    plain = seen.of("alone", "users", "beside", "context", "traffic")
-    profile = Profile(
-        identity=seen.identity,
-        tokenizer=seen.tokenizer,
-        tokens_per_word=seen.tokens_per_word,
-        costs=fit_costs(spans(plain, limits), may_pad=False),
-        limits=limits,
-        accept_length=stride if stride > 1 or seen.speculates else None,
-    )
-    rough = profile.costs
-    profile = fit_batching(
-        profile, seen.of("beside", "packed"), lambda limits: refine(spans(plain, limits), rough)
-    )
+    # The costs and the limits each need the other, and rough costs are enough to find the limits.
+    profile = _rough_profile(seen)
     limits, loads, oldest_hit = with_cache(seen, profile)
     seen = replace(seen, loads=loads)
 
-    fitted = seen.of("alone", "users", "beside", "context", "cache", "traffic")
-    profile = replace(profile, limits=limits, costs=fit_costs(spans(fitted, limits)))
-    step_error = _step_error(spans(fitted + seen.of("check"), limits), profile)
-    profile = replace(profile, costs=fit_packing(profile, seen.of("users", "packed")))
-    crowds = seen.of("packed", "context")
-    evidence = [backlog(load.served) for load in crowds if not Timeline(load.served, stride).plateau()]
-    profile = calibrated(
-        profile, evidence + [mean_times(load.served) for load in seen.of("traffic")], step_error
-    )
-    profile = replace(profile, step_error=step_error, covered=Coverage(prefix_cache_tokens=oldest_hit))
+    profile = replace(profile, limits=limits, costs=fit_costs(_spans(seen, limits, *UNCACHED, "cache")))
+    step_error = _step_error(_spans(seen, limits, *UNCACHED, "cache", "check"), profile)
+    profile = replace(profile, costs=fit_packing(profile, seen.of("users", "packed")), step_error=step_error)
+    profile = calibrated(profile, _evidence(seen), step_error)
+    profile = replace(profile, covered=Coverage(prefix_cache_tokens=oldest_hit))
     profile = _covering(profile, [load.served for load in seen.loads])
 
     checks = [Comparison.of(profile, load.served) for load in seen.of("check")]
@@ -75,6 +52,33 @@ def refit(profile: Profile, loads: list[list[Served]], checks: list[list[Served]
     profile = _covering(calibrated(profile, evidence, ADDED_DOUBT), loads)
     compared = [Comparison.of(profile, load, slice(len(load) // 2, None)) for load in loads]
     return _judged(profile, compared + [Comparison.of(profile, load) for load in checks], [])
+
+
+def _rough_profile(seen: Observations) -> Profile:
+    """With the server's way to batch, and as yet no caches."""
+    limits, stride = Limits(Pace(seen).max_num_seqs, USUAL_BUDGET), seen.tokens_per_step
+    costs = fit_costs(_spans(seen, limits, *UNCACHED), may_pad=False)
+    profile = Profile(
+        identity=seen.identity,
+        tokenizer=seen.tokenizer,
+        tokens_per_word=seen.tokens_per_word,
+        costs=costs,
+        limits=limits,
+        accept_length=stride if stride > 1 or seen.speculates else None,
+    )
+    loads = seen.of("beside", "packed")
+    return fit_batching(profile, loads, lambda limits: refine(_spans(seen, limits, *UNCACHED), costs))
+
+
+def _spans(seen: Observations, limits: Limits, *stages: Stage) -> Spans:
+    return Spans.of(map(seen.timeline, seen.of(*stages)), limits)
+
+
+def _evidence(seen: Observations) -> list[Evidence]:
+    backlogs = (load for load in seen.of("packed", "context") if not seen.timeline(load).plateau())
+    return [backlog(load.served) for load in backlogs] + [
+        mean_times(load.served) for load in seen.of("traffic")
+    ]
 
 
 def _step_error(spans: Spans, profile: Profile) -> float:

@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from inferlab.probe.timeline import Timeline
 from inferlab.simulation.replay import Served
+
+FEW_USERS = 32
+STRAY_CHUNKS = 1.2  # tokens for each chunk: one that is only a part of a character has none of its own
 
 Stage = Literal[
     "alone",  # prompts of growing lengths, one at a time
@@ -52,20 +56,16 @@ class Observations:
     def of(self, *stages: Stage) -> list[Load]:
         return [load for load in self.loads if load.stage in stages]
 
+    def timeline(self, load: Load) -> Timeline:
+        return Timeline(load.served, self.tokens_per_step)
+
     @property
     def tokens_per_step(self) -> float:
-        """Over 1 if it speculates. Other requests are no witness, as a busy server may merge its chunks."""
-        light = [
-            each for load in self.of("alone", "users", "traffic") if is_light(load) for each in load.served
+        """Over 1 if it speculates. Large bursts are no witness, as a busy server may merge its chunks."""
+        light = self.of("alone", "traffic") + [
+            load for load in self.of("users") if len(load.served) <= FEW_USERS
         ]
-        tokens, steps = sum(s.output_tokens - 1 for s in light), sum(len(s.times_s) - 1 for s in light)
-        ratio = tokens / max(1, steps)
+        answers = [each for load in light for each in load.served]
+        steps = sum(len(each.times_s) - 1 for each in answers)
+        ratio = sum(each.output_tokens - 1 for each in answers) / max(1, steps)
         return max(1.0, ratio) if self.speculates or ratio > STRAY_CHUNKS else 1.0
-
-
-LIGHT_USERS = 32
-STRAY_CHUNKS = 1.2  # a token that is only a part of a character has no chunk of its own
-
-
-def is_light(load: Load) -> bool:
-    return load.stage != "users" or len(load.served) <= LIGHT_USERS

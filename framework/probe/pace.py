@@ -6,7 +6,6 @@ from statistics import median
 import numpy as np
 
 from inferlab.probe.observations import Observations
-from inferlab.probe.timeline import Timeline
 
 PAST_THE_LONGEST = 1.3  # a longer prompt takes longer by this power of its length
 
@@ -23,7 +22,7 @@ class Pace:
         self.steps_s: dict[int, float] = {}  # with short prompts, by the most sequences that a load reached
         self.max_num_seqs: int | None = None
         for load in seen.of("alone", "users"):
-            timeline = Timeline(load.served, self.tokens_per_step)
+            timeline = seen.timeline(load)
             batches, steps_s = timeline.batches, timeline.ends_s - timeline.begins_s
             if len(batches):
                 self.steps_s.setdefault(int(batches.max()), median(steps_s[batches >= 0.9 * batches.max()]))
@@ -35,7 +34,7 @@ class Pace:
         self.steps_per_prompt_token: float | None = None
         for load in seen.of("beside")[:1]:
             longest = max(load.served, key=lambda each: each.prompt_tokens)
-            steps = Timeline(load.served, self.tokens_per_step).steps_during(longest)
+            steps = seen.timeline(load).steps_during(longest)
             self.steps_per_prompt_token = (steps.stop - steps.start) / longest.prompt_tokens
 
     @property

@@ -21,7 +21,7 @@ from inferlab.simulation.replay import Served
 SHORTEST_LOAD_S = 1.0
 STRAY_ERRORS = 2  # so many broken answers cost only their own load
 WARY_RATIO, WARY_TEMPLATE = 2.0, 256  # how the server may count a prompt, until it has counted some
-COUNT_MARGIN = 1.1
+COUNT_MARGIN, UNCUT = 1.1, 0.8  # by these factors, its count of one prompt may differ from that of others
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,12 @@ class Prober:
             self._prompts.suit_speculation()
         sent = self._play(sessions, left.seconds)
         records = list(sent.run.records)
-        self._account(asks, records)
-        if not self._is_whole(records, len(asks), left.seconds):
+        is_cut = any(self._is_cut(asks[record.index], record) for record in records)
+        self._account(asks, records, is_cut=is_cut)
+        if sent.outcome.engine_lost:
+            raise EngineError("the server stopped answering during the probe")
+        self._check_errors(stage, records)
+        if is_cut or len(sent.run.completed) < len(asks):
             return None
         served = _in_order_of_arrival(list(map(self._served, asks, records)), sessions)
         series = [each for each in sent.meters.score(sent.run).series if each.title == SETTINGS.kv_cache_use]
@@ -103,14 +107,14 @@ class Prober:
             point, self._handle, 0, set(), lambda _: None, lambda *_: self._on_progress(), lambda _: None
         )
 
-    def _account(self, asks: Sequence[Ask], records: Sequence[Record]) -> None:
+    def _account(self, asks: Sequence[Ask], records: Sequence[Record], *, is_cut: bool) -> None:
         self.seen.counts_cached |= any(record.cached_tokens for record in records)
         for record in records:
             ask = asks[record.index]
             counted = record.prompt_tokens or math.ceil(ask.prompt_tokens * self._ratio)
             output_tokens = record.output_tokens or ask.output_tokens
             self.sent_tokens += counted + output_tokens
-            if record.error is None and not ask.continues:
+            if record.error is None and not (ask.continues or is_cut):
                 self._counts[ask.prompt_tokens] = counted
                 self.cached_tokens += max(0, counted - ask.shared_tokens) + output_tokens
                 self.history += [] if ask.repeats else [(ask, self.cached_tokens)]
@@ -119,14 +123,26 @@ class Prober:
         elif self._prompts.tokenizer:
             self.seen.tokenizer = self._prompts.tokenizer.name
 
-    def _is_whole(self, records: Sequence[Record], asked: int, seconds: float) -> bool:
-        failed = [record for record in records if record.error]
-        errors = [record for record in failed if "load.timeout_s" not in (record.error or "")]
-        is_limited = any(record.retry_after_s is not None for record in errors)
-        if is_limited or len(errors) > STRAY_ERRORS or (errors and not self._counts):
-            kinds = Counter(each.error_kind or (each.error or "").partition(": ")[0] for each in errors)
-            raise Refused(f"{len(errors)} of {len(records)} requests failed ({kinds.most_common(1)[0][0]})")
-        return not failed and len(records) == asked
+    def _check_errors(self, stage: Stage | None, records: Sequence[Record]) -> None:
+        """Some servers fail requests when their KV cache is full, which only costs that load."""
+        errors = [each for each in records if each.error and "load.timeout_s" not in each.error]
+        is_limited = any(each.retry_after_s is not None for each in errors)
+        most = 0 if stage is None else math.inf if stage == "context" else STRAY_ERRORS
+        if is_limited or len(errors) > most:
+            kinds = Counter(each.error_kind or str(each.error).partition(": ")[0] for each in errors)
+            kind = kinds.most_common(1)[0][0]
+            if stage is None:
+                raise Refused(kind)
+            cause = "a limit on its rate or its queue" if is_limited else "such failures"
+            share = f"{len(errors)} of {len(records)} requests ({len(errors) / len(records):.0%})"
+            raise Refused(
+                f"it refused {share} in one load, with {kind.partition(' (')[0]}. No model has {cause}"
+            )
+
+    def _is_cut(self, ask: Ask, record: Record) -> bool:
+        """Some servers silently keep only so much of a prompt."""
+        is_new = bool(self._slope) and ask.prompt_tokens > max(self._counts)
+        return is_new and (record.prompt_tokens or math.inf) < UNCUT * (self._slope or 0) * ask.prompt_tokens
 
     def _served(self, ask: Ask, record: Record) -> Served:
         """Where a server sends each token of a speculative step by itself, only the step's first counts."""

@@ -52,7 +52,7 @@ def probe_server(point: Point, handle: Handle, folder: Path, budget: Allowance =
                     seen.finished_stages.append(part.stage)
                     write_observations(folder, seen)
         except Refused as refusal:
-            seen.obstacle = f"{refusal}. It limits its rate or its queue, which the model does not"
+            seen.obstacle = str(refusal)
         finally:
             if seen.loads:
                 write_observations(folder, seen)
@@ -77,7 +77,7 @@ def _warm_up(prober: Prober) -> None:
             if ask.prompt_tokens < prober.context_len / 2 and not prober.send(None, [[ask]]):
                 raise EngineError("the server did not answer a short request within the probe's budget")
     except Refused as refusal:
-        raise NoAnswer(f"the server refused the probe's first request: {refusal}") from None
+        raise NoAnswer(str(refusal)) from None
 
 
 def _check_streams(seen: Observations) -> None:

@@ -18,22 +18,21 @@ SHORT_CONTEXT = 64  # tokens, about as in the loads of many users
 def what_it_is(seen: Observations) -> str:
     facts = seen.identity
     program = " ".join(filter(None, map(facts.get, ("server", "version"))))
+    length = facts.get("context_len")
     context = (
-        f"{int(length):,} tokens"
-        if (length := facts.get("context_len"))
-        else "a length that it does not state"
+        f"with a context of {int(length):,} tokens" if length else "and does not state its context length"
     )
-    return f"The server{f' ({program})' * bool(program)} serves the model {facts['model']}, with a context of {context}."
+    return f"The server{f' ({program})' * bool(program)} serves the model {facts['model']}, {context}."
 
 
 def speed_alone(seen: Observations) -> str:
-    pace = Pace(seen)
-    lone = [each for load in seen.of("alone") for each in load.served]
+    pace, lone = Pace(seen), [each for load in seen.of("alone") for each in load.served]
     long = min(lone, key=lambda each: abs(np.log(each.prompt_tokens / USUAL_PROMPT)))
+    prefill, decode = long.prompt_tokens / (long.first_s - long.sent_s), pace.tokens_per_step / pace.step_s(1)
     return (
-        f"For one user it prefills {figure(long.prompt_tokens / (long.first_s - long.sent_s))} tokens/s (a prompt "
-        f"of {long.prompt_tokens:,}) and decodes {figure(pace.tokens_per_step / pace.step_s(1))} tokens/s. "
-        f"The first token after a short prompt takes {figure(1000 * pace.wait_s(0))} ms."
+        f"For one user it prefills {figure(prefill)} tokens/s, with a prompt of {long.prompt_tokens:,}, and "
+        f"decodes {figure(decode)} tokens/s. After a short prompt, the first token takes "
+        f"{figure(1000 * pace.wait_s(0))} ms."
     )
 
 
@@ -109,7 +108,8 @@ def _kv_cache(profile: Profile) -> str:
 def _prefix_cache(profile: Profile) -> str:
     if not profile.limits.prefix_caching:
         return "It has no prefix cache."
-    return f"It has a prefix cache, which keeps {'answers too' if profile.limits.caches_answers else 'only prompts'}."
+    kept = "answers too" if profile.limits.caches_answers else "only prompts"
+    return f"It has a prefix cache, which keeps {kept}."
 
 
 def _speculation(profile: Profile) -> str:

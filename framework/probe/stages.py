@@ -9,7 +9,6 @@ from inferlab.probe.observations import Load, Stage
 from inferlab.probe.pace import Pace
 from inferlab.probe.prober import Allowance, Prober
 from inferlab.probe.prompts import CHUNK_TOKENS, Ask
-from inferlab.probe.timeline import Timeline
 
 SHORT, TINY = 24, 8  # tokens of a prompt that is only there to start an answer
 LONGEST_PROMPT = 131_072
@@ -18,13 +17,17 @@ USERS = (5, 20, 80, 320, 1100)
 STAGGERED = 0.8  # of a burst's answers end one after another, and the rest together
 CLOSEST_ENDS, MOST_STAGGERED_STEPS = 0.25, 260
 IN_SUCCESSION_S = 0.002  # apart, so that they keep their order
+MOST_CHUNKS_PER_S = 40_000  # past this, the times would be those of one client process
 UTILIZATION = 0.55  # of the loads with random arrivals
 
 
 def alone(prober: Prober, allowance: Allowance) -> None:
     prober.send("alone", [[Ask(SHORT, 24)]])
     length = 64
-    while prober.seen.loads and prober.send("alone", [[Ask(length, 12)]]):
+    while prober.seen.loads:
+        if not prober.send("alone", [[Ask(length, 12)]]):  # perhaps past a context that it does not state
+            prober.context_len = min(prober.context_len, max(512, Pace(prober.seen).longest_prompt))
+            break
         pace = Pace(prober.seen)
         affordable = length * (0.5 * allowance.seconds / pace.wait_s(length)) ** 0.75
         longer = int(min(4 * length, affordable, allowance.tokens / 2, LONGEST_PROMPT, _room(prober, 12)))
@@ -83,7 +86,7 @@ def context(prober: Prober, allowance: Allowance) -> None:
     """
     for share in (0.22, 0.78):
         load = _long_prompts(prober, allowance * share)
-        if load is None or Timeline(load.served, prober.seen.tokens_per_step).plateau():
+        if load is None or prober.seen.timeline(load).plateau():
             return
 
 
@@ -161,7 +164,8 @@ def _burst(prober: Prober, count: int, prompt_tokens: int, apart: float) -> bool
 def _is_affordable(count: int, allowance: Allowance, pace: Pace) -> bool:
     seconds = count * pace.prefill_s(TINY) + _together(count) * pace.step_s(count)
     tokens = count * (TINY + _together(count) * pace.tokens_per_step)
-    return seconds <= allowance.seconds and tokens <= allowance.tokens
+    is_readable = count / pace.step_s(count) <= MOST_CHUNKS_PER_S
+    return is_readable and seconds <= allowance.seconds and tokens <= allowance.tokens
 
 
 def _apart(count: int, allowance: Allowance, pace: Pace) -> float:

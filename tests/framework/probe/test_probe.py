@@ -1,0 +1,194 @@
+"""`inferlab probe` against servers whose costs and limits only the test knows, in virtual time."""
+
+import re
+import shlex
+from dataclasses import replace
+
+import pytest
+from aiohttp import web
+
+from inferlab import cli
+from inferlab.config.compose import Composer
+from inferlab.config.registry import discover
+from inferlab.probe import stages
+from inferlab.probe.folder import read_observations
+from inferlab.simulation.costs import Work
+from inferlab.simulation.profile import read_profile
+from support.batching import Settings
+from support.batching_kinds import Gateway, RateLimited
+from support.batching_server import BatchingServer
+from support.sweeps import files_holding
+
+# So slow that a probe has few tokens to stream. It shows nothing of itself but its context length.
+SLOW = Settings(
+    token_budget=384,
+    max_running=12,
+    kv_tokens=6000,
+    caches_answers=True,
+    step_s=0.04,
+    prompt_token_s=5e-4,
+    decode_token_s=2e-3,
+    context_token_s=2e-6,
+    noise=0.02,
+    request_s=0.01,
+    context_len=4096,
+    has_metrics=False,
+    reports_cached_tokens=False,
+)
+QUICK = ("--seconds", "60")
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def served(settings=SLOW, kind=BatchingServer, **options):
+    return kind(settings, virtual_time=True, **options)
+
+
+def probe(server, *arguments):
+    return cli.main(["probe", server.url, "--out", "profile", *arguments])
+
+
+def tokens_asked(server):
+    texts = (body.get("prompt") or body["messages"][0]["content"] for body in server.bodies)
+    return sum(len(text.split()) for text in texts) + sum(body["max_tokens"] for body in server.bodies)
+
+
+def test_it_finds_the_costs_and_limits_in_two_minutes_and_says_what_to_run_next(capsys):
+    with served() as server:
+        began_s = server.clock.now()
+        assert probe(server) == 0
+        assert server.clock.now() - began_s <= 100  # the rest is for the start and the fit
+    profile, said = read_profile("profile"), capsys.readouterr().out
+
+    limits = profile.limits
+    assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (12, pytest.approx(384, rel=0.04))
+    assert limits.kv_cache_tokens == pytest.approx(6000, rel=0.06)
+    assert limits.prefix_caching and limits.caches_answers and not limits.prefill_first
+    assert profile.accept_length is None
+    for batch, context, prompt in [(1, 50, 0), (12, 5000, 0), (0, 0, 384), (6, 2000, 100)]:
+        work = Work(decoded_tokens=batch, context_tokens=context)
+        step_s = profile.costs.step_s(work.with_chunk(0, prompt) if prompt else work)
+        assert step_s == pytest.approx(SLOW.cost_s(batch, context, prompt, 0), rel=0.04)
+    assert 0 < profile.errors["mean_e2el_ms"] < 0.05
+
+    assert "serves the model scripted, with a context of 4,096 tokens" in said
+    assert float(re.search(r"decodes ([\d.]+) tokens/s", said)[1]) == pytest.approx(1 / 0.042, rel=0.04)
+    assert "The knee is at 12 users" in said and "It has a prefix cache" in said
+    commands = [shlex.split(line) for line in said.splitlines() if line.startswith("  run ")]
+    assert len(commands) == 2
+    assert Composer(discover(), commands[1][1:]).experiment == "plan"
+    assert cli.run([*commands[0][1:], "tracking.uri=null"]) == 0
+    assert "outside_profile" not in capsys.readouterr().out
+
+
+def test_it_finds_prefill_first_and_speculation_within_the_tokens_that_it_was_given(capsys):
+    settings = replace(
+        SLOW, prefill_first=True, prefix_caching=False, draft_tokens=3, acceptance=0.7, has_metrics=True
+    )
+    with served(settings) as server:
+        assert probe(server, *QUICK, "--max-tokens", "30000") == 0
+    assert 15_000 < tokens_asked(server) <= 30_000
+    profile = read_profile("profile")
+    assert profile.limits.prefill_first and not profile.limits.prefix_caching
+    assert profile.accept_length == pytest.approx(1 + 0.7 + 0.7**2 + 0.7**3, rel=0.1)
+    assert "It has no prefix cache. It speculates" in capsys.readouterr().out
+
+
+def test_a_server_that_only_chats_one_at_a_time_and_silently_cuts_prompts_is_profiled(capsys):
+    class Desktop(BatchingServer):
+        async def _generate(self, request, body):
+            if "messages" not in body:
+                raise web.HTTPNotFound
+            return await super()._generate(request, body)
+
+        def _ids(self, body):
+            return super()._ids(body)[-700:]
+
+    with served(replace(SLOW, max_running=1, context_len=None), Desktop) as server:
+        assert probe(server, *QUICK) == 0
+    profile, said = read_profile("profile"), capsys.readouterr().out
+    assert profile.tokens_per_word == 1 and profile.covered.sequence_tokens < 700
+    assert "It serves one request at a time" in said and said.count("client=chat") == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(RateLimited, {"rate": 2}), (RateLimited, {"rate": 0.7, "burst": 4, "silently": True}), (Gateway, {})],
+)
+def test_a_server_that_the_model_does_not_fit_gets_its_error_and_no_prediction(kind, options, capsys):
+    with served(kind=kind, **options) as server:
+        assert probe(server, *QUICK) == 1
+    said = capsys.readouterr().out
+    assert re.search(r"This server cannot be predicted: .*\d+%", said)
+    assert "knee" not in said and "simulated" not in said
+    assert cli.run(["engine=simulated", "engine.profile=profile"]) == 2
+    assert "cannot be predicted" in capsys.readouterr().err
+
+
+def test_an_interrupted_probe_keeps_what_it_measured_and_goes_on_from_there(tmp_path, monkeypatch, capsys):
+    def press_ctrl_c(*arguments):
+        raise KeyboardInterrupt
+
+    with served() as server:
+        with monkeypatch.context() as patch:
+            patch.setattr(stages, "_long_prompts", press_ctrl_c)
+            assert probe(server, *QUICK) == 130
+        assert "decodes" in (said := capsys.readouterr().out) and "--out profile" in said
+        kept = read_observations(tmp_path / "profile").loads
+        assert cli.run(["engine=simulated", "engine.profile=profile"]) == 2
+        assert probe(server, *QUICK) == 0
+    loads = read_observations(tmp_path / "profile").loads
+    assert loads[: len(kept)] == kept
+    assert {load.stage for load in kept}.isdisjoint(load.stage for load in loads[len(kept) :])
+
+
+def test_results_of_the_same_server_add_to_a_profile_and_those_of_another_are_refused(tmp_path, capsys):
+    load = ["dataset.input_len=300", "dataset.output_len=12", "dataset.num_prompts=60", "load.rate=2"]
+    for name in ("scripted", "another"):
+        with served(model=name) as server:
+            assert name == "another" or probe(server, *QUICK) == 0
+            run = ["engine=remote", f"engine.url={server.url}", f"output_dir={name}", "tracking.uri=null"]
+            assert cli.run(run + load) == 0
+    file = tmp_path / "profile" / "profile.yaml"
+    file.write_text(re.sub(r"prompt_token_ms: .*", "prompt_token_ms: 0.3", file.read_text()))
+
+    assert cli.main(["probe", "--out", "profile", "--add", "another"]) == 2
+    assert "the profile is of the model 'scripted'" in (error := capsys.readouterr().err)
+    assert "'another'" in error
+    assert cli.main(["probe", "--out", "profile", "--add", "scripted"]) == 0
+    step_s = read_profile(file).costs.step_s(Work().with_chunk(0, 300))
+    assert step_s == pytest.approx(SLOW.cost_s(0, 0, 300, 0), rel=0.06)
+    assert read_profile("profile/earlier/1").costs.step[0].prompt_token_ms == 0.3
+
+
+@pytest.mark.parametrize("answer", [None, "n", "y"])
+def test_a_hosted_api_gets_no_load_unless_the_user_agrees(answer, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin.isatty", lambda: answer is not None)
+    monkeypatch.setattr("builtins.input", lambda *prompt: answer)
+    monkeypatch.setenv("KEY", key := "sk-0123456789abcdefghij")
+    with served(kind=RateLimited, rate=0.1, burst=6, model="gpt-5-mini", api_key=key) as server:
+        status = probe(server, "engine.api_key_env=KEY")
+    said = "".join(capsys.readouterr())
+    assert "may be a hosted API" in said and "at most 200,000 tokens" in said
+    assert (status, bool(server.bodies)) == ((1, True) if answer == "y" else (2, False))
+    assert key not in said and not files_holding(key, ".")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give the server's address"),
+        (["localhost:1", "localhost:2"], "one replica"),
+        (["localhost:1", "--seconds", "3"], "--seconds must be 40 or more"),
+        (["localhost:1", "--max-tokens", "10"], "--max-tokens must be"),
+        (["localhost:1", "--add", "nowhere"], "no sweep's folder"),
+        (["localhost:1", "model=a,b"], "give model one value"),
+        (["ftp://localhost"], "must be the server's address"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_is_sent(arguments, message, capsys):
+    assert cli.main(["probe", *arguments]) == 2
+    assert message in capsys.readouterr().err
