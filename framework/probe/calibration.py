@@ -30,8 +30,17 @@ def calibrated(profile: Profile, evidence: list[Evidence], doubt: float) -> Prof
         return np.array([*np.log(factors) / [doubt, doubt, REQUEST_DOUBT], *misses])
 
     # The differences are wide, as a small change of a cost moves a schedule by fits and starts.
+    steps = np.maximum([doubt, doubt, REQUEST_DOUBT], 0.06)
     found = least_squares(
-        residuals, np.ones(3), bounds=(0.1, 10), loss="soft_l1", diff_step=0.03, xtol=1e-3, max_nfev=15
+        residuals,
+        np.ones(3),
+        "3-point",
+        (0.1, 10),
+        loss="soft_l1",
+        f_scale=2,
+        diff_step=steps,
+        xtol=1e-3,
+        max_nfev=10,
     )
     return scaled(found.x)
 

@@ -95,7 +95,7 @@ class ProbeCommand:
             tempfile.TemporaryDirectory() as logs,
             point.engine.start(point.launch(Path(logs, LOG))) as handle,
         ):
-            budget, refusals = self._agreed_budget(handle), []
+            budget, refusals = self._agreed_budget(handle), list[NoAnswer]()
             for way in SETTINGS.ways_to_ask:
                 try:
                     left = replace(budget, tokens=budget.tokens - TRYING_TOKENS * len(refusals))

@@ -1,7 +1,9 @@
 """How far a profile is from what was measured, and whether that rules it out."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -49,6 +51,8 @@ class Comparison:
         )
         sent_s = np.sort([each.sent_s for each in self.measured])
         most_at_once = (sent_s.searchsorted(sent_s + AT_ONCE_S) - np.arange(len(sent_s))).max()
+        if most_at_once == len(sent_s):  # which of a burst's requests gets in first is chance
+            modelled, measured = np.sort(modelled), np.sort(measured)
         misses_s = np.abs(modelled - measured) - JITTER_S - PARSING_S * most_at_once
         return float(np.maximum(misses_s, 0).sum() / measured.sum())
 
@@ -62,6 +66,15 @@ class Comparison:
                 if abs(misses_s.mean()) - chance_s - jitter_s > MOST_ERROR * modelled[name].mean():
                     error = self.errors()[f"mean_{name}"]
                     yield error, f"its mean_{name} was {error:.0%} off on a load that was kept out of the fit"
+
+
+def mean_errors(checks: list[Comparison]) -> dict[str, float]:
+    """Over the loads, weighted by their requests."""
+    found = defaultdict(list)
+    for check in checks:
+        for name, error in check.errors().items():
+            found[name].append((error, len(check.measured)))
+    return {name: fmean(*zip(*pairs, strict=True)) for name, pairs in found.items()}
 
 
 def why_unpredictable(checks: list[Comparison], others: list[Comparison], step_error: float) -> str | None:

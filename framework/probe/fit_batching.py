@@ -1,62 +1,96 @@
-"""Finds how a server batches prompts: the policy under which the model behaves most as the server did."""
+"""Finds how a server batches prompts, by holding the model's schedule against the server's."""
 
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import product
-from typing import Any, TypeVar
+from statistics import median
 
 import numpy as np
 
 from inferlab.probe.errors import Comparison
-from inferlab.probe.fit_costs import Fit
 from inferlab.probe.observations import Load
 from inferlab.probe.timeline import Floats
 from inferlab.simulation.costs import Costs, Terms
 from inferlab.simulation.profile import Limits, Profile
 from inferlab.simulation.replay import Served, replay
 
-BUDGETS = (None, *(2**power for power in range(16, 6, -1)))
-NEARBY = (0.5, 2, 0.75, 1.5, 0.625, 1.25, 0.875, 1.125)
-FINE = (0.94, 0.97, 1.03, 1.06)
-CLEARLY_BETTER = 0.97  # of the misfit; a choice that comes later in its list must do so much better
-NOISE = 0.02
-SAME_STEP = 0.3  # of a step: a token that comes this much after another's is taken for one of its step
+# Sixteen from each power of two to the next. The roundest come first, as people set round numbers.
+BUDGETS = sorted(
+    (n << power for power in range(3, 13) for n in range(16, 32)), key=lambda n: (n // (n & -n), -n)
+)
+SAME_STEP = 0.5  # of a step that only decodes: tokens that are closer than this came from one step
+LUCK = 1  # prompts that may end in another step than the model's, for no fault of a policy
+ONE_SECOND_STEPS = Costs([Terms(fixed_ms=1000)])
 
-T = TypeVar("T")
+
+def fit_batching(limits: Limits, packed: Load, step_s: float) -> Limits:
+    """By the steps in which a backlog's prompts ended, beside one running answer. That needs no costs."""
+    other, *prompts = packed.served
+    ticks_s = np.array(other.times_s)
+    prompts.sort(key=lambda each: each.first_s)
+    firsts_s = np.array([each.first_s for each in prompts])
+    is_new_step = np.diff(firsts_s) > SAME_STEP * step_s
+    groups = np.cumsum([0, *is_new_step])
+    prompts = [prompts[n] for n in np.lexsort(([each.sent_s for each in prompts], groups))]
+
+    # The other answer's tokens count the steps, also those in which no prompt ended, unless it must wait.
+    ticks = np.diff(ticks_s.searchsorted(firsts_s + SAME_STEP * step_s))
+    shares_last_step = np.abs(ticks_s - firsts_s[-1]).min() <= SAME_STEP * step_s
+    mixes = 2 * np.count_nonzero(ticks) > groups[-1] or (groups[-1] < 2 and shares_last_step)
+    is_counted = mixes & (firsts_s[1:] <= ticks_s[-1] + step_s)
+    seen = np.where(is_counted, ticks, is_new_step)
+
+    def misses(policy: Limits) -> float:
+        first_group = np.count_nonzero(groups == 0)
+        starts = {0, first_group, min(1, first_group - 1)}
+        modelled = (_steps_between(prompts, policy, early) for early in starts)
+        return min(np.abs(np.where(is_counted, each, each > 0) - seen).sum() for each in modelled)
+
+    lengths = np.array([each.prompt_tokens for each in prompts])
+    # A step that ended several prompts had room for all but the first of them.
+    least = max(
+        np.bincount(groups[1:], lengths[1:] * ~is_new_step).max(), mixes * lengths.sum() / (seen.sum() + 8)
+    )
+    budgets = [
+        None,
+        *(each for each in BUDGETS if 0.8 * least <= each <= min(8 * least + 512, lengths.sum())),
+    ]
+    policies = [
+        replace(limits, prefill_first=not mixes, max_num_batched_tokens=budget, chunked_prefill=is_chunked)
+        for budget, is_chunked in product(budgets, (True, False))
+    ]
+    found = list(map(misses, policies))
+    return next(policy for policy, count in zip(policies, found, strict=True) if count <= min(found) + LUCK)
 
 
-def fit_batching(profile: Profile, loads: list[Load], fit_costs: Callable[[Limits], Fit]) -> Profile:
-    """`loads` have prompts beside running answers. Each policy gets the costs that suit it best."""
-    seen = [_symptoms(load.served) for load in loads]
+def _steps_between(prompts: list[Served], limits: Limits, early: int) -> Floats:
+    """From each prompt's last step to the next one's, if only the `early` ones were there for the first."""
+    seats, budget = limits.max_num_seqs, limits.max_num_batched_tokens
+    beside_one = replace(
+        limits,
+        max_num_seqs=seats and max(1, seats - 1),
+        max_num_batched_tokens=budget and budget - (not limits.prefill_first),
+    )
+    load = [Served(0.5 * (n >= early), each.prompt_tokens, 0, 1, [n]) for n, each in enumerate(prompts)]
+    modelled = replay(Profile(identity={"model": ""}, costs=ONE_SECOND_STEPS, limits=beside_one), load)[0]
+    return np.diff([each.first_s for each in modelled]).round()
 
-    def misfit(one: Profile) -> float:
-        """A geometric mean, so that a symptom which no policy explains does not drown the others."""
-        modelled = (_symptoms(replay(one, load.served)[0]) for load in loads)
-        misses = [np.abs(a - b).mean(axis=0) for a, b in zip(modelled, seen, strict=True)]
-        return float(np.exp(np.log(NOISE + np.concatenate(misses)).mean()))
 
-    def with_budget(one: Profile, budgets: Iterable[int | None]) -> Profile:
-        choices = [_with_limits(one, max_num_batched_tokens=budget) for budget in budgets]
-        return _simplest(choices, misfit)
+def fit_lookahead(profile: Profile, loads: list[Load]) -> Limits:
+    """By the waits of the shorter prompts that came to a busy server. They are a step longer with it."""
 
-    def with_budget_near(one: Profile, factors: Iterable[float]) -> Profile:
-        budget = one.limits.max_num_batched_tokens
-        return with_budget(one, (round(budget * factor) for factor in (1, *factors))) if budget else one
-
-    if not loads:
-        return _with_limits(profile, max_num_batched_tokens=None)
-    policies = []
-    for is_chunked, is_first in product((True, False), (False, True)):
-        policy = with_budget(
-            _with_limits(profile, chunked_prefill=is_chunked, prefill_first=is_first), BUDGETS
+    def bias_s(limits: Limits) -> float:
+        compared = (Comparison.of(replace(profile, limits=limits), load.served) for load in loads)
+        pairs = [pair for each in compared for pair in zip(each.measured, each.modelled, strict=True)]
+        later = sorted(
+            (pair for pair in pairs if pair[0].output_tokens == 1), key=lambda pair: pair[0].prompt_tokens
         )
-        fit = fit_costs(policy.limits)
-        policy = replace(policy, costs=fit.costs)
-        policy = _simplest([policy, _with_limits(policy, lookahead_steps=1)], misfit)
-        policies.append((policy, misfit(policy) * fit.misfit))
-    best = _simplest(policies, lambda pair: pair[1])[0]
-    return with_budget_near(with_budget_near(best, NEARBY), FINE)
+        misses_s = [
+            modelled.first_s - measured.first_s for measured, modelled in later[: len(later) * 2 // 3]
+        ]
+        return abs(median(misses_s or [0]))
+
+    return min((replace(profile.limits, lookahead_steps=steps) for steps in (0, 1)), key=bias_s)
 
 
 def fit_packing(profile: Profile, bursts: list[Load]) -> Costs:
@@ -72,30 +106,3 @@ def fit_packing(profile: Profile, bursts: list[Load]) -> Costs:
 
     steps = ([with_share(terms, share) for terms in profile.costs.step] for share in (0, 0.1, 0.3, 0.6, 1))
     return min((replace(profile.costs, step=step) for step in steps), key=misfit)
-
-
-def _with_limits(profile: Profile, **limits: Any) -> Profile:
-    return replace(profile, limits=replace(profile.limits, **limits))
-
-
-def _simplest(choices: list[T], misfit: Callable[[T], float]) -> T:
-    misfits = list(map(misfit, choices))
-    return next(c for c, m in zip(choices, misfits, strict=True) if CLEARLY_BETTER * m <= min(misfits))
-
-
-def _symptoms(served: list[Served]) -> Floats:
-    """Logarithms of what each policy does differently to a prompt, and to the first of the other streams."""
-    ticks_s, prompts = np.array(served[0].times_s), [each for each in served if each.output_tokens == 1]
-    gaps_s, rows = np.diff(ticks_s), []
-    if not (len(gaps_s) and prompts):
-        return np.zeros((1, 1))
-    margin_s = SAME_STEP * float(np.percentile(gaps_s, 25))
-    firsts_s, lengths = np.array([(each.first_s, each.prompt_tokens) for each in prompts]).T
-    for request in prompts:
-        first, last = ticks_s.searchsorted([request.sent_s, request.first_s - margin_s]).tolist()
-        wait_s, during_s = request.first_s - request.sent_s, gaps_s[max(0, first - 1) : last]
-        felt_gap_s = during_s @ during_s / during_s.sum() if during_s.any() else wait_s
-        has_shared_a_step = np.abs(ticks_s - request.first_s).min() <= margin_s
-        ended_together = lengths[np.abs(firsts_s - request.first_s) <= 2 * margin_s].sum()
-        rows.append((wait_s, felt_gap_s, 2 + last - first, 1 + has_shared_a_step, ended_together))
-    return np.log(np.maximum(rows, 1e-6))

@@ -16,6 +16,7 @@ UNEXPLAINED = 0.004  # a span's misfit is never taken to be less, so exact times
 PADDING_PRIOR = 0.06  # how firmly a batch is held to its own size, where the spans say little
 SOME = 1e-9  # in a form, a term that is to be fitted, and of which nothing is known yet
 SMALLEST_SHARE = 1e-3  # of a step; a term begins with at least so much, and is dropped if it ends far below
+PROMPT_MULTIPLES = (16, 64, 128, 256)
 # Batches are padded to powers of two and the sizes halfway between, so a cost may jump right after those.
 KNOTS = sorted({size + above for n in range(11) for size in (2**n, 3 * 2**n) for above in (0, 1)})
 
@@ -24,26 +25,51 @@ KNOTS = sorted({size + above for n in range(11) for size in (2**n, 3 * 2**n) for
 class Fit:
     costs: Costs
     misfit: float
+    penalty: float  # what its parameters multiply the misfit by, under the Bayesian information criterion
 
 
-def fit_costs(spans: Spans, *, may_pad: bool = True) -> Costs:
+def fit_costs(spans: Spans) -> Costs:
     largest = max(1, int(spans.work.decoded_tokens.max()))
     knots = {size: float(size) for size in (*KNOTS, largest) if size <= largest}
-    linear = refine(spans, _first_guess(spans))
-    roofline = min((refine(spans, each) for each in _rooflines(linear.costs, largest)), key=_misfit)
-    best = _simplest(linear, roofline)
-    if may_pad:
-        padded = (refine(spans, replace(fit.costs, padded_batches=knots)) for fit in (linear, roofline))
-        best = _simplest(best, min(padded, key=_misfit))
+    linear = _fit(spans, _first_guess(spans))
+    roofline = min((_fit(spans, each) for each in _rooflines(linear.costs, largest)), key=_misfit)
+    padded = (_fit(spans, replace(fit.costs, padded_batches=knots)) for fit in (linear, roofline))
+    best = _simplest(_simplest(linear, roofline), min(padded, key=_misfit))
+    best = _with_prompt_multiple(spans, best)
     if len(best.costs.step) > 1:  # on a real GPU, attention overlaps with neither compute nor memory
         compute, memory = best.costs.step
         freed = [replace(compute, context_token_ms=SOME), replace(memory, attention_pair_ms=SOME)]
         freed[1] = replace(freed[1], prefill_ms=SOME, prompt_token_ms=SOME, decoded_token_ms=SOME)
-        best = _simplest(best, refine(spans, replace(best.costs, step=freed)))
+        best = _simplest(best, _fit(spans, replace(best.costs, step=freed)))
     return best.costs
 
 
-def refine(spans: Spans, form: Costs) -> Fit:
+def refine(spans: Spans, costs: Costs) -> Costs:
+    """In the same form, for spans that also have cached prompts."""
+    *others, last = costs.step
+    last = replace(last, prompt_context_token_ms=last.prompt_context_token_ms + SOME)
+    return _fit(spans, _with_attention(replace(costs, step=[*others, last]))).costs
+
+
+def _with_attention(costs: Costs) -> Costs:
+    """An earlier fit may have dropped it, as it trades off against much else."""
+    first, *others = costs.step
+    return replace(costs, step=[replace(first, attention_pair_ms=first.attention_pair_ms + SOME), *others])
+
+
+def _with_prompt_multiple(spans: Spans, plain: Fit) -> Fit:
+    """Only the spans with a prompt can tell, and they are few."""
+
+    def misfit(fit: Fit) -> float:
+        misses = np.log(spans.modelled_s(fit.costs) / spans.seconds)[spans.has_prompt]
+        return float(np.minimum(np.abs(misses), OUTLIER).mean()) + UNEXPLAINED
+
+    forms = (replace(_with_attention(plain.costs), prompt_multiple=n) for n in PROMPT_MULTIPLES)
+    padded = min((_fit(spans, form) for form in forms), key=misfit)
+    return padded if misfit(padded) < CLEARLY_BETTER * misfit(plain) else plain
+
+
+def _fit(spans: Spans, form: Costs) -> Fit:
     """Least squares on the logarithms of the spans' lengths. No cost is negative, and those at 0 stay so."""
     from scipy.optimize import least_squares
 
@@ -59,7 +85,8 @@ def refine(spans: Spans, form: Costs) -> Fit:
         values[is_free] = shares * units[is_free]
         step = [Terms(*each) for each in values[: len(terms)].reshape(len(form.step), -1).tolist()]
         request_ms, request_token_ms, *padded = values[len(terms) :].tolist()
-        return Costs(step, dict(zip(form.padded_batches, padded, strict=True)), request_ms, request_token_ms)
+        batches = dict(zip(form.padded_batches, padded, strict=True))
+        return Costs(step, batches, request_ms, request_token_ms, form.prompt_multiple)
 
     def residuals(shares: Floats) -> Floats:
         misses = weights * np.log(spans.modelled_s(costs_of(shares)) / spans.seconds)
@@ -67,14 +94,18 @@ def refine(spans: Spans, form: Costs) -> Fit:
 
     first = np.maximum(given[is_free] / units[is_free], SMALLEST_SHARE)
     found = least_squares(
-        residuals, first, bounds=(0, np.inf), loss="soft_l1", f_scale=OUTLIER, ftol=1e-3, max_nfev=30
+        residuals, first, bounds=(0, np.inf), loss="soft_l1", f_scale=OUTLIER, ftol=2e-4, max_nfev=30
     )
     kept = np.maximum(found.x * (found.x > SMALLEST_SHARE / 10), 0)
-    return Fit(costs_of(kept), math.sqrt(2 * found.cost / len(weights)) + UNEXPLAINED)
+    count = len(weights)
+    misfit = math.sqrt(2 * found.cost / count) + UNEXPLAINED
+    return Fit(costs_of(kept), misfit, count ** (len(first) / count / 2))
 
 
 def _simplest(simple: Fit, rich: Fit) -> Fit:
-    return rich if rich.misfit < CLEARLY_BETTER * simple.misfit else simple
+    return (
+        rich if rich.misfit < min(CLEARLY_BETTER, simple.penalty / rich.penalty) * simple.misfit else simple
+    )
 
 
 def _misfit(fit: Fit) -> float:

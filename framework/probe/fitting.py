@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import astuple, replace
-from statistics import fmean
 
 import numpy as np
 
 from inferlab.probe.calibration import Evidence, backlog, calibrated, mean_times
-from inferlab.probe.errors import Comparison, why_unpredictable
-from inferlab.probe.fit_batching import fit_batching, fit_packing
+from inferlab.probe.errors import Comparison, mean_errors, why_unpredictable
+from inferlab.probe.fit_batching import fit_batching, fit_lookahead, fit_packing
 from inferlab.probe.fit_caches import with_cache
 from inferlab.probe.fit_costs import fit_costs, refine
 from inferlab.probe.observations import Observations, Stage
@@ -18,7 +17,6 @@ from inferlab.simulation.profile import Coverage, Limits, Profile
 from inferlab.simulation.replay import Served, replay
 
 UNCACHED: tuple[Stage, ...] = ("alone", "users", "beside", "context", "traffic")  # that spans come from
-USUAL_BUDGET = 2048  # tokens of a step, until the fit knows better
 LEAST_STEP_ERROR = 0.015
 FEWEST_SPANS = 5  # of a load, to tell its own error
 ADDED_DOUBT = 0.25  # by what share the costs may be off when new loads disagree with them
@@ -26,23 +24,38 @@ UNCHECKED = "the probe had no time to check its fit. Give it more with --seconds
 
 
 def fit_profile(seen: Observations) -> Profile:
-    # The costs and the limits each need the other, and rough costs are enough to find the limits.
-    profile = _rough_profile(seen)
+    pace, stride = Pace(seen), seen.tokens_per_step
+    limits = Limits(pace.max_num_seqs)
+    for load in seen.of("packed"):
+        limits = fit_batching(limits, load, pace.step_s(1))
+    profile = Profile(
+        identity=seen.identity,
+        tokenizer=seen.tokenizer,
+        tokens_per_word=seen.tokens_per_word,
+        costs=fit_costs(_spans(seen, limits, *UNCACHED)),
+        limits=limits,
+        accept_length=stride if stride > 1 or seen.speculates else None,
+    )
+    profile = replace(profile, limits=fit_lookahead(profile, seen.of("beside")))
     limits, loads, oldest_hit = with_cache(seen, profile)
     seen = replace(seen, loads=loads)
 
-    profile = replace(profile, limits=limits, costs=fit_costs(_spans(seen, limits, *UNCACHED, "cache")))
+    profile = replace(
+        profile, limits=limits, costs=refine(_spans(seen, limits, *UNCACHED, "cache"), profile.costs)
+    )
     step_error = _step_error(_spans(seen, limits, *UNCACHED, "cache", "check"), profile)
     profile = replace(profile, costs=fit_packing(profile, seen.of("users", "packed")), step_error=step_error)
     profile = calibrated(profile, _evidence(seen), step_error)
     profile = replace(profile, covered=Coverage(prefix_cache_tokens=oldest_hit))
     profile = _covering(profile, [load.served for load in seen.loads])
 
-    checks = [Comparison.of(profile, load.served) for load in seen.of("check")]
-    others = [Comparison.of(profile, load.served) for load in seen.of("users", "context", "traffic")]
-    profile = _judged(profile, checks, others)
-    reason = seen.obstacle or profile.unpredictable or (None if checks else UNCHECKED)
-    return replace(profile, unpredictable=reason)
+    def compared(*stages: Stage) -> list[Comparison]:
+        return [Comparison.of(profile, seen.with_even_steps(load)) for load in seen.of(*stages)]
+
+    checks, others = compared("check"), compared("users", "context", "traffic")
+    reason = seen.obstacle or why_unpredictable(checks, others, step_error) or (None if checks else UNCHECKED)
+    errors = mean_errors([Comparison.of(profile, load.served) for load in seen.of("check")])
+    return replace(profile, errors=errors, unpredictable=reason)
 
 
 def refit(profile: Profile, loads: list[list[Served]], checks: list[list[Served]]) -> Profile:
@@ -51,23 +64,9 @@ def refit(profile: Profile, loads: list[list[Served]], checks: list[list[Served]
     evidence = [mean_times(load, slice(len(load) // 2)) for load in loads]
     profile = _covering(calibrated(profile, evidence, ADDED_DOUBT), loads)
     compared = [Comparison.of(profile, load, slice(len(load) // 2, None)) for load in loads]
-    return _judged(profile, compared + [Comparison.of(profile, load) for load in checks], [])
-
-
-def _rough_profile(seen: Observations) -> Profile:
-    """With the server's way to batch, and as yet no caches."""
-    limits, stride = Limits(Pace(seen).max_num_seqs, USUAL_BUDGET), seen.tokens_per_step
-    costs = fit_costs(_spans(seen, limits, *UNCACHED), may_pad=False)
-    profile = Profile(
-        identity=seen.identity,
-        tokenizer=seen.tokenizer,
-        tokens_per_word=seen.tokens_per_word,
-        costs=costs,
-        limits=limits,
-        accept_length=stride if stride > 1 or seen.speculates else None,
-    )
-    loads = seen.of("beside", "packed")
-    return fit_batching(profile, loads, lambda limits: refine(_spans(seen, limits, *UNCACHED), costs))
+    compared += [Comparison.of(profile, load) for load in checks]
+    reason = why_unpredictable(compared, [], profile.step_error)
+    return replace(profile, errors=mean_errors(compared), unpredictable=reason)
 
 
 def _spans(seen: Observations, limits: Limits, *stages: Stage) -> Spans:
@@ -77,7 +76,7 @@ def _spans(seen: Observations, limits: Limits, *stages: Stage) -> Spans:
 def _evidence(seen: Observations) -> list[Evidence]:
     backlogs = (load for load in seen.of("packed", "context") if not seen.timeline(load).plateau())
     return [backlog(load.served) for load in backlogs] + [
-        mean_times(load.served) for load in seen.of("traffic")
+        mean_times(seen.with_even_steps(load)) for load in seen.of("traffic")
     ]
 
 
@@ -98,15 +97,3 @@ def _covering(profile: Profile, loads: list[list[Served]]) -> Profile:
         profile = replace(profile, limits=replace(profile.limits, kv_cache_tokens=max(kv_tokens, longest)))
     peaks = [profile.covered, *(replay(profile, load)[1] for load in loads)]
     return replace(profile, covered=Coverage(*map(max, zip(*map(astuple, peaks), strict=True))))
-
-
-def _judged(profile: Profile, checks: list[Comparison], others: list[Comparison]) -> Profile:
-    """Each error is the mean over the loads, weighted by their requests."""
-    found = [(check.errors(), len(check.measured)) for check in checks]
-    errors = {
-        name: fmean(*zip(*((each[name], count) for each, count in found if name in each), strict=True))
-        for name in dict.fromkeys(name for each, _ in found for name in each)
-    }
-    return replace(
-        profile, errors=errors, unpredictable=why_unpredictable(checks, others, profile.step_error)
-    )

@@ -1,6 +1,6 @@
 """What a probe has measured, as it is kept in its folder."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from inferlab.probe.timeline import Timeline
@@ -56,6 +56,12 @@ class Observations:
     def of(self, *stages: Stage) -> list[Load]:
         return [load for load in self.loads if load.stage in stages]
 
+    def with_even_steps(self, load: Load) -> list[Served]:
+        """With answers as long as their steps make them on average, so that luck with drafts is no misfit."""
+        if (stride := self.tokens_per_step) == 1:
+            return load.served
+        return [replace(s, output_tokens=1 + int(stride * (len(s.times_s) - 1))) for s in load.served]
+
     def timeline(self, load: Load) -> Timeline:
         return Timeline(load.served, self.tokens_per_step)
 
@@ -66,6 +72,9 @@ class Observations:
             load for load in self.of("users") if len(load.served) <= FEW_USERS
         ]
         answers = [each for load in light for each in load.served]
-        steps = sum(len(each.times_s) - 1 for each in answers)
-        ratio = sum(each.output_tokens - 1 for each in answers) / max(1, steps)
+        steps = max(1, sum(len(each.times_s) - 1 for each in answers))
+        tokens = sum(each.output_tokens - 1 for each in answers)
+        # An answer's end cuts its last step short, by half of what a step adds to one token.
+        cut = sum(len(each.times_s) > 1 for each in answers) / 2
+        ratio = (tokens - cut) / max(1, steps - cut)
         return max(1.0, ratio) if self.speculates or ratio > STRAY_CHUNKS else 1.0

@@ -199,7 +199,7 @@ def _in_order_of_arrival(served: list[Served], sessions: list[list[Ask]]) -> lis
     for session in sessions:
         together[session[0].wait_s].append(place)
         place += len(session)
-    sent_s = {}
+    sent_s: dict[int, float] = {}
     for places in together.values():
         arrived = sorted(places, key=lambda place: served[place].first_s)
         sent_s |= dict(zip(arrived, sorted(served[place].sent_s for place in places), strict=True))

@@ -39,8 +39,8 @@ def probe_server(point: Point, handle: Handle, folder: Path, budget: Allowance =
 
         prober = Prober(point, handle, seen, for_loads, show_progress)
         _warm_up(prober)
-        if not seen.loads and (place := set_aside(folder, PROFILE, LOADS)):
-            say(f"The earlier profile stays in {place}", stderr=True)
+        if not seen.loads and (earlier := set_aside(folder, PROFILE, LOADS)):
+            say(f"The earlier profile stays in {earlier}", stderr=True)
         try:
             for place, part in enumerate(PARTS):
                 if part.stage not in seen.finished_stages and not seen.obstacle:

@@ -23,7 +23,7 @@ UTILIZATION = 0.55  # of the loads with random arrivals
 
 def alone(prober: Prober, allowance: Allowance) -> None:
     prober.send("alone", [[Ask(SHORT, 24)]])
-    length = 64
+    length = 70  # no round number, which a server that pads would favour
     while prober.seen.loads:
         if not prober.send("alone", [[Ask(length, 12)]]):  # perhaps past a context that it does not state
             prober.context_len = min(prober.context_len, max(512, Pace(prober.seen).longest_prompt))
@@ -35,7 +35,7 @@ def alone(prober: Prober, allowance: Allowance) -> None:
             break
         length = longer
     if prober.seen.loads:
-        pace, lengths = Pace(prober.seen), [8, 16, 32, 64, 128]
+        pace, lengths = Pace(prober.seen), [9, 20, 45, 90, 150]
         rounds = _between(1, 0.15 * allowance.seconds / sum(map(pace.wait_s, lengths)), 4)
         prober.send("alone", [[Ask(min(n, pace.longest_prompt), 2) for n in lengths * rounds]])
 
@@ -76,7 +76,7 @@ def packed(prober: Prober, allowance: Allowance) -> None:
     lengths.insert(2 * len(lengths) // 3, 0.8 * long)
     sessions = [[Ask(int(length), 1, IN_SUCCESSION_S * place)] for place, length in enumerate(lengths)]
     if pace.most_users > 1:
-        _with_others(prober, "packed", 1, sessions, allowance, steps=8)
+        _with_others(prober, "packed", 1, sessions, allowance, steps=8 + len(sessions) / 3)
 
 
 def context(prober: Prober, allowance: Allowance) -> None:
@@ -105,8 +105,9 @@ def cache(prober: Prober, allowance: Allowance) -> None:
             _with_others(
                 prober, "cache", 1, [later], allowance, steps=40 + 0.3 * pace.wait_s(shared) / pace.step_s(1)
             )
-        answer = _tokens(prober, pace, _between(48, 0.3 * allowance.seconds / pace.step_s(1), 192))
-        prober.send("cache", [[Ask(CHUNK_TOKENS, answer), Ask(16, 4, continues=True)]])
+        answer = _tokens(prober, pace, _between(64, 0.3 * allowance.seconds / pace.step_s(1), 192))
+        # With few new tokens, computing the answer again might hide in the time to read the weights.
+        prober.send("cache", [[Ask(CHUNK_TOKENS, answer), Ask(2 * answer, 2, continues=True)]])
 
 
 def traffic(prober: Prober, allowance: Allowance) -> None:

@@ -20,7 +20,7 @@ MOST_REQUESTS = 2000  # of each load, from its start; the fit plays them many ti
 
 def loads_in(folder: Path, profile: Profile) -> list[list[Served]]:
     """One for each replica of each measurement. Results of another model or version are refused."""
-    loads = []
+    loads: list[list[Served]] = []
     for point in read_any(folder).points:
         for repeat, result in point.results.items():
             rows = point.requests(repeat)

@@ -53,7 +53,7 @@ class Timeline:
 
     @cached_property
     def only_decode(self) -> NDArray[np.bool_]:
-        return self.waiting_between(self.begins_s, self.ends_s) == 0
+        return np.equal(self.waiting_between(self.begins_s, self.ends_s), 0)
 
     def waiting_between(self, begin_s: Floats | float, end_s: Floats | float) -> NDArray[np.int64]:
         """How many requests waited for their first token at some time between these."""

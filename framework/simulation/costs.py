@@ -77,6 +77,7 @@ class Costs:
     # The network, parsing and tokenizing. They delay a request, and hold up no other.
     request_ms: NonNegative = 0.0
     request_token_ms: NonNegative = 0.0
+    prompt_multiple: PositiveInt = 1  # to which a step's prompt tokens are padded
 
     def __post_init__(self) -> None:
         if not any(terms.ms(Work(decoded_tokens=1, context_tokens=1)) for terms in self.step):
@@ -85,6 +86,10 @@ class Costs:
     def step_s(self, work: Work) -> Any:
         if self.padded_batches:
             work = work._replace(decoded_tokens=self._padded(work.decoded_tokens))
+        if self.prompt_multiple > 1:
+            work = work._replace(
+                prompt_tokens=work.prompt_tokens + -work.prompt_tokens % self.prompt_multiple
+            )
         first, *others = (terms.ms(work) for terms in self.step)
         for other in others:
             first = np.maximum(first, other)

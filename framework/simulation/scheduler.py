@@ -49,6 +49,11 @@ class _Run:
     chunks: list[tuple[Sequence, float]] = field(default_factory=list)  # only in a run of one step
 
 
+def decoding_steps(output_tokens: int, tokens_per_step: float) -> int:
+    """After the first token. Speculation's last step mostly gives more tokens than the answer still needs."""
+    return math.ceil((output_tokens - 1.5) / tokens_per_step)
+
+
 class Scheduler:
     def __init__(self, profile: Profile) -> None:
         self.counters: Counter[str] = Counter()  # by vLLM's names
@@ -212,7 +217,7 @@ class Scheduler:
         if sequence._node is None or sequence._computed < self._length(sequence):
             return []
         sequence.times_s.append(now_s)
-        steps_left = math.ceil((sequence.output_tokens - 1) / self._stride) + 1 - len(sequence.times_s)
+        steps_left = decoding_steps(sequence.output_tokens, self._stride) + 1 - len(sequence.times_s)
         if steps_left <= 0:
             return [sequence]
         self._prefilling.remove(sequence)
