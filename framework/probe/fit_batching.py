@@ -31,7 +31,7 @@ def fit_batching(limits: Limits, packed: Load, step_s: float) -> Limits:
     firsts_s = np.array([each.first_s for each in prompts])
     is_new_step = np.diff(firsts_s) > SAME_STEP * step_s
     groups = np.cumsum([0, *is_new_step])
-    prompts = [prompts[n] for n in np.lexsort(([each.sent_s for each in prompts], groups))]
+    prompts = [prompts[n] for n in np.lexsort(np.array([[each.sent_s for each in prompts], groups]))]
 
     # The other answer's tokens count the steps, also those in which no prompt ended, unless it must wait.
     ticks = np.diff(ticks_s.searchsorted(firsts_s + SAME_STEP * step_s))
@@ -41,10 +41,10 @@ def fit_batching(limits: Limits, packed: Load, step_s: float) -> Limits:
     seen = np.where(is_counted, ticks, is_new_step)
 
     def misses(policy: Limits) -> float:
-        first_group = np.count_nonzero(groups == 0)
+        first_group = int(np.count_nonzero(groups == 0))
         starts = {0, first_group, min(1, first_group - 1)}
         modelled = (_steps_between(prompts, policy, early) for early in starts)
-        return min(np.abs(np.where(is_counted, each, each > 0) - seen).sum() for each in modelled)
+        return min(float(np.abs(np.where(is_counted, each, each > 0) - seen).sum()) for each in modelled)
 
     lengths = np.array([each.prompt_tokens for each in prompts])
     # A step that ended several prompts had room for all but the first of them.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from inferlab.contracts.engines import Handle
 from inferlab.probe.observations import Observations
 from inferlab.probe.pace import Pace
 from inferlab.results.table import Table
@@ -16,13 +17,13 @@ SHORT_CONTEXT = 64  # tokens, about as in the loads of many users
 
 
 def what_it_is(seen: Observations) -> str:
-    facts = seen.identity
-    program = " ".join(filter(None, map(facts.get, ("server", "version"))))
-    length = facts.get("context_len")
+    stated = Handle(seen.identity["model"], facts=seen.identity).identity
+    program = " ".join(filter(None, (stated.server, stated.version)))
+    length = stated.context_len
     context = (
         f"with a context of {int(length):,} tokens" if length else "and does not state its context length"
     )
-    return f"The server{f' ({program})' * bool(program)} serves the model {facts['model']}, {context}."
+    return f"The server{f' ({program})' * bool(program)} serves the model {stated.model}, {context}."
 
 
 def speed_alone(seen: Observations) -> str:

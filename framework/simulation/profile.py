@@ -13,7 +13,7 @@ from inferlab.contracts.options import NonNegative, Positive
 from inferlab.simulation.costs import Costs
 
 PROFILE = "profile.yaml"
-HEADING = "# A model of one server, fitted by `inferlab probe`. The manual's page on planning explains it.\n"
+HEADING = "# A model of one server, fitted by `inferlab probe`. The manual's page probe.md explains it.\n"
 DIGITS = 4
 
 

@@ -9,6 +9,7 @@ from inferlab import Finding, Run
 from inferlab.simulation.profile import Coverage, Limits, Profile
 
 MARGIN = 1.5  # a load may ask this many times as much as the probe did
+LEAST_MEAN_ERROR, LEAST_TAIL_ERROR = 0.04, 0.12
 WORDS = {
     "sequence_tokens": "tokens in a request",
     "sequences": "sequences in a step",
@@ -92,7 +93,14 @@ def held_out_error(metric: str, profile: Profile, found: Sequence[Excess]) -> fl
     if not profile.errors or (CACHE.search(metric) and any(CACHE.search(each.what) for each in found)):
         return None
     widening = 1 + math.log2(max((each.factor for each in found), default=1))
-    return widening * _error_of_kin(metric, profile.errors)
+    return widening * max(_error_of_kin(metric, profile.errors), _least_error(metric))
+
+
+def _least_error(metric: str) -> float:
+    """Which requests meet in a step is chance, so even one server differs by so much from run to run."""
+    if not (time := TIME.search(metric)):
+        return 0.0
+    return LEAST_MEAN_ERROR if time[1] in ("mean", "median") else LEAST_TAIL_ERROR
 
 
 def _error_of_kin(metric: str, errors: dict[str, float]) -> float:
