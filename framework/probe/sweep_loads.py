@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from inferlab.probe.settings import SETTINGS
 from inferlab.results.files import Result
 from inferlab.results.folder import read_any
 from inferlab.results.terminal import say
-from inferlab.simulation.profile import Profile
+from inferlab.simulation.profile import Profile, identity_of
 from inferlab.simulation.replay import Served
 
 MOST_REQUESTS = 2000  # of each load, from its start; the fit plays them many times
@@ -36,10 +35,7 @@ def loads_in(folder: Path, profile: Profile) -> list[list[Served]]:
 
 
 def _identity(result: Result) -> dict[str, str]:
-    stated = asdict(
-        Handle(result.config.get("model", ""), facts=result.environment.get("engine", {})).identity
-    )
-    return {name: value for name, value in stated.items() if value is not None}
+    return identity_of(Handle(result.config.get("model", ""), facts=result.environment.get("engine", {})))
 
 
 def _why_unfit(result: Result, rows: list[dict[str, Any]], profile: Profile) -> str | None:

@@ -1,5 +1,6 @@
 """What a probe has learnt of a server, and the file that holds it."""
 
+import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,6 +16,7 @@ from inferlab.simulation.costs import Costs
 PROFILE = "profile.yaml"
 HEADING = "# A model of one server, fitted by `inferlab probe`. The manual's page probe.md explains it.\n"
 DIGITS = 4
+URL_SECRETS = re.compile(r"(//)[^/]*@|\?.*")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Coverage:
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    __pydantic_config__ = ConfigDict(extra="forbid")
+    __pydantic_config__ = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     format: Literal[1] = 1
     identity: dict[str, str]  # those facts of the engine's Identity that it stated
@@ -89,7 +91,11 @@ class Profile:
 
 
 def identity_of(handle: Handle) -> dict[str, str]:
-    return {name: value for name, value in asdict(handle.identity).items() if value is not None}
+    """Weights may be named by a URL, whose password and query are not kept."""
+    stated = {name: value for name, value in asdict(handle.identity).items() if value is not None}
+    return {
+        name: URL_SECRETS.sub(r"\1", value) if "://" in value else value for name, value in stated.items()
+    }
 
 
 def read_profile(place: str | Path) -> Profile:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from inferlab.contracts.records import Record
 from inferlab.simulation.prefix_cache import BLOCK_TOKENS
 from inferlab.simulation.profile import Coverage, Profile
 from inferlab.simulation.scheduler import Scheduler, Sequence
@@ -21,15 +20,6 @@ class Served:
     cached_tokens: int
     output_tokens: int
     times_s: list[float]  # of its chunks. Where those were not kept, of its first and its last
-
-    @classmethod
-    def of(cls, record: Record) -> "Served | None":
-        """None if it failed, or was not one stream with known lengths."""
-        times_s = list(record.choices[0].chunk_times_s) if len(record.choices) == 1 else []
-        if record.error or not (times_s and record.prompt_tokens):
-            return None
-        output_tokens = record.output_tokens or len(times_s)
-        return cls(record.sent_s, record.prompt_tokens, record.cached_tokens or 0, output_tokens, times_s)
 
     @property
     def first_s(self) -> float:

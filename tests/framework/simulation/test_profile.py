@@ -2,9 +2,9 @@
 
 import pytest
 
-from inferlab import ConfigError
+from inferlab import ConfigError, Handle
 from inferlab.simulation.costs import Costs, Terms, Work
-from inferlab.simulation.profile import Limits, Profile, profile_text, read_profile
+from inferlab.simulation.profile import Limits, Profile, identity_of, profile_text, read_profile
 
 PROFILE = Profile(
     identity={"model": "Modèle", "version": "0.10"},
@@ -44,3 +44,8 @@ def test_another_version_is_refused_by_name_and_one_that_is_not_stated_is_not():
     PROFILE.check_is_of({"model": "Modèle"}, "the server")
     with pytest.raises(ConfigError, match=r"version '0\.10', and the server has '0\.11'"):
         PROFILE.check_is_of({"model": "Modèle", "version": "0.11"}, "the server")
+
+
+def test_it_keeps_no_password_of_the_place_that_the_weights_came_from():
+    handle = Handle("m", facts={"root": "https://me:secret@store.test/m?signature=secret"})
+    assert identity_of(handle) == {"model": "m", "root": "https://store.test/m"}
