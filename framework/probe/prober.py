@@ -13,6 +13,7 @@ from inferlab.contracts.records import Record
 from inferlab.measure.point import Point, Question
 from inferlab.measure.sending import Sent, send_load
 from inferlab.measure.verdict.streams import AT_ONCE_S
+from inferlab.probe.ledger import Ledger
 from inferlab.probe.observations import Load, Observations, Reuse, Stage
 from inferlab.probe.prompts import Ask, Prompts
 from inferlab.probe.settings import SETTINGS
@@ -20,8 +21,6 @@ from inferlab.simulation.replay import Served
 
 SHORTEST_LOAD_S = 1.0
 STRAY_ERRORS = 2  # so many broken answers cost only their own load
-WARY_RATIO, WARY_TEMPLATE = 2.0, 256  # how the server may count a prompt, until it has counted some
-COUNT_MARGIN, UNCUT = 1.1, 0.8  # by these factors, its count of one prompt may differ from that of others
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,7 @@ class Prober:
     ) -> None:
         self.seen, self.context_len = seen, handle.context_len or math.inf
         self.reserved_s = 0.0  # for later stages. A load that would run into it is broken off
-        self.sent_tokens = 0  # of prompts and answers, by the server's count
-        self.history: list[tuple[Ask, int]] = []  # each new prompt, with the `cached_tokens` when it ended
-        self.cached_tokens = 0  # all that a cache without bounds would hold
+        self.ledger = Ledger()
         self._prompts = Prompts(point)
         asked = point.request
         request = RequestOptions(
@@ -61,30 +58,29 @@ class Prober:
         self._handle = replace(handle, cache="none", speculates=False)
         self._budget, self._on_progress = budget, on_progress
         self._end_s = handle.clock.now() + budget.seconds
-        self._counts: dict[int, int] = {}  # the server's, by a prompt's planned length
 
     @property
     def left(self) -> Allowance:
         """Its tokens are planned ones, of which the server may count more."""
-        tokens = (self._budget.tokens - self.sent_tokens) / self._ratio
+        tokens = (self._budget.tokens - self.ledger.sent_tokens) / self.ledger.most_per_planned
         return Allowance(self._end_s - self._handle.clock.now(), tokens)
 
     def send(self, stage: Stage | None, sessions: list[list[Ask]]) -> Load | None:
         """Keeps the load under its stage. None if it was over the budget, or was not answered whole."""
         asks, left = [ask for session in sessions for ask in session], self.left
         left = replace(left, seconds=left.seconds - self.reserved_s)
-        if left.seconds < SHORTEST_LOAD_S or sum(map(self._most_tokens, sessions)) > left.tokens:
+        if left.seconds < SHORTEST_LOAD_S or sum(map(self.ledger.planned_tokens, sessions)) > left.tokens:
             return None
         if self.seen.speculates or self.seen.tokens_per_step > 1:
             self._prompts.suit_speculation()
         sent = self._play(sessions, left.seconds)
         records = list(sent.run.records)
-        is_cut = any(self._is_cut(asks[record.index], record) for record in records)
-        self._account(asks, records, is_cut=is_cut)
+        is_whole = self.ledger.enter(asks, records)
+        self._note_how_it_counts(records)
         if sent.outcome.engine_lost:
             raise EngineError("the server stopped answering during the probe")
         self._check_errors(stage, records)
-        if is_cut or len(sent.run.completed) < len(asks):
+        if not is_whole or len(sent.run.completed) < len(asks):
             return None
         served = _in_order_of_arrival(list(map(self._served, asks, records)), sessions)
         series = [each for each in sent.meters.score(sent.run).series if each.title == SETTINGS.kv_cache_use]
@@ -107,19 +103,10 @@ class Prober:
             point, self._handle, 0, set(), lambda _: None, lambda *_: self._on_progress(), lambda _: None
         )
 
-    def _account(self, asks: Sequence[Ask], records: Sequence[Record], *, is_cut: bool) -> None:
+    def _note_how_it_counts(self, records: Sequence[Record]) -> None:
         self.seen.counts_cached |= any(record.cached_tokens for record in records)
-        for record in records:
-            ask = asks[record.index]
-            counted = record.prompt_tokens or math.ceil(ask.prompt_tokens * self._ratio)
-            output_tokens = record.output_tokens or ask.output_tokens
-            self.sent_tokens += counted + output_tokens
-            if record.error is None and not (ask.continues or is_cut):
-                self._counts[ask.prompt_tokens] = counted
-                self.cached_tokens += max(0, counted - ask.shared_tokens) + output_tokens
-                self.history += [] if ask.repeats else [(ask, self.cached_tokens)]
         if self._prompts.are_words:
-            self.seen.tokens_per_word = self._slope or 1.0
+            self.seen.tokens_per_word = self.ledger.tokens_per_planned or 1.0
         elif self._prompts.tokenizer:
             self.seen.tokenizer = self._prompts.tokenizer.name
 
@@ -138,11 +125,6 @@ class Prober:
             raise Refused(
                 f"it refused {share} in one load, with {kind.partition(' (')[0]}. No model has {cause}"
             )
-
-    def _is_cut(self, ask: Ask, record: Record) -> bool:
-        """Some servers silently keep only so much of a prompt."""
-        is_new = bool(self._slope) and ask.prompt_tokens > max(self._counts)
-        return is_new and (record.prompt_tokens or math.inf) < UNCUT * (self._slope or 0) * ask.prompt_tokens
 
     def _served(self, ask: Ask, record: Record) -> Served:
         """Where a server sends each token of a speculative step by itself, only the step's first counts."""
@@ -165,32 +147,10 @@ class Prober:
                 before = served[place - 1]
                 reuses.append(Reuse(place, before.prompt_tokens, before.prompt_tokens + before.output_tokens))
             elif ask.repeats:
-                ended = next((tokens for each, tokens in self.history if each is ask.repeats), 0)
+                age = self.ledger.cached_tokens - self.ledger.history.get(ask.repeats, 0)
                 shared = served[place].prompt_tokens * ask.shared_tokens // ask.prompt_tokens
-                reuses.append(Reuse(place, 0, shared, self.cached_tokens - ended))
+                reuses.append(Reuse(place, 0, shared, age))
         return reuses
-
-    def _most_tokens(self, session: list[Ask]) -> float:
-        template = self._counts[min(self._counts)] - min(self._counts) if self._counts else WARY_TEMPLATE
-        total = history = 0.0
-        for ask in session:
-            history = history * ask.continues + ask.prompt_tokens + ask.output_tokens + max(0, template)
-            total += history
-        return total
-
-    @property
-    def _slope(self) -> float | None:
-        """The tokens that the server counts for each planned one, without its template."""
-        shortest, longest = min(self._counts, default=0), max(self._counts, default=0)
-        return (
-            (self._counts[longest] - self._counts[shortest]) / (longest - shortest)
-            if longest > 4 * shortest
-            else None
-        )
-
-    @property
-    def _ratio(self) -> float:
-        return WARY_RATIO if self._slope is None else COUNT_MARGIN * max(1.0, self._slope)
 
 
 def _in_order_of_arrival(served: list[Served], sessions: list[list[Ask]]) -> list[Served]:

@@ -7,10 +7,11 @@ from inferlab.contracts.errors import ConfigError, EngineError
 from inferlab.measure.point import Point
 from inferlab.probe.fitting import fit_profile
 from inferlab.probe.folder import LOADS, read_observations, set_aside, write_observations, write_profile
+from inferlab.probe.loads import SHORT
 from inferlab.probe.observations import Observations
 from inferlab.probe.prober import Allowance, Prober, Refused
 from inferlab.probe.prompts import Ask
-from inferlab.probe.stages import PARTS, SHORT
+from inferlab.probe.stages import PARTS
 from inferlab.results.progress import display
 from inferlab.results.terminal import say
 from inferlab.simulation.profile import PROFILE, Profile, identity_of
@@ -35,7 +36,9 @@ def probe_server(point: Point, handle: Handle, folder: Path, budget: Allowance =
 
         def show_progress() -> None:
             spent_s = for_loads.seconds - prober.left.seconds
-            show(spent_s / for_loads.seconds, f"{spent_s:.0f} s, {prober.sent_tokens:,} tokens: {stage}")
+            show(
+                spent_s / for_loads.seconds, f"{spent_s:.0f} s, {prober.ledger.sent_tokens:,} tokens: {stage}"
+            )
 
         prober = Prober(point, handle, seen, for_loads, show_progress)
         _warm_up(prober)
@@ -58,7 +61,7 @@ def probe_server(point: Point, handle: Handle, folder: Path, budget: Allowance =
                 write_observations(folder, seen)
     if not seen.loads:
         raise EngineError(f"the server cannot be predicted: {seen.obstacle}")
-    say(f"Sent {prober.sent_tokens:,} tokens. Fitting the profile.", stderr=True)
+    say(f"Sent {prober.ledger.sent_tokens:,} tokens. Fitting the profile.", stderr=True)
     return write_profile(folder, fit_profile(seen))
 
 

@@ -110,7 +110,7 @@ def read_profile(place: str | Path) -> Profile:
         raise ConfigError(f"{path} is no profile: {' '.join(str(error).split())}") from None
     except ValidationError as error:
         first = error.errors()[0]
-        if first["loc"] == ("format",):
+        if first["loc"] == ("format",) and isinstance(first["input"], int):
             raise ConfigError(
                 f"{path} has the format version {first['input']!r}, and this inferlab reads version 1. "
                 "Upgrade it, or probe again."

@@ -10,7 +10,7 @@ from aiohttp import web
 from inferlab import cli
 from inferlab.config.compose import Composer
 from inferlab.config.registry import discover
-from inferlab.probe import stages
+from inferlab.probe import loads
 from inferlab.probe.folder import read_observations
 from inferlab.simulation.costs import Work
 from inferlab.simulation.profile import read_profile
@@ -134,15 +134,15 @@ def test_an_interrupted_probe_keeps_what_it_measured_and_goes_on_from_there(tmp_
 
     with served() as server:
         with monkeypatch.context() as patch:
-            patch.setattr(stages, "_long_prompts", press_ctrl_c)
+            patch.setattr(loads, "long_prompts", press_ctrl_c)
             assert probe(server, *QUICK) == 130
         assert "decodes" in (said := capsys.readouterr().out) and "--out profile" in said
         kept = read_observations(tmp_path / "profile").loads
         assert cli.run(["engine=simulated", "engine.profile=profile"]) == 2
         assert probe(server, *QUICK) == 0
-    loads = read_observations(tmp_path / "profile").loads
-    assert loads[: len(kept)] == kept
-    assert {load.stage for load in kept}.isdisjoint(load.stage for load in loads[len(kept) :])
+    whole = read_observations(tmp_path / "profile").loads
+    assert whole[: len(kept)] == kept
+    assert {load.stage for load in kept}.isdisjoint(load.stage for load in whole[len(kept) :])
 
 
 def test_results_of_the_same_server_add_to_a_profile_and_those_of_another_are_refused(tmp_path, capsys):
