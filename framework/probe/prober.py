@@ -77,9 +77,7 @@ class Prober:
         records = list(sent.run.records)
         is_whole = self.ledger.enter(asks, records)
         self._note_how_it_counts(records)
-        if sent.outcome.engine_lost:
-            raise EngineError("the server stopped answering during the probe")
-        self._check_errors(stage, records)
+        self._check_errors(stage, records, is_lost=sent.outcome.engine_lost)
         if not is_whole or len(sent.run.completed) < len(asks):
             return None
         served = _in_order_of_arrival(list(map(self._served, asks, records)), sessions)
@@ -110,9 +108,11 @@ class Prober:
         elif self._prompts.tokenizer:
             self.seen.tokenizer = self._prompts.tokenizer.name
 
-    def _check_errors(self, stage: Stage | None, records: Sequence[Record]) -> None:
+    def _check_errors(self, stage: Stage | None, records: Sequence[Record], *, is_lost: bool) -> None:
         """Some servers fail requests when their KV cache is full, which only costs that load."""
         errors = [each for each in records if each.error and "load.timeout_s" not in each.error]
+        if is_lost and errors:
+            raise EngineError("the server stopped answering during the probe")
         is_limited = any(each.retry_after_s is not None for each in errors)
         most = 0 if stage is None else math.inf if stage == "context" else STRAY_ERRORS
         if is_limited or len(errors) > most:
