@@ -44,7 +44,7 @@ class Replayer:
         metrics = {name: self._narrowed(metric) for name, metric in point.metrics.items()}
         replay = replace(
             point,
-            dataset=Replay(self.excerpt, self.traffic.applied(point), handle),
+            dataset=Replay(self.excerpt, self.traffic.applied(point), handle, point.dataset_spec.synthetic),
             load=replace(load, max_error_share=asked.max_error_share),
             metrics=metrics,
             automatic_metrics={},

@@ -67,6 +67,7 @@ class Replay:
     excerpt: Excerpt
     source: Point  # whose traffic was simulated
     handle: Handle
+    is_synthetic: bool  # whether the source's prompts change with the salt
 
     def requests(self, context: DatasetContext) -> list[Session]:
         records, histories = self.excerpt.records, self._histories(context)
@@ -100,7 +101,7 @@ class Replay:
             context.tokenizer.encode("")  # it is missing, and this makes the load take a stand-in too
         wanted = {record.request.session for record in self.excerpt.records}
         sessions = [session for number, session in enumerate(workload.sessions) if number in wanted]
-        if context.salt and not self.source.dataset_spec.synthetic:
+        if context.salt and not self.is_synthetic:
             sessions = [changed(s, lambda r: with_mark(r, context.salt % MARKS, context)) for s in sessions]
         return {_turn(history[-1]): history for session in sessions for history in _histories_of(session)}
 

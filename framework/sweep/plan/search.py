@@ -56,7 +56,7 @@ def _aim(tried: Mapping[int, Tried]) -> int | None:
     (few, worse), (many, better) = sorted((replicas, tried[replicas].share) for replicas in list(tried)[-2:])
     if not math.inf > worse > LEAST_GAIN * better > 0:
         return None
-    return math.ceil(many * better ** (math.log(many / few) / math.log(worse / better)))
+    return math.ceil(many * math.pow(better, math.log(many / few) / math.log(worse / better)))
 
 
 def most_traffic(keeps_limits: Callable[[float], bool], replicas: int) -> float:

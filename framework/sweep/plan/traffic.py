@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -67,40 +68,49 @@ class Traffic:
         return cls(arrivals, duration_s, sessions, is_repeated=not point.sizes_itself and given < sessions)
 
     def applied(self, point: Point, times: float = 1.0) -> Point:
-        """The point with this traffic, or so many times as much: sessions begin sooner, or more users ask."""
-        load, duration_s, sessions, speed = point.load, self.duration_s, self.sessions, 1.0
+        """The point with this traffic, or with so many times the rate, the users or the trace's sessions."""
+        load = replace(point.load, duration_s=self.duration_s)
+        if self.arrivals == "trace":
+            dataset = point.dataset if times == 1 else Thickened(point.dataset_spec, times)
+            return replace(point, dataset=dataset, load=load)
         if load.rate:
             load = replace(load, rate=times * load.rate)
-        elif isinstance(load.concurrency, int):
-            load = replace(load, concurrency=math.ceil(times * load.concurrency))
         else:
-            speed, duration_s = times, duration_s and duration_s / times
-        sessions = sessions and math.ceil(times * sessions)
-        dataset = point.dataset_of(sessions) if sessions else point.dataset
-        if (sessions and not point.sizes_itself) or speed != 1:
-            dataset = Stretched(point.dataset_spec, sessions, speed)
-        return replace(point, dataset=dataset, load=replace(load, duration_s=duration_s))
+            load = replace(load, concurrency=math.ceil(times * (load.users or 1)))
+        if self.sessions is None:
+            return replace(point, load=load)
+        sessions = math.ceil(times * self.sessions)
+        dataset = point.dataset_of(sessions) if point.sizes_itself else Repeated(point.dataset_spec, sessions)
+        return replace(point, dataset=dataset, load=load)
 
 
 @dataclass(frozen=True)
-class Stretched:
-    """A dataset's sessions, begun sooner or repeated. No lap finds another's prompts in a cache."""
+class Repeated:
+    """So many sessions, from as many copies of a dataset as that takes."""
 
     dataset: DatasetSpec
-    sessions: int | None
-    speed: float
+    sessions: int
 
     def requests(self, context: DatasetContext) -> Iterator[Session]:
-        sessions = self._laps(context) if self.sessions else _sessions(self.dataset, context)
-        for session in itertools.islice(sessions, self.sessions):
-            began_s = next(session.requests()).arrival_s or 0.0
-            yield changed(session, partial(_sooner, by_s=began_s - began_s / self.speed))
+        copies = itertools.takewhile(bool, _copies(self.dataset, context))
+        return itertools.islice(itertools.chain.from_iterable(copies), self.sessions)
 
-    def _laps(self, context: DatasetContext) -> Iterator[Session]:
-        first = _sessions(self.dataset, context)
-        yield from first
-        for lap in itertools.count(1) if first else ():
-            yield from (changed(session, partial(with_mark, mark=lap, context=context)) for session in first)
+
+@dataclass(frozen=True)
+class Thickened:
+    """A trace with more sessions at the same times. Playing it faster would leave its bursts as small."""
+
+    dataset: DatasetSpec
+    times: float
+
+    def requests(self, context: DatasetContext) -> Iterator[Session]:
+        copies, draw = _copies(self.dataset, context), random.Random(context.seed)
+        yield from next(copies)
+        for number, copy in zip(range(1, math.ceil(self.times)), copies, strict=False):
+            for session, following in itertools.pairwise(sorted(copy, key=_begins_s)):
+                later_s = draw.random() * (_begins_s(following) - _begins_s(session))
+                if draw.random() < self.times - number:
+                    yield changed(session, partial(_delayed, by_s=later_s))
 
 
 def survey(point: Point, profile: Profile, window_s: float) -> tuple[Traffic, float]:
@@ -156,13 +166,30 @@ def with_mark(request: Request, mark: int, context: DatasetContext) -> Request:
     return replace(request, prompt=marked(request.prompt, mark, context.tokenizer))
 
 
+def _copies(dataset: DatasetSpec, context: DatasetContext) -> Iterator[list[Session]]:
+    """The dataset's sessions, and then ever more copies, none of which finds another's prompts in a cache."""
+    yield (first := _sessions(dataset, context))
+    for number in itertools.count(1):
+        if (
+            dataset.synthetic and len(first) > FEWEST_SESSIONS
+        ):  # its prompts take no memory until they are read
+            quiet = replace(context, note=lambda message: None, announce=lambda message: None)
+            yield _sessions(dataset, replace(quiet, salt=context.salt + number))
+        else:
+            yield [changed(session, partial(with_mark, mark=number, context=context)) for session in first]
+
+
 def _sessions(dataset: DatasetSpec, context: DatasetContext) -> list[Session]:
     sessions = (each if isinstance(each, Session) else Session([each]) for each in dataset.requests(context))
     return [session for session in sessions if any(session.requests())]
 
 
-def _sooner(request: Request, by_s: float) -> Request:
-    return replace(request, arrival_s=request.arrival_s - by_s) if by_s and request.arrival_s else request
+def _begins_s(session: Session) -> float:
+    return next(session.requests()).arrival_s or 0.0
+
+
+def _delayed(request: Request, by_s: float) -> Request:
+    return request if request.arrival_s is None else replace(request, arrival_s=request.arrival_s + by_s)
 
 
 def _lengths(session: Session) -> Iterator[tuple[int, int, int]]:

@@ -78,9 +78,10 @@ def test_a_short_file_at_a_rate_is_repeated_with_prompts_that_share_no_start():
     assert len({prompt[:16] for prompt in prompts}) == len(prompts) > 20 * traffic.duration_s
 
 
-def test_more_of_a_trace_is_the_same_requests_sooner():
-    point = Traffic("trace").applied(point_of(Ids(times_s=(0.0, 3.0, 9.0))), times=1.5)
-    assert np.allclose(build_workload(point, None).due_s, [0, 2, 6])
+def test_more_of_a_trace_makes_its_bursts_larger_and_keeps_their_times():
+    point = Traffic("trace").applied(point_of(Ids(times_s=(0.0,) * 100 + (60.0,) * 100)), times=2.5)
+    due_s = np.array(build_workload(point, None).due_s)
+    assert [sum(due_s == 0), sum(due_s == 60)] == pytest.approx([250, 250], abs=15)
 
 
 def test_a_conversation_is_made_whole_and_its_beginning_keeps_the_order_of_roles():
