@@ -25,7 +25,7 @@ from inferlab.probe.hosted import may_be_hosted
 from inferlab.probe.observations import Observations
 from inferlab.probe.pace import Pace
 from inferlab.probe.prober import Allowance
-from inferlab.probe.run import USUAL_BUDGET, NoAnswer, probe_server
+from inferlab.probe.run import USUAL_BUDGET, NoAnswer, is_unfinished, probe_server
 from inferlab.probe.settings import SETTINGS
 from inferlab.probe.sweep_loads import loads_in
 from inferlab.results.files import LOG
@@ -55,8 +55,8 @@ class ProbeCommand:
         folder = (self.out or Path("outputs", "probe", f"{datetime.now():%Y-%m-%d_%H-%M-%S}")).expanduser()
         try:
             profile, way = self._probe(folder) if self.url else (read_profile(folder), [])
-        except KeyboardInterrupt:
-            if seen := read_observations(folder):
+        except (KeyboardInterrupt, EngineError):
+            if (seen := read_observations(folder)) and is_unfinished(seen):
                 _say_measured(seen)
                 again = f"run the same command with --out {shlex.quote(str(folder))}"
                 say(f"What was measured is kept. To go on, {again}")
@@ -83,8 +83,9 @@ class ProbeCommand:
             raise ConfigError(f"--seconds must be {FEWEST_SECONDS} or more")
         if self.max_tokens is not None and self.max_tokens < FEWEST_TOKENS:
             raise ConfigError(f"--max-tokens must be {FEWEST_TOKENS:,} or more")
-        if self.out and self.out.exists() and not self.out.is_dir():
-            raise ConfigError(f"--out must be a folder, and {self.out} is a file")
+        for place in (self.out, *self.out.parents) if self.out else ():
+            if place.is_file():
+                raise ConfigError(f"--out must be a folder, and {place} is a file")
         for results in self.add:
             read_any(results)
 

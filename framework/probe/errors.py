@@ -77,18 +77,13 @@ def mean_errors(checks: list[Comparison]) -> dict[str, float]:
     return {name: fmean(*zip(*pairs, strict=True)) for name, pairs in found.items()}
 
 
-def why_unpredictable(checks: list[Comparison], others: list[Comparison], step_error: float) -> str | None:
+def worst_misfit(checks: list[Comparison], others: list[Comparison], step_error: float) -> str | None:
     faults = [fault for check in checks for fault in check.large_errors()]
     if (scatter := max((each.scatter() for each in (*checks, *others)), default=0)) > MOST_SCATTER:
         faults.append((scatter, f"it missed the latency of the mean request by {scatter:.0%} in one load"))
     if step_error > MOST_STEP_ERROR:
         faults.append((step_error, f"like steps differed by {step_error:.0%} from one load to another"))
-    if not faults:
-        return None
-    return (
-        f"the model of one batching server does not fit it, as {max(faults)[1]}. A rate limit, a gateway "
-        "before several replicas, or other work on the server or its machine would do that"
-    )
+    return f"the model of one batching server does not fit it, as {max(faults)[1]}" if faults else None
 
 
 def _times_s(served: list[Served]) -> dict[str, Floats]:

@@ -44,7 +44,9 @@ def fit_batching(limits: Limits, packed: Load, step_s: float) -> Limits:
         first_group = int(np.count_nonzero(groups == 0))
         starts = {0, first_group, min(1, first_group - 1)}
         modelled = (_steps_between(prompts, policy, early) for early in starts)
-        return min(float(np.abs(np.where(is_counted, each, each > 0) - seen).sum()) for each in modelled)
+        wrong = (np.where(is_counted, each, each > 0) - seen for each in modelled)
+        # The number of all steps counts again, as it holds even where the network has changed their order.
+        return min(float(np.abs(each).sum() + 2 * abs(each.sum())) for each in wrong)
 
     lengths = np.array([each.prompt_tokens for each in prompts])
     # A step that ended several prompts had room for all but the first of them.
@@ -60,7 +62,11 @@ def fit_batching(limits: Limits, packed: Load, step_s: float) -> Limits:
         for budget, is_chunked in product(budgets, (True, False))
     ]
     found = list(map(misses, policies))
-    return next(policy for policy, count in zip(policies, found, strict=True) if count <= min(found) + LUCK)
+    return next(
+        policy
+        for policy, count in zip(policies, found, strict=True)
+        if count <= min(found) + min(LUCK, *found)
+    )
 
 
 def _steps_between(prompts: list[Served], limits: Limits, early: int) -> Floats:

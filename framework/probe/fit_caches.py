@@ -13,6 +13,8 @@ from inferlab.probe.spans import lone_wait_s
 from inferlab.simulation.profile import Limits, Profile
 from inferlab.simulation.replay import Served, replay
 
+TELLING = 1.12  # times as long as a hit, for a miss to be told from it
+
 
 def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load], int]:
     """The limits with those of the caches, the loads with their cached tokens, and the oldest hit's age."""
@@ -30,7 +32,7 @@ def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load]
         loads.append(replace(load, served=served))
 
     oldest_hit, cache_tokens = _reach(hits["recall"])
-    kv_tokens = _by_gauge(seen) or _by_plateau(seen, profile.limits)
+    kv_tokens = kv_cache_tokens(seen, profile.limits.max_num_seqs)
     running = max(replay(profile, load.served)[1].kv_cache_tokens for load in seen.of("alone", "context"))
     if cache_tokens and not kv_tokens and cache_tokens >= running:  # they are usually one and the same
         kv_tokens = cache_tokens
@@ -42,6 +44,7 @@ def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load]
         kv_cache_tokens=kv_tokens,
         prefix_caching=any(is_hit for _, is_hit in hits["prefix"]),
         prefix_cache_tokens=(cache_tokens or (kv_tokens and oldest_hit)) if is_apart else None,
+        reserves="answer" if seen.reserves_answers else "prompt",
         caches_answers=all(is_hit for _, is_hit in hits["answer"]),
     )
     full = [load for load in seen.of("context") if seen.timeline(load).plateau()]
@@ -59,9 +62,10 @@ def _with_admission(profile: Profile, full: list[Load], sizes: Sequence[float]) 
     if not (full and (tokens := profile.limits.kv_cache_tokens)):
         return profile.limits
     longest = max(each.prompt_tokens + each.output_tokens for load in full for each in load.served)
+    policies = [profile.limits.reserves] + ["chunk"] * (profile.limits.reserves == "prompt")
     choices = (
-        replace(profile.limits, kv_cache_tokens=max(longest, round(size * tokens)), reserves_prompts=reserves)
-        for reserves, size in product((True, False), sizes)
+        replace(profile.limits, kv_cache_tokens=max(longest, round(size * tokens)), reserves=reserves)
+        for reserves, size in product(policies, sizes)
     )
     return min(choices, key=misfit)
 
@@ -74,14 +78,21 @@ def _is_hit(request: Served, reuse: Reuse, profile: Profile, *, is_counted: bool
         lone_wait_s(replace(request, cached_tokens=cached), profile.costs, profile.limits)
         for cached in (reuse.most, reuse.fewest)
     )
+    if reuse.fewest and miss_s < TELLING * hit_s:  # an answer is too short to tell, and most servers keep it
+        return True
     return request.first_s - request.sent_s < (hit_s + miss_s) / 2
 
 
 def _reach(hits: list[tuple[Reuse, bool]]) -> tuple[int, int | None]:
     """The age up to which prompts were still cached, and the cache's size if older ones were not."""
+    hits = sorted(hits, key=lambda hit: hit[0].age)
     ages, found = [0, *(reuse.age for reuse, _ in hits)], [is_hit for _, is_hit in hits]
     last = max(range(len(ages)), key=lambda n: sum(found[:n]) - sum(found[n:]))
     return ages[last], (ages[last] + ages[last + 1]) // 2 if 0 < last < len(found) else None
+
+
+def kv_cache_tokens(seen: Observations, max_num_seqs: int | None) -> int | None:
+    return _by_gauge(seen) or _by_plateau(seen, max_num_seqs)
 
 
 def _by_gauge(seen: Observations) -> int | None:
@@ -90,17 +101,17 @@ def _by_gauge(seen: Observations) -> int | None:
     for load in seen.of("context"):
         timeline = seen.timeline(load)
         times_s, shares = np.array(load.kv_cache_use).reshape(-1, 2).T
-        tokens = timeline.tokens_at(times_s)
+        tokens = timeline.tokens_at(times_s, whole_answers=seen.reserves_answers)
         is_clear = (timeline.waiting_between(times_s, times_s) == 0) & (shares > 0)
         is_clear &= tokens >= tokens.max(where=is_clear, initial=1) / 2
         sizes += (tokens[is_clear] / shares[is_clear]).tolist()
     return round(median(sizes)) if sizes else None
 
 
-def _by_plateau(seen: Observations, limits: Limits) -> int | None:
+def _by_plateau(seen: Observations, max_num_seqs: int | None) -> int | None:
     """The room lay between what was admitted and one request more."""
-    for load in seen.of("context"):
-        plateau = seen.timeline(load).plateau()
-        if plateau and plateau.sequences != limits.max_num_seqs:
-            return round(plateau.tokens * (1 + 0.5 / plateau.sequences))
+    for timeline in map(seen.timeline, seen.of("context")):
+        if (plateau := timeline.plateau()) and plateau.sequences != max_num_seqs:
+            (tokens,) = timeline.tokens_at(np.array([plateau.since_s]), whole_answers=seen.reserves_answers)
+            return round(float(tokens) * (1 + 0.5 / plateau.sequences))
     return None

@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 import numpy as np
 
 from inferlab.probe.calibration import Evidence, backlog, calibrated, mean_times
-from inferlab.probe.errors import Comparison, mean_errors, why_unpredictable
+from inferlab.probe.errors import Comparison, mean_errors, worst_misfit
 from inferlab.probe.fit_batching import fit_batching, fit_lookahead, fit_packing
 from inferlab.probe.fit_caches import with_cache
 from inferlab.probe.fit_costs import fit_costs, refine
@@ -16,16 +16,25 @@ from inferlab.probe.spans import Spans
 from inferlab.simulation.profile import Coverage, Limits, Profile
 from inferlab.simulation.replay import Served, replay
 
-UNCACHED: tuple[Stage, ...] = ("alone", "users", "beside", "context", "traffic")  # that spans come from
+UNCACHED: tuple[Stage, ...] = (
+    "alone",
+    "users",
+    "beside",
+    "context",
+    "traffic",
+    "repeated",
+)  # that spans come from
 LEAST_STEP_ERROR = 0.015
 FEWEST_SPANS = 5  # of a load, to tell its own error
 ADDED_DOUBT = 0.25  # by what share the costs may be off when new loads disagree with them
+USUAL_CAUSES = "A rate limit, a gateway before several replicas, or other work on its machine would do that"
+ENDS_EARLY = "It does not obey ignore_eos, so its answers may have ended too soon to show its limits"
 UNCHECKED = "the probe had no time to check its fit. Give it more with --seconds"
 
 
 def fit_profile(seen: Observations) -> Profile:
     pace, stride = Pace(seen), seen.tokens_per_step
-    limits = Limits(pace.max_num_seqs)
+    limits = Limits(pace.max_num_seqs, max_num_prefills=1 if pace.takes_one_prompt else None)
     for load in seen.of("packed"):
         limits = fit_batching(limits, load, pace.step_s(1))
     profile = Profile(
@@ -35,6 +44,8 @@ def fit_profile(seen: Observations) -> Profile:
         costs=fit_costs(_spans(seen, limits, *UNCACHED)),
         limits=limits,
         accept_length=stride if stride > 1 or seen.speculates else None,
+        ignores_eos=seen.ignores_eos,
+        refused_tokens=seen.refused_tokens,
     )
     profile = replace(profile, limits=fit_lookahead(profile, seen.of("beside")))
     limits, loads, oldest_hit = with_cache(seen, profile)
@@ -46,16 +57,18 @@ def fit_profile(seen: Observations) -> Profile:
     step_error = _step_error(_spans(seen, limits, *UNCACHED, "cache", "check"), profile)
     profile = replace(profile, costs=fit_packing(profile, seen.of("users", "packed")), step_error=step_error)
     profile = calibrated(profile, _evidence(seen), step_error)
-    profile = replace(profile, covered=Coverage(prefix_cache_tokens=oldest_hit))
+    profile = replace(
+        profile, covered=Coverage(requests_a_minute=_requests_a_minute(seen), prefix_cache_tokens=oldest_hit)
+    )
     profile = _covering(profile, [load.served for load in seen.loads])
 
     def compared(*stages: Stage) -> list[Comparison]:
         return [Comparison.of(profile, seen.with_even_steps(load)) for load in seen.of(*stages)]
 
     checks, others = compared("check"), compared("users", "context", "traffic")
-    reason = seen.obstacle or why_unpredictable(checks, others, step_error) or (None if checks else UNCHECKED)
+    misfit = worst_misfit(checks, others, step_error)
     errors = mean_errors([Comparison.of(profile, load.served) for load in seen.of("check")])
-    return replace(profile, errors=errors, unpredictable=reason)
+    return replace(profile, errors=errors, unpredictable=_why_unpredictable(seen, misfit))
 
 
 def refit(profile: Profile, loads: list[list[Served]], checks: list[list[Served]]) -> Profile:
@@ -65,8 +78,21 @@ def refit(profile: Profile, loads: list[list[Served]], checks: list[list[Served]
     profile = _covering(calibrated(profile, evidence, ADDED_DOUBT), loads)
     compared = [Comparison.of(profile, load, slice(len(load) // 2, None)) for load in loads]
     compared += [Comparison.of(profile, load) for load in checks]
-    reason = why_unpredictable(compared, [], profile.step_error)
-    return replace(profile, errors=mean_errors(compared), unpredictable=reason)
+    misfit = worst_misfit(compared, [], profile.step_error)
+    return replace(
+        profile, errors=mean_errors(compared), unpredictable=misfit and f"{misfit}. {USUAL_CAUSES}"
+    )
+
+
+def _why_unpredictable(seen: Observations, misfit: str | None) -> str | None:
+    if seen.obstacle:
+        return seen.obstacle
+    if seen.groups_tokens:
+        hidden = f"it sends the tokens of {seen.tokens_per_step:.0f} steps at a time, which hides its steps"
+        return ". ".join(filter(None, [f"{hidden}. Set its stream interval to 1", misfit and f"So {misfit}"]))
+    if misfit:
+        return f"{misfit}. {USUAL_CAUSES if seen.ignores_eos else ENDS_EARLY}"
+    return None if seen.of("check") else UNCHECKED
 
 
 def _spans(seen: Observations, limits: Limits, *stages: Stage) -> Spans:
@@ -88,6 +114,12 @@ def _step_error(spans: Spans, profile: Profile) -> float:
         return LEAST_STEP_ERROR
     misses = np.log(np.bincount(groups, modelled_s)[is_clear] / measured_s[is_clear])
     return max(LEAST_STEP_ERROR, math.sqrt(np.average(misses**2, weights=measured_s[is_clear])))
+
+
+def _requests_a_minute(seen: Observations) -> int:
+    """Over all its loads, as a quota would count them."""
+    seconds = sum(max(each.last_s for each in load.served) for load in seen.loads)
+    return int(sum(len(load.served) for load in seen.loads) * min(1, 60 / seconds))
 
 
 def _covering(profile: Profile, loads: list[list[Served]]) -> Profile:

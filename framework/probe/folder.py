@@ -52,6 +52,10 @@ def add_loads(source: Path, loads: list[list[Served]], to: Path, *, is_for_any_l
     if not (loads := [load for load in loads if len(load) >= FEWEST_REQUESTS]):
         raise ConfigError(f"a load must have {FEWEST_REQUESTS} streamed answers or more to add to a profile")
     profile = read_profile(source)
+    if profile.unpredictable:
+        raise ConfigError(
+            f"no load can add to a profile whose server cannot be predicted: {profile.unpredictable}"
+        )
     seen = read_observations(source if source.is_dir() else source.parent)
     checks = [load.served for load in seen.of("check")] if seen and is_for_any_load else []
     refitted = refit(profile, loads, checks)

@@ -20,30 +20,31 @@ UTILIZATION = 0.55  # of the loads with random arrivals
 def burst(prober: Prober, count: int, prompt_tokens: int, apart: float) -> bool:
     """So many requests at once, whose answers end so many steps apart."""
     places = np.minimum(np.random.default_rng(0).permutation(count), STAGGERED * count)
-    pace, steps = Pace(prober.seen), _together(count) + apart * places
+    pace = Pace(prober.seen)
+    steps = _together(count, pace) + apart * places
     return bool(
         prober.send("users", [[Ask(prompt_tokens, answer_tokens(prober, pace, each))] for each in steps])
     )
 
 
 def affords_burst(count: int, allowance: Allowance, pace: Pace) -> bool:
-    seconds = count * pace.prefill_s(TINY) + _together(count) * pace.step_s(count)
-    tokens = count * (TINY + _together(count) * pace.tokens_per_step)
+    seconds = count * pace.prefill_s(TINY) + _together(count, pace) * pace.step_s(count)
+    tokens = count * (TINY + _together(count, pace) * pace.tokens_per_step)
     is_readable = count / pace.step_s(count) <= MOST_CHUNKS_PER_S
     return is_readable and seconds <= allowance.seconds and tokens <= allowance.tokens
 
 
 def steps_apart(count: int, allowance: Allowance, pace: Pace) -> float:
     """The most steps between the ends of a burst's answers that the allowance has room for."""
-    fixed_s = count * pace.prefill_s(SHORT) + _together(count) * pace.step_s(count)
+    fixed_s = count * pace.prefill_s(SHORT) + _together(count, pace) * pace.step_s(count)
     by_time = (allowance.seconds - fixed_s) / pace.step_s(0.6 * count)
-    by_tokens = ((allowance.tokens / count - SHORT) / pace.tokens_per_step - _together(count)) / 0.6
+    by_tokens = ((allowance.tokens / count - SHORT) / pace.tokens_per_step - _together(count, pace)) / 0.6
     return min(min(by_time, by_tokens, MOST_STAGGERED_STEPS) / (STAGGERED * count), 12)
 
 
-def _together(count: int) -> float:
+def _together(count: int, pace: Pace) -> float:
     """The steps that the shortest answer takes, so that all have begun before one ends."""
-    return 14 + count / 24
+    return 14 + count * (1 if pace.takes_one_prompt else 1 / 24)
 
 
 def long_prompts(prober: Prober, allowance: Allowance) -> Load | None:
@@ -52,7 +53,9 @@ def long_prompts(prober: Prober, allowance: Allowance) -> Load | None:
     wanted = max(clamped(3, tokens / 512, 32), int(tokens / pace.longest_prompt))
     count = min(wanted, pace.most_users)
     chunks = min(tokens, count * pace.longest_prompt) * (pace.steps_per_prompt_token or 0)
-    held = 12 + min(chunks, 0.5 * allowance.seconds / pace.step_s(count))  # until the last prompt is in
+    held = (
+        12 + count * pace.takes_one_prompt + min(chunks, 0.5 * allowance.seconds / pace.step_s(count))
+    )  # until the last prompt is in
     apart = min(0.25 * allowance.seconds / pace.step_s(count) / count, 6)
     outputs = [answer_tokens(prober, pace, held + place * apart) for place in range(count)]
     length = int(min(tokens / count, pace.longest_prompt, room_for_prompt(prober, outputs[-1])))

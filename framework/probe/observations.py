@@ -1,12 +1,14 @@
 """What a probe has measured, as it is kept in its folder."""
 
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Literal
 
 from inferlab.probe.timeline import Timeline
 from inferlab.simulation.replay import Served
 
 FEW_USERS = 32
+IN_STEP = 0.7  # of all chunks
 STRAY_CHUNKS = 1.2  # tokens for each chunk: one that is only a part of a character has none of its own
 
 Stage = Literal[
@@ -19,6 +21,8 @@ Stage = Literal[
     "traffic",  # random arrivals and lengths
     "check",  # the same, kept out of the fit
     "recall",  # prompts from all stages again, to see how far back the cache reaches
+    "repeated",  # the longest prompts alone again
+    "reserving",  # answers that are asked for and broken off, which leave no load
     "added",  # from a sweep's results
 ]
 
@@ -49,6 +53,9 @@ class Observations:
     tokens_per_word: float = 1.0
     speculates: bool = False  # by its own account
     counts_cached: bool = False  # whether its answers say how many tokens were cached
+    ignores_eos: bool = True
+    reserves_answers: bool = False
+    refused_tokens: int | None = None
     loads: list[Load] = field(default_factory=list)
     finished_stages: list[Stage] = field(default_factory=list)
     obstacle: str | None = None  # what ended the probe early, and rules out a model
@@ -61,6 +68,14 @@ class Observations:
         if (stride := self.tokens_per_step) == 1:
             return load.served
         return [replace(s, output_tokens=1 + int(stride * (len(s.times_s) - 1))) for s in load.served]
+
+    @property
+    def groups_tokens(self) -> bool:
+        """Whether a chunk holds several steps. With speculation, all streams get theirs at the same time."""
+        if self.speculates or self.tokens_per_step == 1:
+            return False
+        shares = [self.timeline(load).share_in_step() for load in self.of("traffic", "check")]
+        return bool(shares) and fmean(shares) < IN_STEP
 
     def timeline(self, load: Load) -> Timeline:
         return Timeline(load.served, self.tokens_per_step)

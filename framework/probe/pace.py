@@ -30,6 +30,12 @@ class Pace:
                 self.max_num_seqs = self.max_num_seqs or plateau.sequences
         self.steps_s = dict(sorted(self.steps_s.items()))
 
+        # Whether a burst's prompts began one in each step, however short they were.
+        gaps_s = [gap for load in seen.of("users") for gap in np.diff(sorted(s.first_s for s in load.served))]
+        self.takes_one_prompt = (
+            self.max_num_seqs != 1 and bool(gaps_s) and median(gaps_s) > self.step_s(1) / 2
+        )
+
         # Of other sequences, while a prompt is computed in chunks.
         self.steps_per_prompt_token: float | None = None
         for load in seen.of("beside")[:1]:

@@ -12,14 +12,17 @@ from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.contracts.records import Record
 from inferlab.measure.point import Point, Question
 from inferlab.measure.sending import Sent, send_load
+from inferlab.measure.verdict.counts import SPARE_TOKENS
 from inferlab.measure.verdict.streams import AT_ONCE_S
 from inferlab.probe.ledger import Ledger
 from inferlab.probe.observations import Load, Observations, Reuse, Stage
-from inferlab.probe.prompts import Ask, Prompts
+from inferlab.probe.prompts import CHUNK_TOKENS, Ask, Prompts
 from inferlab.probe.settings import SETTINGS
 from inferlab.simulation.replay import Served
 
 SHORTEST_LOAD_S = 1.0
+PATIENCE_S = 10.0  # for one token, from a server that may have stopped
+STOPPED = "the server stopped answering during the probe"
 STRAY_ERRORS = 2  # so many broken answers cost only their own load
 
 
@@ -47,6 +50,7 @@ class Prober:
     ) -> None:
         self.seen, self.context_len = seen, handle.context_len or math.inf
         self.reserved_s = 0.0  # for later stages. A load that would run into it is broken off
+        self.was_too_long = False  # whether the server refused or cut a prompt of the last load
         self.ledger = Ledger()
         self._prompts = Prompts(point)
         asked = point.request
@@ -73,11 +77,14 @@ class Prober:
             return None
         if self.seen.speculates or self.seen.tokens_per_step > 1:
             self._prompts.suit_speculation()
-        sent = self._play(sessions, left.seconds)
+        sent = self._play(sessions, *_last_send_and_timeout_s(sessions, left.seconds))
         records = list(sent.run.records)
         is_whole = self.ledger.enter(asks, records)
-        self._note_how_it_counts(records)
+        self._note_how_it_answers(records)
         self._check_errors(stage, records, is_lost=sent.outcome.engine_lost)
+        self.was_too_long = not is_whole or any(map(_was_refused, records))
+        if stage and not (self.was_too_long or sent.run.completed):
+            self._check_it_answers()
         if not is_whole or len(sent.run.completed) < len(asks):
             return None
         served = _in_order_of_arrival(list(map(self._served, asks, records)), sessions)
@@ -88,12 +95,29 @@ class Prober:
             self.seen.loads.append(load)
         return load
 
-    def _play(self, sessions: list[list[Ask]], seconds: float) -> Sent:
-        """The last request to be sent times out as the budget ends."""
-        last_s = seconds / 2 if any(len(each) > 1 for each in sessions) else 0.0
-        last_s = min(max(last_s, *(first.wait_s + 0.1 for first, *_ in sessions)), 0.9 * seconds)
+    def is_kept_waiting(self, ask: Ask, others: list[Ask], patience_s: float) -> bool:
+        """Whether its first token comes only when the others are broken off, after so many seconds."""
+        sessions = [[each] for each in (*others, ask)]
+        if (
+            1.5 * patience_s > self.left.seconds
+            or sum(map(self.ledger.planned_tokens, sessions)) > self.left.tokens
+        ):
+            return False
+        records = self._play(sessions, patience_s, patience_s).run.records
+        self.ledger.enter([*others, ask], records)
+        return not any(map(_was_refused, records)) and records[-1].finished_s >= patience_s
+
+    def _check_it_answers(self) -> None:
+        """After a load in which nothing came in time. That may be the probe's own fault."""
+        if (seconds := min(self.left.seconds, PATIENCE_S)) >= PATIENCE_S / 2:
+            run = self._play([[ask := Ask(CHUNK_TOKENS // 8, 1)]], seconds, seconds).run
+            self.ledger.enter([ask], run.records)
+            if not run.completed:
+                raise EngineError(STOPPED)
+
+    def _play(self, sessions: list[list[Ask]], last_send_s: float, timeout_s: float) -> Sent:
         load = LoadOptions(
-            len(sessions), warmups=0, duration_s=last_s, timeout_s=seconds - last_s, window="all"
+            len(sessions), warmups=0, duration_s=last_send_s, timeout_s=timeout_s, window="all"
         )
         self._prompts.planned = sessions
         point = replace(self._point, load=load)
@@ -101,7 +125,11 @@ class Prober:
             point, self._handle, 0, set(), lambda _: None, lambda *_: self._on_progress(), lambda _: None
         )
 
-    def _note_how_it_counts(self, records: Sequence[Record]) -> None:
+    def _note_how_it_answers(self, records: Sequence[Record]) -> None:
+        counted = (each for each in records if each.output_tokens and each.error is None)
+        self.seen.ignores_eos &= not any(
+            (each.output_tokens or 0) < each.output_len - SPARE_TOKENS for each in counted
+        )
         self.seen.counts_cached |= any(record.cached_tokens for record in records)
         if self._prompts.are_words:
             self.seen.tokens_per_word = self.ledger.tokens_per_planned or 1.0
@@ -110,9 +138,9 @@ class Prober:
 
     def _check_errors(self, stage: Stage | None, records: Sequence[Record], *, is_lost: bool) -> None:
         """Some servers fail requests when their KV cache is full, which only costs that load."""
-        errors = [each for each in records if each.error and "load.timeout_s" not in each.error]
+        errors = list(filter(_was_refused, records))
         if is_lost and errors:
-            raise EngineError("the server stopped answering during the probe")
+            raise EngineError(STOPPED)
         is_limited = any(each.retry_after_s is not None for each in errors)
         most = 0 if stage is None else math.inf if stage == "context" else STRAY_ERRORS
         if is_limited or len(errors) > most:
@@ -151,6 +179,18 @@ class Prober:
                 shared = served[place].prompt_tokens * ask.shared_tokens // ask.prompt_tokens
                 reuses.append(Reuse(place, 0, shared, age))
         return reuses
+
+
+def _last_send_and_timeout_s(sessions: list[list[Ask]], seconds: float) -> tuple[float, float]:
+    """The last request to be sent then times out as the seconds end."""
+    last_s = seconds / 2 if any(len(each) > 1 for each in sessions) else 0.0
+    last_s = min(max(last_s, *(first.wait_s + 0.1 for first, *_ in sessions)), 0.9 * seconds)
+    return last_s, seconds - last_s
+
+
+def _was_refused(record: Record) -> bool:
+    """Or failed in another way than by the probe's own deadline."""
+    return record.error is not None and "load.timeout_s" not in record.error
 
 
 def _in_order_of_arrival(served: list[Served], sessions: list[list[Ask]]) -> list[Served]:

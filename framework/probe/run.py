@@ -17,7 +17,7 @@ from inferlab.results.terminal import say
 from inferlab.simulation.profile import PROFILE, Profile, identity_of
 
 USUAL_BUDGET = Allowance(seconds=120, tokens=2_000_000)
-NOT_FOR_LOADS_S = 20  # of the budget: for starting, and for the fit
+NOT_FOR_LOADS_S = 15  # of the budget: for starting, and for the fit
 RESERVED = 0.6  # of the time of later stages, which a stage may not take however far it overruns
 FEWEST_CHUNKS = 4
 
@@ -61,13 +61,17 @@ def probe_server(point: Point, handle: Handle, folder: Path, budget: Allowance =
                 write_observations(folder, seen)
     if not seen.loads:
         raise EngineError(f"the server cannot be predicted: {seen.obstacle}")
-    say(f"Sent {prober.ledger.sent_tokens:,} tokens. Fitting the profile.", stderr=True)
+    say(f"Used up to {prober.ledger.sent_tokens:,} tokens. Fitting the profile.", stderr=True)
     return write_profile(folder, fit_profile(seen))
+
+
+def is_unfinished(seen: Observations) -> bool:
+    return not seen.obstacle and len(seen.finished_stages) < len(PARTS)
 
 
 def _resumed(folder: Path, handle: Handle) -> Observations:
     identity, seen = identity_of(handle), read_observations(folder)
-    if seen is None or seen.identity != identity or seen.obstacle or len(seen.finished_stages) == len(PARTS):
+    if seen is None or seen.identity != identity or not is_unfinished(seen):
         return Observations(identity=identity, speculates=handle.speculates)
     say(f"Going on with the unfinished probe in {folder}", stderr=True)
     seen.loads = seen.of(*seen.finished_stages)

@@ -61,6 +61,13 @@ def findings(profile: Profile) -> Iterator[str]:
     yield _knee_sentence(profile)
     yield f"{_batching(profile)} {_kv_cache(profile)}"
     yield f"{_prefix_cache(profile)} {_speculation(profile)}"
+    if profile.refused_tokens:
+        yield (
+            f"It refused or cut a prompt of {profile.refused_tokens:,} tokens. If you know its context "
+            "length, probe again with engine.max_model_len."
+        )
+    if not profile.ignores_eos:
+        yield "It does not obey ignore_eos, so give a prediction the real lengths of its answers."
     means, tails = (
         max(error for name, error in profile.errors.items() if name.startswith("p") == is_tail)
         for is_tail in (False, True)
@@ -91,7 +98,7 @@ def _batching(profile: Profile) -> str:
     seats = (
         f"up to {limits.max_num_seqs:,}" if limits.max_num_seqs else f"{profile.covered.sequences:,} or more"
     )
-    chunks = "Prompts are not split"
+    chunks = f"Prompts of up to {min(profile.covered.step_tokens, profile.covered.sequence_tokens):,} tokens are not split"
     if limits.chunked_prefill and limits.max_num_batched_tokens:
         chunks = f"Prompts are split into steps of about {limits.max_num_batched_tokens:,} tokens"
     others = (

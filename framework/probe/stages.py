@@ -1,11 +1,13 @@
 """The probe's stages. Each isolates a part of the model, and is sized by the earlier ones."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from inferlab.probe import loads
+from inferlab.probe.fit_caches import kv_cache_tokens
 from inferlab.probe.loads import CLOSEST_ENDS, LONGEST_PROMPT, SHORT, TINY, clamped
 from inferlab.probe.observations import Stage
 from inferlab.probe.pace import Pace
@@ -15,6 +17,7 @@ from inferlab.simulation.replay import Served
 
 # Each is a little above a power of two, so that a limit at that power shows.
 USERS = (5, 20, 80, 320, 1100)
+OVERFILL = 1.2
 IN_SUCCESSION_S = 0.002  # apart, so that they keep their order
 
 
@@ -23,7 +26,9 @@ def alone(prober: Prober, allowance: Allowance) -> None:
     length = 70  # no round number, which a server that pads would favour
     while prober.seen.loads:
         if not prober.send("alone", [[Ask(length, 12)]]):  # perhaps past a context that it does not state
-            prober.context_len = min(prober.context_len, max(512, Pace(prober.seen).longest_prompt))
+            if prober.was_too_long:
+                prober.seen.refused_tokens = round(length * prober.seen.tokens_per_word)
+                prober.context_len = min(prober.context_len, max(256, Pace(prober.seen).longest_prompt))
             break
         pace = Pace(prober.seen)
         affordable = length * (0.5 * allowance.seconds / pace.wait_s(length)) ** 0.75
@@ -140,14 +145,50 @@ def recall(prober: Prober, allowance: Allowance) -> None:
     if len(prober.seen.of("cache")) < 2:
         return
     pace, ledger = Pace(prober.seen), prober.ledger
-    ages = np.geomspace(0.02, 1, 20) * ledger.cached_tokens
     head = CHUNK_TOKENS * clamped(1, pace.prompt_for(allowance.seconds / 30) / CHUNK_TOKENS, 16)
-    earlier = [
-        (ask, ledger.cached_tokens - at) for ask, at in ledger.history.items() if ask.prompt_tokens >= head
-    ]
-    nearest = (min(earlier, key=lambda pair: abs(pair[1] - age))[0] for age in ages if earlier)
-    if asks := [Ask(head + 8, 1, repeats=ask, shared_tokens=head) for ask in dict.fromkeys(nearest)]:
-        prober.send("recall", [asks])
+    earlier = {
+        ask: ledger.cached_tokens - at for ask, at in ledger.history.items() if ask.prompt_tokens >= head
+    }
+    ages = np.geomspace(0.02, 1, 12) * ledger.cached_tokens
+    for _ in range(2):  # the second time, between the last hit and the first miss
+        nearest = (min(earlier, key=lambda ask: abs(earlier[ask] - age)) for age in ages if earlier)
+        asked = {ask: earlier.pop(ask) for ask in dict.fromkeys(list(nearest))}
+        asks = [Ask(head + 8, 1, repeats=ask, shared_tokens=head) for ask in asked]
+        if not (asks and (load := prober.send("recall", [asks]))):
+            return
+        hits = sum(_may_have_hit(request, pace) for request in load.served)
+        if not 0 < hits < len(asks):
+            return
+        ages = np.linspace(*list(asked.values())[hits - 1 : hits + 1], 10)[1:-1]
+
+
+def repeated(prober: Prober, allowance: Allowance) -> None:
+    """Long prompts are most of a server's work, and take so few steps that chance weighs on them."""
+    pace, lengths, left = Pace(prober.seen), list[int](), allowance * 0.8
+    for length in np.geomspace(pace.longest_prompt, pace.longest_prompt / 8, 6).astype(int).tolist() * 4:
+        if (seconds := pace.wait_s(length)) <= left.seconds and length <= left.tokens:
+            left = Allowance(left.seconds - seconds, left.tokens - length)
+            lengths.append(length)
+    if lengths:
+        prober.send("repeated", [[Ask(length, 1) for length in lengths]])
+
+
+def reserving(prober: Prober, allowance: Allowance) -> None:
+    """Asks for answers that together would overfill the KV cache, and sees whether one more request gets in.
+
+    They are broken off long before they have filled it.
+    """
+    pace = Pace(prober.seen)
+    if (tokens := kv_cache_tokens(prober.seen, pace.max_num_seqs)) and pace.most_users > 2:
+        output = min(loads.room_for_prompt(prober, SHORT), max(pace.longest_prompt, 1024))
+        count = min(pace.most_users - 1, math.ceil(OVERFILL * tokens / output) + 1)
+        if count * output > tokens:
+            begin_s = pace.wait_s(SHORT) + count * (
+                pace.prefill_s(SHORT) + pace.takes_one_prompt * pace.step_s(count)
+            )
+            others, last = [Ask(SHORT, output) for _ in range(count)], Ask(SHORT, 1, 2 * begin_s)
+            patience_s = 3 * begin_s + 12 * pace.step_s(count)
+            prober.seen.reserves_answers = prober.is_kept_waiting(last, others, patience_s)
 
 
 @dataclass(frozen=True)
@@ -168,6 +209,8 @@ PARTS = (
     Part("traffic", traffic, 9, "random traffic"),
     Part("check", check, 19, "checking the fit"),
     Part("recall", recall, 5, "how much the cache holds"),
+    Part("repeated", repeated, 4, "long prompts again"),
+    Part("reserving", reserving, 1, "how it admits requests"),
 )
 
 

@@ -23,7 +23,7 @@ class Plateau:
     """What a server was running while it kept other requests waiting."""
 
     sequences: int
-    tokens: int
+    since_s: float
 
 
 class Timeline:
@@ -60,8 +60,10 @@ class Timeline:
         sent, answered = np.sort(self._sent_s), np.sort(self._first_s)
         return np.asarray(sent.searchsorted(end_s, "right") - answered.searchsorted(begin_s))
 
-    def tokens_at(self, times_s: Floats) -> Floats:
+    def tokens_at(self, times_s: Floats, *, whole_answers: bool = False) -> Floats:
         """Of the requests that were decoding: their prompts, and their answers so far."""
+        if whole_answers:
+            return self._open_at(times_s, np.array([s.prompt_tokens + s.output_tokens for s in self.served]))
         prompts, chunks = np.array([(each.prompt_tokens, len(each.times_s)) for each in self.served]).T
         all_chunks = np.sort(np.concatenate([each.times_s for each in self.served])).searchsorted(
             times_s, "right"
@@ -84,7 +86,17 @@ class Timeline:
         has_stalled = steps >= SHORTEST_PLATEAU and freed_s - admitted_s[-1] > usual_wait_s / 2
         if len(admitted_s) == len(self.served) or not has_stalled:
             return None
-        return Plateau(len(admitted_s), int(self.tokens_at(admitted_s[-1:])[0]))
+        return Plateau(len(admitted_s), float(admitted_s[-1]))
+
+    def share_in_step(self) -> float:
+        """Of the chunks that came while another stream ran, those that came with one of its own."""
+        times_s = np.concatenate([each.times_s[1:] for each in self.served])
+        steps = np.minimum(self.ends_s.searchsorted(times_s), len(self.ends_s) - 1)
+        if not len(self.ends_s) or not (is_other := times_s > self.begins_s[steps]).any():
+            return 1.0
+        phases = ((times_s - self.begins_s[steps]) / (self.ends_s - self.begins_s + 1e-9)[steps])[is_other]
+        own = min(len(self.ends_s), len(phases) - 1)
+        return float((np.count_nonzero(np.abs(phases - 0.5) > 0.4) - own) / (len(phases) - own))
 
     @property
     def _middles_s(self) -> Floats:

@@ -28,7 +28,9 @@ class Limits:
     kv_cache_tokens: PositiveInt | None = None
     chunked_prefill: bool = True  # false: a prompt is never split, and a long one has a step to itself
     prefill_first: bool = False  # true: no sequence decodes while a prompt can be computed
-    reserves_prompts: bool = True  # false: only its next chunk must fit, and it is preempted if none does
+    max_num_prefills: PositiveInt | None = None  # the prompts in one step
+    # What must fit the KV cache for a request to be admitted: its next chunk, its prompt, or its answer too.
+    reserves: Literal["chunk", "prompt", "answer"] = "prompt"
     lookahead_steps: NonNegativeInt = 0  # that are already scheduled when a request reaches a busy server
     prefix_caching: bool = True
     prefix_cache_tokens: PositiveInt | None = None  # if that is not the size of the KV cache
@@ -40,6 +42,7 @@ class Coverage:
     """The most that the measured loads asked of the server."""
 
     sequence_tokens: NonNegativeInt = 0  # of one prompt and its answer
+    requests_a_minute: NonNegativeInt = 0
     sequences: NonNegativeInt = 0  # in one step
     step_tokens: NonNegativeInt = 0  # of prompts, in one step
     kv_cache_tokens: NonNegativeInt = 0  # of the running sequences together
@@ -57,6 +60,8 @@ class Profile:
     costs: Costs
     limits: Limits = field(default_factory=Limits)
     accept_length: Annotated[Positive, Field(ge=1)] | None = None  # the tokens of a step, if it speculates
+    ignores_eos: bool = True  # when asked to. If not, its answers may be shorter than a load says
+    refused_tokens: PositiveInt | None = None  # a prompt that was too long, where it states no context length
     covered: Coverage = field(default_factory=Coverage)
     # These two are shares. The first is how far a step's cost may be off, and the second how far each
     # metric was off on the loads that were kept out of the fit.

@@ -62,6 +62,8 @@ class Scheduler:
         self._most_rows = self._limits.max_num_seqs or math.inf
         self._budget = self._limits.max_num_batched_tokens or math.inf
         self._kv_tokens = self._limits.kv_cache_tokens or math.inf
+        self._most_prompts = self._limits.max_num_prefills or math.inf
+        self._reserves_answers = self._limits.reserves == "answer"
         self._cache = PrefixCache()
         self._waiting: deque[Sequence] = deque()
         self._prefilling: list[Sequence] = []
@@ -72,6 +74,7 @@ class Scheduler:
         self._steps = self._rows = self._admitted_rows = 0
         self._context_tokens = self._own_tokens = 0.0
         self._run: _Run | None = None
+        self._last_minute_s: deque[float] = deque()  # when requests came
         self._peaks: Counter[str] = Counter()
 
     @property
@@ -91,7 +94,11 @@ class Scheduler:
         if not self._limits.prefix_caching:
             sequence.blocks, sequence.given_cached = NO_BLOCKS, 0
         self._waiting.append(sequence)
-        self._peak(sequence_tokens=sequence.prompt_tokens + sequence.output_tokens)
+        self._last_minute_s.append(now_s)
+        while self._last_minute_s[0] < now_s - 60:
+            self._last_minute_s.popleft()
+        length = sequence.prompt_tokens + sequence.output_tokens
+        self._peak(sequence_tokens=length, requests_a_minute=len(self._last_minute_s))
         if self._run is None:
             self._run = _Run(np.array([now_s + WAKE_S]))
         elif self._run.decodes or self._run.chunks:
@@ -132,7 +139,7 @@ class Scheduler:
 
     def _plan(self, now_s: float) -> _Run | None:
         preemptions = self.counters["num_preemptions"]
-        while self._used_tokens + self._rows * self._stride > self._kv_tokens and self._can_preempt:
+        while self._used_tokens + self._growth > self._kv_tokens and self._can_preempt:
             self._preempt(self._prefilling[-1] if self._prefilling else next(reversed(self._decoding)))
         mixes = not self._limits.prefill_first
         chunks = self._chunks(
@@ -155,9 +162,9 @@ class Scheduler:
     def _chunks(self, budget: float, may_admit: bool) -> list[tuple[Sequence, float]]:
         """The prompt tokens of the next step: first of the prompts that have begun, then of waiting ones."""
         chunks: list[tuple[Sequence, float]] = []
-        while budget > 0 and (
-            len(chunks) < len(self._prefilling) or (may_admit and self._admit_next(budget))
-        ):
+        while budget > 0 and len(chunks) < self._most_prompts:
+            if len(chunks) == len(self._prefilling) and not (may_admit and self._admit_next(budget)):
+                break
             sequence = self._prefilling[len(chunks)]
             tokens = self._length(sequence) - sequence._computed
             if self._limits.chunked_prefill:
@@ -181,7 +188,8 @@ class Scheduler:
         steps = min(self._endings[0][0] - len(self._decoded_s), LONGEST_RUN)
         if self._waiting and self._waiting[0]._ready_step > self._steps:
             steps = min(steps, self._waiting[0]._ready_step - self._steps)
-        return max(1, int(min(steps, (self._kv_tokens - self._used_tokens) / self._rows / self._stride)))
+        until_full = (self._kv_tokens - self._used_tokens) / self._growth if self._growth else math.inf
+        return max(1, int(min(steps, until_full)))
 
     def _admit_next(self, budget: float) -> bool:
         if not self._waiting:
@@ -195,10 +203,7 @@ class Scheduler:
         node, sequence._shared_blocks = self._cache.hold_known(sequence.blocks[: reusable // BLOCK_TOKENS])
         given = min(sequence.given_cached, sequence.prompt_tokens - 1)
         sequence._computed = cached = max(sequence._shared_blocks * BLOCK_TOKENS, given)
-        is_by_chunk = self._limits.chunked_prefill and not self._limits.reserves_prompts
-        needed = self._lacking(
-            sequence, min(self._length(sequence) - cached, budget if is_by_chunk else math.inf)
-        )
+        needed = self._lacking(sequence, self._to_reserve(sequence, budget))
         if is_busy and not self._has_room(needed):
             self._cache.release(node)
             return False
@@ -210,6 +215,16 @@ class Scheduler:
         self._prefilling.append(self._waiting.popleft())
         self._evict()
         return True
+
+    def _to_reserve(self, sequence: Sequence, budget: float) -> float:
+        uncomputed = self._length(sequence) - sequence._computed
+        if self._reserves_answers:
+            return uncomputed + sequence.rows * (sequence.output_tokens + self._stride)
+        return (
+            min(uncomputed, budget)
+            if self._limits.reserves == "chunk" and self._limits.chunked_prefill
+            else uncomputed
+        )
 
     def _end_chunk(self, sequence: Sequence, tokens: float, now_s: float) -> list[Sequence]:
         """The sequence, if that was all of it."""
@@ -230,9 +245,8 @@ class Scheduler:
 
     def _end_decodes(self, ends_s: NDArray[np.float64]) -> list[Sequence]:
         self._decoded_s.frombytes(ends_s.tobytes())
-        grown = self._rows * self._stride * len(ends_s)
-        self._context_tokens += grown
-        self._own_tokens += grown
+        self._context_tokens += self._rows * self._stride * len(ends_s)
+        self._own_tokens += self._growth * len(ends_s)
         finished = []
         while self._endings and self._endings[0][0] <= len(self._decoded_s):
             last, _, sequence = heapq.heappop(self._endings)
@@ -262,7 +276,8 @@ class Scheduler:
             decoded_s = self._decoded_s[sequence._first_decode :]
             sequence.times_s += decoded_s
             computed += self._stride * len(decoded_s)
-            sequence._own_tokens += sequence.rows * (computed - sequence._computed)
+            if not self._reserves_answers:
+                sequence._own_tokens += sequence.rows * (computed - sequence._computed)
             self._rows -= sequence.rows
             self._context_tokens -= sequence.rows * computed
         self._admitted_rows -= sequence.rows
@@ -291,7 +306,7 @@ class Scheduler:
 
     def _has_room(self, tokens: float) -> bool:
         """After the sequences that decode have had theirs."""
-        return not tokens or self._used_tokens + tokens + self._rows * self._stride <= self._kv_tokens
+        return not tokens or self._used_tokens + tokens + self._growth <= self._kv_tokens
 
     def _grow(self, sequence: Sequence, tokens: float) -> None:
         sequence._own_tokens += tokens
@@ -316,6 +331,11 @@ class Scheduler:
         for name, amount in amounts.items():
             if amount > self._peaks[name]:
                 self._peaks[name] = int(amount)
+
+    @property
+    def _growth(self) -> float:
+        """The room in the KV cache that a step's decoding takes."""
+        return 0 if self._reserves_answers else self._rows * self._stride
 
     @property
     def _used_tokens(self) -> float:

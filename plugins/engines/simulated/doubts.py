@@ -12,6 +12,7 @@ MARGIN = 1.5  # a load may ask this many times as much as the probe did
 LEAST_MEAN_ERROR, LEAST_TAIL_ERROR = 0.04, 0.12
 WORDS = {
     "sequence_tokens": "tokens in a request",
+    "requests_a_minute": "requests to a replica in a minute",
     "sequences": "sequences in a step",
     "step_tokens": "prompt tokens in a step",
     "kv_cache_tokens": "tokens in the KV cache",
@@ -50,18 +51,20 @@ def excesses(peaks: Sequence[Coverage], probed: Profile, limits: Limits) -> list
         Excess(WORDS[name], max(getattr(each, name) for each in peaks), most)
         for name, most in covered.items()
     )
-    return [each for each in found if each.probed and each.factor > MARGIN]
+    margins = (
+        {WORDS["sequence_tokens"]: 1.0} if probed.refused_tokens else {}
+    )  # it failed at some such length
+    return [each for each in found if each.probed and each.factor > margins.get(each.what, MARGIN)]
 
 
-def outside_profile(found: Sequence[Excess], run: Run, probed: Limits, limits: Limits) -> Iterator[Finding]:
+def outside_profile(found: Sequence[Excess], run: Run, probed: Profile, limits: Limits) -> Iterator[Finding]:
     """One warning for all, as a table shows only one of each code for a point."""
-    if sentences := list(
-        _doubts(found, run, gains_a_cache=limits.prefix_caching and not probed.prefix_caching)
-    ):
+    if sentences := list(_doubts(found, run, probed, limits)):
         yield Finding("outside_profile", ". Also, ".join(sentences), "warning")
 
 
-def _doubts(found: Sequence[Excess], run: Run, *, gains_a_cache: bool) -> Iterator[str]:
+def _doubts(found: Sequence[Excess], run: Run, probed: Profile, limits: Limits) -> Iterator[str]:
+    gains_a_cache = limits.prefix_caching and not probed.limits.prefix_caching
     if found:
         yield (
             f"the load reached {' and '.join(map(str, found))}. The server may have a limit or a cost there "
@@ -80,11 +83,14 @@ def _doubts(found: Sequence[Excess], run: Run, *, gains_a_cache: bool) -> Iterat
     }
     if assumed := [what for what, is_asked in unprobed.items() if is_asked]:
         yield f"the probe measured {', and '.join(assumed)}. Only the server itself can show the real cost"
-    if not options.ignore_eos:
+    if not (options.ignore_eos and probed.ignores_eos):
+        remedy = (
+            ", and request.ignore_eos=true" if probed.ignores_eos else ", as this server ends them at will"
+        )
         mean = sum(record.output_len for record in records) / len(records)
         yield (
             f"every answer ran to its full length, {mean:,.0f} tokens on average, and the model may end "
-            "it sooner. Set dataset.output_len to the real length of answers, and request.ignore_eos=true"
+            f"it sooner. Set dataset.output_len to the real length of answers{remedy}"
         )
 
 

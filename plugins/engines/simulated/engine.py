@@ -114,7 +114,7 @@ class _Fleet:
     def _check_run(self, run: Run) -> Iterator[Finding]:
         peaks = [replica.scheduler.take_peaks() for replica in self._replicas]
         self._excesses = excesses(peaks, self._probed, self._profile.limits)
-        return outside_profile(self._excesses, run, self._probed.limits, self._profile.limits)
+        return outside_profile(self._excesses, run, self._probed, self._profile.limits)
 
     def _at_its_slowest(self) -> Handle:
         return _Fleet(self._engine, self._probed.at_its_slowest()).handle()
