@@ -98,7 +98,8 @@ def _batching(profile: Profile) -> str:
     seats = (
         f"up to {limits.max_num_seqs:,}" if limits.max_num_seqs else f"{profile.covered.sequences:,} or more"
     )
-    chunks = f"Prompts of up to {min(profile.covered.step_tokens, profile.covered.sequence_tokens):,} tokens are not split"
+    longest = min(profile.covered.step_tokens, profile.covered.sequence_tokens)
+    chunks = f"Prompts of up to {longest:,} tokens are not split"
     if limits.chunked_prefill and limits.max_num_batched_tokens:
         chunks = f"Prompts are split into steps of about {limits.max_num_batched_tokens:,} tokens"
     others = (
