@@ -25,13 +25,19 @@ class Pace:
             timeline = seen.timeline(load)
             batches, steps_s = timeline.batches, timeline.ends_s - timeline.begins_s
             if len(batches):
-                self.steps_s.setdefault(int(batches.max()), median(steps_s[batches >= 0.9 * batches.max()]))
+                self.steps_s.setdefault(
+                    int(batches.max()), median(steps_s[batches >= 0.9 * batches.max()].tolist())
+                )
             if load.stage == "users" and (plateau := timeline.plateau()):
                 self.max_num_seqs = self.max_num_seqs or plateau.sequences
         self.steps_s = dict(sorted(self.steps_s.items()))
 
         # Whether a burst's prompts began one in each step, however short they were.
-        gaps_s = [gap for load in seen.of("users") for gap in np.diff(sorted(s.first_s for s in load.served))]
+        gaps_s = [
+            gap
+            for load in seen.of("users")
+            for gap in np.diff(sorted(s.first_s for s in load.served)).tolist()
+        ]
         self.takes_one_prompt = (
             self.max_num_seqs != 1 and bool(gaps_s) and median(gaps_s) > self.step_s(1) / 2
         )
