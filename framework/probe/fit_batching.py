@@ -20,6 +20,7 @@ BUDGETS = sorted(
 )
 SAME_STEP = 0.5  # of a step that only decodes: tokens that are closer than this came from one step
 LUCK = 1  # prompts that may end in another step than the model's, for no fault of a policy
+SHARES = (0, 0.1, 0.3, 0.6, 0.8, 1)
 ONE_SECOND_STEPS = Costs([Terms(fixed_ms=1000)])
 
 
@@ -35,9 +36,12 @@ def fit_batching(limits: Limits, packed: Load, step_s: float) -> Limits:
 
     # The other answer's tokens count the steps, also those in which no prompt ended, unless it must wait.
     ticks = np.diff(ticks_s.searchsorted(firsts_s + SAME_STEP * step_s))
-    shares_last_step = np.abs(ticks_s - firsts_s[-1]).min() <= SAME_STEP * step_s
-    mixes = 2 * np.count_nonzero(ticks) > groups[-1] or (groups[-1] < 2 and shares_last_step)
-    is_counted = mixes & (firsts_s[1:] <= ticks_s[-1] + step_s)
+    is_watched = firsts_s[1:] <= ticks_s[-1] + step_s
+    if (steps := np.count_nonzero(is_new_step & is_watched)) > 1:
+        mixes = bool(2 * np.count_nonzero(ticks[is_watched]) > steps)
+    else:
+        mixes = not is_watched.all() or bool(np.abs(ticks_s - firsts_s[-1]).min() <= SAME_STEP * step_s)
+    is_counted = mixes & is_watched
     seen = np.where(is_counted, ticks, is_new_step)
 
     def misses(policy: Limits) -> float:
@@ -106,9 +110,26 @@ def fit_packing(profile: Profile, bursts: list[Load]) -> Costs:
         both_ms = terms.prefill_ms + terms.prompt_ms
         return replace(terms, prefill_ms=(1 - share) * both_ms, prompt_ms=share * both_ms)
 
+    steps = ([with_share(terms, share) for terms in profile.costs.step] for share in SHARES)
+    return _nearest(profile, [replace(profile.costs, step=step) for step in steps], bursts)
+
+
+def fit_turnover(profile: Profile, bursts: list[Load]) -> Costs:
+    """Where requests run one at a time, only a queue tells a request's own delay from its first step's cost."""
+    costs = profile.costs
+    both_ms = costs.request_ms + costs.step[0].prefill_ms
+
+    def with_share(share: float) -> Costs:
+        added_ms = share * both_ms - costs.step[0].prefill_ms
+        step = [replace(terms, prefill_ms=max(0, terms.prefill_ms + added_ms)) for terms in costs.step]
+        return replace(costs, step=step, request_ms=(1 - share) * both_ms)
+
+    return _nearest(profile, list(map(with_share, SHARES)), bursts)
+
+
+def _nearest(profile: Profile, choices: list[Costs], loads: list[Load]) -> Costs:
     def misfit(costs: Costs) -> float:
-        compared = (Comparison.of(replace(profile, costs=costs), load.served) for load in bursts)
+        compared = (Comparison.of(replace(profile, costs=costs), load.served) for load in loads)
         return sum(abs(math.log(each.mean_ratios()[-1])) for each in compared)
 
-    steps = ([with_share(terms, share) for terms in profile.costs.step] for share in (0, 0.1, 0.3, 0.6, 1))
-    return min((replace(profile.costs, step=step) for step in steps), key=misfit)
+    return min(choices, key=misfit)

@@ -117,11 +117,11 @@ def _first_guess(spans: Spans) -> Costs:
     from scipy.optimize import nnls
 
     sums = [np.bincount(spans.span_of_step, each) for each in (np.ones(len(spans.span_of_step)), *spans.work)]
-    design = np.array([*sums, spans.lone_prompt_tokens > 0, spans.lone_prompt_tokens]).T
+    design = np.array([*sums, spans.lone_prompt_tokens > 0]).T
     design = design / (1000 * spans.seconds[:, None])
     scales = np.maximum(design.max(axis=0), SOME)
-    *terms, request_ms, request_token_ms = (nnls(design / scales, np.ones(len(design)))[0] / scales).tolist()
-    return Costs([Terms(*(ms + SOME for ms in terms))], {}, request_ms, request_token_ms)
+    *terms, request_ms = (nnls(design / scales, np.ones(len(design)))[0] / scales).tolist()
+    return Costs([Terms(*(ms + SOME for ms in terms))], {}, request_ms)
 
 
 def _rooflines(linear: Costs, largest_batch: int) -> Iterator[Costs]:
@@ -145,5 +145,7 @@ def _units(spans: Spans, form: Costs) -> Floats:
     of_request = [
         np.max(amounts / spans_ms) for amounts in (spans.lone_prompt_tokens > 0, spans.lone_prompt_tokens)
     ]
+    # Only another stream shows whether a long prompt held up the server, or only itself. Most of it does.
+    of_request[1] *= (spans.has_prompt & (spans.lone_prompt_tokens == 0)).any()
     weights = np.array([*of_terms * len(form.step), *of_request])
     return np.append(np.divide(1, weights, where=weights > 0, out=0 * weights), list(form.padded_batches))

@@ -7,7 +7,7 @@ import numpy as np
 
 from inferlab.probe.calibration import Evidence, backlog, calibrated, mean_times
 from inferlab.probe.errors import Comparison, mean_errors, worst_misfit
-from inferlab.probe.fit_batching import fit_batching, fit_lookahead, fit_packing
+from inferlab.probe.fit_batching import fit_batching, fit_lookahead, fit_packing, fit_turnover
 from inferlab.probe.fit_caches import with_cache
 from inferlab.probe.fit_costs import fit_costs, refine
 from inferlab.probe.observations import Observations, Stage
@@ -55,7 +55,8 @@ def fit_profile(seen: Observations) -> Profile:
         profile, limits=limits, costs=refine(_spans(seen, limits, *UNCACHED, "cache"), profile.costs)
     )
     step_error = _step_error(_spans(seen, limits, *UNCACHED, "cache", "check"), profile)
-    profile = replace(profile, costs=fit_packing(profile, seen.of("users", "packed")), step_error=step_error)
+    share_out = fit_packing if seen.of("beside") else fit_turnover
+    profile = replace(profile, costs=share_out(profile, seen.of("users", "packed")), step_error=step_error)
     profile = calibrated(profile, _evidence(seen), step_error)
     profile = replace(
         profile, covered=Coverage(requests_a_minute=_requests_a_minute(seen), prefix_cache_tokens=oldest_hit)

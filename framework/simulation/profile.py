@@ -42,11 +42,11 @@ class Coverage:
     """The most that the measured loads asked of the server."""
 
     sequence_tokens: NonNegativeInt = 0  # of one prompt and its answer
-    requests_a_minute: NonNegativeInt = 0
     sequences: NonNegativeInt = 0  # in one step
     step_tokens: NonNegativeInt = 0  # of prompts, in one step
     kv_cache_tokens: NonNegativeInt = 0  # of the running sequences together
     prefix_cache_tokens: NonNegativeInt = 0  # that were cached between two uses of a prefix
+    requests_a_minute: NonNegativeInt = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,18 +3,21 @@
 import re
 import shlex
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from aiohttp import web
 
-from inferlab import cli
+from inferlab import ConfigError, Record, cli
 from inferlab.config.compose import Composer
 from inferlab.config.registry import discover
 from inferlab.probe import loads
-from inferlab.probe.folder import read_observations
+from inferlab.probe.folder import add_loads, read_observations
+from inferlab.probe.ledger import Ledger
+from inferlab.probe.prompts import Ask
 from inferlab.simulation.costs import Work
 from inferlab.simulation.profile import read_profile
-from support.batching import Settings
+from support.batching import Scheduler, Settings
 from support.batching_kinds import Gateway, RateLimited
 from support.batching_server import BatchingServer
 from support.sweeps import files_holding
@@ -111,7 +114,51 @@ def test_a_server_that_only_chats_one_at_a_time_and_silently_cuts_prompts_is_pro
         assert probe(server, *QUICK) == 0
     profile, said = read_profile("profile"), capsys.readouterr().out
     assert profile.tokens_per_word == 1 and profile.covered.sequence_tokens < 700
+    step_s = profile.costs.step_s(Work().with_chunk(0, 300))
+    assert step_s == pytest.approx(SLOW.cost_s(0, 0, 300, 0), rel=0.1)  # all of which a queue waits for
     assert "It serves one request at a time" in said and said.count("client=chat") == 2
+
+
+def test_it_finds_a_server_that_reserves_whole_answers_and_takes_one_prompt_a_step():
+    class Cautious(Scheduler):
+        def _admit(self, sequence, budget, is_first):
+            reserved = sum(each.prompt_len + each.output_len for each in (*self.running, sequence))
+            has_prompt = any(not each.generated for each in self.running)
+            return 0 if has_prompt or reserved > 2500 else super()._admit(sequence, budget, is_first)
+
+    with served() as server:
+        server.scheduler = Cautious(replace(SLOW, kv_tokens=10**6, prefix_caching=False))
+        assert probe(server) == 0
+    limits = read_profile("profile").limits
+    assert (limits.reserves, limits.max_num_prefills, limits.max_num_seqs) == ("answer", 1, 12)
+    assert limits.kv_cache_tokens == pytest.approx(2500, rel=0.1)
+
+
+def test_chunks_that_hold_several_steps_are_not_taken_for_speculation(capsys):
+    class Grouping(BatchingServer):
+        def running(self, sequence, on_token):
+            def every_third(time_s):
+                if sequence.generated % 3 == 1 or sequence.is_finished:
+                    on_token(time_s)
+
+            return super().running(sequence, every_third)
+
+    with served(kind=Grouping) as server:
+        assert probe(server, *QUICK) == 1
+    assert "the tokens of 3 steps at a time" in capsys.readouterr().out
+
+
+def test_a_server_that_hangs_is_said_to_have_stopped_and_what_was_measured_is_kept(capsys):
+    with served(delay_s=lambda body: 10**4 * (len(server.bodies) > 30)) as server:
+        assert probe(server) == 1
+    said = capsys.readouterr()
+    assert "stopped answering" in said.err and "decodes" in said.out and "is kept" in said.out
+
+
+def test_the_margin_for_a_server_that_counts_no_tokens_is_not_taken_for_its_count():
+    ledger, asks = Ledger(), [Ask(24, 2), Ask(1000, 2)]
+    ledger.enter(asks, [Record(0, 1, index=0), Record(0, 1, index=1)])
+    assert ledger.tokens_per_planned == 1 and ledger.sent_tokens > 1028
 
 
 @pytest.mark.parametrize(
@@ -126,6 +173,9 @@ def test_a_server_that_the_model_does_not_fit_gets_its_error_and_no_prediction(k
     assert "knee" not in said and "simulated" not in said
     assert cli.run(["engine=simulated", "engine.profile=profile"]) == 2
     assert "cannot be predicted" in capsys.readouterr().err
+    light = read_observations(folder := Path("profile")).loads[0].served * 8
+    with pytest.raises(ConfigError, match="cannot be predicted"):
+        add_loads(folder, [light], folder)
 
 
 def test_an_interrupted_probe_keeps_what_it_measured_and_goes_on_from_there(tmp_path, monkeypatch, capsys):

@@ -39,6 +39,17 @@ def test_requests_that_come_together_share_their_steps():
     assert times_ms(scheduler_of(), Sequence(100, 3), Sequence(200, 2)) == [[40, 52, 63], [40, 52]]
 
 
+def test_a_server_may_take_one_prompt_a_step():
+    assert times_ms(scheduler_of(max_num_prefills=1), Sequence(100, 2), Sequence(100, 1)) == [[20, 41], [41]]
+
+
+def test_a_server_that_reserves_answers_admits_only_what_will_fit_to_its_end():
+    eager, cautious = (scheduler_of(kv_cache_tokens=400, reserves=each) for each in ("prompt", "answer"))
+    assert times_ms(eager, Sequence(100, 150), Sequence(100, 150))[1][0] == 30
+    assert times_ms(cautious, Sequence(100, 150), Sequence(100, 150))[1][0] == 20 + 149 * 11 + 20
+    assert eager.counters["num_preemptions"] and not cautious.counters["num_preemptions"]
+
+
 def test_a_long_prompt_is_chunked_beside_the_decoding():
     scheduler = scheduler_of(max_num_batched_tokens=101)
     # The steps hold 100 + 1, 1 + 100 and 1 + 100 tokens.
@@ -82,7 +93,7 @@ def test_an_abort_frees_its_seat_after_the_step_under_way():
 
 def test_its_peaks_are_the_most_that_was_asked_of_it():
     times_ms(scheduler := scheduler_of(max_num_batched_tokens=250), Sequence(100, 9), Sequence(200, 5))
-    assert replace(scheduler.take_peaks(), kv_cache_tokens=0) == Coverage(205, 2, 250)
+    assert replace(scheduler.take_peaks(), kv_cache_tokens=0) == Coverage(205, 2, 250, requests_a_minute=2)
     assert scheduler.take_peaks() == Coverage()
 
 

@@ -214,7 +214,8 @@ def test_the_error_is_far_larger_near_capacity(engine):
         dataset = Ids(input_len=100, output_len=1, times_s=tuple(gap_s * n for n in range(100)))
         return predict(doubtful, dataset).prediction.errors["mean_ttft_ms"]
 
-    assert error(0.04) < 0.06 and error(0.0201) > 1
+    assert error(0.04) == pytest.approx(math.hypot(0.05, 0.04), abs=1e-3)  # with the least error of a mean
+    assert error(0.0201) > 1
 
 
 def test_a_profile_with_no_measured_error_claims_none(engine):
