@@ -115,7 +115,7 @@ def fit_packing(profile: Profile, bursts: list[Load]) -> Costs:
 
 
 def fit_turnover(profile: Profile, bursts: list[Load]) -> Costs:
-    """Where requests run one at a time, only a queue tells a request's own delay from its first step's cost."""
+    """Where requests run one at a time, only a queue tells their own delay from their first step's cost."""
     costs = profile.costs
     both_ms = costs.request_ms + costs.step[0].prefill_ms
 
