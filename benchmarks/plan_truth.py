@@ -3,8 +3,9 @@
     python benchmarks/plan_truth.py [CASE ...]
 
 Each plan probes a batching server that it knows nothing of, searches and confirms. Then fleets of such
-servers get the same traffic over real sockets, in virtual time, from the plan's answer down to the first that
-misses a limit. It exits with 1 if an answer is too low, or more than one too high.
+servers get the same traffic over real sockets, in virtual time, from the plan's answer down until two in a
+row miss a limit, as routing may suit a smaller fleet better. It exits with 1 if an answer is too low, or
+more than one too high.
 """
 
 import sys
@@ -65,9 +66,10 @@ def is_right(case: str, folder: Path) -> bool:
         )
         figures = ", ".join(f"{metric} {value:,.1f}" for metric, value in worst.items())
         print(f"  A real fleet of {replicas}, in its worst window: {figures}", flush=True)
-        if any(worst[metric] > limit for metric, limit in limits.items()):
+        if all(worst[metric] <= limit for metric, limit in limits.items()):
+            least = replicas
+        elif least is None or least == replicas + 2:
             break
-        least = replicas
     print(f"  The plan says {answer.needed}, and the least is {least or 'higher'}.\n", flush=True)
     return least is not None and answer.needed <= least + 1
 
