@@ -1,7 +1,7 @@
 """Fits the cost of a step to spans of time. It takes the simplest form that explains them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, fields, replace
 
 import numpy as np
@@ -16,7 +16,7 @@ UNEXPLAINED = 0.004  # a span's misfit is never taken to be less, so exact times
 PADDING_PRIOR = 0.06  # how firmly a batch is held to its own size, where the spans say little
 SOME = 1e-9  # in a form, a term that is to be fitted, and of which nothing is known yet
 SMALLEST_SHARE = 1e-3  # of a step; a term begins with at least so much, and is dropped if it ends far below
-PROMPT_MULTIPLES = (16, 64, 128, 256)
+PROMPT_MULTIPLES, SMALL_STEPS = (16, 64, 128, 256), (16, 32, 64)
 # Batches are padded to powers of two and the sizes halfway between, so a cost may jump right after those.
 KNOTS = sorted({size + above for n in range(11) for size in (2**n, 3 * 2**n) for above in (0, 1)})
 
@@ -32,10 +32,12 @@ def fit_costs(spans: Spans) -> Costs:
     largest = max(1, int(spans.work.decoded_tokens.max()))
     knots = {size: float(size) for size in (*KNOTS, largest) if size <= largest}
     linear = _fit(spans, _first_guess(spans))
+    linear = _best_for_prompts(spans, linear, (_first_guess(spans, tokens) for tokens in SMALL_STEPS))
     roofline = min((_fit(spans, each) for each in _rooflines(linear.costs, largest)), key=_misfit)
     padded = (_fit(spans, replace(fit.costs, padded_batches=knots)) for fit in (linear, roofline))
     best = _simplest(_simplest(linear, roofline), min(padded, key=_misfit))
-    best = _with_prompt_multiple(spans, best)
+    multiples = (replace(_with_attention(best.costs), prompt_multiple=n) for n in PROMPT_MULTIPLES)
+    best = _best_for_prompts(spans, best, multiples)
     if len(best.costs.step) > 1:  # on a real GPU, attention overlaps with neither compute nor memory
         compute, memory = best.costs.step
         freed = [replace(compute, context_token_ms=SOME), replace(memory, attention_pair_ms=SOME)]
@@ -57,16 +59,15 @@ def _with_attention(costs: Costs) -> Costs:
     return replace(costs, step=[replace(first, attention_pair_ms=first.attention_pair_ms + SOME), *others])
 
 
-def _with_prompt_multiple(spans: Spans, plain: Fit) -> Fit:
-    """Only the spans with a prompt can tell, and they are few."""
+def _best_for_prompts(spans: Spans, plain: Fit, forms: Iterable[Costs]) -> Fit:
+    """For forms that differ only in the spans with a prompt, which are few."""
 
     def misfit(fit: Fit) -> float:
         misses = np.log(spans.modelled_s(fit.costs) / spans.seconds)[spans.has_prompt]
-        return float(np.minimum(np.abs(misses), OUTLIER).mean()) + UNEXPLAINED
+        return float(np.minimum(np.abs(misses), 2 * OUTLIER).mean()) + UNEXPLAINED
 
-    forms = (replace(_with_attention(plain.costs), prompt_multiple=n) for n in PROMPT_MULTIPLES)
-    padded = min((_fit(spans, form) for form in forms), key=misfit)
-    return padded if misfit(padded) < CLEARLY_BETTER * misfit(plain) else plain
+    other = min((_fit(spans, form) for form in forms), key=misfit)
+    return other if misfit(other) < CLEARLY_BETTER * misfit(plain) else plain
 
 
 def _fit(spans: Spans, form: Costs) -> Fit:
@@ -86,7 +87,9 @@ def _fit(spans: Spans, form: Costs) -> Fit:
         step = [Terms(*each) for each in values[: len(terms)].reshape(len(form.step), -1).tolist()]
         request_ms, request_token_ms, *padded = values[len(terms) :].tolist()
         batches = dict(zip(form.padded_batches, padded, strict=True))
-        return Costs(step, batches, request_ms, request_token_ms, form.prompt_multiple)
+        return replace(
+            form, step=step, padded_batches=batches, request_ms=request_ms, request_token_ms=request_token_ms
+        )
 
     def residuals(shares: Floats) -> Floats:
         misses = weights * np.log(spans.modelled_s(costs_of(shares)) / spans.seconds)
@@ -112,16 +115,17 @@ def _misfit(fit: Fit) -> float:
     return fit.misfit
 
 
-def _first_guess(spans: Spans) -> Costs:
+def _first_guess(spans: Spans, small_step_tokens: int = 0) -> Costs:
     """The weighted linear solution, which outliers may have pulled aside."""
     from scipy.optimize import nnls
 
-    sums = [np.bincount(spans.span_of_step, each) for each in (np.ones(len(spans.span_of_step)), *spans.work)]
+    work = spans.work.as_decoded_below(small_step_tokens)
+    sums = [np.bincount(spans.span_of_step, each) for each in (np.ones(len(spans.span_of_step)), *work)]
     design = np.array([*sums, spans.lone_prompt_tokens > 0]).T
     design = design / (1000 * spans.seconds[:, None])
     scales = np.maximum(design.max(axis=0), SOME)
     *terms, request_ms = (nnls(design / scales, np.ones(len(design)))[0] / scales).tolist()
-    return Costs([Terms(*(ms + SOME for ms in terms))], {}, request_ms)
+    return Costs([Terms(*(ms + SOME for ms in terms))], {}, request_ms, small_step_tokens=small_step_tokens)
 
 
 def _rooflines(linear: Costs, largest_batch: int) -> Iterator[Costs]:

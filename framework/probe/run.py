@@ -19,6 +19,7 @@ from inferlab.simulation.profile import PROFILE, Profile, identity_of
 USUAL_BUDGET = Allowance(seconds=120, tokens=2_000_000)
 NOT_FOR_LOADS_S = 15  # of the budget: for starting, and for the fit
 RESERVED = 0.6  # of the time of later stages, which a stage may not take however far it overruns
+FOR_THE_CHECK = 0.25  # of the whole time, as without the check there is no profile
 FEWEST_CHUNKS = 4
 
 
@@ -50,6 +51,8 @@ def probe_server(point: Point, handle: Handle, folder: Path, budget: Allowance =
                     stage, weights = part.title, [each.weight for each in PARTS[place:]]
                     allowance = prober.left * (part.weight / sum(weights))
                     prober.reserved_s = RESERVED * (prober.left.seconds - allowance.seconds)
+                    if any(later.stage == "check" for later in PARTS[place + 1 :]):
+                        prober.reserved_s = max(prober.reserved_s, FOR_THE_CHECK * for_loads.seconds)
                     part.send(prober, allowance)
                     _check_streams(seen)
                     seen.finished_stages.append(part.stage)

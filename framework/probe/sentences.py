@@ -18,7 +18,7 @@ SHORT_CONTEXT = 64  # tokens, about as in the loads of many users
 
 def what_it_is(seen: Observations) -> str:
     stated = Handle(seen.identity["model"], facts=seen.identity).identity
-    program = " ".join(filter(None, (stated.server, stated.version)))
+    program = " ".join(filter(None, (stated.server or (stated.version and "version"), stated.version)))
     length = stated.context_len
     context = (
         f"with a context of {int(length):,} tokens" if length else "and does not state its context length"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from inferlab.contracts.options import NonNegative
 
@@ -30,6 +30,13 @@ class Work(NamedTuple):
             self.prompt_context_tokens + start,
             self.decoded_tokens,
             self.context_tokens,
+        )
+
+    def as_decoded_below(self, tokens: int) -> "Work":
+        is_small = self.prompt_tokens + self.decoded_tokens < tokens
+        return Work(*(amount * (1 - is_small) for amount in self))._replace(
+            decoded_tokens=self.decoded_tokens + is_small * self.prompt_tokens,
+            context_tokens=self.context_tokens + is_small * self.attention_pairs,
         )
 
 
@@ -78,12 +85,16 @@ class Costs:
     request_ms: NonNegative = 0.0
     request_token_ms: NonNegative = 0.0
     prompt_multiple: PositiveInt = 1  # to which a step's prompt tokens are padded
+    # A step with fewer tokens than this treats all as decoded ones, as a CPU's kernels for few rows do.
+    small_step_tokens: NonNegativeInt = 0
 
     def __post_init__(self) -> None:
         if not any(terms.ms(Work(decoded_tokens=1, context_tokens=1)) for terms in self.step):
             raise ValueError("a step must take some time")
 
     def step_s(self, work: Work) -> Any:
+        if self.small_step_tokens:
+            work = work.as_decoded_below(self.small_step_tokens)
         if self.padded_batches:
             work = work._replace(decoded_tokens=self._padded(work.decoded_tokens))
         if self.prompt_multiple > 1:

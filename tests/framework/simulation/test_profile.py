@@ -18,6 +18,12 @@ def test_a_step_takes_as_long_as_its_slowest_bottleneck_at_its_padded_batch():
     assert steps_ms == pytest.approx([11, 18, 22])
 
 
+def test_a_small_step_costs_as_if_its_prompt_were_decoded():
+    costs = Costs([Terms(10, prefill_ms=300, prompt_token_ms=1, decoded_token_ms=20)], small_step_tokens=32)
+    steps_ms = [1000 * costs.step_s(Work(decoded_tokens=2).with_chunk(0, tokens)) for tokens in (29, 30)]
+    assert steps_ms == pytest.approx([10 + 20 * 31, 10 + 300 + 30 + 20 * 2])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_it_reads_the_same_as_any_editor_saves_it(encoding, tmp_path):
     (tmp_path / "profile.yaml").write_text(profile_text(PROFILE), encoding=encoding, newline="\r\n")
