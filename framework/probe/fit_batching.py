@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
 from statistics import median
 
 import numpy as np
@@ -28,6 +28,9 @@ def fit_batching(limits: Limits, packed: Load, step_s: float) -> Limits:
     """By the steps in which a backlog's prompts ended, beside one running answer. That needs no costs."""
     other, *prompts = packed.served
     ticks_s = np.array(other.times_s)
+    longest = sorted(pairwise(prompts), key=lambda pair: pair[0].prompt_tokens)[-2:]
+    is_overtaken = any(later.first_s < long.first_s - SAME_STEP * step_s for long, later in longest)
+    limits = replace(limits, keeps_order=not is_overtaken)
     prompts.sort(key=lambda each: each.first_s)
     firsts_s = np.array([each.first_s for each in prompts])
     is_new_step = np.diff(firsts_s) > SAME_STEP * step_s
@@ -78,6 +81,7 @@ def _steps_between(prompts: list[Served], limits: Limits, early: int) -> Floats:
     seats, budget = limits.max_num_seqs, limits.max_num_batched_tokens
     beside_one = replace(
         limits,
+        keeps_order=False,
         max_num_seqs=seats and max(1, seats - 1),
         max_num_batched_tokens=budget and budget - (not limits.prefill_first),
     )

@@ -90,7 +90,11 @@ def packed(prober: Prober, allowance: Allowance) -> None:
     lengths = (short * draw.uniform(0.5, 1.5, clamped(6, (tokens - 2 * long) / short, 96))).tolist()
     lengths.insert(len(lengths) // 6 + 1, long)
     lengths.insert(2 * len(lengths) // 3, 0.8 * long)
-    sessions = [[Ask(int(length), 1, IN_SUCCESSION_S * place)] for place, length in enumerate(lengths)]
+    # The prompt after a long one is sent in the same instant, to see whether it overtakes.
+    places = np.cumsum([0, *(length < 0.8 * long for length in lengths[:-1])]).tolist()
+    sessions = [
+        [Ask(int(length), 1, IN_SUCCESSION_S * place)] for place, length in zip(places, lengths, strict=True)
+    ]
     if pace.most_users > 1:
         loads.with_others(prober, "packed", 1, sessions, allowance, steps=8 + len(sessions) / 3)
 

@@ -31,6 +31,7 @@ class Limits:
     max_num_prefills: PositiveInt | None = None  # the prompts in one step
     # What must fit the KV cache for a request to be admitted: its next chunk, its prompt, or its answer too.
     reserves: Literal["chunk", "prompt", "answer"] = "prompt"
+    keeps_order: bool = False  # false: a short prompt is read sooner, and overtakes a long one on its way in
     lookahead_steps: NonNegativeInt = 0  # that are already scheduled when a request reaches a busy server
     prefix_caching: bool = True
     prefix_cache_tokens: PositiveInt | None = None  # if that is not the size of the KV cache

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from inferlab.simulation.intake import Intake
 from inferlab.simulation.prefix_cache import BLOCK_TOKENS
 from inferlab.simulation.profile import Coverage, Profile
 from inferlab.simulation.scheduler import Scheduler, Sequence
@@ -40,9 +41,13 @@ def replay(profile: Profile, load: list[Served]) -> tuple[list[Served], Coverage
         for number, sequence in enumerate(sequences):
             count = (sequence.prompt_tokens + sequence.output_tokens) // BLOCK_TOKENS
             sequence.blocks = np.full(count, number, np.uint32)
-    arrivals_s = [each.sent_s + profile.costs.request_s(each.prompt_tokens) for each in load]
     # Of those that come in one instant, the server took first the one that it answered first.
-    order = sorted(range(len(load)), key=lambda place: (arrivals_s[place], load[place].first_s))
+    intake, sent = (
+        Intake(profile),
+        sorted(enumerate(load), key=lambda pair: (pair[1].sent_s, pair[1].first_s)),
+    )
+    arrivals_s = {place: intake.arrival_s(each.sent_s, each.prompt_tokens) for place, each in sent}
+    order = sorted(arrivals_s, key=arrivals_s.__getitem__)
     _play(scheduler, ((arrivals_s[place], sequences[place]) for place in order))
     replayed = [replace(each, times_s=done.times_s) for each, done in zip(load, sequences, strict=True)]
     return replayed, scheduler.take_peaks()

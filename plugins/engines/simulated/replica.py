@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from inferlab import Clock, Record, Request, Tokenized
 from inferlab.plugins.engines.prometheus import ACCEPTED, DRAFTS
+from inferlab.simulation.intake import Intake
 from inferlab.simulation.profile import Profile
 from inferlab.simulation.scheduler import Scheduler, Sequence
 
@@ -25,7 +26,7 @@ class SimulatedReplica:
         self.restart()
 
     def restart(self) -> None:
-        self.scheduler = Scheduler(self._profile)
+        self.scheduler, self._intake = Scheduler(self._profile), Intake(self._profile)
         self._awaited: dict[Sequence, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         # It is told the time before each change, so that the gauges can be read with no timer.
@@ -33,7 +34,7 @@ class SimulatedReplica:
 
     async def answer(self, request: Request, tokenized: Tokenized) -> Record:
         sent_s, options, prompt_tokens = self._now(), request.options, max(1, tokenized.prompt_tokens)
-        await asyncio.sleep(self._profile.costs.request_s(prompt_tokens))
+        await asyncio.sleep(self._intake.arrival_s(sent_s, prompt_tokens) - sent_s)
         rows = max(options.beam_width, options.n)
         sequence = Sequence(prompt_tokens, request.output_len, tokenized.blocks, rows)
         try:

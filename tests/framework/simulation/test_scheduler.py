@@ -9,6 +9,7 @@ import pytest
 
 from inferlab.simulation.costs import Costs, Terms
 from inferlab.simulation.profile import Coverage, Limits, Profile
+from inferlab.simulation.replay import Served, replay
 from inferlab.simulation.scheduler import WAKE_S, Scheduler, Sequence
 from support import batching
 
@@ -48,6 +49,16 @@ def test_a_server_that_reserves_answers_admits_only_what_will_fit_to_its_end():
     assert times_ms(eager, Sequence(100, 150), Sequence(100, 150))[1][0] == 30
     assert times_ms(cautious, Sequence(100, 150), Sequence(100, 150))[1][0] == 20 + 149 * 11 + 20
     assert eager.counters["num_preemptions"] and not cautious.counters["num_preemptions"]
+
+
+@pytest.mark.parametrize(("keeps_order", "firsts_ms"), [(True, [111, 122]), (False, [121.01, 11.01])])
+def test_a_short_prompt_overtakes_a_long_one_only_if_the_server_reads_them_side_by_side(
+    keeps_order, firsts_ms
+):
+    costs, limits = Costs([STEP], request_token_ms=0.001), Limits(keeps_order=keeps_order)
+    load = [Served(0, 1000, 0, 1, [1]), Served(0, 10, 0, 1, [2])]
+    modelled = replay(Profile(identity={"model": "m"}, costs=costs, limits=limits), load)[0]
+    assert [1000 * each.first_s for each in modelled] == pytest.approx(firsts_ms, abs=0.01)
 
 
 def test_a_long_prompt_is_chunked_beside_the_decoding():
