@@ -47,10 +47,11 @@ def fit_batching(limits: Limits, packed: Load, step_s: float) -> Limits:
     is_counted = mixes & is_watched
     seen = np.where(is_counted, ticks, is_new_step)
 
+    # The first few steps may have taken all that had come by then, and so were not full.
+    arrivals = [np.minimum(groups, early) for early in range(2 + min(2, max(0, groups[-1] // 3 - 1)))]
+
     def misses(policy: Limits) -> float:
-        first_group = int(np.count_nonzero(groups == 0))
-        starts = {0, first_group, min(1, first_group - 1)}
-        modelled = (_steps_between(prompts, policy, early) for early in starts)
+        modelled = (_steps_between(prompts, policy, each) for each in arrivals)
         wrong = (np.where(is_counted, each, each > 0) - seen for each in modelled)
         # The number of all steps counts again, as it holds even where the network has changed their order.
         return min(float(np.abs(each).sum() + 2 * abs(each.sum())) for each in wrong)
@@ -76,8 +77,8 @@ def fit_batching(limits: Limits, packed: Load, step_s: float) -> Limits:
     )
 
 
-def _steps_between(prompts: list[Served], limits: Limits, early: int) -> Floats:
-    """From each prompt's last step to the next one's, if only the `early` ones were there for the first."""
+def _steps_between(prompts: list[Served], limits: Limits, arrivals: Floats) -> Floats:
+    """From each prompt's last step to the next one's. `arrivals` has the first step that each can be in."""
     seats, budget = limits.max_num_seqs, limits.max_num_batched_tokens
     beside_one = replace(
         limits,
@@ -85,7 +86,8 @@ def _steps_between(prompts: list[Served], limits: Limits, early: int) -> Floats:
         max_num_seqs=seats and max(1, seats - 1),
         max_num_batched_tokens=budget and budget - (not limits.prefill_first),
     )
-    load = [Served(0.5 * (n >= early), each.prompt_tokens, 0, 1, [n]) for n, each in enumerate(prompts)]
+    sent_s = np.maximum(arrivals - 0.5, 0).tolist()
+    load = [Served(sent_s[n], each.prompt_tokens, 0, 1, [n]) for n, each in enumerate(prompts)]
     modelled = replay(Profile(identity={"model": ""}, costs=ONE_SECOND_STEPS, limits=beside_one), load)[0]
     return np.diff([each.first_s for each in modelled]).round()
 

@@ -163,7 +163,8 @@ def recall(prober: Prober, allowance: Allowance) -> None:
         hits = sum(_may_have_hit(request, pace) for request in load.served)
         if not 0 < hits < len(asks):
             return
-        ages = np.linspace(*list(asked.values())[hits - 1 : hits + 1], 10)[1:-1]
+        last_hit, first_miss = list(asked.values())[hits - 1 : hits + 1]
+        ages = np.linspace(last_hit, first_miss, 10)[1:-1]
 
 
 def repeated(prober: Prober, allowance: Allowance) -> None:
