@@ -169,8 +169,9 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _show_config(arguments: argparse.Namespace) -> int:
     from inferlab.config.listing import describe_points
+    from inferlab.sweep.plan.fleets import as_planned
 
-    print(describe_points(arguments.overrides), end="")
+    print(describe_points(arguments.overrides, as_planned), end="")
     return 0
 
 

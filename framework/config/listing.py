@@ -2,12 +2,12 @@
 
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 
 import yaml
 
-from inferlab.config.compose import Composer
+from inferlab.config.compose import Composed, Composer
 from inferlab.config.options import SweepOptions
 from inferlab.config.points import build_point, config_of
 from inferlab.config.registry import KINDS, Offer, discover
@@ -28,12 +28,14 @@ def describe_plugins() -> str:
     return "\n\n".join([*sections, *(f"warning: {problem}" for problem in registry.problems())])
 
 
-def describe_points(arguments: Sequence[str]) -> str:
+def describe_points(
+    arguments: Sequence[str], as_run: Callable[[Composer, Composed], Composed] = lambda _, point: point
+) -> str:
     """A YAML document for each point of the grid, with no secret in it."""
     composer = Composer(discover(), arguments)
     shown = []
     for overrides in composer.grid():
-        composed = composer.point(overrides)
+        composed = as_run(composer, composer.point(overrides))
         point = build_point(composed.config, composer.registry, composer.options.question)
         shown.append(Secrets(point.secret_keys, composed.unresolved).hide(config_of(point, composed.config)))
     notes = "".join(f"# note: {note}\n" for note in composer.take_notes())

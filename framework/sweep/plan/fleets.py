@@ -1,7 +1,7 @@
 """The simulated fleets of one plan and one profile, each of which is a point of the sweep."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -56,28 +56,44 @@ class Setup:
         is_given = not self.is_simulated and self._engine.get("url", "") is not None
         return not self.named_profile or (is_given and self.composer.options.plan.confirm)
 
+    @property
+    def own_point(self) -> Composed:
+        """What the user described: the server, or where there is none, one simulated replica."""
+        named = self.named_profile
+        return self._simulating(named, 1) if named and not self.has_server else self.base
+
+    def on_its_own(self) -> Assignment:
+        return self._assignment(self.own_point, None, {})
+
     def on_the_server(self, method: Method | None = None, **swept: Any) -> Assignment:
-        return self._assignment({}, method, swept)
+        return self._assignment(self.base, method, swept)
 
     def simulated(
         self, profile: Path, replicas: int, method: Method | None = None, **swept: Any
     ) -> Assignment:
+        return self._assignment(self._simulating(profile, replicas), method, swept)
+
+    def _simulating(self, profile: Path, replicas: int) -> Composed:
         """Where the user's own engine is simulated, its other options hold."""
         own = self._engine if self.is_simulated else {NAME_KEY: NAMES.engine}
         file = profile / PROFILE if profile.is_dir() else profile
         keys = {"engine": own | {"profile": str(file), REPLICAS.removeprefix("engine."): replicas}}
         # The profile has been held against the server, which may have its own name for the model.
-        return self._assignment(keys | {"model": None} if self.has_server else keys, method, swept)
+        model = {"model": None} if self.has_server else {}
+        return replace(self.base, config={**self.base.config, **keys, **model})
 
-    def _assignment(
-        self, keys: Mapping[str, Any], method: Method | None, swept: dict[str, Any]
-    ) -> Assignment:
-        composed = replace(self.base, config={**self.base.config, **keys}, swept=self.base.swept | swept)
+    def _assignment(self, composed: Composed, method: Method | None, swept: dict[str, Any]) -> Assignment:
+        composed = replace(composed, swept=composed.swept | swept)
         return make_assignment(composed, self.composer.registry, self.composer.options, self.folder, method)
 
     @property
     def _engine(self) -> dict[str, Any]:
         return dict(self.base.config["engine"])
+
+
+def as_planned(composer: Composer, composed: Composed) -> Composed:
+    """A point as it will run. A plan from a profile may have no server, and then simulates one."""
+    return Setup(composer, composed, Path()).own_point if composer.options.plan.is_asked else composed
 
 
 class Fleets:

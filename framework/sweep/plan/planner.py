@@ -41,7 +41,7 @@ class Planner:
         self._named = named = setup.named_profile
         if named:
             read_profile(named)
-        self._checked = setup.simulated(named, 1) if named and not setup.has_server else setup.on_the_server()
+        self._checked = setup.on_its_own()
         self._server = Server(self._checked, runner) if setup.has_server else None
         check_point(self._checked, self._options.set_limits)
         self._comparisons: list[Comparison] = []
