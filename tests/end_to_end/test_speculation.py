@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from inferlab.cli import run
-from inferlab.measure.measurement import measure
 from inferlab.results.compare import compare
+from inferlab.sweep.point_runner import PointRunner
 from support.scripted_server import ScriptedServer
 from support.sweeps import read_results
 
@@ -49,12 +49,14 @@ def test_points_that_came_before_the_server_that_speculates_get_its_prompts_too(
 
 
 def test_a_sweep_that_is_cut_short_shows_no_point_with_other_prompts(sweep, server, drafting, monkeypatch):
+    measure = PointRunner._measure
+
     def measure_until_drafted(*arguments, **options):
         if drafting.bodies:
             raise KeyboardInterrupt
         return measure(*arguments, **options)
 
-    monkeypatch.setattr("inferlab.sweep.point_runner.measure", measure_until_drafted)
+    monkeypatch.setattr(PointRunner, "_measure", measure_until_drafted)
     assert (sweep([server, drafting], "repeats=2", status=130), len(server.bodies)) == (["prose"], 4)
 
 
