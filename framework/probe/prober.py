@@ -69,10 +69,10 @@ class Prober:
         tokens = (self._budget.tokens - self.ledger.sent_tokens) / self.ledger.most_per_planned
         return Allowance(self._end_s - self._handle.clock.now(), tokens)
 
-    def send(self, stage: Stage | None, sessions: list[list[Ask]]) -> Load | None:
+    def send(self, stage: Stage | None, sessions: list[list[Ask]], within_s: float = math.inf) -> Load | None:
         """Keeps the load under its stage. None if it was over the budget, or was not answered whole."""
         asks, left = [ask for session in sessions for ask in session], self.left
-        left = replace(left, seconds=left.seconds - self.reserved_s)
+        left = replace(left, seconds=min(left.seconds - self.reserved_s, within_s))
         if left.seconds < SHORTEST_LOAD_S or sum(map(self.ledger.planned_tokens, sessions)) > left.tokens:
             return None
         if self.seen.speculates or self.seen.tokens_per_step > 1:

@@ -11,7 +11,7 @@ from inferlab.probe.fit_caches import kv_cache_tokens
 from inferlab.probe.loads import CLOSEST_ENDS, LONGEST_PROMPT, SHORT, TINY, clamped
 from inferlab.probe.observations import Stage
 from inferlab.probe.pace import Pace
-from inferlab.probe.prober import Allowance, Prober
+from inferlab.probe.prober import SHORTEST_LOAD_S, Allowance, Prober
 from inferlab.probe.prompts import CHUNK_TOKENS, Ask
 from inferlab.simulation.replay import Served
 
@@ -25,7 +25,10 @@ def alone(prober: Prober, allowance: Allowance) -> None:
     prober.send("alone", [[Ask(SHORT, 24)]])
     length = 70  # no round number, which a server that pads would favour
     while prober.seen.loads:
-        if not prober.send("alone", [[Ask(length, 12)]]):  # perhaps past a context that it does not state
+        # A server may keep a prompt waiting that it has no room for. That must not take the others' time.
+        pace = Pace(prober.seen)
+        within_s = max(SHORTEST_LOAD_S, allowance.seconds + 2 * (pace.wait_s(length) + 12 * pace.step_s(1)))
+        if not prober.send("alone", [[Ask(length, 12)]], within_s):  # perhaps past an unstated context
             if prober.was_too_long:
                 prober.seen.refused_tokens = round(length * prober.seen.tokens_per_word)
                 prober.context_len = min(prober.context_len, max(256, Pace(prober.seen).longest_prompt))
