@@ -69,7 +69,7 @@ class ProbeCommand:
         if profile.unpredictable:
             say(f"This server cannot be predicted: {profile.unpredictable}.")
         else:
-            for sentence in sentences.findings(profile):
+            for sentence in sentences.findings(profile, seen):
                 say(sentence)
         say(f"\nProfile: {folder / PROFILE}")
         if seen and self.url:

@@ -57,10 +57,10 @@ def knee(profile: Profile) -> int:
     return int(users[np.argmax(users / steps_s**2)])
 
 
-def findings(profile: Profile) -> Iterator[str]:
+def findings(profile: Profile, seen: Observations | None) -> Iterator[str]:
     yield _knee_sentence(profile)
     yield f"{_batching(profile)} {_kv_cache(profile)}"
-    yield f"{_prefix_cache(profile)} {_speculation(profile)}"
+    yield f"{_prefix_cache(profile, seen)} {_speculation(profile)}"
     if profile.refused_tokens:
         yield (
             f"It refused or cut a prompt of {profile.refused_tokens:,} tokens. If you know its context "
@@ -114,7 +114,9 @@ def _kv_cache(profile: Profile) -> str:
     return f"Its KV cache holds {profile.covered.kv_cache_tokens:,} tokens or more."
 
 
-def _prefix_cache(profile: Profile) -> str:
+def _prefix_cache(profile: Profile, seen: Observations | None) -> str:
+    if seen and not seen.of("cache"):
+        return "The probe had too little time to look for a prefix cache, so predictions assume none."
     if not profile.limits.prefix_caching:
         return "It has no prefix cache."
     kept = "answers too" if profile.limits.caches_answers else "only prompts"

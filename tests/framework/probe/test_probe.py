@@ -14,6 +14,7 @@ from inferlab.config.registry import discover
 from inferlab.probe import loads
 from inferlab.probe.folder import add_loads, read_observations
 from inferlab.probe.ledger import Ledger
+from inferlab.probe.prober import Prober
 from inferlab.probe.prompts import Ask
 from inferlab.simulation.costs import Work
 from inferlab.simulation.profile import read_profile
@@ -242,3 +243,14 @@ def test_a_hosted_api_gets_no_load_unless_the_user_agrees(answer, monkeypatch, c
 def test_bad_arguments_are_refused_before_anything_is_sent(arguments, message, capsys):
     assert cli.main(["probe", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_it_does_not_deny_a_prefix_cache_that_it_had_no_time_to_look_for(monkeypatch, capsys):
+    send = Prober.send
+    monkeypatch.setattr(
+        Prober, "send", lambda self, stage, *rest: None if stage == "cache" else send(self, stage, *rest)
+    )
+    with served() as server:
+        assert probe(server, *QUICK) == 0
+    said = capsys.readouterr().out
+    assert "too little time to look for a prefix cache" in said and "no prefix cache" not in said
