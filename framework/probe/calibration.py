@@ -50,11 +50,16 @@ def mean_times(load: list[Served], judged: slice = slice(None)) -> Evidence:
     return lambda profile: (np.log(Comparison.of(profile, load, judged).mean_ratios()) / noise).tolist()
 
 
-def backlog(load: list[Served]) -> Evidence:
-    """Of prompts that came together: the time until the last was done, which is all prefill."""
+def backlog(load: list[Served], scatter: float) -> Evidence:
+    """Of prompts that came together: the time until the last was done, which is all prefill.
+
+    `scatter` is the share by which one prefill is off by chance. A backlog of few large steps keeps most of it.
+    """
 
     def seconds(served: list[Served]) -> float:
         last = max(served, key=lambda each: each.first_s)
         return last.first_s - last.sent_s
 
-    return lambda profile: [math.log(seconds(replay(profile, load)[0]) / seconds(load)) / LEAST_NOISE]
+    steps_s = np.diff(sorted(each.first_s for each in load), prepend=min(each.sent_s for each in load))
+    noise = math.hypot(scatter * np.linalg.norm(steps_s) / steps_s.sum(), LEAST_NOISE)
+    return lambda profile: [math.log(seconds(replay(profile, load)[0]) / seconds(load)) / noise]

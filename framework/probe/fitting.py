@@ -54,10 +54,11 @@ def fit_profile(seen: Observations) -> Profile:
     profile = replace(
         profile, limits=limits, costs=refine(_spans(seen, limits, *UNCACHED, "cache"), profile.costs)
     )
-    step_error = _step_error(_spans(seen, limits, *UNCACHED, "cache", "check"), profile)
+    spans = _spans(seen, limits, *UNCACHED, "cache", "check")
+    step_error, scatter = _step_error(spans, profile), _prefill_scatter(spans, profile)
     share_out = fit_packing if seen.of("beside") else fit_turnover
     profile = replace(profile, costs=share_out(profile, seen.of("users", "packed")), step_error=step_error)
-    profile = calibrated(profile, _evidence(seen), step_error)
+    profile = calibrated(profile, _evidence(seen, scatter), step_error)
     profile = replace(
         profile, covered=Coverage(requests_a_minute=_requests_a_minute(seen), prefix_cache_tokens=oldest_hit)
     )
@@ -100,9 +101,9 @@ def _spans(seen: Observations, limits: Limits, *stages: Stage) -> Spans:
     return Spans.of(map(seen.timeline, seen.of(*stages)), limits)
 
 
-def _evidence(seen: Observations) -> list[Evidence]:
+def _evidence(seen: Observations, scatter: float) -> list[Evidence]:
     backlogs = (load for load in seen.of("packed", "context") if not seen.timeline(load).plateau())
-    return [backlog(load.served) for load in backlogs] + [
+    return [backlog(load.served, scatter) for load in backlogs] + [
         mean_times(seen.with_even_steps(load)) for load in seen.of("traffic")
     ]
 
@@ -115,6 +116,12 @@ def _step_error(spans: Spans, profile: Profile) -> float:
         return LEAST_STEP_ERROR
     misses = np.log(np.bincount(groups, modelled_s)[is_clear] / measured_s[is_clear])
     return max(LEAST_STEP_ERROR, math.sqrt(np.average(misses**2, weights=measured_s[is_clear])))
+
+
+def _prefill_scatter(spans: Spans, profile: Profile) -> float:
+    """How far a single prefill is typically off. The long ones count most, as they do in a backlog."""
+    misses = np.log(spans.modelled_s(profile.costs) / spans.seconds)
+    return math.sqrt(np.average(misses**2, weights=spans.seconds * spans.has_prompt))
 
 
 def _requests_a_minute(seen: Observations) -> int:
