@@ -2,6 +2,7 @@
 
 engine: remote
 dataset: random  # makes the prompts, unless the point's own dataset can
+chat_client: chat  # asks how many tokens the chat template has
 
 # The ways to ask a server, in the order in which they are tried. The user's own overrides come after them.
 ways_to_ask:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import NonNegativeInt
 
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Choice, Record
@@ -26,6 +27,14 @@ class Tokenized:
 
 
 @dataclass(frozen=True)
+class ChatTemplate:
+    """The tokens that a server adds to a conversation, for where no tokenizer can show them."""
+
+    opening_tokens: NonNegativeInt = 0
+    message_tokens: NonNegativeInt = 0  # for each
+
+
+@dataclass(frozen=True)
 class Simulation:
     """The framework prepares and tokenizes each request, and calls this in place of the client."""
 
@@ -38,3 +47,4 @@ class Simulation:
     own_error: Callable[[str], float | None]
     # Gives the same engine with every cost higher by its error, if the costs have one.
     at_its_slowest: Callable[[], "Handle"] | None
+    chat_template: ChatTemplate = ChatTemplate()

@@ -132,7 +132,7 @@ def _workload(
         sessions = list(itertools.islice(fresh, size)) or sessions[:size]
 
     load = _decided_load(point.load, sessions, is_trial)
-    if is_simulated := bool(handle and handle.simulation):
+    if simulation := handle and handle.simulation:
         load = replace(load, workers=1)  # in virtual time no client falls behind
     if load.think_time_s and all(len(session.turns) == 1 for session in sessions):
         context.note("load.think_time_s had no effect, as no session has a second turn")
@@ -146,7 +146,7 @@ def _workload(
         sessions,
         due_s,
         load,
-        for_simulation(preparer, sessions) if is_simulated else preparer.for_load(handle, sessions),
+        for_simulation(preparer, sessions, simulation) if simulation else preparer.for_load(handle, sessions),
         cap_is_set=point.load.concurrency != "auto",
         ignore_eos_is_set=point.request.ignore_eos is not None,
         speculates=handle is not None and handle.speculates,

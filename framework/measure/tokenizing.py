@@ -4,7 +4,7 @@ import hashlib
 import zlib
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.protocols import Send
 from inferlab.contracts.records import Choice, Record
 from inferlab.contracts.requests import Chat, Request, Session
-from inferlab.contracts.simulations import Tokenized
+from inferlab.contracts.simulations import ChatTemplate, Simulation, Tokenized
 from inferlab.measure.affinity import blocks_of
 from inferlab.measure.preparing import BLOCK_TOKENS, Blocks, Expected, Preparer, hash_blocks
 from inferlab.measure.stand_in import FIRST_ID, WORDS, StandInTokenizer
@@ -22,7 +22,7 @@ from inferlab.measure.stand_in import FIRST_ID, WORDS, StandInTokenizer
 Ids = NDArray[np.int64]
 
 
-def for_simulation(preparer: Preparer, sessions: Sequence[Session]) -> Preparer:
+def for_simulation(preparer: Preparer, sessions: Sequence[Session], simulation: Simulation) -> Preparer:
     """It prepares requests as the client does, and then hands them to the handle's simulation."""
     requests = [request for session in sessions for request in session.requests()]
     if not preparer.generates:
@@ -34,6 +34,7 @@ def for_simulation(preparer: Preparer, sessions: Sequence[Session]) -> Preparer:
         )
     tokenizing = Tokenizing(
         **vars(preparer),
+        template=simulation.chat_template,
         live_sessions=frozenset(request.session for request in requests if request.continues),
         own_prompts={id(request.prompt): request for request in requests},
     )
@@ -44,6 +45,7 @@ def for_simulation(preparer: Preparer, sessions: Sequence[Session]) -> Preparer:
 class Tokenizing(Preparer):
     """Reading prompts is most of a simulation's work, so it keeps what it has worked out of each."""
 
+    template: ChatTemplate  # for where prompts are counted in words
     live_sessions: frozenset[int]  # those whose turns carry the answers before them
     own_prompts: dict[int, Request] = field(repr=False)  # the dataset's, by their `id`, which this keeps true
     _expected: dict[Hashable, Expected] = field(default_factory=dict, repr=False)
@@ -102,7 +104,17 @@ class Tokenizing(Preparer):
         """Images are left out."""
         if isinstance(chat := sent.prompt, Chat) and chat.has_images:
             sent = replace(sent, prompt=replace(chat, messages=list(map(_without_images, chat.messages))))
+        if isinstance(sent.prompt, Chat) and isinstance(self.tokenizer, StandInTokenizer):
+            return np.array(self._templated(sent.prompt), np.int64)
         return np.ascontiguousarray(self._encoded(sent), np.int64)
+
+    def _templated(self, chat: Chat) -> list[int]:
+        """Its words, among as many others as the server's template has tokens."""
+        opening, ending = ([FIRST_ID] * round(n / self.tokens_per_word) for n in astuple(self.template))
+        ids = opening + self.tokenizer.encode(replace(chat, messages=[]).as_text())
+        for message in chat.messages:
+            ids += self.tokenizer.encode(Chat([message]).as_text()) + ending
+        return ids
 
     def _stretched(self, ids: Ids) -> Ids:
         """Words, repeated to be as many as the server's tokens. Prompts that began alike still do."""
@@ -123,7 +135,7 @@ class Tokenizing(Preparer):
         text = "".join(WORDS[word] for word in np.random.default_rng(seed).integers(len(WORDS), size=count))
         text = text.lstrip() if is_chat else text  # as many templates would
         if isinstance(tokenizer, StandInTokenizer):
-            return Choice(text), np.array(tokenizer.encode("\n\n" * is_chat + text), np.int64)
+            return Choice(text), np.array(tokenizer.encode(text), np.int64)
         ids = tokenizer.encode(text, add_special_tokens=False)[:count]
         return Choice(tokenizer.decode(ids), ids if len(ids) == count else ()), np.array(ids, np.int64)
 

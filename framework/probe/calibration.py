@@ -53,7 +53,7 @@ def mean_times(load: list[Served], judged: slice = slice(None)) -> Evidence:
 def backlog(load: list[Served], scatter: float) -> Evidence:
     """Of prompts that came together: the time until the last was done, which is all prefill.
 
-    `scatter` is the share by which one prefill is off by chance. A backlog of few large steps keeps most of it.
+    `scatter` is the share by which one prefill is off by chance. A few large steps keep most of it.
     """
 
     def seconds(served: list[Served]) -> float:

@@ -18,20 +18,23 @@ TELLING = 1.12  # times as long as a hit, for a miss to be told from it
 
 def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load], int]:
     """The limits with those of the caches, the loads with their cached tokens, and the oldest hit's age."""
-    loads, hits = [], dict[str, list[tuple[Reuse, bool]]](prefix=[], answer=[], recall=[])
+    loads, hits = [], dict[str, list[tuple[Reuse, bool]]](prefix=[], answer=[], recall=[], branch=[])
     for load in seen.loads:
         served = list(load.served)
         for reuse in load.reuses:
             request = served[reuse.place]
             is_hit = _is_hit(request, reuse, profile, is_counted=seen.counts_cached)
-            hits["recall" if load.stage == "recall" else "answer" if reuse.fewest else "prefix"].append(
-                (reuse, is_hit)
-            )
+            kind = load.stage if load.stage in hits else "answer" if reuse.fewest else "prefix"
+            hits[kind].append((reuse, is_hit))
             if not seen.counts_cached:
                 served[reuse.place] = replace(request, cached_tokens=reuse.most if is_hit else reuse.fewest)
         loads.append(replace(load, served=served))
 
+    # The start of a prompt was cached, and asking for only that has cost it its end.
+    has_slots = [is_hit for _, is_hit in hits["branch"]] == [True, False]
     oldest_hit, cache_tokens = _reach(hits["recall"])
+    if has_slots and hits["recall"] and not oldest_hit:  # it keeps no more than its slots hold
+        cache_tokens = 1
     kv_tokens = kv_cache_tokens(seen, profile.limits.max_num_seqs)
     running = max(replay(profile, load.served)[1].kv_cache_tokens for load in seen.of("alone", "context"))
     if cache_tokens and not kv_tokens and cache_tokens >= running:  # they are usually one and the same
@@ -46,6 +49,7 @@ def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load]
         prefix_cache_tokens=(cache_tokens or (kv_tokens and oldest_hit)) if is_apart else None,
         reserves="answer" if seen.reserves_answers else "prompt",
         caches_answers=all(is_hit for _, is_hit in hits["answer"]),
+        caches_in_slots=has_slots,
     )
     full = [load for load in seen.of("context") if seen.timeline(load).plateau()]
     sizes = (1,) if _by_gauge(seen) else (1, 0.98, 1.02, 0.96, 1.04)

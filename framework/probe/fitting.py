@@ -41,6 +41,7 @@ def fit_profile(seen: Observations) -> Profile:
         identity=seen.identity,
         tokenizer=seen.tokenizer,
         tokens_per_word=seen.tokens_per_word,
+        chat_template=seen.chat_template,
         costs=fit_costs(_spans(seen, limits, *UNCACHED)),
         limits=limits,
         accept_length=stride if stride > 1 or seen.speculates else None,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal
 
+from inferlab.contracts.simulations import ChatTemplate
 from inferlab.probe.timeline import Timeline
 from inferlab.simulation.replay import Served
 
@@ -13,11 +14,13 @@ STRAY_CHUNKS = 1.2  # tokens for each chunk: one that is only a part of a charac
 
 Stage = Literal[
     "alone",  # prompts of growing lengths, one at a time
+    "template",  # two conversations of a few words, which are only counted and leave no load
     "users",  # ever more short requests at once, which end one after another
     "beside",  # prompts that arrive while other requests decode
     "packed",  # the same, in quick succession
-    "context",  # many long requests at once
     "cache",  # prompts that repeat earlier ones
+    "branch",  # a prompt, only its start, and then all of it again
+    "context",  # many long requests at once
     "traffic",  # random arrivals and lengths
     "check",  # the same, kept out of the fit
     "recall",  # prompts from all stages again, to see how far back the cache reaches
@@ -51,6 +54,7 @@ class Observations:
     identity: dict[str, str]
     tokenizer: str | None = None
     tokens_per_word: float = 1.0
+    chat_template: ChatTemplate = field(default_factory=ChatTemplate)
     speculates: bool = False  # by its own account
     counts_cached: bool = False  # whether its answers say how many tokens were cached
     ignores_eos: bool = True

@@ -6,18 +6,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from inferlab.config.registry import discover
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import EngineError
 from inferlab.contracts.options import LoadOptions, RequestOptions
+from inferlab.contracts.protocols import Client
 from inferlab.contracts.records import Record
 from inferlab.measure.point import Point, Question
 from inferlab.measure.sending import Sent, send_load
 from inferlab.measure.verdict.counts import SPARE_TOKENS
 from inferlab.measure.verdict.streams import AT_ONCE_S
-from inferlab.probe.ledger import Ledger
+from inferlab.probe.ledger import WARY_TEMPLATE, Ledger
 from inferlab.probe.observations import Load, Observations, Reuse, Stage
 from inferlab.probe.prompts import CHUNK_TOKENS, Ask, Prompts
 from inferlab.probe.settings import SETTINGS
+from inferlab.probe.timeline import Timeline
 from inferlab.simulation.replay import Served
 
 SHORTEST_LOAD_S = 1.0
@@ -85,9 +88,10 @@ class Prober:
         self.was_too_long = not is_whole or any(map(_was_refused, records))
         if stage and not (self.was_too_long or sent.run.completed):
             self._check_it_answers()
-        if not is_whole or len(sent.run.completed) < len(asks):
+        if is_whole and len(sent.run.completed) == len(asks):
+            served = _in_order_of_arrival(list(map(self._served, asks, records)), sessions)
+        elif stage != "context" or self.was_too_long or not (served := self._first_of_queue(asks, records)):
             return None
-        served = _in_order_of_arrival(list(map(self._served, asks, records)), sessions)
         series = [each for each in sent.meters.score(sent.run).series if each.title == SETTINGS.kv_cache_use]
         use = list(zip(series[0].times_s, series[0].values, strict=True)) if series else []
         load = Load(stage or "alone", served, self._reuses(asks, served), use)
@@ -107,6 +111,18 @@ class Prober:
         self.ledger.enter([*others, ask], records)
         return not any(map(_was_refused, records)) and records[-1].finished_s >= patience_s
 
+    def counted_as_chats(self, asks: list[Ask]) -> list[int] | None:
+        """Their prompts' tokens, if the server takes chats and counts them."""
+        for client in discover().find("client", SETTINGS.chat_client)(), self._point.client:
+            if len(asks) * (WARY_TEMPLATE + CHUNK_TOKENS) > self.left.tokens:
+                break
+            records = self._play([asks], PATIENCE_S / 2, PATIENCE_S / 2, client).run.completed
+            counts = [record.prompt_tokens or 0 for record in records]
+            self.ledger.sent_tokens += sum(counts) + sum(ask.output_tokens for ask in asks)
+            if len(counts) == len(asks) and all(counts):
+                return counts
+        return None
+
     def _check_it_answers(self) -> None:
         """After a load in which nothing came in time. That may be the probe's own fault."""
         if (seconds := min(self.left.seconds, PATIENCE_S)) >= PATIENCE_S / 2:
@@ -115,12 +131,14 @@ class Prober:
             if not run.completed:
                 raise EngineError(STOPPED)
 
-    def _play(self, sessions: list[list[Ask]], last_send_s: float, timeout_s: float) -> Sent:
+    def _play(
+        self, sessions: list[list[Ask]], last_send_s: float, timeout_s: float, client: Client | None = None
+    ) -> Sent:
         load = LoadOptions(
             len(sessions), warmups=0, duration_s=last_send_s, timeout_s=timeout_s, window="all"
         )
         self._prompts.planned = sessions
-        point = replace(self._point, load=load)
+        point = replace(self._point, load=load, client=client or self._point.client)
         return send_load(
             point, self._handle, 0, set(), lambda _: None, lambda *_: self._on_progress(), lambda _: None
         )
@@ -167,6 +185,20 @@ class Prober:
             record.output_tokens or len(times_s),
             [round(time_s, 6) for time_s in times_s],
         )
+
+    def _first_of_queue(self, asks: Sequence[Ask], records: Sequence[Record]) -> list[Served]:
+        """Of a burst that was broken off, as it had to wait for room: all until the last whole answer began.
+
+        Later steps also had sequences of which nothing is known.
+        """
+        whole = [self._served(asks[each.index], each) for each in records if each.error is None]
+        until_s, stride = max((each.first_s for each in whole), default=0), self.seen.tokens_per_step
+        served = []
+        for each in _in_order_of_arrival(whole, [[asks[0]]] * len(whole)):
+            times_s = [time_s for time_s in each.times_s if time_s <= until_s]
+            tokens = each.output_tokens - round(stride * (len(each.times_s) - len(times_s)))
+            served.append(replace(each, output_tokens=max(1, tokens), times_s=times_s))
+        return served if served and Timeline(served, stride).plateau() else []
 
     def _reuses(self, asks: Sequence[Ask], served: Sequence[Served]) -> list[Reuse]:
         reuses = []

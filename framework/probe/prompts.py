@@ -1,12 +1,13 @@
 """Makes the probe's requests from their lengths. No prompt is that of another probe."""
 
+import itertools
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from inferlab.config.registry import discover
 from inferlab.contracts.protocols import PromptSource
-from inferlab.contracts.requests import DatasetContext, Prompt, Request, Session
+from inferlab.contracts.requests import Chat, DatasetContext, Prompt, Request, Session
 from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.measure.point import Point
 from inferlab.measure.stand_in import StandInTokenizer
@@ -25,6 +26,7 @@ class Ask:
     repeats: "Ask | None" = None  # its prompt begins with the first `shared_tokens` of this one's
     shared_tokens: int = 0
     continues: bool = False  # its prompt follows the turn before, and that one's answer
+    messages: int = 0  # with any, it is a conversation in which each has one token
     key: int = field(default_factory=lambda: secrets.randbits(48))
 
     @property
@@ -65,6 +67,9 @@ class Prompts:
 
     def _request(self, ask: Ask) -> Request:
         assert self._source is not None and self.tokenizer is not None
+        if ask.messages:
+            roles = itertools.islice(itertools.cycle(("user", "assistant")), ask.messages)
+            return Request(Chat([{"role": role, "content": "the"} for role in roles]), ask.output_tokens)
         ids = self._source.prompt(ask.keys, CHUNK_TOKENS, ask.prompt_tokens)
         prompt: Prompt = self.tokenizer.decode(ids) if self.are_words else ids
         return Request(

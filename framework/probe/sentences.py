@@ -120,7 +120,8 @@ def _prefix_cache(profile: Profile, seen: Observations | None) -> str:
     if not profile.limits.prefix_caching:
         return "It has no prefix cache."
     kept = "answers too" if profile.limits.caches_answers else "only prompts"
-    return f"It has a prefix cache, which keeps {kept}."
+    slots = " A prompt that shares only the start of a cached one overwrites the rest of it."
+    return f"It has a prefix cache, which keeps {kept}.{slots * profile.limits.caches_in_slots}"
 
 
 def _speculation(profile: Profile) -> str:

@@ -10,6 +10,7 @@ import yaml
 class Settings:
     engine: str
     dataset: str
+    chat_client: str
     ways_to_ask: list[list[str]]
     hosted_models: str
     kv_cache_use: str

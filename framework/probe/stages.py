@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from inferlab.contracts.simulations import ChatTemplate
 from inferlab.probe import loads
 from inferlab.probe.fit_caches import kv_cache_tokens
 from inferlab.probe.loads import CLOSEST_ENDS, LONGEST_PROMPT, SHORT, TINY, clamped
@@ -51,6 +52,15 @@ def alone(prober: Prober, allowance: Allowance) -> None:
         pace, lengths = Pace(prober.seen), [9, 20, 45, 90, 150]
         rounds = clamped(1, 0.15 * allowance.seconds / sum(map(pace.wait_s, lengths)), 4)
         prober.send("alone", [[Ask(min(n, pace.longest_prompt), 2) for n in lengths * rounds]])
+
+
+def template(prober: Prober, allowance: Allowance) -> None:
+    """With short messages, a chat template may be most of a prompt. A tokenizer would bring its own."""
+    asks = [Ask(messages, 1, messages=messages) for messages in (1, 3)]
+    if prober.seen.tokenizer is None and (counts := prober.counted_as_chats(asks)):
+        one, three = (count - ask.messages for count, ask in zip(counts, asks, strict=True))
+        each = max(0, math.ceil((three - one) / 2))
+        prober.seen.chat_template = ChatTemplate(max(0, one - each), each)
 
 
 def users(prober: Prober, allowance: Allowance) -> None:
@@ -135,6 +145,17 @@ def cache(prober: Prober, allowance: Allowance) -> None:
         prober.send("cache", [[Ask(CHUNK_TOKENS, answer), Ask(2 * answer, 2, continues=True)]])
 
 
+def branch(prober: Prober, allowance: Allowance) -> None:
+    """A prompt, its first quarter with another ending, and then all of it again."""
+    if _has_hit(prober):
+        length = min(Pace(prober.seen).prompt_for(allowance.seconds / 2), allowance.tokens / 3)
+        start = CHUNK_TOKENS * max(1, int(length / 4 / CHUNK_TOKENS))
+        first = Ask(4 * start + 16, 1)
+        again = [Ask(shared + 16, 1, repeats=first, shared_tokens=shared) for shared in (start, 4 * start)]
+        if first.prompt_tokens <= loads.room_for_prompt(prober, 1):
+            prober.send("branch", [[first, *again]])
+
+
 def traffic(prober: Prober, allowance: Allowance) -> None:
     loads.random_arrivals(prober, "traffic", allowance, prompt_steps=8, answer_share=0.06, burstiness=1.0)
 
@@ -149,7 +170,7 @@ def check(prober: Prober, allowance: Allowance) -> None:
 
 def recall(prober: Prober, allowance: Allowance) -> None:
     """From the latest to the earliest, as a prompt that is computed again drives out the oldest."""
-    if len(prober.seen.of("cache")) < 2:
+    if not _has_hit(prober):
         return
     pace, ledger = Pace(prober.seen), prober.ledger
     head = CHUNK_TOKENS * clamped(1, pace.prompt_for(allowance.seconds / 30) / CHUNK_TOKENS, 16)
@@ -172,13 +193,16 @@ def recall(prober: Prober, allowance: Allowance) -> None:
 
 def repeated(prober: Prober, allowance: Allowance) -> None:
     """Long prompts are most of a server's work, and take so few steps that chance weighs on them."""
-    pace, lengths, left = Pace(prober.seen), list[int](), allowance * 0.8
-    for length in np.geomspace(pace.longest_prompt, pace.longest_prompt / 8, 6).astype(int).tolist() * 4:
-        if (seconds := pace.wait_s(length)) <= left.seconds and length <= left.tokens:
-            left = Allowance(left.seconds - seconds, left.tokens - length)
-            lengths.append(length)
-    if lengths:
-        prober.send("repeated", [[Ask(length, 1) for length in lengths]])
+    pace, end = Pace(prober.seen), _after(prober, allowance)
+    for _ in range(3):
+        # A session is broken off unless its last turn begins in the first half of the time.
+        lengths, left = list[int](), _after(prober, end) * 0.45
+        for length in np.geomspace(pace.longest_prompt, pace.longest_prompt / 8, 6).astype(int).tolist() * 3:
+            if (seconds := pace.wait_s(length)) <= left.seconds and length <= left.tokens:
+                left = Allowance(left.seconds - seconds, left.tokens - length)
+                lengths.append(length)
+        if lengths:
+            prober.send("repeated", [[Ask(length, 1) for length in lengths]])
 
 
 def reserving(prober: Prober, allowance: Allowance) -> None:
@@ -209,17 +233,23 @@ class Part:
 
 PARTS = (
     Part("alone", alone, 9, "one request at a time"),
+    Part("template", template, 0, "the chat template"),
     Part("users", users, 19, "more and more users"),
     Part("beside", beside, 16, "prompts beside running answers"),
     Part("packed", packed, 7, "many prompts at once"),
-    Part("context", context, 13, "long contexts"),
-    Part("cache", cache, 7, "the prefix cache"),
+    Part("cache", cache, 6, "the prefix cache"),
+    Part("branch", branch, 1.5, "prompts that branch"),
+    Part("context", context, 13, "long contexts"),  # it overruns if the KV cache is small
     Part("check", check, 19, "checking the fit"),
     Part("traffic", traffic, 9, "random traffic"),
     Part("recall", recall, 5, "how much the cache holds"),
     Part("repeated", repeated, 4, "long prompts again"),
     Part("reserving", reserving, 1, "how it admits requests"),
 )
+
+
+def _has_hit(prober: Prober) -> bool:
+    return len(prober.seen.of("cache")) > 1  # that stage goes on only after a hit
 
 
 def _may_have_hit(request: Served, pace: Pace) -> bool:

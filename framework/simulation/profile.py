@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, TypeAdapter
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import NonNegative, Positive
+from inferlab.contracts.simulations import ChatTemplate
 from inferlab.simulation.costs import Costs
 
 PROFILE = "profile.yaml"
@@ -36,6 +37,7 @@ class Limits:
     prefix_caching: bool = True
     prefix_cache_tokens: PositiveInt | None = None  # if that is not the size of the KV cache
     caches_answers: bool = True  # whether a later turn finds the last answer in the cache too
+    caches_in_slots: bool = False  # true: a prompt that shares the start of a cached one overwrites its rest
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Profile:
     identity: dict[str, str]  # those facts of the engine's Identity that it stated
     tokenizer: str | None = None  # that the probe's prompts were made with; None if they were common words
     tokens_per_word: Positive = 1.0  # by the server's count, if they were
+    chat_template: ChatTemplate = field(default_factory=ChatTemplate)  # likewise
     costs: Costs
     limits: Limits = field(default_factory=Limits)
     accept_length: Annotated[Positive, Field(ge=1)] | None = None  # the tokens of a step, if it speculates

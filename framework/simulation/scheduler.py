@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from inferlab.simulation.costs import Work
 from inferlab.simulation.prefix_cache import BLOCK_TOKENS, NO_BLOCKS, Blocks, Node, PrefixCache
 from inferlab.simulation.profile import Coverage, Profile
+from inferlab.simulation.slots import SlotCache
 
 LONGEST_RUN = 512  # steps; the next request would cut a longer one short anyway
 WAKE_S = 1e-6  # an idle server begins this late, so requests that come in one instant share a step
@@ -34,6 +35,7 @@ class Sequence:
     cached_tokens: int | None = None
     times_s: list[float] = field(default_factory=list)  # of the steps that gave it tokens
 
+    _slot_blocks: Blocks = field(default_factory=lambda: NO_BLOCKS)  # in place of `blocks`, if it gets a slot
     _ready_step: int = 0  # it waits for the steps that were scheduled before it came
     _node: Node | None = None
     _own_tokens: float = 0  # in the KV cache, and not in the prefix cache
@@ -64,7 +66,7 @@ class Scheduler:
         self._kv_tokens = self._limits.kv_cache_tokens or math.inf
         self._most_prompts = self._limits.max_num_prefills or math.inf
         self._reserves_answers = self._limits.reserves == "answer"
-        self._cache = PrefixCache()
+        self._cache, self._slots = PrefixCache(), SlotCache()
         self._waiting: deque[Sequence] = deque()
         self._prefilling: list[Sequence] = []
         self._decoding: dict[Sequence, int] = {}  # in order of admission, with the decode that ends each
@@ -93,6 +95,8 @@ class Scheduler:
             raise ValueError(f"the request is longer than the KV cache of {self._kv_tokens:,} tokens")
         if not self._limits.prefix_caching:
             sequence.blocks, sequence.given_cached = NO_BLOCKS, 0
+        if self._limits.caches_in_slots:
+            sequence.blocks, sequence._slot_blocks = NO_BLOCKS, sequence.blocks
         self._waiting.append(sequence)
         self._last_minute_s.append(now_s)
         while self._last_minute_s[0] < now_s - 60:
@@ -128,13 +132,12 @@ class Scheduler:
         self._run = self._plan(now_s)
         return finished
 
-    def reset_cache(self) -> None:
-        self._cache.shrink(0)
-
     def take_peaks(self) -> Coverage:
         """The most that has been asked of it since the last call."""
-        self._peak(prefix_cache_tokens=self._cache.longest_memory)
-        peaks, self._peaks, self._cache.longest_memory = self._peaks, Counter(), 0
+        for cache in self._cache, self._slots:
+            self._peak(prefix_cache_tokens=cache.longest_memory)
+            cache.longest_memory = 0
+        peaks, self._peaks = self._peaks, Counter()
         return Coverage(**peaks)
 
     def _plan(self, now_s: float) -> _Run | None:
@@ -202,15 +205,16 @@ class Scheduler:
         reusable = self._length(sequence) - 1 if self._limits.caches_answers else sequence.prompt_tokens - 1
         node, sequence._shared_blocks = self._cache.hold_known(sequence.blocks[: reusable // BLOCK_TOKENS])
         given = min(sequence.given_cached, sequence.prompt_tokens - 1)
-        sequence._computed = cached = max(sequence._shared_blocks * BLOCK_TOKENS, given)
+        sequence._computed = max(sequence._shared_blocks * BLOCK_TOKENS, given)
         needed = self._lacking(sequence, self._to_reserve(sequence, budget))
         if is_busy and not self._has_room(needed):
             self._cache.release(node)
             return False
         sequence._node = node
         self._grow(sequence, needed)
+        sequence._computed = max(sequence._computed, self._slots.take(sequence._slot_blocks, reusable))
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
+            sequence.cached_tokens = int(sequence._computed)
         self._admitted_rows += sequence.rows
         self._prefilling.append(self._waiting.popleft())
         self._evict()
@@ -281,9 +285,9 @@ class Scheduler:
             self._rows -= sequence.rows
             self._context_tokens -= sequence.rows * computed
         self._admitted_rows -= sequence.rows
-        self._share(
-            sequence, computed if self._limits.caches_answers else min(computed, sequence.prompt_tokens)
-        )
+        cached = computed if self._limits.caches_answers else min(computed, sequence.prompt_tokens)
+        self._share(sequence, cached)
+        self._slots.put(sequence._slot_blocks[: int(cached) // BLOCK_TOKENS])
         self._grow(sequence, -sequence._own_tokens)
         assert sequence._node is not None
         self._cache.release(sequence._node)
@@ -313,7 +317,9 @@ class Scheduler:
         self._own_tokens += tokens
 
     def _evict(self) -> None:
-        self._cache.shrink((self._limits.prefix_cache_tokens or self._kv_tokens) - self._used_tokens)
+        room = (self._limits.prefix_cache_tokens or self._kv_tokens) - self._used_tokens
+        self._cache.shrink(room)
+        self._slots.shrink(room, free_slots=(self._limits.max_num_seqs or 1) - self._admitted_rows)
 
     def _begun(self, now_s: float) -> int:
         """How many steps of the run have begun."""

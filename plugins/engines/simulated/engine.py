@@ -101,6 +101,7 @@ class _Fleet:
                 self._check_run,
                 lambda metric: held_out_error(metric, profile, self._excesses),
                 self._at_its_slowest if profile.step_error else None,
+                profile.chat_template,
             ),
         )
 

@@ -71,12 +71,13 @@ def test_it_finds_the_costs_and_limits_in_two_minutes_and_says_what_to_run_next(
     assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (12, pytest.approx(384, rel=0.04))
     assert limits.kv_cache_tokens == pytest.approx(6000, rel=0.06)
     assert limits.prefix_caching and limits.caches_answers and not limits.prefill_first
-    assert profile.accept_length is None
+    assert profile.accept_length is None and not limits.caches_in_slots
     for batch, context, prompt in [(1, 50, 0), (12, 5000, 0), (0, 0, 384), (6, 2000, 100)]:
         work = Work(decoded_tokens=batch, context_tokens=context)
         step_s = profile.costs.step_s(work.with_chunk(0, prompt) if prompt else work)
         assert step_s == pytest.approx(SLOW.cost_s(batch, context, prompt, 0), rel=0.04)
     assert 0 < profile.errors["mean_e2el_ms"] < 0.05
+    assert read_observations(Path("profile")).of("repeated")
 
     assert "serves the model scripted, with a context of 4,096 tokens" in said
     assert float(re.search(r"decodes ([\d.]+) tokens/s", said)[1]) == pytest.approx(1 / 0.042, rel=0.04)
@@ -120,19 +121,22 @@ def test_a_server_that_only_chats_one_at_a_time_and_silently_cuts_prompts_is_pro
     assert "It serves one request at a time" in said and said.count("client=chat") == 2
 
 
-def test_it_finds_a_server_that_reserves_whole_answers_and_takes_one_prompt_a_step():
+@pytest.mark.parametrize("room", [2500, 2900], ids=["full at once", "so full that a load is broken off"])
+def test_it_finds_a_server_that_reserves_whole_answers_and_takes_one_prompt_a_step(room):
     class Cautious(Scheduler):
         def _admit(self, sequence, budget, is_first):
             reserved = sum(each.prompt_len + each.output_len for each in (*self.running, sequence))
             has_prompt = any(not each.generated for each in self.running)
-            return 0 if has_prompt or reserved > 2500 else super()._admit(sequence, budget, is_first)
+            return 0 if has_prompt or reserved > room else super()._admit(sequence, budget, is_first)
 
     with served() as server:
         server.scheduler = Cautious(replace(SLOW, kv_tokens=10**6, prefix_caching=False))
         assert probe(server) == 0
     limits = read_profile("profile").limits
     assert (limits.reserves, limits.max_num_prefills, limits.max_num_seqs) == ("answer", 1, 12)
-    assert limits.kv_cache_tokens == pytest.approx(2500, rel=0.1)
+    assert limits.kv_cache_tokens == pytest.approx(room, rel=0.1)
+    seen = read_observations(Path("profile"))
+    assert seen.of("cache") and len(seen.of("context")[-1].served) < 12
 
 
 def test_chunks_that_hold_several_steps_are_not_taken_for_speculation(capsys):

@@ -2,6 +2,7 @@
 
 import math
 import random
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -38,6 +39,29 @@ def times_ms(scheduler, *sequences, arrivals_s=None):
 
 def test_requests_that_come_together_share_their_steps():
     assert times_ms(scheduler_of(), Sequence(100, 3), Sequence(200, 2)) == [[40, 52, 63], [40, 52]]
+
+
+def cached_in_slots(*prompts, **limits):
+    """Each letter of a prompt is a block. They come one after another."""
+    scheduler, sequences = scheduler_of(caches_in_slots=True, **limits), []
+    for prompt in prompts:
+        blocks = np.array([zlib.crc32(prompt[: n + 1].encode()) for n in range(len(prompt))], np.uint32)
+        sequences.append(Sequence(16 * len(prompt) + 15, 1, blocks))
+    times_ms(scheduler, *sequences, arrivals_s=range(len(prompts)))
+    return [sequence.cached_tokens // 16 for sequence in sequences]
+
+
+def test_in_slots_a_prompt_overwrites_the_sequence_whose_start_it_takes():
+    assert cached_in_slots("ssaa", "ssaaaa") == [0, 4]
+    assert cached_in_slots("sssa", "sssb", "sssaa") == [0, 3, 3]
+    assert cached_in_slots("ssaaaa", "x", "ssb", "x", "ssaaaaa") == [0, 0, 2, 1, 2]
+
+
+def test_a_sequence_that_would_lose_most_of_itself_is_kept_if_there_is_room_beside_the_slots():
+    prompts = "saaaaaaa", "sbbbbbbb", "saaaaaaaa"
+    assert cached_in_slots(*prompts, max_num_seqs=1) == [0, 1, 8]
+    assert cached_in_slots(*prompts, max_num_seqs=1, prefix_cache_tokens=1) == [0, 1, 1]
+    assert cached_in_slots(*prompts, max_num_seqs=2, prefix_cache_tokens=1) == [0, 1, 8]
 
 
 def test_a_server_may_take_one_prompt_a_step():
