@@ -19,6 +19,7 @@ from inferlab.simulation.replay import Served
 # Each is a little above a power of two, so that a limit at that power shows.
 USERS = (5, 20, 80, 320, 1100)
 OVERFILL = 1.2
+HALVINGS = 4  # of the longest prompt, for the lengths that are repeated
 IN_SUCCESSION_S = 0.002  # apart, so that they keep their order
 
 
@@ -192,17 +193,22 @@ def recall(prober: Prober, allowance: Allowance) -> None:
 
 
 def repeated(prober: Prober, allowance: Allowance) -> None:
-    """Long prompts are most of a server's work, and take so few steps that chance weighs on them."""
-    pace, end = Pace(prober.seen), _after(prober, allowance)
-    for _ in range(3):
-        # A session is broken off unless its last turn begins in the first half of the time.
-        lengths, left = list[int](), _after(prober, end) * 0.45
-        for length in np.geomspace(pace.longest_prompt, pace.longest_prompt / 8, 6).astype(int).tolist() * 3:
-            if (seconds := pace.wait_s(length)) <= left.seconds and length <= left.tokens:
-                left = Allowance(left.seconds - seconds, left.tokens - length)
-                lengths.append(length)
-        if lengths:
-            prober.send("repeated", [[Ask(length, 1) for length in lengths]])
+    """Prompts are most of a server's work, and take so few steps that chance weighs on them.
+
+    Each length gets the same time. Another stream tells their steps from the time that reading them takes.
+    """
+    pace, end, draw = Pace(prober.seen), _after(prober, allowance), np.random.default_rng(0)
+    for halvings in range(HALVINGS + 1):
+        # One share is left over, as a session's last turn must begin in the first half of its time.
+        length, share = pace.longest_prompt >> halvings, _after(prober, end) * (1 / (HALVINGS + 2 - halvings))
+        each_s = pace.wait_s(length) + 4 * pace.step_s(1)
+        count = clamped(0, min(share.seconds / each_s, 0.8 * share.tokens / max(1, length)), 32)
+        lengths = np.linspace(length, 0.7 * length, count * (length >= SHORT)).astype(int).tolist()
+        asks = [Ask(each, 1, pace.step_s(1) * draw.uniform(1.5, 2.5)) for each in lengths]
+        if asks and pace.most_users > 1:
+            loads.with_others(prober, "repeated", 1, [asks], share, steps=5 * len(asks))
+        elif asks:
+            prober.send("repeated", [asks])
 
 
 def reserving(prober: Prober, allowance: Allowance) -> None:
