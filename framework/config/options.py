@@ -29,8 +29,16 @@ class TrackingOptions:
     """Tags for the parent run and for the child run of every point."""
 
 
+class _Limited:
+    limits: dict[str, float | None]
+
+    @property
+    def set_limits(self) -> dict[str, float]:
+        return {metric: limit for metric, limit in self.limits.items() if limit is not None}
+
+
 @dataclass(frozen=True)
-class CapacityOptions:
+class CapacityOptions(_Limited):
     """A search for the highest `load.rate` or `load.concurrency` within `limits`. No limits, no search."""
 
     limits: dict[str, float | None] = field(default_factory=dict)
@@ -54,13 +62,9 @@ class CapacityOptions:
         if self.min_concurrency > self.max_concurrency:
             raise ConfigError("capacity.min_concurrency must not be above capacity.max_concurrency")
 
-    @property
-    def set_limits(self) -> dict[str, float]:
-        return {metric: limit for metric, limit in self.limits.items() if limit is not None}
-
 
 @dataclass(frozen=True)
-class PlanOptions:
+class PlanOptions(_Limited):
     """How many replicas keep `limits` under the traffic, and what they cost. Any key here starts a plan."""
 
     limits: dict[str, NonNegative | None] = field(default_factory=dict)
@@ -81,10 +85,6 @@ class PlanOptions:
     @property
     def is_asked(self) -> bool:
         return self != PlanOptions()
-
-    @property
-    def set_limits(self) -> dict[str, float]:
-        return {metric: limit for metric, limit in self.limits.items() if limit is not None}
 
 
 @dataclass(frozen=True)
