@@ -32,7 +32,10 @@ def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load]
 
     # The start of a prompt was cached, and asking for only that has cost it its end.
     has_slots = [is_hit for _, is_hit in hits["branch"]] == [True, False]
-    oldest_hit, cache_tokens = _reach(hits["recall"])
+    caches_answers = all(is_hit for _, is_hit in hits["answer"])
+    oldest_hit, cache_tokens = _reach(
+        [(each.age - each.age_in_answers * (not caches_answers), is_hit) for each, is_hit in hits["recall"]]
+    )
     if has_slots and hits["recall"] and not oldest_hit:  # it keeps no more than its slots hold
         cache_tokens = 1
     kv_tokens = kv_cache_tokens(seen, profile.limits.max_num_seqs)
@@ -48,7 +51,7 @@ def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load]
         prefix_caching=any(is_hit for _, is_hit in hits["prefix"]),
         prefix_cache_tokens=(cache_tokens or (kv_tokens and oldest_hit)) if is_apart else None,
         reserves="answer" if seen.reserves_answers else "prompt",
-        caches_answers=all(is_hit for _, is_hit in hits["answer"]),
+        caches_answers=caches_answers,
         caches_in_slots=has_slots,
     )
     full = [load for load in seen.of("context") if seen.timeline(load).plateau()]
@@ -87,10 +90,10 @@ def _is_hit(request: Served, reuse: Reuse, profile: Profile, *, is_counted: bool
     return request.first_s - request.sent_s < (hit_s + miss_s) / 2
 
 
-def _reach(hits: list[tuple[Reuse, bool]]) -> tuple[int, int | None]:
+def _reach(hits: list[tuple[int, bool]]) -> tuple[int, int | None]:
     """The age up to which prompts were still cached, and the cache's size if older ones were not."""
-    hits = sorted(hits, key=lambda hit: hit[0].age)
-    ages, found = [0, *(reuse.age for reuse, _ in hits)], [is_hit for _, is_hit in hits]
+    hits = sorted(hits)
+    ages, found = [0, *(age for age, _ in hits)], [is_hit for _, is_hit in hits]
     last = max(range(len(ages)), key=lambda n: sum(found[:n]) - sum(found[n:]))
     return ages[last], (ages[last] + ages[last + 1]) // 2 if 0 < last < len(found) else None
 

@@ -2,19 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from inferlab.contracts.records import Record
 from inferlab.probe.prompts import Ask
+from inferlab.simulation.prefix_cache import BLOCK_TOKENS
 
 WARY_RATIO, WARY_TEMPLATE = 2.0, 256  # how the server may count a prompt, until it has counted some
 MOST, LEAST = 1.1, 0.8  # by these factors, its count of one prompt may differ from that of others
 
 
+class Cached(NamedTuple):
+    tokens: int = 0
+    of_answers: int = 0
+
+
 class Ledger:
     def __init__(self) -> None:
         self.sent_tokens = 0  # of prompts and answers
-        self.cached_tokens = 0  # all that a cache without bounds would hold
-        self.history: dict[Ask, int] = {}  # each new prompt, with the `cached_tokens` when it had ended
+        self.cached = Cached()  # all that a cache without bounds would hold
+        self.history: dict[Ask, Cached] = {}  # each new prompt, with what that was when it had ended
         self._counts: dict[int, int] = {}  # the server's, by a prompt's planned length
 
     @property
@@ -49,11 +56,15 @@ class Ledger:
             self.sent_tokens += counted + output_tokens
             if record.error is None and is_whole and not ask.continues:
                 self._counts[ask.prompt_tokens] = record.prompt_tokens or ask.prompt_tokens
-                self.cached_tokens += (
-                    max(0, self._counts[ask.prompt_tokens] - ask.shared_tokens) + output_tokens
-                )
-                self.history |= {} if ask.repeats else {ask: self.cached_tokens}
+                new = max(0, self._counts[ask.prompt_tokens] - ask.shared_tokens)
+                prompt, whole = (n // BLOCK_TOKENS * BLOCK_TOKENS for n in (new, new + output_tokens))
+                self.cached = Cached(self.cached.tokens + whole, self.cached.of_answers + whole - prompt)
+                self.history |= {} if ask.repeats else {ask: self.cached}
         return is_whole
+
+    def since(self, ask: Ask) -> Cached:
+        then = self.history.get(ask, Cached())
+        return Cached(self.cached.tokens - then.tokens, self.cached.of_answers - then.of_answers)
 
     def _is_cut(self, ask: Ask, record: Record) -> bool:
         if not (usual := self.tokens_per_planned) or ask.prompt_tokens <= max(self._counts):

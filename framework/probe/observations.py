@@ -38,6 +38,7 @@ class Reuse:
     fewest: int
     most: int
     age: int = 0  # how many other tokens the server has had since
+    age_in_answers: int = 0  # how many of those it generated
 
 
 @dataclass(frozen=True)

@@ -207,9 +207,8 @@ class Prober:
                 before = served[place - 1]
                 reuses.append(Reuse(place, before.prompt_tokens, before.prompt_tokens + before.output_tokens))
             elif ask.repeats:
-                age = self.ledger.cached_tokens - self.ledger.history.get(ask.repeats, 0)
                 shared = served[place].prompt_tokens * ask.shared_tokens // ask.prompt_tokens
-                reuses.append(Reuse(place, 0, shared, age))
+                reuses.append(Reuse(place, 0, shared, *self.ledger.since(ask.repeats)))
         return reuses
 
 

@@ -175,10 +175,8 @@ def recall(prober: Prober, allowance: Allowance) -> None:
         return
     pace, ledger = Pace(prober.seen), prober.ledger
     head = CHUNK_TOKENS * clamped(1, pace.prompt_for(allowance.seconds / 30) / CHUNK_TOKENS, 16)
-    earlier = {
-        ask: ledger.cached_tokens - at for ask, at in ledger.history.items() if ask.prompt_tokens >= head
-    }
-    ages = np.geomspace(0.02, 1, 12) * ledger.cached_tokens
+    earlier = {ask: ledger.since(ask).tokens for ask in ledger.history if ask.prompt_tokens >= head}
+    ages = np.geomspace(0.02, 1, 12) * ledger.cached.tokens
     for _ in range(2):  # the second time, between the last hit and the first miss
         nearest = (min(earlier, key=lambda ask: abs(earlier[ask] - age)) for age in ages if earlier)
         asked = {ask: earlier.pop(ask) for ask in dict.fromkeys(list(nearest))}

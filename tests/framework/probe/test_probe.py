@@ -89,6 +89,17 @@ def test_it_finds_the_costs_and_limits_in_two_minutes_and_says_what_to_run_next(
     assert "outside_profile" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("caches_answers", [True, False])
+def test_it_finds_a_cache_that_no_load_fills_by_the_prompts_that_it_has_lost(caches_answers):
+    mostly_answers = {"step_s": 0.01, "decode_token_s": 2e-4, "prompt_token_s": 2e-3, "context_len": 1024}
+    with served(replace(SLOW, kv_tokens=16_000, caches_answers=caches_answers, **mostly_answers)) as server:
+        assert probe(server) == 0
+    limits = read_profile("profile").limits
+    assert limits.caches_answers == caches_answers
+    # Answers that are not kept still take room while they run, which the probe cannot see.
+    assert limits.kv_cache_tokens == pytest.approx(16_000, rel=0.05 if caches_answers else 0.1)
+
+
 def test_it_finds_prefill_first_and_speculation_within_the_tokens_that_it_was_given(capsys):
     settings = replace(
         SLOW, prefill_first=True, prefix_caching=False, draft_tokens=3, acceptance=0.7, has_metrics=True
