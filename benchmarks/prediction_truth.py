@@ -2,9 +2,11 @@
 
     python benchmarks/prediction_truth.py [SERVER ...] [--keep DIR] [--reuse-profiles] [--real-time]
 
-A SERVER is a name or a seed of tests/support/batching_kinds.py. Each is probed with `inferlab probe`. Then
-Azure's trace, Mooncake's at an eighth of its lengths, and conversations are measured over HTTP and predicted,
-at 30%, 60% and 80% of capacity. A server that no model fits must get "cannot be predicted".
+A SERVER is a name or a seed of tests/support/batching_kinds.py, and `odd-3` is `odd` with other noise.
+
+Each is probed with `inferlab probe`. Then Azure's trace, Mooncake's at an eighth of its lengths, and
+conversations are measured over HTTP and predicted, at 30%, 60% and 80% of capacity. A server that no model
+fits must get "cannot be predicted".
 
 Capacity comes from the server's own scheduler. For a trace it is the rate at which a backlog of its requests
 is served, so its bursts go far beyond capacity. For conversations it is the best rate of any closed loop.

@@ -10,6 +10,7 @@ import numpy as np
 from inferlab.probe.errors import Comparison
 from inferlab.probe.observations import Load, Observations, Reuse
 from inferlab.probe.spans import lone_wait_s
+from inferlab.simulation.prefix_cache import BLOCK_TOKENS
 from inferlab.simulation.profile import Limits, Profile
 from inferlab.simulation.replay import Served, replay
 
@@ -81,9 +82,11 @@ def _is_hit(request: Served, reuse: Reuse, profile: Profile, *, is_counted: bool
     """By the server's count or, if it gives none, by which of the two its time is nearer to."""
     if is_counted:
         return request.cached_tokens > (reuse.fewest + reuse.most) / 2
+    # An answer's last token is never computed, and only whole blocks are kept. With padding, that counts.
+    most = (reuse.most - 1) // BLOCK_TOKENS * BLOCK_TOKENS if reuse.fewest else reuse.most
     hit_s, miss_s = (
         lone_wait_s(replace(request, cached_tokens=cached), profile.costs, profile.limits)
-        for cached in (reuse.most, reuse.fewest)
+        for cached in (most, reuse.fewest)
     )
     if reuse.fewest and miss_s < TELLING * hit_s:  # an answer is too short to tell, and most servers keep it
         return True

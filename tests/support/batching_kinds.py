@@ -181,7 +181,10 @@ UNFITTABLE = {
 
 
 def settings_of(name):
-    return NAMED.get(name) or drawn(int(name))
+    """A name such as `odd-3` gives that server with another seed for its noise."""
+    name, _, noise_seed = name.partition("-")
+    settings = NAMED.get(name) or drawn(int(name))
+    return replace(settings, seed=int(noise_seed)) if noise_seed else settings
 
 
 def server_of(name, **options):

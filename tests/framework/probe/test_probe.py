@@ -100,6 +100,12 @@ def test_it_finds_a_cache_that_no_load_fills_by_the_prompts_that_it_has_lost(cac
     assert limits.kv_cache_tokens == pytest.approx(16_000, rel=0.05 if caches_answers else 0.1)
 
 
+def test_padding_of_prompts_does_not_hide_that_answers_are_cached():
+    with served(replace(SLOW, prompt_multiple=128, prompt_token_s=1e-3)) as server:
+        assert probe(server) == 0
+    assert read_profile("profile").limits.caches_answers
+
+
 def test_it_finds_prefill_first_and_speculation_within_the_tokens_that_it_was_given(capsys):
     settings = replace(
         SLOW, prefill_first=True, prefix_caching=False, draft_tokens=3, acceptance=0.7, has_metrics=True
