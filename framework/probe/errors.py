@@ -17,6 +17,7 @@ PERCENTS = (90, 99)
 MOST_ERROR = 0.2  # in a mean of the loads that were kept out of the fit
 MOST_SCATTER = 0.2  # of single requests, in any load
 MOST_STEP_ERROR = 0.15
+SHORTEST_JUDGED_S = 1.0  # in a shorter load, one pause or one step in another order spoils every request
 # Requests that come within this time of each other may each wait so long for every other to be read.
 AT_ONCE_S, PARSING_S = 0.1, 0.0005
 JITTER_S = 0.005  # no model foresees a network's, and it matters to no plan
@@ -79,7 +80,8 @@ def mean_errors(checks: list[Comparison]) -> dict[str, float]:
 
 def worst_misfit(checks: list[Comparison], others: list[Comparison], step_error: float) -> str | None:
     faults = [fault for check in checks for fault in check.large_errors()]
-    if (scatter := max((each.scatter() for each in (*checks, *others)), default=0)) > MOST_SCATTER:
+    lasting = [each for each in others if max(s.last_s for s in each.measured) >= SHORTEST_JUDGED_S]
+    if (scatter := max((each.scatter() for each in (*checks, *lasting)), default=0)) > MOST_SCATTER:
         faults.append((scatter, f"it missed the latency of the mean request by {scatter:.0%} in one load"))
     if step_error > MOST_STEP_ERROR:
         faults.append((step_error, f"like steps differed by {step_error:.0%} from one load to another"))

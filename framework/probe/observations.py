@@ -24,7 +24,7 @@ Stage = Literal[
     "traffic",  # random arrivals and lengths
     "check",  # the same, kept out of the fit
     "recall",  # prompts from all stages again, to see how far back the cache reaches
-    "repeated",  # the longest prompts alone again
+    "repeated",  # prompts of several lengths again, beside one running answer
     "reserving",  # answers that are asked for and broken off, which leave no load
     "added",  # from a sweep's results
 ]

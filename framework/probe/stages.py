@@ -163,6 +163,7 @@ def traffic(prober: Prober, allowance: Allowance) -> None:
 
 def check(prober: Prober, allowance: Allowance) -> None:
     """Two loads that are unlike the others: bursts of long prompts, and a steady flow of long answers."""
+    prober.send(None, [[Ask(TINY, 1)]])  # a server may put the long contexts away when the next request comes
     loads.random_arrivals(
         prober, "check", allowance * 0.5, prompt_steps=20, answer_share=0.025, burstiness=0.5
     )
@@ -247,7 +248,7 @@ PARTS = (
     Part("check", check, 19, "checking the fit"),
     Part("traffic", traffic, 9, "random traffic"),
     Part("recall", recall, 5, "how much the cache holds"),
-    Part("repeated", repeated, 4, "long prompts again"),
+    Part("repeated", repeated, 4, "prompts again"),
     Part("reserving", reserving, 1, "how it admits requests"),
 )
 

@@ -12,12 +12,14 @@ from inferlab import ConfigError, Record, cli
 from inferlab.config.compose import Composer
 from inferlab.config.registry import discover
 from inferlab.probe import loads
+from inferlab.probe.errors import Comparison, worst_misfit
 from inferlab.probe.folder import add_loads, read_observations
 from inferlab.probe.ledger import Ledger
 from inferlab.probe.prober import Prober
 from inferlab.probe.prompts import Ask
 from inferlab.simulation.costs import Work
 from inferlab.simulation.profile import read_profile
+from inferlab.simulation.replay import Served
 from support.batching import Scheduler, Settings
 from support.batching_kinds import Gateway, RateLimited
 from support.batching_server import BatchingServer
@@ -198,6 +200,14 @@ def test_a_server_that_the_model_does_not_fit_gets_its_error_and_no_prediction(k
     light = read_observations(folder := Path("profile")).loads[0].served * 8
     with pytest.raises(ConfigError, match="cannot be predicted"):
         add_loads(folder, [light], folder)
+
+
+def test_a_load_of_under_a_second_cannot_rule_a_server_out():
+    def misfit_of(seconds):
+        measured, modelled = ([Served(0, 8, 0, 2, [last_s / 2, last_s])] for last_s in (seconds, seconds / 2))
+        return worst_misfit([], [Comparison(measured, modelled)], step_error=0.02)
+
+    assert misfit_of(0.8) is None and "50%" in misfit_of(8)
 
 
 def test_an_interrupted_probe_keeps_what_it_measured_and_goes_on_from_there(tmp_path, monkeypatch, capsys):
