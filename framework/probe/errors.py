@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
@@ -33,6 +33,13 @@ class Comparison:
     @classmethod
     def of(cls, profile: Profile, load: list[Served], judged: slice = slice(None)) -> "Comparison":
         return cls(load[judged], replay(profile, load)[0][judged])
+
+    @classmethod
+    def within_error(cls, profile: Profile, load: list[Served]) -> "Comparison":
+        """With the costs higher or lower by their error, if that is nearer."""
+        factors = (1, 1 + profile.step_error, 1 / (1 + profile.step_error))
+        profiles = (replace(profile, costs=profile.costs.scaled(each, each)) for each in factors)
+        return min((cls.of(each, load) for each in profiles), key=cls.scatter)
 
     def mean_ratios(self) -> list[float]:
         """Of the model to the measurement, for each of the three times."""

@@ -17,9 +17,9 @@ from inferlab.probe.folder import add_loads, read_observations
 from inferlab.probe.ledger import Ledger
 from inferlab.probe.prober import Prober
 from inferlab.probe.prompts import Ask
-from inferlab.simulation.costs import Work
-from inferlab.simulation.profile import read_profile
-from inferlab.simulation.replay import Served
+from inferlab.simulation.costs import Costs, Terms, Work
+from inferlab.simulation.profile import Limits, Profile, read_profile
+from inferlab.simulation.replay import Served, replay
 from support.batching import Scheduler, Settings
 from support.batching_kinds import Gateway, RateLimited
 from support.batching_server import BatchingServer
@@ -200,6 +200,16 @@ def test_a_server_that_the_model_does_not_fit_gets_its_error_and_no_prediction(k
     light = read_observations(folder := Path("profile")).loads[0].served * 8
     with pytest.raises(ConfigError, match="cannot be predicted"):
         add_loads(folder, [light], folder)
+
+
+@pytest.mark.parametrize(("slower", "is_ruled_out"), [(1.1, False), (1.3, True)])
+def test_a_drift_within_the_step_error_is_no_misfit_although_a_queue_multiplies_it(slower, is_ruled_out):
+    costs, limits = Costs([Terms(fixed_ms=100)]), Limits(max_num_seqs=1)
+    profile = Profile(identity={"model": "m"}, costs=costs, limits=limits, step_error=0.1)
+    back_to_back = [Served(n, 8, 0, 10, [n]) for n in range(12)]
+    measured = replay(replace(profile, costs=costs.scaled(slower, slower)), back_to_back)[0]
+    assert worst_misfit([Comparison.of(profile, measured)], [], 0.1)
+    assert bool(worst_misfit([Comparison.within_error(profile, measured)], [], 0.1)) == is_ruled_out
 
 
 def test_a_load_of_under_a_second_cannot_rule_a_server_out():
