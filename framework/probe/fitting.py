@@ -70,7 +70,7 @@ def fit_profile(seen: Observations) -> Profile:
 
     checks, others = compared("check"), compared("users", "context", "traffic")
     # A queue multiplies a small drift of the server's speed. That is no misfit, as predictions state it.
-    nearest = [Comparison.within_error(profile, seen.with_even_steps(load)) for load in seen.of("check")]
+    nearest = [Comparison.within_error(profile, each.measured) for each in checks]
     misfit = worst_misfit(nearest, others, step_error) and worst_misfit(checks, others, step_error)
     errors = mean_errors([Comparison.of(profile, load.served) for load in seen.of("check")])
     return replace(profile, errors=errors, unpredictable=_why_unpredictable(seen, misfit))

@@ -191,10 +191,11 @@ class Prober:
 
         Later steps also had sequences of which nothing is known.
         """
-        whole = [self._served(asks[each.index], each) for each in records if each.error is None]
+        answered = {asks[each.index]: each for each in records if each.error is None}
+        whole = [self._served(ask, record) for ask, record in answered.items()]
         until_s, stride = max((each.first_s for each in whole), default=0), self.seen.tokens_per_step
         served = []
-        for each in _in_order_of_arrival(whole, [[asks[0]]] * len(whole)):
+        for each in _in_order_of_arrival(whole, [[ask] for ask in answered]):
             times_s = [time_s for time_s in each.times_s if time_s <= until_s]
             tokens = each.output_tokens - round(stride * (len(each.times_s) - len(times_s)))
             served.append(replace(each, output_tokens=max(1, tokens), times_s=times_s))

@@ -200,9 +200,11 @@ def repeated(prober: Prober, allowance: Allowance) -> None:
     for halvings in range(HALVINGS + 1):
         # One share is left over, as a session's last turn must begin in the first half of its time.
         length, share = pace.longest_prompt >> halvings, _after(prober, end) * (1 / (HALVINGS + 2 - halvings))
+        if length < SHORT:
+            break
         each_s = pace.wait_s(length) + 4 * pace.step_s(1)
-        count = clamped(0, min(share.seconds / each_s, 0.8 * share.tokens / max(1, length)), 32)
-        lengths = np.linspace(length, 0.7 * length, count * (length >= SHORT)).astype(int).tolist()
+        count = clamped(0, min(share.seconds / each_s, 0.8 * share.tokens / length), 32)
+        lengths = np.linspace(length, 0.7 * length, count).astype(int).tolist()
         asks = [Ask(each, 1, pace.step_s(1) * draw.uniform(1.5, 2.5)) for each in lengths]
         if asks and pace.most_users > 1:
             loads.with_others(prober, "repeated", 1, [asks], share, steps=5 * len(asks))

@@ -31,9 +31,7 @@ class SlotCache:
     def __init__(self) -> None:
         self.longest_memory = 0  # the most tokens that were added between a sequence's end and its next use
         self._idle: list[_Idle] = []  # the oldest first
-        self._latest: _Idle | None = (
-            None  # that has ended since the last prompt came, and is still in its slot
-        )
+        self._latest: _Idle | None = None  # still in its slot, as no prompt has come since it ended
         self._idle_tokens = self._added = 0
 
     def take(self, blocks: Blocks, most_tokens: int) -> int:
