@@ -31,7 +31,8 @@ class Scripts:
                 yield script
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        """Waits for the batch that is being written, so that the thread does not outlive the load."""
+        self._thread.shutdown(cancel_futures=True)
 
     def _write_more(self, count: int) -> None:
         def write(batch: list[PlannedSession]) -> list[Script]:
