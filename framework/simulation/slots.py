@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from inferlab.simulation.prefix_cache import BLOCK_TOKENS, NO_BLOCKS, Blocks
 
 # The share of a sequence that a prompt must keep, to take it over. These are llama.cpp's.
-KEPT_OF_LATEST, KEPT_OF_OTHERS = 0.5, 0.25
+KEPT_IN_A_SLOT, KEPT_ELSEWHERE = 0.5, 0.25
 MOST_SEQUENCES = 1024  # each prompt is held against all of them
 
 
@@ -31,17 +31,20 @@ class SlotCache:
     def __init__(self) -> None:
         self.longest_memory = 0  # the most tokens that were added between a sequence's end and its next use
         self._idle: list[_Idle] = []  # the oldest first
-        self._latest: _Idle | None = None  # still in its slot, as no prompt has come since it ended
+        self._in_slots: list[_Idle] = []  # those that have ended since the last prompt came
         self._idle_tokens = self._added = 0
 
     def take(self, blocks: Blocks, most_tokens: int) -> int:
         """A prompt's cached tokens. A slot has no blocks, so on average it holds half a block more."""
         prompt = blocks[: most_tokens // BLOCK_TOKENS]
-        latest, self._latest = self._latest or _Idle(NO_BLOCKS, 0), None
-        shared = latest.shared_blocks(prompt)
-        if shared and latest.is_kept_by(prompt, KEPT_OF_LATEST):
-            self._take_over(latest)
-        elif others := [each for each in self._idle if each.is_kept_by(prompt, KEPT_OF_OTHERS)]:
+        nearest = max(
+            self._in_slots, key=lambda each: each.shared_blocks(prompt), default=_Idle(NO_BLOCKS, 0)
+        )
+        self._in_slots.clear()
+        shared = nearest.shared_blocks(prompt)
+        if shared and nearest.is_kept_by(prompt, KEPT_IN_A_SLOT):
+            self._take_over(nearest)
+        elif others := [each for each in self._idle if each.is_kept_by(prompt, KEPT_ELSEWHERE)]:
             best = max(others, key=lambda each: (each.shared_blocks(prompt), -len(each.blocks)))
             if best.shared_blocks(prompt) > shared:
                 shared = best.shared_blocks(prompt)
@@ -52,8 +55,8 @@ class SlotCache:
         if len(blocks):
             self._added += len(blocks) * BLOCK_TOKENS
             self._idle_tokens += len(blocks) * BLOCK_TOKENS
-            self._latest = _Idle(blocks, self._added)
-            self._idle.append(self._latest)
+            self._idle.append(sequence := _Idle(blocks, self._added))
+            self._in_slots.append(sequence)
 
     def shrink(self, most_idle_tokens: float, free_slots: int) -> None:
         """Each free slot keeps its sequence, however long that is."""
@@ -69,5 +72,5 @@ class SlotCache:
     def _remove(self, sequence: _Idle) -> None:
         self._idle.remove(sequence)
         self._idle_tokens -= len(sequence.blocks) * BLOCK_TOKENS
-        if sequence is self._latest:
-            self._latest = None
+        if sequence in self._in_slots:
+            self._in_slots.remove(sequence)

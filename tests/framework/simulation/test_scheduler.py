@@ -41,13 +41,13 @@ def test_requests_that_come_together_share_their_steps():
     assert times_ms(scheduler_of(), Sequence(100, 3), Sequence(200, 2)) == [[40, 52, 63], [40, 52]]
 
 
-def cached_in_slots(*prompts, **limits):
-    """Each letter of a prompt is a block. They come one after another."""
+def cached_in_slots(*prompts, arrivals_s=None, **limits):
+    """Each letter of a prompt is a block. By default they come one after another."""
     scheduler, sequences = scheduler_of(caches_in_slots=True, **limits), []
     for prompt in prompts:
         blocks = np.array([zlib.crc32(prompt[: n + 1].encode()) for n in range(len(prompt))], np.uint32)
         sequences.append(Sequence(16 * len(prompt) + 15, 1, blocks))
-    times_ms(scheduler, *sequences, arrivals_s=range(len(prompts)))
+    times_ms(scheduler, *sequences, arrivals_s=arrivals_s or range(len(prompts)))
     return [sequence.cached_tokens // 16 for sequence in sequences]
 
 
@@ -55,6 +55,11 @@ def test_in_slots_a_prompt_overwrites_the_sequence_whose_start_it_takes():
     assert cached_in_slots("ssaa", "ssaaaa") == [0, 4]
     assert cached_in_slots("sssa", "sssb", "sssaa") == [0, 3, 3]
     assert cached_in_slots("ssaaaa", "x", "ssb", "x", "ssaaaaa") == [0, 0, 2, 1, 2]
+
+
+@pytest.mark.parametrize("later", ["sssaa", "sssbb"])
+def test_of_sequences_that_ended_together_a_prompt_takes_its_own(later):
+    assert cached_in_slots("sssa", "sssb", later, arrivals_s=[0, 0, 1]) == [0, 0, 4]
 
 
 def test_a_sequence_that_would_lose_most_of_itself_is_kept_if_there_is_room_beside_the_slots():
