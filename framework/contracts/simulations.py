@@ -47,4 +47,6 @@ class Simulation:
     own_error: Callable[[str], float | None]
     # Gives the same engine with every cost higher by its error, if the costs have one.
     at_its_slowest: Callable[[], "Handle"] | None
+    # Likewise for a seed: its costs lie anywhere within their error, and requests meet in another order.
+    by_chance: Callable[[int], "Handle"] | None = None
     chat_template: ChatTemplate = ChatTemplate()

@@ -60,7 +60,7 @@ def measure(
 
     `progress` also gets the number of all requests. `sent_before` holds the prompts that this engine has had
     and may remember, in a cache that could not be emptied or for its drafts. It gains those of this load.
-    A prediction's errors take a second pass, which `with_errors=False` saves.
+    A prediction's errors take further passes, which `with_errors=False` saves.
     """
     sent_before = set() if sent_before is None else sent_before
     point = point.for_speculation() if handle.speculates else point

@@ -3,6 +3,7 @@
 import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from random import Random
 from typing import Annotated, Any, Literal
 
 import yaml
@@ -88,6 +89,13 @@ class Profile:
     def at_its_slowest(self) -> "Profile":
         """With every cost higher by its error."""
         return replace(self, costs=self.costs.scaled(*[1 + self.step_error] * 3))
+
+    def by_chance(self, chance: Random) -> "Profile":
+        """With the costs of prompts, and those of decoding, anywhere within their error."""
+        return replace(self, costs=self.costs.scaled(self.slowdown_by(chance), self.slowdown_by(chance)))
+
+    def slowdown_by(self, chance: Random) -> float:
+        return float((1 + self.step_error) ** chance.uniform(-1, 1))
 
     def check_is_of(self, now: dict[str, str], what: str) -> None:
         """Refuses another model or version. `now` is the identity of `what`, such as "the server"."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
+from random import Random
 from typing import Annotated, ClassVar
 
 from pydantic import Field, PositiveInt
@@ -66,12 +67,12 @@ class SimulatedEngine:
 
 
 class _Fleet:
-    def __init__(self, engine: SimulatedEngine, probed: Profile) -> None:
+    def __init__(self, engine: SimulatedEngine, probed: Profile, chance: Random | None = None) -> None:
         self._engine, self._probed, self._time = engine, probed, VirtualTime()
         self._profile = replace(probed, limits=engine.limits_in_place_of(probed.limits))
         self._context_len = engine.max_model_len or probed.context_len
         self._replicas = [
-            SimulatedReplica(self._profile, self._context_len, self._time.clock)
+            SimulatedReplica(self._profile, self._context_len, self._time.clock, chance)
             for _ in range(engine.replicas)
         ]
         self._excesses: list[Excess] = []  # of the last load
@@ -101,6 +102,7 @@ class _Fleet:
                 self._check_run,
                 lambda metric: held_out_error(metric, profile, self._excesses),
                 self._at_its_slowest if profile.step_error else None,
+                self._by_chance if profile.step_error else None,
                 profile.chat_template,
             ),
         )
@@ -119,3 +121,7 @@ class _Fleet:
 
     def _at_its_slowest(self) -> Handle:
         return _Fleet(self._engine, self._probed.at_its_slowest()).handle()
+
+    def _by_chance(self, seed: int) -> Handle:
+        chance = Random(seed)
+        return _Fleet(self._engine, self._probed.by_chance(chance), chance).handle()

@@ -5,6 +5,7 @@ import math
 from array import array
 from collections.abc import Callable
 from dataclasses import replace
+from random import Random
 
 from inferlab import Clock, Record, Request, Tokenized
 from inferlab.plugins.engines.prometheus import ACCEPTED, DRAFTS
@@ -20,13 +21,15 @@ TOO_LONG = "the request is too long for the server"
 
 
 class SimulatedReplica:
-    def __init__(self, profile: Profile, context_len: int | None, clock: Clock) -> None:
-        self._profile, self._now = profile, clock.now
+    def __init__(
+        self, profile: Profile, context_len: int | None, clock: Clock, chance: Random | None
+    ) -> None:
+        self._profile, self._now, self._chance = profile, clock.now, chance
         self._context_len = context_len or math.inf
         self.restart()
 
     def restart(self) -> None:
-        self.scheduler, self._intake = Scheduler(self._profile), Intake(self._profile)
+        self.scheduler, self._intake = Scheduler(self._profile), Intake(self._profile, self._chance)
         self._awaited: dict[Sequence, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         # It is told the time before each change, so that the gauges can be read with no timer.

@@ -202,7 +202,8 @@ def test_an_error_joins_the_profiles_own_with_the_change_that_higher_costs_make(
     doubtful = engine({"step_error": 0.03, "errors": {"mean_ttft_ms": 0.04, "p99_ttft_ms": 0.2}})
     found = predict(doubtful, Ids(3, input_len=100), concurrency=1)
     errors = found.prediction.errors
-    assert errors.keys() == found.metrics.keys()
+    # These are predicted as 0, so no share of them could say how much chance adds.
+    assert found.metrics.keys() - errors.keys() == {"std_e2el_ms", "std_ttfo_ms", "std_ttft_ms"}
     assert errors["mean_ttft_ms"] == errors["median_ttfo_ms"] == pytest.approx(0.05, abs=1e-3)
     assert errors["p99_ttfo_ms"] == pytest.approx(math.hypot(0.2, 0.03), abs=1e-3)
     assert errors["total_input_tokens"] == 0
@@ -216,6 +217,28 @@ def test_the_error_is_far_larger_near_capacity(engine):
 
     assert error(0.04) == pytest.approx(math.hypot(0.05, 0.04), abs=1e-3)  # with the least error of a mean
     assert error(0.0201) > 1
+
+
+def burst(*lengths):
+    return Given([Request([first] * length, 1) for first, length in enumerate(lengths)])
+
+
+def test_a_burst_is_served_in_the_order_in_which_it_was_sent(engine):
+    records = predict(engine(max_num_seqs=1), burst(*[100] * 40)).records
+    assert [1000 * each.finished_s for each in records] == pytest.approx(list(range(25, 825, 20)), abs=0.01)
+
+
+def test_the_error_covers_another_order_of_a_burst_unless_the_server_keeps_the_order(engine):
+    def found(keeps_order, *lengths):
+        limits = Limits(max_num_seqs=1, keeps_order=keeps_order)
+        doubtful = engine({"step_error": 0.02, "errors": {"mean_ttft_ms": 0.04}, "limits": limits})
+        return predict(doubtful, burst(*lengths))
+
+    long_first, long_last = found(False, 4000, 10), found(False, 10, 4000)
+    ratio = long_last.metrics["mean_ttft_ms"] / long_first.metrics["mean_ttft_ms"]
+    assert ratio == pytest.approx((16 + 426) / (415 + 426), abs=1e-3)
+    assert long_first.prediction.errors["mean_ttft_ms"] == pytest.approx(1 - ratio, abs=0.02)
+    assert found(True, 4000, 10).prediction.errors["mean_ttft_ms"] == pytest.approx(0.045, abs=1e-3)
 
 
 def test_a_profile_with_no_measured_error_claims_none(engine):
