@@ -8,7 +8,8 @@ from statistics import median
 import numpy as np
 
 from inferlab.probe.errors import Comparison
-from inferlab.probe.observations import Load
+from inferlab.probe.observations import Load, Observations
+from inferlab.probe.pace import Pace
 from inferlab.probe.timeline import Floats
 from inferlab.simulation.costs import Costs, Terms
 from inferlab.simulation.profile import Limits, Profile
@@ -24,7 +25,15 @@ SHARES = (0, 0.1, 0.3, 0.6, 0.8, 1)
 ONE_SECOND_STEPS = Costs([Terms(fixed_ms=1000)])
 
 
-def fit_batching(limits: Limits, packed: Load, step_s: float) -> Limits:
+def fit_batching(seen: Observations) -> Limits:
+    pace = Pace(seen)
+    limits = Limits(pace.max_num_seqs, max_num_prefills=1 if pace.takes_one_prompt else None)
+    for load in seen.of("packed"):
+        limits = _by_backlog(limits, load, pace.step_s(1))
+    return limits
+
+
+def _by_backlog(limits: Limits, packed: Load, step_s: float) -> Limits:
     """By the steps in which a backlog's prompts ended, beside one running answer. That needs no costs."""
     other, *prompts = packed.served
     ticks_s = np.array(other.times_s)

@@ -11,7 +11,7 @@ from inferlab.probe.errors import Comparison
 from inferlab.probe.observations import Load, Observations, Reuse
 from inferlab.probe.spans import lone_wait_s
 from inferlab.simulation.prefix_cache import BLOCK_TOKENS
-from inferlab.simulation.profile import Limits, Profile
+from inferlab.simulation.profile import Limits, Profile, Reserves
 from inferlab.simulation.replay import Served, replay
 
 TELLING = 1.12  # times as long as a hit, for a miss to be told from it
@@ -51,11 +51,11 @@ def with_cache(seen: Observations, profile: Profile) -> tuple[Limits, list[Load]
         kv_cache_tokens=kv_tokens,
         prefix_caching=any(is_hit for _, is_hit in hits["prefix"]),
         prefix_cache_tokens=(cache_tokens or (kv_tokens and oldest_hit)) if is_apart else None,
-        reserves="answer" if seen.reserves_answers else "prompt",
+        reserves="answer" if seen.reserves_answers else None,
         caches_answers=caches_answers,
         caches_in_slots=has_slots,
     )
-    full = [load for load in seen.of("context") if seen.timeline(load).plateau()]
+    full = seen.queued_contexts + seen.of("crowded")
     sizes = (1,) if _by_gauge(seen) else (1, 0.98, 1.02, 0.96, 1.04)
     return _with_admission(replace(profile, limits=limits), full, sizes), loads, oldest_hit
 
@@ -70,12 +70,20 @@ def _with_admission(profile: Profile, full: list[Load], sizes: Sequence[float]) 
     if not (full and (tokens := profile.limits.kv_cache_tokens)):
         return profile.limits
     longest = max(each.prompt_tokens + each.output_tokens for load in full for each in load.served)
-    policies = [profile.limits.reserves] + ["chunk"] * (profile.limits.reserves == "prompt")
+    # Whether a whole prompt must fit may stay unknown, unless some had several chunks.
+    is_shown = longest_prompt_in(full) > (profile.limits.max_num_batched_tokens or 0)
+    policies: list[Reserves] = (
+        ["answer"] if profile.limits.reserves else ["prompt" if is_shown else None, "chunk"]
+    )
     choices = (
         replace(profile.limits, kv_cache_tokens=max(longest, round(size * tokens)), reserves=reserves)
         for reserves, size in product(policies, sizes)
     )
     return min(choices, key=misfit)
+
+
+def longest_prompt_in(loads: list[Load]) -> int:
+    return max(each.prompt_tokens for load in loads for each in load.served)
 
 
 def _is_hit(request: Served, reuse: Reuse, profile: Profile, *, is_counted: bool) -> bool:

@@ -11,7 +11,6 @@ from inferlab.probe.fit_batching import fit_batching, fit_lookahead, fit_packing
 from inferlab.probe.fit_caches import with_cache
 from inferlab.probe.fit_costs import fit_costs, refine
 from inferlab.probe.observations import Observations, Stage
-from inferlab.probe.pace import Pace
 from inferlab.probe.spans import Spans
 from inferlab.simulation.profile import Coverage, Limits, Profile
 from inferlab.simulation.replay import Served, replay
@@ -33,10 +32,7 @@ UNCHECKED = "the probe had no time to check its fit. Give it more with --seconds
 
 
 def fit_profile(seen: Observations) -> Profile:
-    pace, stride = Pace(seen), seen.tokens_per_step
-    limits = Limits(pace.max_num_seqs, max_num_prefills=1 if pace.takes_one_prompt else None)
-    for load in seen.of("packed"):
-        limits = fit_batching(limits, load, pace.step_s(1))
+    limits, stride = fit_batching(seen), seen.tokens_per_step
     profile = Profile(
         identity=seen.identity,
         tokenizer=seen.tokenizer,

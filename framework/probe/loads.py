@@ -1,5 +1,6 @@
 """The shapes of the probe's loads. Each fills the allowance that it is given, at the pace seen so far."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ LONGEST_PROMPT = 131_072
 STAGGERED = 0.8  # of a burst's answers end one after another, and the rest together
 CLOSEST_ENDS, MOST_STAGGERED_STEPS = 0.25, 260
 MOST_CHUNKS_PER_S = 40_000  # past this, the times would be those of one client process
+CROWDED_STEPS = 4  # for which a prompt has no room
 UTILIZATION = 0.55  # of the loads with random arrivals
 
 
@@ -60,6 +62,19 @@ def long_prompts(prober: Prober, allowance: Allowance) -> Load | None:
     outputs = [answer_tokens(prober, pace, held + place * apart) for place in range(count)]
     length = int(min(tokens / count, pace.longest_prompt, room_for_prompt(prober, outputs[-1])))
     return prober.send("context", [[Ask(max(SHORT, length), output)] for output in outputs])
+
+
+def crowd(prober: Prober, held_tokens: int, chunk: int, length: int, allowance: Allowance) -> None:
+    """Some requests hold so many tokens for a few steps, while a prompt of this length waits behind them."""
+    pace, count = Pace(prober.seen), math.ceil(held_tokens / chunk)
+    if not 0 < count < pace.most_users:
+        return
+    each = held_tokens // count
+    seconds = count * pace.wait_s(each) + CROWDED_STEPS / 2 * pace.wait_s(chunk) + pace.wait_s(length)
+    if seconds <= allowance.seconds:
+        output = answer_tokens(prober, pace, count + CROWDED_STEPS)
+        holders = [[Ask(each, output)] for _ in range(count)]
+        prober.send("crowded", [*holders, [Ask(length, 1, pace.wait_s(each) / 2)]])
 
 
 def one_by_one(prober: Prober, others: int, allowance: Allowance) -> None:

@@ -21,6 +21,7 @@ Stage = Literal[
     "cache",  # prompts that repeat earlier ones
     "branch",  # a prompt, only its start, and then all of it again
     "context",  # many long requests at once
+    "crowded",  # a long prompt, when the KV cache has room for only its start
     "traffic",  # random arrivals and lengths
     "check",  # the same, kept out of the fit
     "recall",  # prompts from all stages again, to see how far back the cache reaches
@@ -67,6 +68,11 @@ class Observations:
 
     def of(self, *stages: Stage) -> list[Load]:
         return [load for load in self.loads if load.stage in stages]
+
+    @property
+    def queued_contexts(self) -> list[Load]:
+        """The loads of long requests in which some had to wait for room."""
+        return [load for load in self.of("context") if self.timeline(load).plateau()]
 
     def with_even_steps(self, load: Load) -> list[Served]:
         """With answers as long as their steps make them on average, so that luck with drafts is no misfit."""

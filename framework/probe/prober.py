@@ -160,7 +160,7 @@ class Prober:
         if is_lost and errors:
             raise EngineError(STOPPED)
         is_limited = any(each.retry_after_s is not None for each in errors)
-        most = 0 if stage is None else math.inf if stage == "context" else STRAY_ERRORS
+        most = 0 if stage is None else math.inf if stage in ("context", "crowded") else STRAY_ERRORS
         if is_limited or len(errors) > most:
             kinds = Counter(each.error_kind or str(each.error).partition(": ")[0] for each in errors)
             kind = kinds.most_common(1)[0][0]

@@ -8,7 +8,8 @@ import numpy as np
 
 from inferlab.contracts.simulations import ChatTemplate
 from inferlab.probe import loads
-from inferlab.probe.fit_caches import kv_cache_tokens
+from inferlab.probe.fit_batching import fit_batching
+from inferlab.probe.fit_caches import kv_cache_tokens, longest_prompt_in
 from inferlab.probe.loads import CLOSEST_ENDS, LONGEST_PROMPT, SHORT, TINY, clamped
 from inferlab.probe.observations import Stage
 from inferlab.probe.pace import Pace
@@ -19,6 +20,7 @@ from inferlab.simulation.replay import Served
 # Each is a little above a power of two, so that a limit at that power shows.
 USERS = (5, 20, 80, 320, 1100)
 OVERFILL = 1.2
+MOST_FOR_CROWDING = 0.3  # of what is left. Few servers need that stage, so it has no share of its own
 HALVINGS = 4  # of the longest prompt, for the lengths that are repeated
 IN_SUCCESSION_S = 0.002  # apart, so that they keep their order
 
@@ -122,6 +124,20 @@ def context(prober: Prober, allowance: Allowance) -> None:
         load = loads.long_prompts(prober, allowance * share)
         if load is None or prober.seen.timeline(load).plateau():
             return
+
+
+def crowded(prober: Prober, allowance: Allowance) -> None:
+    """A server may begin a prompt that it has no room to end, and then begin it again and again.
+
+    Only a prompt of several chunks shows that, and those of the last stage may have had one each.
+    """
+    seen, pace = prober.seen, Pace(prober.seen)
+    if not (seen.queued_contexts and (tokens := kv_cache_tokens(seen, pace.max_num_seqs))):
+        return
+    limits, length = fit_batching(seen), min(pace.longest_prompt, loads.room_for_prompt(prober, 64))
+    chunk = (limits.chunked_prefill and limits.max_num_batched_tokens) or length
+    if longest_prompt_in(seen.queued_contexts) <= chunk < length:
+        loads.crowd(prober, tokens - (chunk + length) // 2, chunk, length, prober.left * MOST_FOR_CROWDING)
 
 
 def cache(prober: Prober, allowance: Allowance) -> None:
@@ -247,6 +263,7 @@ PARTS = (
     Part("cache", cache, 6, "the prefix cache"),
     Part("branch", branch, 1.5, "prompts that branch"),
     Part("context", context, 13, "long contexts"),  # it overruns if the KV cache is small
+    Part("crowded", crowded, 0, "a full KV cache"),
     Part("check", check, 19, "checking the fit"),
     Part("traffic", traffic, 9, "random traffic"),
     Part("recall", recall, 5, "how much the cache holds"),

@@ -20,6 +20,10 @@ HEADING = "# A model of one server, fitted by `inferlab probe`. The manual's pag
 DIGITS = 4
 URL_SECRETS = re.compile(r"(//)[^/]*@|\?.*")
 
+# What must fit the KV cache for a request to be admitted: its next chunk, its prompt, or its answer too.
+# None is one of the first two. It is simulated as "prompt", and a prediction's error allows for "chunk".
+Reserves = Literal["chunk", "prompt", "answer"] | None
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -31,8 +35,7 @@ class Limits:
     chunked_prefill: bool = True  # false: a prompt is never split, and a long one has a step to itself
     prefill_first: bool = False  # true: no sequence decodes while a prompt can be computed
     max_num_prefills: PositiveInt | None = None  # the prompts in one step
-    # What must fit the KV cache for a request to be admitted: its next chunk, its prompt, or its answer too.
-    reserves: Literal["chunk", "prompt", "answer"] = "prompt"
+    reserves: Reserves = "prompt"
     keeps_order: bool = False  # false: a short prompt is read sooner, and overtakes a long one on its way in
     lookahead_steps: NonNegativeInt = 0  # that are already scheduled when a request reaches a busy server
     prefix_caching: bool = True
@@ -87,8 +90,9 @@ class Profile:
         return int(stated) if (stated := self.identity.get("context_len", "")).isdigit() else None
 
     def at_its_slowest(self) -> "Profile":
-        """With every cost higher by its error."""
-        return replace(self, costs=self.costs.scaled(*[1 + self.step_error] * 3))
+        """With every cost higher by its error. Where that is open, it also begins prompts that lack room."""
+        limits = replace(self.limits, reserves=self.limits.reserves or "chunk")
+        return replace(self, costs=self.costs.scaled(*[1 + self.step_error] * 3), limits=limits)
 
     def by_chance(self, chance: Random) -> "Profile":
         """With the costs of prompts, and those of decoding, anywhere within their error."""

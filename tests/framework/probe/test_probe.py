@@ -140,6 +140,22 @@ def test_a_server_that_only_chats_one_at_a_time_and_silently_cuts_prompts_is_pro
     assert "It serves one request at a time" in said and said.count("client=chat") == 2
 
 
+@pytest.mark.parametrize("reserves", ["chunk", "prompt"])
+def test_it_finds_whether_a_prompt_must_fit_whole_although_most_prompts_fit_one_step(reserves):
+    class WholePrompts(Scheduler):
+        def _admit(self, sequence, budget, is_first):
+            has_room = sequence.prompt_len + sequence.generated <= 16 * self.pool.free
+            return super()._admit(sequence, budget, is_first) if has_room else 0
+
+    settings = replace(SLOW, token_budget=2048, kv_tokens=7000, prompt_token_s=2e-4, prefix_caching=False)
+    with served(settings) as server:
+        if reserves == "prompt":
+            server.scheduler = WholePrompts(settings)
+        assert probe(server) == 0
+    assert read_profile("profile").limits.reserves == reserves
+    assert read_observations(Path("profile")).of("crowded")
+
+
 @pytest.mark.parametrize("room", [2500, 2900], ids=["full at once", "so full that a load is broken off"])
 def test_it_finds_a_server_that_reserves_whole_answers_and_takes_one_prompt_a_step(room):
     class Cautious(Scheduler):

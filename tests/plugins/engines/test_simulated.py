@@ -241,6 +241,19 @@ def test_the_error_covers_another_order_of_a_burst_unless_the_server_keeps_the_o
     assert found(True, 4000, 10).prediction.errors["mean_ttft_ms"] == pytest.approx(0.045, abs=1e-3)
 
 
+def test_the_error_covers_a_server_that_begins_prompts_without_room_unless_it_is_known_not_to(engine):
+    def found(reserves):
+        limits = Limits(max_num_batched_tokens=500, kv_cache_tokens=2000, prefix_caching=False)
+        limits = replace(limits, keeps_order=True, reserves=reserves)
+        doubtful = engine({"step_error": 0.02, "errors": {"mean_e2el_ms": 0.04}, "limits": limits})
+        crowded = predict(doubtful, Given([Request([1] * 1000, 100), Request([2] * 1200, 1)]))
+        return crowded.metrics["mean_e2el_ms"], crowded.prediction.errors["mean_e2el_ms"]
+
+    (careful_ms, small), (wasteful_ms, _), (unknown_ms, large) = map(found, ("prompt", "chunk", None))
+    assert unknown_ms == careful_ms < wasteful_ms / 2
+    assert small < 0.05 and unknown_ms * (1 + large) > wasteful_ms
+
+
 def test_a_profile_with_no_measured_error_claims_none(engine):
     assert predict(engine(), Ids()).prediction.errors == {}
 
