@@ -4,6 +4,7 @@ The tokens of one step arrive together. So the gaps in any one stream are the se
 that are open at that time are its batch.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -83,7 +84,10 @@ class Timeline:
         admitted_s = np.sort(self._first_s[self._first_s <= freed_s])
         steps = np.count_nonzero((self.begins_s >= admitted_s[-1]) & (self.ends_s <= freed_s))
         usual_wait_s = np.diff(admitted_s, prepend=self._sent_s.min()).max()
-        has_stalled = steps >= SHORTEST_PLATEAU and freed_s - admitted_s[-1] > usual_wait_s / 2
+        usual_steps = max(np.diff(self.ends_s.searchsorted(admitted_s)), default=math.inf)
+        # A step of long prompts may outlast many that only decode, so the steps count beside the time.
+        is_overdue = freed_s - admitted_s[-1] > usual_wait_s / 2 or steps > 2 * (usual_steps + 1)
+        has_stalled = steps >= SHORTEST_PLATEAU and is_overdue
         if len(admitted_s) == len(self.served) or not has_stalled:
             return None
         return Plateau(len(admitted_s), float(admitted_s[-1]))

@@ -140,6 +140,13 @@ def test_a_server_that_only_chats_one_at_a_time_and_silently_cuts_prompts_is_pro
     assert "It serves one request at a time" in said and said.count("client=chat") == 2
 
 
+def test_it_finds_a_full_kv_cache_although_the_stall_is_short_beside_a_step_of_prompts():
+    costs = {"step_s": 0.015, "prompt_token_s": 3e-4, "decode_token_s": 2e-4, "context_token_s": 0}
+    with served(replace(SLOW, token_budget=8192, kv_tokens=9000, prefill_first=True, **costs)) as server:
+        assert probe(server) == 0
+    assert read_profile("profile").limits.kv_cache_tokens == pytest.approx(9000, rel=0.1)
+
+
 @pytest.mark.parametrize("reserves", ["chunk", "prompt"])
 def test_it_finds_whether_a_prompt_must_fit_whole_although_most_prompts_fit_one_step(reserves):
     class WholePrompts(Scheduler):
