@@ -65,9 +65,10 @@ def fit_profile(seen: Observations) -> Profile:
         return [Comparison.of(profile, seen.with_even_steps(load)) for load in seen.of(*stages)]
 
     checks, others = compared("check"), compared("users", "context", "traffic")
-    # A queue multiplies a small drift of the server's speed. That is no misfit, as predictions state it.
-    nearest = [Comparison.within_error(profile, each.measured) for each in checks]
-    misfit = worst_misfit(nearest, others, step_error) and worst_misfit(checks, others, step_error)
+    if misfit := worst_misfit(checks, others, step_error):
+        # A queue multiplies a small drift of the server's speed. That is no misfit, as predictions state it.
+        nearest = [Comparison.within_error(profile, each.measured) for each in checks]
+        misfit = misfit if worst_misfit(nearest, others, step_error) else None
     errors = mean_errors([Comparison.of(profile, load.served) for load in seen.of("check")])
     return replace(profile, errors=errors, unpredictable=_why_unpredictable(seen, misfit))
 
