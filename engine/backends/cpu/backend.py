@@ -200,7 +200,7 @@ class CpuBackend(PlainBackend):
         panels = (pack_int8 if self.storage.int8_weights else pack_floats)(weight, bias, self._lanes)
 
         def multiply(x: Tensor) -> Tensor:
-            out = self._empty(x.shape[0], outputs)
+            out = self._empty_floats(x.shape[0], outputs)
             tensors = x, panels.weights, *panels.columns, out
             self._call(panels.kernel, panels.weights.dtype, *tensors, x.shape[0], inputs, outputs, gated)
             return out
@@ -209,15 +209,19 @@ class CpuBackend(PlainBackend):
 
     def _onednn_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """oneDNN uses the processor's bfloat16 instructions. Packing once saves it a copy on every call."""
+        weight, bias = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
         if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            return super().linear(weight, bias)
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(self.dtype), None)
-        bias = None if bias is None else bias.to(self.dtype)
+            in_floats = self._packed_linear(weight, bias, gated=False)  # torch's own is far slower here
+            return lambda x: in_floats(x.float()).to(self.dtype)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
     def _empty(self, *size: int) -> Tensor:
-        if self.dtype == torch.bfloat16:
-            return torch.empty(size, dtype=self.dtype)
+        return (
+            torch.empty(size, dtype=self.dtype) if self.dtype == torch.bfloat16 else self._empty_floats(*size)
+        )
+
+    def _empty_floats(self, *size: int) -> Tensor:
         return (self._tape_memory if self._recording else self._memory).empty(*size)
 
     def _sizes(self, rows: Tensor, cache: Tensor) -> tuple[int, ...]:
