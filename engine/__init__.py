@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 
 from inferlab.engine.errors import EngineStopped, RequestError, SetupError
 from inferlab.engine.host.machine import within_cpu_quota
-from inferlab.engine.limits import Limits, measure_limits
+from inferlab.engine.limits import Limits, Placement, measure_limits, place_in_float32
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.requests.catalog_files import read_catalog
 from inferlab.engine.requests.outputs import Output, Token
 
 if TYPE_CHECKING:
     from inferlab.engine.llm import LLM
+    from inferlab.engine.reader import Reader
     from inferlab.engine.server.serve import serve
 
 __all__ = [
@@ -20,16 +21,23 @@ __all__ = [
     "EngineStopped",
     "Limits",
     "Output",
+    "Placement",
+    "Reader",
     "RequestError",
     "SetupError",
     "Token",
     "measure_limits",
+    "place_in_float32",
     "read_catalog",
     "serve",
     "within_cpu_quota",
 ]
 
-_LATE = {"LLM": "inferlab.engine.llm", "serve": "inferlab.engine.server.serve"}
+_LATE = {
+    "LLM": "inferlab.engine.llm",
+    "Reader": "inferlab.engine.reader",
+    "serve": "inferlab.engine.server.serve",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from inferlab.engine.errors import SetupError
 
@@ -23,6 +24,15 @@ class Limits:
     attention_operations_per_s: float  # it stays in floats where the weights are int8
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where a model can run in float32."""
+
+    folder: str  # with its weights
+    device: str
+    core: Literal["builtin", "transformers"]
+
+
 def measure_limits(
     model: str,
     device: str = "auto",
@@ -30,11 +40,19 @@ def measure_limits(
     quantization: str = "none",
     cache_dtype: str = "auto",
 ) -> Limits:
+    return Limits(**_ask("peaks", model, device, dtype, quantization, cache_dtype))
+
+
+def place_in_float32(model: str, device: str = "auto") -> Placement:
+    """Raise SetupError if it does not fit. Otherwise its weights are fetched."""
+    return Placement(**_ask("placing", model, device))
+
+
+def _ask(module: str, *arguments: str) -> Any:
     """It takes seconds, in a process of its own, so that the caller never holds torch."""
-    settings = device, dtype, quantization, cache_dtype
-    command = [sys.executable, "-P", "-m", "inferlab.engine.peaks", model, *settings]
+    command = [sys.executable, "-P", "-m", f"inferlab.engine.{module}", *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
-        raise SetupError(cause or f"measuring the peaks ended with {done.returncode}")
-    return Limits(**json.loads(done.stdout))
+        raise SetupError(cause or f"inferlab.engine.{module} ended with {done.returncode}")
+    return json.loads(done.stdout)

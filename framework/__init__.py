@@ -1,5 +1,6 @@
 """Answers questions about LLM serving, fast and truthfully."""
 
+from inferlab.contracts.audits import Audit, Listing, Target
 from inferlab.contracts.clock import Clock
 from inferlab.contracts.declarations import InputFile, Secret
 from inferlab.contracts.engines import Handle, Launch
@@ -9,7 +10,7 @@ from inferlab.contracts.hookspecs import hookimpl
 from inferlab.contracts.metrics import MetricSpec, Series
 from inferlab.contracts.options import RequestOptions
 from inferlab.contracts.protocols import Client, Dataset, Engine, Metric, Send
-from inferlab.contracts.records import Choice, Record
+from inferlab.contracts.records import Choice, Record, TokenLogprobs, ToolCall
 from inferlab.contracts.requests import Chat, DatasetContext, Request, Session
 from inferlab.contracts.run import Run
 from inferlab.contracts.simulations import Simulation, Tokenized
@@ -17,6 +18,7 @@ from inferlab.contracts.tokenizer import Tokenizer
 from inferlab.notebook import load_results, run_experiment
 
 __all__ = [
+    "Audit",
     "Chat",
     "Choice",
     "Client",
@@ -30,6 +32,7 @@ __all__ = [
     "Handle",
     "InputFile",
     "Launch",
+    "Listing",
     "Metric",
     "MetricSpec",
     "Record",
@@ -41,8 +44,11 @@ __all__ = [
     "Series",
     "Session",
     "Simulation",
+    "Target",
+    "TokenLogprobs",
     "Tokenized",
     "Tokenizer",
+    "ToolCall",
     "hookimpl",
     "load_results",
     "run_experiment",

@@ -18,6 +18,7 @@ from inferlab.plugins.engines.remote import RemoteEngine
 from inferlab.plugins.engines.simulated.engine import SimulatedEngine
 from inferlab.plugins.metrics.cost import Cost
 from inferlab.plugins.metrics.efficiency import Efficiency
+from inferlab.plugins.metrics.fidelity.metric import Fidelity
 from inferlab.plugins.metrics.gauges import Gauges
 from inferlab.plugins.metrics.goodput import Goodput
 from inferlab.plugins.metrics.latency import Latency
@@ -27,6 +28,7 @@ from inferlab.plugins.metrics.resources import Resources
 from inferlab.plugins.metrics.server import Server
 from inferlab.plugins.metrics.sessions import Sessions
 from inferlab.plugins.metrics.throughput import Throughput
+from inferlab.plugins.metrics.validity import Validity
 
 
 @hookimpl
@@ -72,6 +74,8 @@ def inferlab_metrics() -> dict[str, type]:
         "throughput": Throughput,
         "goodput": Goodput,
         "quality": Quality,
+        "fidelity": Fidelity,
+        "validity": Validity,
         "cost": Cost,
         "sessions": Sessions,
         "replicas": Replicas,

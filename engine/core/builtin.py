@@ -63,6 +63,16 @@ class BuiltinCore:
             step, self._in_flight = earlier, step
         return self._update(step) if step is not None else []
 
+    @torch.inference_mode()
+    def read(self, tokens: list[int], first: int) -> Iterator[torch.Tensor]:
+        """The logits that follow each of `tokens[first:]`, in blocks. The core must have no other job."""
+        self.add(job := Job(0, tokens, max_tokens=0))
+        try:
+            while scheduled := self._scheduler.schedule():
+                yield from self._runner.read(scheduled[0], first)
+        finally:
+            self._scheduler.end(job.id)
+
     def add(self, job: Job) -> None:
         self.check(job)
         prefix = Prefix(salt=job.cache_salt if self._pool.keep_released else os.urandom(16))

@@ -1,6 +1,6 @@
 """Runs a scheduled step on the device: the forward pass, then the picks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -125,6 +125,17 @@ class Runner:
             deliveries += self._select(hidden, picking, clock, between_blocks)
         clock.mark()
         return Step(scheduled, clock, deliveries)
+
+    def read(self, entry: Scheduled, first: int) -> Iterator[Tensor]:
+        """Run a part of a prompt, and give the logits at its places from `first` on, in blocks."""
+        backend, form = self._backend, self._form(entry.count, entry.count)
+        with backend.threads():
+            upload_into(self._buffer, self._pack([entry], form))
+            hidden = self._forward(form, [entry])[: entry.count]
+        for start in range(max(first - entry.position, 0), entry.count, backend.logit_rows):
+            with backend.threads():
+                logits = self._decoder.head(hidden[start : start + backend.logit_rows])
+            yield logits
 
     def _form(self, tokens: int, prompt_tokens: int) -> Form:
         is_mostly_prompts = prompt_tokens >= max(LEAST_FOR_PROMPT_TILES, tokens - prompt_tokens)

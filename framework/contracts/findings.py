@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 Severity = Literal["invalid", "warning", "note"]
 
-REPLICA_LOST = "replica_lost"
+REPLICA_LOST, NOT_SCORED = "replica_lost", "not_scored"
 # The framework's own codes. With these, the metrics are not those of the load that was asked for.
 INVALID = (
     *("errors", "prompt_drift", "short_output", "ignored_setting", "outside_catalog"),
@@ -16,6 +16,7 @@ INVALID = (
 WARNINGS = (
     *("some_errors", "usage_mismatch", "buffered", "no_token", "queue_grew", "slot_wait", "unsteady"),
     *("load_not_reached", "too_short", "outgrown", "endless_answers", "busy_machine", "metric_failed"),
+    NOT_SCORED,
 )
 
 

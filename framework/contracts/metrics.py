@@ -10,6 +10,7 @@ from typing import ClassVar, Literal, get_args
 import yaml
 from numpy.typing import ArrayLike
 
+from inferlab.contracts.audits import Auditor, Target
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record
@@ -41,6 +42,9 @@ class MetricSpec:
     needs_capacity: str = ""  # "cost" or the like, if at a set arrival rate it shows only that rate
     # The framework works this one out: the share of the best answers that equal the baseline point's.
     is_agreement: bool = False
+    # For a judgement, which is 0, 1 or absent if it is undecided: the words for 0 and for 1.
+    outcomes: tuple[str, ...] = ()
+    is_gated: bool = True  # false keeps a bare `--fail-if-worse` off it, as a percentage of it says little
 
     def __post_init__(self) -> None:
         for member, default in CONVENTIONS.defaults(self.name).items():
@@ -53,6 +57,11 @@ class MetricSpec:
     def sign(self) -> int:
         """1 if more is better, -1 if less is, and otherwise 0."""
         return {"higher": 1, "lower": -1}.get(self.better, 0)
+
+    @property
+    def is_share(self) -> bool:
+        """Whether it may be one. A plugin need not state a unit."""
+        return self.unit in ("", self.SHARE)
 
     def is_like(self, name: str) -> bool:
         """Whether another number in the option `number_in` would give a metric of that name."""
@@ -95,6 +104,11 @@ class MetricPlugin:
     # The samples behind `mean_NAME` and `p99_NAME`, by NAME and in the order sent. They give the bounds.
     distributions: Callable[[Run], Mapping[str, ArrayLike]] | None = None
     series: Callable[[Run], Iterable[Series]] | None = None  # what it saw over time, for the report
+    # For scoring that must not disturb the load. `keep` gives what is stored of a load for it, and `auditor`
+    # surrounds the scoring of all that was kept, after the sweep's engines have stopped.
+    keep: Callable[[Run, Target], bytes] | None = None
+    auditor: Callable[[], AbstractContextManager[Auditor]] | None = None
+    check_target: Callable[[Target], None] | None = None  # before any load; it raises ConfigError
 
     @property
     def is_automatic(self) -> bool:

@@ -1,11 +1,24 @@
 """What a client gives for one request."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from inferlab.contracts.reasoning import answer_spans
 from inferlab.contracts.requests import Request
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # as the server sent them, which should be JSON
+
+
+class TokenLogprobs(NamedTuple):
+    """What a server said of one token of an answer. A token is its id, or else its text."""
+
+    token: int | str
+    logprob: float
+    top: Mapping[int | str, float]  # the likeliest tokens at its place
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,8 @@ class Choice:
     score: float | None = None  # a beam's, by which the engine ranked it
     item: int | None = None  # its place in the catalog; None if there is none, or this is no item of it
     calls: str = ""  # the end of `text` that is the names and arguments of tool calls
+    tool_calls: Sequence[ToolCall] = ()  # the same calls, one by one
+    logprobs: Sequence[TokenLogprobs] = ()  # only under `Request.keeps_tokens`
     reasoning: str = ""  # what the model thought before `text`, if the engine showed it
     hides_reasoning: bool = False  # true if the model thought, and `reasoning` is at most a summary of that
     chunk_ends: Sequence[int] = ()  # how long `text` was after each chunk
@@ -58,6 +73,7 @@ class Record:
     reasoning_tokens: int | None = None  # how many of `output_tokens`, shown or not
     cache_write_tokens: int | None = None  # how many of `prompt_tokens` were billed as written to the cache
     items: int | None = None  # vectors or scores, where nothing is generated
+    prompt_token_ids: Sequence[int] = ()  # if the engine gave them, and only under `Request.keeps_tokens`
     # The framework fills in the rest.
     index: int = 0
     request: Request = field(default=Request("", 0), repr=False)  # as the dataset gave it

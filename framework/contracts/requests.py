@@ -63,6 +63,9 @@ class Request:
     # Set by the framework, each from 0:
     session: int = 0
     turn: int = 0
+    # Set by the framework if a metric will examine the answer's tokens. A client then sends every sampling
+    # setting, asks for the ids, and keeps any logprobs.
+    keeps_tokens: bool = False
     parts: Sequence["Request"] = ()  # set by a client that sends several as one
 
     @property

@@ -38,6 +38,9 @@ class Run:
     unsent: Sequence[Request] = ()  # the turns that were left of sessions that ended early
     steady: Window | None = None  # None: the load is measured whole
     start_s: float = 0.0  # what the clock read as the load began. The records' times count from it
+    # Gives a record's request as the client sent it: with a session's history, and with ids made into text.
+    # None if that cannot be built again.
+    as_sent: Callable[[Record], Request | None] = lambda record: record.request
 
     @property
     def completed(self) -> list[Record]:

@@ -83,10 +83,21 @@ class Tokenizer:
     @cached_property
     def ordinary_ids(self) -> list[int]:
         """Every id of the vocabulary that is no special token."""
-        added = self._backend.get_added_tokens_decoder()
-        special = {id_ for id_, token in added.items() if token.special}
-        special |= {self._backend.token_to_id(token) for token in self._named_tokens.values()}
-        return sorted(set(self._backend.get_vocab(with_added_tokens=False).values()) - special)
+        return sorted(set(self._backend.get_vocab(with_added_tokens=False).values()) - self.special_ids)
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        """Those that a server leaves out of an answer's text."""
+        special = {id_ for id_, token in self._backend.get_added_tokens_decoder().items() if token.special}
+        return frozenset(special | set(map(self._backend.token_to_id, self._named_tokens.values()))) - {None}
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        """By id, what a token adds to a text that it does not begin. A part of a character is U+FFFD."""
+        before = self.encode("a", add_special_tokens=False)
+        pairs = [[*before, id_] for id_ in range(1 + max(self._backend.get_vocab().values()))]
+        start = len(self.decode(before))
+        return [text[start:] for text in self._backend.decode_batch(pairs, skip_special_tokens=False)]
 
     @cached_property
     def added_ids(self) -> tuple[list[int], list[int]]:

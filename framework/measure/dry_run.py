@@ -22,6 +22,7 @@ def check(point: Point, handle: Handle | None = None) -> set[str] | None:
     """
     if point.in_process and point.load.workers > 1:
         raise ConfigError("load.workers must be 1 for a client that calls the engine in this process")
+    point.check_target(handle)
     if handle or point.tokenizer:
         return _plan(point, handle)
     stand_in = StandInTokenizer()

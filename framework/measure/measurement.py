@@ -70,7 +70,7 @@ def measure(
         started, findings = datetime.now().astimezone(), [Finding("engine", note) for note in handle.notes]
         findings += left_out
         sent = send_load(point, handle, size, sent_before, findings.append, progress, announce)
-        evidence = _score(sent, findings, sent_before, is_trial=bool(point.question.limits))
+        evidence = _score(sent, point, findings, sent_before)
         measurement = _judge(evidence, point, size, started)
         if not sent.began_clean or handle.remembers_answers:
             sent_before.update(measurement.fingerprints.values())
@@ -90,10 +90,10 @@ def measure(
     return replace(measurement, prediction=prediction)
 
 
-def _score(
-    sent: Sent, found: list[Finding], sent_before: set[tuple[int, int]], *, is_trial: bool
-) -> Evidence:
+def _score(sent: Sent, point: Point, found: list[Finding], sent_before: set[tuple[int, int]]) -> Evidence:
     scored, cached = sent.meters.score(sent.run), None if sent.began_clean else sent_before
+    scored.kept.update(sent.meters.keep(sent.run, point.target(sent.run.handle)))
+    is_trial = bool(point.question.limits)
     if sent.began_clean and sent.run.handle.remembers_answers:
         found = [*found, *_drafted_before(sent, sent_before)]
     return Evidence(sent.workload, sent.run, sent.outcome, scored, found, sent.meters.cores, cached, is_trial)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from inferlab.contracts.audits import Target
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, describe
 from inferlab.contracts.findings import Finding
@@ -32,6 +33,7 @@ class Scored:
     headline: list[str] = field(default_factory=list)  # the metrics that tables show
     distributions: dict[str, Samples] = field(default_factory=dict)
     series: list[Series] = field(default_factory=list)
+    kept: dict[str, bytes] = field(default_factory=dict)  # what each auditor will need, by its name
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -71,6 +73,14 @@ class Meters:
                 if name not in self._failed:
                     self._add(scored, name, plugin, replace(run, watched=self._watched.get(name)))
         return scored
+
+    def keep(self, run: Run, target: Target) -> dict[str, bytes]:
+        kept = {}
+        for name, plugin in self._plugins.items():
+            if plugin.keep and plugin.auditor and run.completed and name not in self._failed:
+                with self._noting_failure(name):
+                    kept[name] = plugin.keep(run, target)
+        return kept
 
     def _add(self, scored: Scored, name: str, plugin: MetricPlugin, run: Run) -> None:
         """If the plugin fails on the way, what it has given so far stays."""

@@ -177,6 +177,7 @@ def _preparer(point: Point, handle: Handle | None, tokenizer: Tokenizer) -> Prep
             is_servers_own=is_trusted or tokenizer.name == handle.model,
             context_len=handle.context_len,
             ids_as_text=client.generates and isinstance(tokenizer, StandInTokenizer),
+            keeps_tokens=bool(point.auditors),
         )
     if point.request.choices_path and client.generates:
         preparer.as_sent(Request("a", 1, options=point.request))  # the client reads the file, or refuses it

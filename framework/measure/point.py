@@ -1,13 +1,16 @@
 """One resolved config, as plain objects."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from inferlab.contracts.audits import Target
 from inferlab.contracts.declarations import Secret, declared
-from inferlab.contracts.engines import Launch
+from inferlab.contracts.engines import Handle, Launch
+from inferlab.contracts.metrics import MetricPlugin
 from inferlab.contracts.options import LoadOptions, RequestOptions
 from inferlab.contracts.protocols import Client, Dataset, Engine, Metric
 from inferlab.contracts.specs import SMALL_MODEL, ClientSpec, DatasetSpec, EngineSpec, spec_of
@@ -53,6 +56,24 @@ class Point:
     @cached_property
     def engine_spec(self) -> EngineSpec:
         return spec_of(self.engine, EngineSpec)
+
+    @cached_property
+    def auditors(self) -> dict[str, MetricPlugin]:
+        """The metrics that score answers once the engines have stopped."""
+        plugins = {}
+        for name, metric in self.metrics.items():
+            with suppress(Exception):  # a plugin that is broken says so when it measures
+                plugins[name] = spec_of(metric, MetricPlugin)
+        return {name: plugin for name, plugin in plugins.items() if plugin.auditor}
+
+    def target(self, handle: Handle | None) -> Target:
+        return Target(self.requested_model or (handle.model if handle else ""), self.tokenizer, handle)
+
+    def check_target(self, handle: Handle | None) -> None:
+        """An auditor may refuse a model or a server. A simulation leaves it nothing to score."""
+        for plugin in self.auditors.values():
+            if plugin.check_target and not (handle and handle.simulation):
+                plugin.check_target(self.target(handle))
 
     @property
     def requested_model(self) -> str:

@@ -20,9 +20,8 @@ MOST_CHANCES, REQUESTS_BY_CHANCE = 8, 2000
 
 def without_judges(point: Point) -> tuple[Point, list[Finding]]:
     """Leaves out the metrics that score answers, and says so."""
-    judges = [
-        name for name, metric in {**point.automatic_metrics, **point.metrics}.items() if is_judge(metric)
-    ]
+    offered = {**point.automatic_metrics, **point.metrics}
+    judges = [name for name, metric in offered.items() if is_judge(metric) or name in point.auditors]
     metrics, automatic = (
         {name: metric for name, metric in each.items() if name not in judges}
         for each in (point.metrics, point.automatic_metrics)

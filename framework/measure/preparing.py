@@ -51,6 +51,7 @@ class Preparer:
     template_tokens: int = 0  # how many the client adds to a prompt of ids
     ids_as_text: bool = False  # true with a stand-in for the tokenizer, whose ids mean nothing to a server
     tokens_per_word: float = 1.0  # for a simulation, which takes a stand-in's ids as they are
+    keeps_tokens: bool = False  # for every request
 
     @property
     def generates(self) -> bool:
@@ -58,6 +59,8 @@ class Preparer:
 
     def as_sent(self, request: Request) -> Request:
         request = with_fields(request, self.extra_body)
+        if self.keeps_tokens:
+            request = replace(request, keeps_tokens=True)
         if self.ids_as_text and not isinstance(ids := request.prompt, str | Chat) and has_stand_in_ids(ids):
             request = replace(request, prompt=self.tokenizer.decode(ids), meant_tokens=len(ids))
         return self.client.prepare(request, self.tokenizer) if self.client.prepare else request

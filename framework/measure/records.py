@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record
+from inferlab.contracts.requests import Chat, Request
 from inferlab.load.plan import Outcome
 from inferlab.measure.ideal_cache import ideal_cached_tokens, shared_blocks
 from inferlab.measure.planning import Workload
@@ -32,6 +33,8 @@ def completed_records(
     for exchange, reply in zip(outcome.exchanges, replies, strict=True):
         index, expected = reply.index, reply.expected
         request, (prompt_tokens, output_tokens) = workload.requests[index], counts[index]
+        if expected.follows is not None:
+            request = _with_tools_of(records[expected.follows].request, request)
         records[index] = replace(
             reply.given,
             index=index,
@@ -49,3 +52,10 @@ def completed_records(
             replica=outcome.replicas.get((request.session, request.turn)),
         )
     return list(records.values())
+
+
+def _with_tools_of(earlier: Request, request: Request) -> Request:
+    """A turn that continues another was sent with that one's tools."""
+    if isinstance(earlier.prompt, Chat) and earlier.prompt.tools and isinstance(request.prompt, Chat):
+        return replace(request, prompt=replace(request.prompt, tools=earlier.prompt.tools))
+    return request

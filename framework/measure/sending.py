@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
+from functools import partial
 
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
@@ -20,6 +21,7 @@ from inferlab.measure.planning import Workload, build_workload
 from inferlab.measure.point import Point
 from inferlab.measure.records import completed_records
 from inferlab.measure.tokenizing import Tokenizing
+from inferlab.measure.turns import sent_request
 from inferlab.measure.warmups import warm_up
 from inferlab.measure.window import steady_window
 
@@ -45,6 +47,7 @@ def send_load(
     announce: Callable[[str], None],
 ) -> Sent:
     """`size` is the number of sessions, as far as the dataset leaves that open."""
+    point.check_target(handle)
     is_empty = handle.cache == "none" or (handle.reset_cache is not None and handle.reset_cache())
     salt = 0 if is_empty else 1 + secrets.randbits(64)
     if is_empty and handle.remembers_answers and not is_scored(point):
@@ -96,8 +99,9 @@ def _play(
     outcome = run_load(replace(plan, ramp=ramp), handle, meters.watching(), report)
     records = completed_records(outcome, warmups, workload, found, is_simulated=bool(handle.simulation))
     outcome.engine_lost = is_engine_lost(handle, outcome, records, found)
-    unsent = _unsent(outcome, workload)
+    unsent, by_index = _unsent(outcome, workload), {record.index: record for record in records}
     run = Run(records, workload.options, handle, note_unverified, unsent=unsent, start_s=outcome.start_s)
+    run = replace(run, as_sent=partial(sent_request, workload.preparer, outcome.summaries, by_index))
     steady = steady_window(workload, outcome, run, settles_slowly=point.question.settles_slowly)
     return Sent(workload, outcome, replace(run, steady=steady), meters, plan, salt)
 

@@ -5,6 +5,7 @@ To keep that cheap, the whole prompt is only counted after the load, or sooner i
 
 import asyncio
 from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -115,9 +116,13 @@ class ScriptedTurn:
         if self._opens_reasoning is None and count_witnesses(last.choices):
             self._opens_reasoning = True
         choices = read_choices(last, self._opens_reasoning)
-        self._history += [self._as_prompt(choices[0] if choices else Choice()), self.request.prompt]
-        request = self._whole()
+        request = self.answered(choices)
         return request if await self._has_room(request, last, choices) else None
+
+    def answered(self, choices: Sequence[Choice]) -> Request:
+        """The whole request, once the turn that this one continues has got these choices."""
+        self._history += [self._as_prompt(choices[0] if choices else Choice()), self.request.prompt]
+        return self._whole()
 
     def summary(self) -> Expected:
         if self._previous is not None:
@@ -170,6 +175,22 @@ class ScriptedTurn:
 
     def _fits(self, prompt_tokens: int | None) -> bool:
         return prompt_tokens is None or not self.preparer.overflow(self.request, prompt_tokens)
+
+
+def sent_request(
+    preparer: Preparer, prompts: Mapping[int, Expected], records: Mapping[int, Record], record: Record
+) -> Request | None:
+    """A load keeps no prompts, so one is built again from the answers before it. Its fingerprint must fit."""
+    chain = [record]
+    while (earlier := prompts[chain[0].index].follows) is not None:
+        chain.insert(0, records[earlier])
+    turns = [ScriptedTurn(each.index, preparer, preparer.as_sent(each.request)) for each in chain]
+    request = turns[0].request
+    for before, previous, turn in zip(chain, turns, turns[1:], strict=False):
+        turn.follow(previous)
+        request = turn.answered(before.choices)
+    is_same = preparer.expect(request, count=False).fingerprint == prompts[record.index].fingerprint
+    return request if is_same else None
 
 
 def _form(prompt: Prompt) -> type:

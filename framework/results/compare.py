@@ -32,7 +32,7 @@ class Difference:
     a: float | None
     b: float | None
     ratio: Ratio | None
-    over: Literal["repeats", "prompts", "expected error"]
+    over: Literal["repeats", "prompts", "expected error", "judgement"]
     judgement: str | None  # None if there is no interval
     limit_percent: float | None
     a_expected_error: float | None = None  # as shares, of the sides that are predictions
@@ -76,6 +76,9 @@ def compare(path_a: Path, path_b: Path | None, named: Sequence[str], gates: Sequ
     def difference(pair: Pair, metric: str) -> Difference:
         if pair.has_prediction:
             return _predicted_difference(pair, metric)
+        if metric in pair.judgements:
+            means = pair.a.mean(metric), pair.b.mean(metric)
+            return Difference(metric, *means, None, "judgement", pair.b.outcome(metric), limits.get(metric))
         limit = limits.get(metric) if pair.direction(metric) else None
         return _difference(pair, metric, others if limit is None else in_gate, limit)
 
@@ -97,7 +100,7 @@ def compare(path_a: Path, path_b: Path | None, named: Sequence[str], gates: Sequ
     lone = {"only A has": only_a, "only B has": only_b} if path_b else {f"there is no {match} for": only_a}
     remarks = [f"warning: {fault} {point.label}" for fault, points in lone.items() for point in points]
     judged = [each for pair in compared for each in pair.differences if each.judgement]
-    remarks += _confidence([each for each in judged if each.over != "expected error"])
+    remarks += _confidence([each for each in judged if each.over in ("repeats", "prompts")])
     remarks += _of_predictions(compared)
     # Naming one point's folder as B asks about that point alone.
     lacking = only_a if path_b and (path_b / INDEX).exists() else []
@@ -117,9 +120,10 @@ def _choose_metrics(pairs: list[Pair], named: Sequence[str], usual: list[str]) -
 def _limits(
     pairs: list[Pair], given: Mapping[str | None, float], shown: list[str], named: Sequence[str]
 ) -> dict[str, float]:
-    """A bare percentage holds for the metrics that are named, or else for speed and the table's quality."""
+    """A bare percentage holds for the metrics that are named, or else for speed, quality and judgements."""
     own = {name: percent for name, percent in given.items() if name}
-    known = {name for pair in pairs for name in pair.a.metric_names}
+    judgements = [name for pair in pairs for name in pair.judgements]
+    known = {*judgements, *(name for pair in pairs for name in pair.a.metric_names)}
     for name in own:
         if known and name not in known:
             raise ConfigError(f"--fail-if-worse: A has no metric {name}.{suggestion(name, known)}")
@@ -128,8 +132,8 @@ def _limits(
             raise ConfigError(f"--fail-if-worse cannot tell from its name whether more {name} is better")
     if None not in given:
         return own
-    scored = [name for name in shown if any(name in pair.a.scores for pair in pairs)]
-    return dict.fromkeys(shown if named else [*CONVENTIONS.gated, *scored], given[None]) | own
+    scored = [name for name in shown if any(name in p.a.scores and p.a.spec(name).is_gated for p in pairs)]
+    return dict.fromkeys(shown if named else [*CONVENTIONS.gated, *scored, *judgements], given[None]) | own
 
 
 def _difference(pair: Pair, metric: str, comparisons: int, limit: float | None) -> Difference:

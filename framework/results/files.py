@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
@@ -11,9 +11,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import orjson
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from inferlab.config.options import SWEEP_KEYS, PickOptions, TrackingOptions
+from inferlab.contracts.audits import Listing
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Verdict
 from inferlab.contracts.metrics import Direction, MetricSpec, Series
@@ -30,6 +32,7 @@ INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "engine.log",
 )
 CHARTS, SERIES = "charts", "series.json"
+KEPT = "kept"  # a folder of what auditors need. It may hold prompts, so it never goes to MLflow
 SUMMARIES = REPORT, SUMMARY_CSV, SUMMARY_MD = "report.html", "summary.csv", "summary.md"
 
 T = TypeVar("T")
@@ -69,6 +72,8 @@ class Result(Attempt):
     bounds: dict[str, Bounds] = field(default_factory=dict, repr=False)  # of the metrics that have samples
     decision: Decision | None = field(default=None, repr=False)  # if it is a trial of a capacity search
     prediction: Prediction | None = field(default=None, repr=False)  # if a simulation gave it
+    unscored: list[str] = field(default_factory=list, repr=False)  # the auditors that have yet to score it
+    listings: list[Listing] = field(default_factory=list, repr=False)  # of those that have
     # The model's revision and the digests of input files, by the keys that name them. None before 0.3.0.
     inputs: dict[str, str | None] | None = field(default=None, repr=False)
 
@@ -148,6 +153,23 @@ def write(path: Path, record: Attempt | Index) -> None:
         # Most members of most specs are at their defaults.
         content["specs"] = _adapter(dict[str, MetricSpec]).dump_python(record.specs, exclude_defaults=True)
     write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def write_rows(folder: Path, rows: Iterable[dict[str, Any]]) -> None:
+    with replacing(folder / REQUESTS) as unfinished, unfinished.open("wb") as lines:
+        for row in rows:
+            lines.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY))
+
+
+def kept_file(folder: Path, metric: str) -> Path:
+    return folder / KEPT / metric
+
+
+def write_kept(folder: Path, kept: dict[str, bytes]) -> None:
+    for metric, content in kept.items():
+        (folder / KEPT).mkdir(exist_ok=True)
+        with replacing(kept_file(folder, metric)) as unfinished:
+            unfinished.write_bytes(content)
 
 
 def write_series(folder: Path, series: list[Series]) -> None:

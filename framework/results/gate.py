@@ -32,12 +32,13 @@ def read_limits(given: Sequence[str]) -> dict[str | None, float]:
 
 
 def gated(pairs: list[Pair], limits: Mapping[str, float]) -> list[tuple[Pair, str]]:
-    pairs = [pair for pair in pairs if not pair.has_prediction]
-    return [(pair, name) for pair in pairs for name in pair.shared(list(limits)) if pair.direction(name)]
+    """The checks that go by an interval."""
+    shared = ((pair, name) for pair in pairs if not pair.has_prediction for name in pair.shared(list(limits)))
+    return [(pair, name) for pair, name in shared if pair.direction(name) and name not in pair.judgements]
 
 
 def judge_gate(pairs: list[Pair], lacking: list[PointResults], limits: Mapping[str, float]) -> Gate:
-    """It fails if a whole interval lies past its limit, or if B lacks a valid result that A has.
+    """It fails if a whole interval lies past its limit, if a judgement is worse, or if B lacks what A has.
 
     A prediction can neither pass it nor fail it.
     """
@@ -57,14 +58,19 @@ def _judge_measured(pairs: list[Pair], lacking: list[PointResults], limits: Mapp
     checks = gated(pairs, limits)
     faults = list(_gaps(pairs, lacking, limits))
     faults += filter(None, (_loss(pair, name, limits[name], len(checks)) for pair, name in checks))
+    judged = [(pair, name) for pair in pairs for name in pair.judgements if name in limits]
+    faults += filter(None, (_worse_judgement(pair, name) for pair, name in judged))
     if faults:
         return Gate("failed", faults)
-    if not checks or any(pair.change(name, len(checks)) is None for pair, name in checks):
+    if open_ones := [f"{pair.label}: {name}" for pair, name in judged if not pair.b.values(name)]:
+        return Gate("undecided", [f"{each} is undecided in B, so nothing is shown" for each in open_ones])
+    if not (checks or judged) or any(pair.change(name, len(checks)) is None for pair, name in checks):
         need = "a shared metric, and at least 2 repeats on both sides or, for quality, 2 shared prompts"
         return Gate("undecided", [f"--fail-if-worse needs {need}"])
-    percents = {name: f"{limits[name]:g}%" for _, name in checks}
+    percents = {name: f"{limits[name]:g}%" for _, name in [*checks, *judged]}
     each = ", ".join(f"{percent} in {name}" for name, percent in percents.items())
-    within = each if len(set(percents.values())) > 1 else f"{percents[checks[0][1]]} in {', '.join(percents)}"
+    distinct = set(percents.values())
+    within = each if len(distinct) > 1 else f"{min(distinct)} in {', '.join(percents)}"
     return Gate("passed", [f"nothing is surely worse by more than {within}."])
 
 
@@ -73,10 +79,19 @@ def _gaps(pairs: list[Pair], lacking: list[PointResults], limits: Mapping[str, f
         a, b = pair.a, pair.b
         if a.results and (b.failures or not b.results or (b.reasons and not a.reasons)):
             yield f"{pair.label}: B {b.status}"
-        for name in limits:
+        for name in (name for name in limits if name not in b.judgements):
             if pair.direction(name) and b.results and a.values(name) and not b.values(name):
                 yield f"{pair.label}: B lacks {name}"
     yield from (f"{point.label}: B lacks it" for point in lacking if point.results)
+
+
+def _worse_judgement(pair: Pair, name: str) -> str | None:
+    """No percentage excuses one. An undecided one lies between the two outcomes."""
+    before, after = (0.5 if (value := side.mean(name)) is None else value for side in (pair.a, pair.b))
+    if after >= before or name not in pair.b.judgements:
+        return None
+    was = f", where A's is '{pair.a.outcome(name)}'" if name in pair.a.judgements else ""
+    return f"{pair.label}: B's {name} is '{pair.b.outcome(name)}'{was}"
 
 
 def _loss(pair: Pair, metric: str, percent: float, comparisons: int) -> str | None:

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from inferlab.contracts.metrics import MetricSpec, Series
 from inferlab.measure.trials import GRAVITY, Decision
 from inferlab.results.files import REQUESTS, SERIES, Damaged, Failure, Index, Result, Sampled, read
 from inferlab.results.intervals import margin, margin_over_prompts
-from inferlab.results.scores import FINGERPRINT, SCORES, ByPrompt
+from inferlab.results.scores import FINGERPRINT, SCORES, WEIGHTS, ByPrompt
 from inferlab.results.wording import show
 
 ROW_TIMES = ("scheduled_s", "sent_s", "finished_s")
@@ -91,7 +92,8 @@ class PointResults:
 
     @property
     def metric_names(self) -> list[str]:
-        return list(dict.fromkeys(name for result in self.results.values() for name in result.metrics))
+        names = dict.fromkeys(name for result in self.results.values() for name in result.metrics)
+        return list(filter(self.values, names))
 
     @property
     def agreement(self) -> str | None:
@@ -103,7 +105,21 @@ class PointResults:
         return spec_among([self], metric)
 
     def values(self, metric: str) -> list[float]:
-        return [result.metrics[metric] for result in self.results.values() if metric in result.metrics]
+        """Of each repeat. A judgement has one value: 0 if any repeat's is, and 1 only if every repeat's is."""
+        values = [result.metrics[metric] for result in self.results.values() if metric in result.metrics]
+        if values and metric in self.judgements:
+            return [min(values)] if 0 in values or len(values) == len(self.results) else []
+        return values
+
+    @cached_property
+    def judgements(self) -> list[str]:
+        """The metrics that are judgements, decided or not."""
+        specs = (spec for result in self.results.values() for spec in result.specs.values())
+        return list(dict.fromkeys(spec.name for spec in specs if spec.outcomes))
+
+    def outcome(self, judgement: str) -> str:
+        value = self.mean(judgement)
+        return "undecided" if value is None else self.spec(judgement).outcomes[bool(value)]
 
     def mean(self, metric: str) -> float | None:
         values = self.values(metric)
@@ -112,7 +128,8 @@ class PointResults:
     def margin(self, metric: str) -> float | None:
         """Half the width of the mean's 95% interval."""
         if metric in self.scores:
-            return margin_over_prompts(list(self.scores[metric].values()))
+            scores = list(self.scores[metric].values())
+            return margin_over_prompts(scores) if self.spec(metric).is_share else margin(scores)
         return margin(self.values(metric))
 
     def expected_error(self, metric: str) -> float | None:
@@ -215,6 +232,7 @@ class SweepResults:
     def main_metrics(self) -> list[str]:
         """What the pick names, the headline of each metric plugin, and the experiment's columns."""
         measured = {name for result in self.results for name in result.metrics}
+        measured |= {name for point in self.points for name in point.judgements}
         headline = [name for result in self.results for name in result.headline]
         if self.has_several_answers:
             headline = [each for name in headline for each in (self.spec(name).per_request or name, name)]
@@ -264,6 +282,8 @@ def _is_row(row: Any) -> bool:
         and all(isinstance(part, int) for part in fingerprint)
         and isinstance(scores := row.get(SCORES, {}), dict)
         and all(isinstance(score, int | float) for score in scores.values())
+        and isinstance(weights := row.get(WEIGHTS, {}), dict)
+        and all(isinstance(weight, int | float) and weight > 0 for weight in weights.values())
     )
 
 

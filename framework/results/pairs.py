@@ -29,6 +29,10 @@ class Pair:
         """Whether one is a prediction and the other a measurement."""
         return bool(self.a.results and self.b.results) and self.a.is_predicted != self.b.is_predicted
 
+    @property
+    def judgements(self) -> list[str]:
+        return list(dict.fromkeys([*self.a.judgements, *self.b.judgements]))
+
     def shared(self, metrics: Sequence[str]) -> list[str]:
         return [metric for metric in metrics if self.a.values(metric) and self.b.values(metric)]
 

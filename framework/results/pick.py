@@ -113,6 +113,8 @@ def fastest(sweep: SweepResults) -> str | None:
 
 
 def limit_text(limit: Limit, spec: MetricSpec) -> str:
+    if spec.outcomes and limit.is_least and 0 < limit.value <= 1:
+        return f"the judgement '{spec.outcomes[1]}'"
     bound = with_unit(f"{limit.value:,.12g}", spec)
     return f"{spec.title} of at {'least' if limit.is_least else 'most'} {bound}"
 
@@ -231,6 +233,8 @@ def _why_none(sweep: SweepResults, valid: list[PointResults]) -> str:
         return f"Nothing is picked, as no point is valid{' and sustained' * is_search}{despite}."
     measured = {name for point in valid for name in point.metric_names}
     for metric in sweep.index.pick.metrics:
+        if metric not in measured and any(metric in point.judgements for point in valid):
+            return f"Nothing is picked, as {metric} is undecided at every valid point."
         if metric not in measured:
             return f"Nothing is picked, as no valid point has {metric}.{suggestion(metric, measured)}"
     return f"Nothing is picked, as no valid point has all of {', '.join(sweep.index.pick.metrics)}."
@@ -246,7 +250,12 @@ def _mean(point: PointResults, metric: str) -> str:
 
 
 def _means(point: PointResults, metrics: Sequence[str]) -> str:
-    return " and ".join(f"{point.spec(metric).title} of {_mean(point, metric)}" for metric in metrics)
+    return " and ".join(
+        f"the judgement '{point.outcome(metric)}'"
+        if metric in point.judgements
+        else f"{point.spec(metric).title} of {_mean(point, metric)}"
+        for metric in metrics
+    )
 
 
 def _keeps(point: PointResults, limit: Limit) -> bool:

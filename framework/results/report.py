@@ -8,9 +8,10 @@ from typing import Any
 import jinja2
 
 from inferlab.config.schema import flatten
+from inferlab.contracts.audits import Listing
 from inferlab.results.charts.sections import draw_charts
 from inferlab.results.files import CHARTS, REPORT, write_text
-from inferlab.results.measured import SweepResults, how_predicted
+from inferlab.results.measured import PointResults, SweepResults, how_predicted
 from inferlab.results.pick import fastest, pick_point
 from inferlab.results.table import remarks, short_names, summarize
 from inferlab.results.wording import printable, show, title
@@ -38,12 +39,24 @@ def write_report(sweep: SweepResults) -> Path:
         notes=[remark for remark in found if remark.kind == "note"],
         table=table,
         charts=charts,
+        listings=_listings(sweep),
         settings=_values([result.point_config for result in results]),
         environment=_values([result.environment for result in results]),
     )
     path = sweep.folder / REPORT
     write_text(path, printable(page))
     return path
+
+
+def _listings(sweep: SweepResults) -> dict[str, list[tuple[PointResults, Listing]]]:
+    """By title. A point shows those of one repeat: the first that has a warning, or else the first."""
+    found: dict[str, list[tuple[PointResults, Listing]]] = {}
+    for point in sweep.points:
+        listed = [result for result in point.results.values() if result.listings]
+        warned = [each for each in listed if any(note.severity == "warning" for note in each.verdict.notes)]
+        for listing in (warned or listed)[0].listings if listed else ():
+            found.setdefault(listing.title, []).append((point, listing))
+    return found
 
 
 def _values(nodes: list[dict[str, Any]]) -> dict[str, str]:

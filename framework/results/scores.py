@@ -12,6 +12,7 @@ from inferlab.contracts.requests import Chat, Request
 from inferlab.results.files import Result
 
 SCORES = "quality"  # the key of a line that holds them
+WEIGHTS = "weights"  # and of the one that holds what it weighs in each mean, unless all weigh alike
 FINGERPRINT, QUESTION = "fingerprint", "question"  # those of its prompt as it was sent, and of what it asks
 
 Row = dict[str, Any]
@@ -20,7 +21,14 @@ ByPrompt = dict[PromptKey, float]
 
 
 def stored_scores(rows: Iterable[Row], name: str) -> ByPrompt:
-    return {prompt: row[SCORES][name] for prompt, row in _keyed(rows) if name in row.get(SCORES, ())}
+    """Weighted scores are moved so that their plain mean, and its error, are those of the weighted mean."""
+    scored = {prompt: row for prompt, row in _keyed(rows) if name in row.get(SCORES, ())}
+    scores = {prompt: row[SCORES][name] for prompt, row in scored.items()}
+    weights = {prompt: row.get(WEIGHTS, {}).get(name, 1) for prompt, row in scored.items()}
+    if len(set(weights.values())) < 2:
+        return scores
+    mean, usual = fmean(scores.values(), weights.values()), fmean(weights.values())
+    return {prompt: mean + (score - mean) * weights[prompt] / usual for prompt, score in scores.items()}
 
 
 def agreement(rows: Iterable[Row], baseline: Iterable[Row]) -> ByPrompt:

@@ -146,7 +146,8 @@ def mean_text(point: PointResults, metric: str) -> str:
     mean, spread = point.mean(metric), point.margin(metric)
     if point.is_predicted and not spread:  # a simulation may well repeat itself exactly
         spread = None
-    like = 0.1 if metric in point.scores and (mean or 0) <= 1 else mean  # shares all get three places
+    is_share = metric in point.scores and point.spec(metric).is_share and (mean or 0) <= 1
+    like = 0.1 if is_share else mean  # shares all get three places
     text = figure(mean) if spread is None else f"{figure(mean, like)} ±{figure(spread, like)}"
     return with_error(text, point.expected_error(metric)) if point.is_predicted and mean is not None else text
 
@@ -219,7 +220,7 @@ def _prompt_length(point: PointResults) -> float | None:
 def _mean_cell(sweep: SweepResults, point: PointResults, metric: str) -> str:
     if metric == point.agreement and point.mean(metric) == 1 and sweep.baseline_of(point) is point:
         return "baseline"
-    return mean_text(point, metric)
+    return point.outcome(metric) if metric in point.judgements else mean_text(point, metric)
 
 
 def _limits_cell(sweep: SweepResults, point: PointResults) -> str | None:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from inferlab.config.schema import flatten
-from inferlab.results.files import CHARTS, INDEX, SUMMARIES, Attempt, Index, Result, replacing
+from inferlab.results.files import CHARTS, INDEX, KEPT, SUMMARIES, Attempt, Index, Result, replacing
 from inferlab.results.measured import PointResults, SweepResults, how_predicted
 from inferlab.results.pick import pick_point
 from inferlab.results.plans import PlanAnswer
@@ -113,7 +113,10 @@ class Tracker:
             params=[Param(key, value) for key, value in params.items() if key not in run.data.params],
             tags=[RunTag(key, value[:MAX_VALUE]) for key, value in tags.items()],
         )
-        self._client.log_artifacts(run_id, str(point.folder))
+        for file in sorted(point.folder.rglob("*")):
+            if file.is_file() and file.parent.name != KEPT:
+                inside = "/".join(file.relative_to(point.folder).parts[:-1])
+                self._client.log_artifact(run_id, str(file), inside or None)
         self._client.set_terminated(run_id, "FAILED" if point.failures else "FINISHED", finished)
         self._client.set_tag(run_id, LOGGED_TAG, state)
         self._runs[name] = self._client.get_run(run_id)
@@ -219,7 +222,9 @@ def _changed_metrics(point: PointResults, run: Any, finished_ms: int | None) -> 
 
     logged, now_ms = run.data.metrics, _milliseconds(datetime.now().isoformat())
     was_invalid = run.data.tags.get("verdict") == "invalid"  # and may have been measured again
-    means = {key: math.nan for key in logged if was_invalid or key == point.agreement}
+    means = {
+        key: math.nan for key in logged if was_invalid or key == point.agreement or point.spec(key).outcomes
+    }
     means |= {_name(metric): point.mean(metric) or 0 for metric in point.metric_names}
     means |= {_name(name): error for name, error in expected_errors(point).items()}
     return [

@@ -9,8 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from inferlab.config.compose import Composed
 from inferlab.config.options import SweepOptions
 from inferlab.config.points import build_point, config_of
@@ -19,7 +17,7 @@ from inferlab.config.schema import as_shown, meanings_of_unset, plain
 from inferlab.config.secrets import Secrets
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError
-from inferlab.contracts.findings import Finding, Verdict
+from inferlab.contracts.findings import NOT_SCORED, Finding, Verdict
 from inferlab.contracts.metrics import MetricSpec
 from inferlab.measure.dry_run import check
 from inferlab.measure.measurement import Measurement, measure
@@ -140,9 +138,8 @@ class Assignment:
     def store(self, repeat: int, measurement: Measurement, handle: Handle, log: str) -> None:
         """Write a measurement's files, last the one that marks it as finished."""
         folder = self._folder_with_log(repeat, log)
-        with (folder / files.REQUESTS).open("wb") as lines:
-            for row in self._rows(measurement):
-                lines.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY))
+        files.write_rows(folder, self._rows(measurement))
+        files.write_kept(folder, measurement.kept)
         files.write_series(folder, measurement.series)
         if measurement.failure:
             self.store_failure(repeat, measurement.failure, log, measurement.started)
@@ -165,6 +162,7 @@ class Assignment:
     def _result(self, measurement: Measurement, handle: Handle) -> files.Result:
         secrets, findings = self.secrets, measurement.verdict.findings
         findings += [Finding("dataset", self.why_adapted)] if self.adapted else []
+        findings += map(not_scored, measurement.kept)
         resolved = {"model": handle.model, "request": measurement.request, "load": measurement.load}
         dataset = self.config["dataset"] | (
             {"num_prompts": self.point.prompts_for(measurement.size)} if self.point.sizes_itself else {}
@@ -190,6 +188,7 @@ class Assignment:
                 if spec.sign not in (0, MetricSpec(name).sign)
             },
             scored=list(dict.fromkeys(name for scores in measurement.scores.values() for name in scores)),
+            unscored=list(measurement.kept),
             bounds=measurement.bounds,
             decision=measurement.decision,
             prediction=measurement.prediction,
@@ -226,6 +225,14 @@ class Assignment:
         folder.mkdir(parents=True, exist_ok=True)
         files.write_text(folder / files.LOG, self.secrets.scrub(log))
         return folder
+
+
+def not_scored(metric: str, cause: str = "the run stopped first") -> Finding:
+    return Finding(
+        NOT_SCORED,
+        f"the metric {metric} has not scored the answers, as {cause.rstrip('.')}. The same command with this "
+        "output_dir scores them, and sends no load again",
+    )
 
 
 def make_assignment(

@@ -15,6 +15,7 @@ Specs = dict[str, dict[str, MetricSpec]]  # by the plugin's name, and then the m
 
 
 def check_question(options: SweepOptions, assignments: Sequence[Assignment], registry: Registry) -> None:
+    _check_searches(options, assignments)
     if any(assignment.expected_metrics is None for assignment in assignments):
         return
     expected = {name for assignment in assignments for name in assignment.expected_metrics or ()}
@@ -36,6 +37,21 @@ def check_question(options: SweepOptions, assignments: Sequence[Assignment], reg
             raise ConfigError(
                 f"pick: no point will have the metric {name}."
                 + (hint or f" They will have {', '.join(sorted(expected))}.")
+            )
+
+
+def _check_searches(options: SweepOptions, assignments: Sequence[Assignment]) -> None:
+    """A search needs each point's metrics before it chooses the next."""
+    late = {
+        name for each in assignments for plugin in each.point.auditors.values() for name in plugin.specs()
+    }
+    searched = {f"capacity.limits.{name}": name for name in options.capacity.set_limits}
+    searched |= {f"plan.limits.{name}": name for name in options.plan.set_limits}
+    for key, name in (searched | {"objective": options.objective}).items():
+        if name in late:
+            raise ConfigError(
+                f"{key}: no search can go by {name}, as that is scored only after the last load. Name it in "
+                "pick, which chooses among the search's points."
             )
 
 

@@ -59,7 +59,7 @@ class PointRunner:
         """Starts the point's engine, unless it is running."""
         settings = assignment.engine_settings
         if self._running is None or self._running[0] != settings:
-            self._stop_engine()
+            self.stop_engine()
             say(f"Starting the {assignment.config['engine']['plugin']} engine", stderr=True)
             starting = assignment.point.engine.start(assignment.point.launch(self._log.path))
             self._running = settings, self._engine.enter_context(starting)
@@ -75,7 +75,7 @@ class PointRunner:
 
     def close(self) -> None:
         try:
-            self._stop_engine()
+            self.stop_engine()
         finally:
             self._log.close()
 
@@ -87,7 +87,7 @@ class PointRunner:
                 assignment.store_failure(repeat, cause, log)
                 return None
         if self._interleave:
-            self._stop_engine()
+            self.stop_engine()
         try:
             handle = self.handle_of(assignment)
         except Exception as error:
@@ -115,12 +115,12 @@ class PointRunner:
                 )
         except Exception as error:
             assignment.store_failure(repeat, self._cause(error, assignment, repeat), self._log.new_text())
-            self._stop_engine()
+            self.stop_engine()
             return
         assignment.store(repeat, measurement, handle, self._log.new_text())
         has_lost_replica = any(reason.code == REPLICA_LOST for reason in measurement.verdict.reasons)
         if has_lost_replica or any(record.error for record in measurement.records):
-            self._stop_engine()  # it may be dead, or still busy with what timed out
+            self.stop_engine()  # it may be dead, or still busy with what timed out
 
     def _cause(self, error: Exception, assignment: Assignment, repeat: int) -> str:
         """What to store as the failure. A wrong config ends the run instead, if nothing has happened yet."""
@@ -135,7 +135,7 @@ class PointRunner:
             self._said.add(message)
             say(message, stderr=True)
 
-    def _stop_engine(self) -> None:
+    def stop_engine(self) -> None:
         if self._running and (handle := self._running[1]).url is None:  # its cache ends with it
             self._prompts.pop((None, handle.pid, handle.model), None)
         self._running = None

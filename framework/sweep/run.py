@@ -24,6 +24,7 @@ from inferlab.results.tracking import absolute
 from inferlab.results.wording import figure, show, with_error
 from inferlab.sweep import launchers, sweepers
 from inferlab.sweep.assignment import Assignment, make_assignment
+from inferlab.sweep.auditing import audit_all, pending_in
 from inferlab.sweep.capacity import search_capacity
 from inferlab.sweep.foresight import check_question
 from inferlab.sweep.output_dir import claim_folder
@@ -67,6 +68,7 @@ def run_sweep(arguments: Sequence[str]) -> Ending:
         published = sweep.publish()
     bad = {"failed", "not run", "invalid"} if options.strict else {"failed", "not run"}
     has_failed = any(point.status in bad for point in published.points)
+    has_failed |= any(result.unscored for result in published.results)
     has_failed |= any(plan.replicas is None for plan in published.index.plans)
     return Ending(folder, 2 if sweep.runner.late_config_error else int(has_failed))
 
@@ -96,6 +98,10 @@ class Sweep:
         if self._unlike_the_rest():
             self._assignments, self._findings, self._plans = {}, [], []
             self._explore()
+        if pending := pending_in(list(self._assignments.values())):
+            self.runner.stop_engine()  # an auditor may need its memory
+            say(f"Scoring the answers ({len(pending)} to go)", stderr=True)
+            audit_all(pending)
 
     def measure(self, batch: Sequence[Sequence[str]]) -> list[PointResults]:
         """Check every point of the batch, then measure what the folder lacks of them."""

@@ -13,6 +13,7 @@ from inferlab.plugins.clients.http_response import (
     describe_error,
     parse_object,
 )
+from inferlab.plugins.clients.tokens import read_prompt_ids
 
 BROKEN_OFF = ("error", "abort", "aborted", "network_error", "insufficient_system_resource")
 REFUSED = ("content_filter", "content_filtered", "refusal", "sensitive", "guardrail_intervened")
@@ -31,11 +32,18 @@ class Usage(NamedTuple):
     reasoning_tokens: int | None
 
 
+class _Read(NamedTuple):
+    choices: list[GrowingChoice]
+    usage: Any
+    finished_s: float
+    opening: dict[str, Any]  # the whole answer, or the first chunk that has a choice
+
+
 def read_answer(response: Response, request: Request) -> Record:
     if not response.data:
         raise BadAnswer("the answer is empty")
     is_stream = response.is_stream
-    growing, stated, finished_s = _read_stream(response) if is_stream else _read_whole(response)
+    growing, stated, finished_s, opening = _read_stream(response) if is_stream else _read_whole(response)
     check_endings(growing)
     usage = read_usage(stated or {})
 
@@ -44,13 +52,18 @@ def read_answer(response: Response, request: Request) -> Record:
             return usage.output_tokens - (0 if choice.thoughts else usage.reasoning_tokens or 0)
         return request.output_len if choice.finish_reason == "length" else None
 
-    choices = [each.finished(streamed_tokens(each), is_stream=is_stream) for each in growing]
-    return Record(response.sent_s, finished_s, choices, **usage._asdict())
+    keeps = request.keeps_tokens
+    choices = [
+        each.finished(streamed_tokens(each), is_stream=is_stream, keeps_tokens=keeps) for each in growing
+    ]
+    prompt_ids = read_prompt_ids(opening) if keeps else ()
+    return Record(response.sent_s, finished_s, choices, prompt_token_ids=prompt_ids, **usage._asdict())
 
 
-def _read_stream(response: Response) -> tuple[list[GrowingChoice], Any, float]:
+def _read_stream(response: Response) -> _Read:
     growing: dict[int, GrowingChoice] = defaultdict(GrowingChoice)
     usage = finished_s = None
+    opening: dict[str, Any] = {}
     for position, kind, data in response.events():
         if kind == b"error":
             raise BadAnswer(SERVERS_ERROR, describe_error(data))
@@ -59,21 +72,21 @@ def _read_stream(response: Response) -> tuple[list[GrowingChoice], Any, float]:
             break
         if data and kind in (b"", b"message"):
             chunk = parse_object(data)
-            usage = chunk.get("usage") or usage
+            usage, opening = chunk.get("usage") or usage, opening if growing else chunk
             for choice in chunk.get("choices") or ():
                 growing[choice.get("index") or 0].add(choice, response.arrival_s(position))
     choices = [choice for _, choice in sorted(growing.items())]
     if finished_s is None and not (choices and all(choice.finish_reason for choice in choices)):
         raise BadAnswer(UNFINISHED)
-    return choices, usage, finished_s or response.times_s[-1]
+    return _Read(choices, usage, finished_s or response.times_s[-1], opening)
 
 
-def _read_whole(response: Response) -> tuple[list[GrowingChoice], Any, float]:
+def _read_whole(response: Response) -> _Read:
     answer, choices = parse_object(response.data), []
     for given in answer.get("choices") or ():
         choices.append(GrowingChoice())
         choices[-1].add(given, response.finished_s)
-    return choices, answer.get("usage"), response.finished_s
+    return _Read(choices, answer.get("usage"), response.finished_s, answer)
 
 
 def check_endings(choices: list[GrowingChoice]) -> None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from inferlab import Choice
+from inferlab import Choice, ToolCall
+from inferlab.plugins.clients.tokens import read_logprobs
 
 
 @dataclass(slots=True)
@@ -27,6 +28,8 @@ class GrowingChoice:
     item: int | None = None
     refusal: str = ""
     calls: list[str] = field(default_factory=list)  # the text from its first tool call on
+    tool_calls: "GrowingCalls | None" = None
+    logprobs: list[dict[str, Any]] = field(default_factory=list)  # of each chunk, as they came
 
     def add(self, choice: dict[str, Any], time_s: float) -> None:
         """Take in a chunk's choice, or a whole answer's."""
@@ -36,6 +39,8 @@ class GrowingChoice:
             text, thought, call = _read_message(message)
             if call is not None:
                 text = (text or "") + call
+                self.tool_calls = self.tool_calls or GrowingCalls()
+                self.tool_calls.add(message)
             if self.calls or call is not None:
                 self.calls.append((text if self.calls else call) or "")
             self.refusal += message.get("refusal") or ""
@@ -48,6 +53,8 @@ class GrowingChoice:
             self.score = score
         if isinstance(item := choice.get("item"), int):
             self.item = item
+        if logprobs := choice.get("logprobs"):
+            self.logprobs.append(logprobs)
         token_ids = choice.get("token_ids")
         if not (text or thought or token_ids or call is not None):
             if text is None or was_over or (is_first and message and message.get("role")):
@@ -65,7 +72,7 @@ class GrowingChoice:
     def is_empty(self) -> bool:
         return self.finish_reason is None and len(self.blanks) == len(self.texts)
 
-    def finished(self, tokens: int | None, *, is_stream: bool) -> Choice:
+    def finished(self, tokens: int | None, *, is_stream: bool, keeps_tokens: bool = False) -> Choice:
         """`tokens` is how many a stream should have shown, if that is known."""
         texts, times_s = self.texts, self.times_s if is_stream else []
         if times_s and (others := self._no_tokens(tokens)):
@@ -80,6 +87,8 @@ class GrowingChoice:
             score=self.score,
             item=self.item,
             calls=_joined(self.calls),
+            tool_calls=self.tool_calls.finished() if self.tool_calls else (),
+            logprobs=list(read_logprobs(self.logprobs)) if keeps_tokens else (),
             chunk_ends=array("I", accumulate(map(len, texts))) if times_s else (),
         )
 
@@ -94,6 +103,29 @@ class GrowingChoice:
         if too_many < 0:  # chunks are not tokens one for one, so only the likeliest openings are left out
             too_many = int(self.opens_on_blank)
         return {*others[:too_many], *ending}
+
+
+class GrowingCalls:
+    """A call's pieces share an index. Some servers give every call the same one, or none, and a new id."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[list[str], list[str]]] = []  # the pieces of each name, and of its arguments
+        self._open: dict[int, tuple[str | None, int]] = {}  # by index: the id, and the place in `_calls`
+
+    def add(self, message: dict[str, Any]) -> None:
+        for place, call in enumerate(message.get("tool_calls") or [{"function": message["function_call"]}]):
+            index = place if call.get("index") is None else call["index"]
+            function, known = call.get("function") or {}, self._open.get(index)
+            if known is None or (function.get("name") and call.get("id") and call["id"] != known[0]):
+                known = self._open[index] = call.get("id"), len(self._calls)
+                self._calls.append(([], []))
+            names, arguments = self._calls[known[1]]
+            if (name := function.get("name")) and [name] != names:  # some repeat it in every chunk
+                names.append(name)
+            arguments.append(function.get("arguments") or "")
+
+    def finished(self) -> list[ToolCall]:
+        return [ToolCall(_joined(names), _joined(arguments)) for names, arguments in self._calls]
 
 
 def _joined(texts: list[str]) -> str:

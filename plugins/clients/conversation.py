@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Literal
 from inferlab import Chat, ConfigError, Handle, Request, Session, Tokenizer
 from inferlab.plugins.clients.prompts import as_chat
 from inferlab.plugins.clients.refusals import refuse_options
-from inferlab.plugins.clients.route import HttpClient
+from inferlab.plugins.clients.route import HttpClient, without_nulls
+from inferlab.plugins.clients.tokens import explicit_sampling
 
 OPEN_SERVERS = ("vllm", "sglang", "llamacpp")  # as a handle's facts name them
 UNSUPPORTED = (
@@ -78,7 +79,14 @@ class ConversationClient(HttpClient):
             "ignore_eos": options.ignore_eos or None,
         }
         sampling = {names[name]: value for name, value in _own_sampling(request).items()}
-        return shared | sampling | self.own_fields(handle, request) | options.extra_body
+        explicit = explicit_sampling(handle, request, has_penalties=False)
+        return (
+            explicit
+            | without_nulls(shared)
+            | sampling
+            | self.own_fields(handle, request)
+            | options.extra_body
+        )
 
     @abstractmethod
     def sampling_names(self, handle: Handle) -> Mapping[str, str]:

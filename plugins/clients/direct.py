@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, compress
 from typing import TYPE_CHECKING, ClassVar
 
-from inferlab import Choice, ConfigError, EngineError, Handle, Record, Request, Send, Tokenizer
+from inferlab import Choice, ConfigError, EngineError, Handle, Record, Request, Send, Tokenizer, TokenLogprobs
 from inferlab.engine import EngineStopped, Output, RequestError
 from inferlab.plugins.clients.catalogs import inline_catalog
 from inferlab.plugins.clients.openai import generation_fields
@@ -58,14 +58,17 @@ async def _send(llm: "LLM", now: Callable[[], float], request: Request) -> Recor
         raise EngineError(str(error)) from error
     finished_s = now()
 
-    choices = [_choice(deltas[index], times_s[index], request.options.streamed) for index in sorted(deltas)]
+    choices = [_choice(deltas[index], times_s[index], request) for index in sorted(deltas)]
     prompt_tokens, output_tokens = len(delta.prompt_token_ids), sum(len(c.token_ids) for c in choices)
     record = Record(sent_s, finished_s, choices, prompt_tokens, deltas[0][0].cached_tokens, output_tokens)
+    if request.keeps_tokens:
+        record = replace(record, prompt_token_ids=delta.prompt_token_ids)
     return catalog.identify(record, request.options) if catalog else record
 
 
-def _choice(deltas: list[Output], times_s: list[float], is_streamed: bool) -> Choice:
-    is_timed = [is_streamed and bool(delta.token_ids) for delta in deltas]
+def _choice(deltas: list[Output], times_s: list[float], request: Request) -> Choice:
+    is_timed = [request.options.streamed and bool(delta.token_ids) for delta in deltas]
+    scored = [token for delta in deltas for token in delta.logprobs or ()] if request.keeps_tokens else []
     return Choice(
         text="".join(delta.text for delta in deltas),
         token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
@@ -73,5 +76,9 @@ def _choice(deltas: list[Output], times_s: list[float], is_streamed: bool) -> Ch
         finish_reason=deltas[-1].finish_reason,
         score=deltas[-1].score,
         item=deltas[-1].item,
+        logprobs=[
+            TokenLogprobs(token.id, token.logprob or 0, {each.id: each.logprob or 0 for each in token.top})
+            for token in scored
+        ],
         chunk_ends=list(compress(accumulate(len(delta.text) for delta in deltas), is_timed)),
     )

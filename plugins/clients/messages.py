@@ -219,7 +219,7 @@ class _Answer(SingleAnswer):
         if block["type"].endswith("tool_use"):
             given = block.get("input")  # in a stream it is empty, and follows in pieces
             arguments = json.dumps(given, ensure_ascii=False) if given or is_whole else ""
-            self.add("call", block["name"] + arguments)
+            self.begin_call(block["name"], arguments)
         is_omitted = bool(block.get("signature")) and not block.get("thinking") and is_whole
         self.hides_reasoning |= is_omitted or block["type"] == "redacted_thinking"
 

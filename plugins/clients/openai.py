@@ -1,7 +1,7 @@
 """The clients of OpenAI's two routes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ from inferlab.plugins.clients.catalogs import inline_catalog
 from inferlab.plugins.clients.http_response import Response
 from inferlab.plugins.clients.prompts import as_chat, as_plain
 from inferlab.plugins.clients.route import HttpClient
+from inferlab.plugins.clients.tokens import explicit_sampling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +30,14 @@ class _OpenAiClient(HttpClient):
             fields |= {"stream": True, "stream_options": {"include_usage": True}}
         is_streamed_chat = options.streamed and isinstance(request.prompt, Chat)
         refuses_ids = is_streamed_chat and handle.facts.get("server") == "sglang"
-        if not options.detokenize and not refuses_ids:
+        if (request.keeps_tokens or not options.detokenize) and not refuses_ids:
             fields["return_token_ids"] = True
         if catalog := inline_catalog(options):
             fields["structured_outputs"] = catalog.serialized
-        return fields | generation_fields(request, ids_as=np.asarray)
+        has_unscored_beams = options.beam_width > 1 and handle.facts.get("server") == "vllm"
+        if request.keeps_tokens and has_unscored_beams and options.logprobs is None:
+            request = replace(request, options=replace(options, logprobs=0))  # their sum is a beam's score
+        return fields | explicit_sampling(handle, request) | generation_fields(request, ids_as=np.asarray)
 
     def read(self, response: Response, request: Request) -> Record:
         return read_answer(response, request)

@@ -117,7 +117,6 @@ class _Answer(SingleAnswer):
         super().__init__(request)
         self._counts: dict[str, Any] = {}
         self._streamed: set[Kind] = set()
-        self._named_calls = 0
 
     def take_event(self, event: dict[str, Any]) -> None:
         if (kind := DELTAS.get(event["type"])) and event["delta"]:
@@ -125,8 +124,7 @@ class _Answer(SingleAnswer):
             self._streamed.add(kind)
             self.hides_reasoning |= event["type"] == SUMMARY_DELTA
         elif event["type"] == "response.output_item.added" and event["item"].get("type") in CALLS:
-            self.add("call", event["item"].get("name"))
-            self._named_calls += 1
+            self.begin_call(event["item"].get("name"))
         elif event["type"] in ENDINGS:
             self.take_whole({"status": event["type"].removeprefix("response.")} | event["response"])
             self.is_over = True
@@ -136,6 +134,7 @@ class _Answer(SingleAnswer):
         if answer.get("error") or answer["status"] == "failed":
             raise BadAnswer(SERVERS_ERROR, str((answer.get("error") or {}).get("message") or ""))
         self._counts = answer.get("usage") or {}
+        calls = [item for item in answer.get("output") or () if item.get("type") in CALLS]
         for item in answer.get("output") or ():
             if item.get("type") == "reasoning" and "reasoning" not in self._streamed:
                 comes_late = bool(self._streamed)  # after the answer, so its time says nothing
@@ -145,6 +144,8 @@ class _Answer(SingleAnswer):
             for kind, text in self._pieces(item):
                 if kind not in self._streamed:
                     self.add(kind, text)
+        if "call" not in self._streamed:
+            self._take_calls(calls)
         if self.usage().reasoning_tokens == 0:  # OpenAI sends an item even where the model did not reason
             self.hides_reasoning = False
         self.choice.finish_reason = self._finish_reason(answer)
@@ -152,11 +153,15 @@ class _Answer(SingleAnswer):
     def usage(self) -> Usage:
         return read_usage({CHAT_NAMES.get(name, name): count for name, count in self._counts.items()})
 
+    def _take_calls(self, calls: list[Item]) -> None:
+        """A stream may have named them, and sent none of their arguments."""
+        named, self.calls = self.calls, 0
+        for place, item in enumerate(calls):
+            name = None if place < named else item["name"]
+            self.begin_call(name, item.get("arguments") or item.get("input") or "")
+
     def _pieces(self, item: Item) -> Iterator[tuple[Kind, str | None]]:
-        if item.get("type") in CALLS:
-            name = "" if self._named_calls else item["name"]
-            yield "call", name + (item.get("arguments") or item.get("input") or "")
-        elif item.get("type") == "reasoning":
+        if item.get("type") == "reasoning":
             yield from (
                 ("reasoning", part["text"]) for part in item.get("content") or item.get("summary") or ()
             )

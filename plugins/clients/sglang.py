@@ -12,6 +12,7 @@ from inferlab.plugins.clients.http_response import UNFINISHED, BadAnswer, Respon
 from inferlab.plugins.clients.prompts import as_plain
 from inferlab.plugins.clients.refusals import refuse_options
 from inferlab.plugins.clients.route import HttpClient, without_nulls
+from inferlab.plugins.clients.tokens import explicit_sampling
 
 UNSUPPORTED = (
     *("length_penalty", "logprobs", "truncate_prompt_tokens", "choices_path", "catalog"),
@@ -67,7 +68,7 @@ class SglangClient(HttpClient):
             "stream": options.streamed,
             **options.extra_body,
             "return_token_ids": None,  # a session asks for them, but this route always sends them
-            "sampling_params": without_nulls(sampling),
+            "sampling_params": explicit_sampling(handle, request) | without_nulls(sampling),
         }
 
     def read(self, response: Response, request: Request) -> Record:

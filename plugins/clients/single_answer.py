@@ -16,7 +16,7 @@ from inferlab.plugins.clients.http_response import (
     parse_object,
 )
 
-Kind = Literal["content", "reasoning", "call", "refusal"]
+Kind = Literal["content", "reasoning", "call", "refusal"]  # a call's pieces are of its arguments
 
 
 class SingleAnswer(ABC):
@@ -26,6 +26,7 @@ class SingleAnswer(ABC):
         self.request, self.choice = request, GrowingChoice()
         self.hides_reasoning = False
         self.is_over = False
+        self.calls = 0  # that have begun
         self._now_s = 0.0
 
     def read(self, response: Response) -> Record:
@@ -50,8 +51,16 @@ class SingleAnswer(ABC):
     def add(self, kind: Kind, text: str | None) -> None:
         """A piece with no text is no token, so it gets no time."""
         if text:
-            delta = {"function_call": {"arguments": text}} if kind == "call" else {kind: text}
+            delta = self._of_call(arguments=text) if kind == "call" else {kind: text}
             self.choice.add({"delta": delta}, self._now_s)
+
+    def begin_call(self, name: str | None, arguments: str = "") -> None:
+        self.calls += 1
+        if name or arguments:
+            self.choice.add({"delta": self._of_call(name=name, arguments=arguments)}, self._now_s)
+
+    def _of_call(self, **function: str | None) -> dict[str, Any]:
+        return {"tool_calls": [{"index": self.calls, "function": function}]}
 
     @abstractmethod
     def take_event(self, event: dict[str, Any]) -> None: ...

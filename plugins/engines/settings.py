@@ -15,15 +15,15 @@ def as_text(value: Value) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def read_api_key(variable: str | None) -> str | None:
+def read_api_key(variable: str | None, option: str = "engine.api_key_env") -> str | None:
     if variable is None:
         return None
     key = os.environ.get(variable, "").strip()
     if not key or not (key.isascii() and key.isprintable()):
         # The name is not shown, in case it is the key itself.
         raise ConfigError(
-            "engine.api_key_env must be the name of an environment variable that holds the key, on one line. "
-            "Export it first, or set engine.api_key_env=null for a server that needs none."
+            f"{option} must be the name of an environment variable that holds the key, on one line. "
+            f"Export it first, or set {option}=null for a server that needs none."
         )
     return key
 

@@ -47,6 +47,8 @@ class Quality:
 
     def headline_for(self, run: Run) -> list[str]:
         """The metrics that fit most of the references."""
+        if not any(_references(record.request) for record in run.records):
+            return ["agreement"]
         names = ["exact_match", *["chrf"] * (self.match == "text")]
         if self.match == "text" and not run.options.has_catalog:
             references = [Reference(text) for r in run.records for text in _references(r.request)[:1]]

@@ -67,7 +67,7 @@ def draw_charts(sweep: SweepResults, pick: Pick | None) -> Charts:
                 (
                     against_keys(layout, sweep.spec(metric))
                     for metric in sweep.main_metrics
-                    if metric not in limited
+                    if metric not in limited and not sweep.spec(metric).outcomes
                 ),
             ),
             _section(

@@ -79,7 +79,7 @@ def _candidates(sweep: SweepResults) -> Iterator[tuple[Dimension, Dimension]]:
 
     scored = sweep.scored_metrics
     quality = [name for name in (*pick.metrics, *_most_varied(sweep, scored)) if name in scored]
-    others = [name for name in pick.metrics if name not in scored]
+    others = [name for name in pick.metrics if name not in scored and not sweep.spec(name).outcomes]
     for cost in (*others, CONVENTIONS.request_cost, CONVENTIONS.latency) if quality else ():
         yield along(cost), along(quality[0])
     if len(others) > 1:

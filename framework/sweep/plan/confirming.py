@@ -41,7 +41,8 @@ class Replayer:
         load = LoadOptions(
             1, window="all", warmups=asked.warmups, timeout_s=asked.timeout_s, retries=asked.retries
         )
-        metrics = {name: self._narrowed(metric) for name, metric in point.metrics.items()}
+        timed = {name: metric for name, metric in point.metrics.items() if name not in point.auditors}
+        metrics = {name: self._narrowed(metric) for name, metric in timed.items()}
         replay = replace(
             point,
             dataset=Replay(self.excerpt, self.traffic.applied(point), handle, point.dataset_spec.synthetic),

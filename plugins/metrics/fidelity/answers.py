@@ -1,0 +1,183 @@
+"""Chooses the answers to score from a load, and puts each into the form that is stored."""
+
+import random
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from inferlab import Chat, ConfigError, Record, Request, Run
+from inferlab.plugins.metrics.fidelity.sampling import Sampling, constraint_on, sent_fields
+from inferlab.plugins.metrics.fidelity.tokens import Vocabulary
+
+FEWEST_ANSWERS = 32  # long answers are scored only in part, so that the interval has so many requests
+LEAST_TOKENS_EACH = 8  # what a shorter answer counts as, since its whole prompt must be read too
+TEMPLATE_FIELDS = ("tools", "add_generation_prompt", "continue_final_message")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One request's first choice. The reference reads the prompt and all of `tokens`."""
+
+    index: int  # of its record
+    id: str
+    prompt: list[int]  # as the reference's own template and tokenizer make it
+    tokens: list[int]
+    certain: int  # so many of the first are known to be the server's
+    sampling: Sampling = field(default_factory=Sampling)
+    start: int = 0  # the first that is scored
+    is_from_text: bool = False
+    endless: int = 0  # for so many tokens the server may have banned those that end an answer
+    beam_logprob: float | None = None  # for a beam: the sum over its tokens, by the server
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)  # the server's, for each token
+    other_prompt: str | None = None  # how the server's prompt differs, as far as it shows
+
+
+@dataclass(frozen=True)
+class Kept:
+    """All that scoring needs of a load."""
+
+    model: str  # that was asked for
+    tokenizer: str
+    answers: list[Answer]
+    left_out: dict[str, int] = field(default_factory=dict)  # how many requests, by the cause
+    is_all: bool = True  # false if `max_tokens` left some of the load's tokens unscored
+
+
+class LeftOut(Exception):
+    """A request cannot be scored. The words follow "as"."""
+
+
+def keep_answers(run: Run, model: str, vocabulary: Vocabulary, max_tokens: int) -> Kept:
+    records = run.completed
+    random.Random(0).shuffle(records)  # the same for all points, whose requests can then be paired
+    left_out, answers, counted = Counter[str](), list[Answer](), 0
+    fewest = min(FEWEST_ANSWERS, max(max_tokens // LEAST_TOKENS_EACH, 1))
+    for answer in _distinct_answers(records, run, vocabulary, left_out):
+        is_whole = answer.beam_logprob is not None  # a beam's score is of all its tokens
+        if counted >= max_tokens and (is_whole or len(answers) >= fewest):
+            break
+        answers.append(answer)
+        counted += max(len(answer.tokens), LEAST_TOKENS_EACH)
+    within = _within(answers, max_tokens)
+    is_all = within == answers and counted < max_tokens
+    return Kept(model, vocabulary.tokenizer.name, within, dict(left_out), is_all)
+
+
+def _distinct_answers(
+    records: Sequence[Record], run: Run, vocabulary: Vocabulary, left_out: Counter[str]
+) -> Iterator[Answer]:
+    """The same greedy answer to the same prompt is no further evidence."""
+    seen = set()
+    for record in records:
+        try:
+            answer = _answer(record, run, vocabulary)
+            if (
+                key := hash((*answer.prompt, -1, *answer.tokens))
+            ) in seen and not answer.sampling.temperature:
+                raise LeftOut("they only repeat another request and its answer")
+        except LeftOut as cause:
+            left_out[str(cause)] += 1
+        else:
+            seen.add(key)
+            yield answer
+
+
+def _within(answers: list[Answer], max_tokens: int) -> list[Answer]:
+    """The longest are cut alike. Every other one keeps its end, where faults of long contexts show."""
+    if any(answer.beam_logprob is not None for answer in answers):
+        return answers if sum(len(answer.tokens) for answer in answers) <= max_tokens else answers[:-1]
+
+    def total(most: int) -> int:
+        return sum(min(len(answer.tokens), most) for answer in answers)
+
+    most = bisect_right(range(1, max_tokens + 1), max_tokens, key=total)
+    return [
+        replace(answer, start=max(len(answer.tokens) - most, 0))
+        if place % 2 and answer.certain == len(answer.tokens)
+        else replace(answer, tokens=answer.tokens[:most], top_logprobs=answer.top_logprobs[:most])
+        for place, answer in enumerate(answers)
+    ]
+
+
+def _answer(record: Record, run: Run, vocabulary: Vocabulary) -> Answer:
+    is_beam = record.request.options.beam_width > 1
+    if not is_beam and (constraint := constraint_on(record.request)):
+        raise LeftOut(f"{constraint} allows only some answers, which a reference cannot follow")
+    if not record.choices or (request := run.as_sent(record)) is None:
+        raise LeftOut("their conversations cannot be built again")
+    choice, fields = record.choices[0], sent_fields(request)
+    count = record.output_tokens if len(record.choices) == 1 else len(choice.logprobs) or None
+    tokens, certain = vocabulary.tokens_of(choice, count)
+    if not tokens:
+        raise LeftOut(
+            "the server took their reasoning apart and gave no token ids. Turn its reasoning parser off"
+            if choice.reasoning or choice.hides_reasoning
+            else "they have no text that tokens spell, and the server gave no token ids"
+        )
+    prompt, is_from_text = _prompt(request, record, vocabulary), tokens != list(choice.token_ids)
+    # A server that shows its ids goes on past an EOS. llama.cpp shows none, and bans the token instead.
+    endless = len(tokens) if fields.get("ignore_eos") and is_from_text else int(fields.get("min_tokens", 0))
+    if is_from_text and fields.get("stop") and choice.finish_reason == "stop":
+        certain = min(certain, len(tokens) - 1)  # the stop string may have cut the last
+    are_aligned = certain == len(tokens) <= len(choice.logprobs) <= len(tokens) + 1
+    tops = [each.top for each in choice.logprobs[: len(tokens)]] if are_aligned and not is_beam else []
+    answer = Answer(
+        record.index,
+        str(request.id),
+        prompt,
+        tokens,
+        certain,
+        Sampling() if is_beam else Sampling.of(request),
+        is_from_text=is_from_text,
+        endless=0 if is_beam else endless,
+        top_logprobs=[vocabulary.by_id(top) for top in tops] if request.options.logprobs else [],
+        other_prompt=_other_prompt(prompt, record),
+    )
+    return replace(answer, beam_logprob=_beam_logprob(answer, record, run, vocabulary)) if is_beam else answer
+
+
+def _prompt(request: Request, record: Record, vocabulary: Vocabulary) -> list[int]:
+    prompt, fields, tokenizer = request.prompt, sent_fields(request), vocabulary.tokenizer
+    if isinstance(prompt, Chat):
+        options = {"tools": list(prompt.tools) or None} | (fields.get("chat_template_kwargs") or {})
+        options |= {name: fields[name] for name in TEMPLATE_FIELDS if name in fields}
+        if options.get("continue_final_message"):
+            options["add_generation_prompt"] = False
+        try:
+            ids = tokenizer.encode_chat(prompt.messages, **options)
+        except ConfigError:
+            raise LeftOut("the reference has no chat template that takes them") from None
+    elif isinstance(prompt, str):
+        ids = tokenizer.encode(prompt, add_special_tokens=fields.get("add_special_tokens", True))
+    else:
+        ids = list(map(int, prompt))
+    if "truncate_prompt_tokens" not in fields or record.prompt_tokens == len(ids):
+        return ids
+    if not record.prompt_token_ids:
+        raise LeftOut("request.truncate_prompt_tokens cut their prompts, and the server does not show where")
+    return list(record.prompt_token_ids)
+
+
+def _other_prompt(prompt: list[int], record: Record) -> str | None:
+    theirs, counted = list(record.prompt_token_ids), record.prompt_tokens
+    if theirs and theirs != prompt:
+        alike = next((n for n, (a, b) in enumerate(zip(prompt, theirs, strict=False)) if a != b), None)
+        where = "" if alike is None else f", and they part at token {alike + 1:,}"
+        return f"the server had {len(theirs):,} tokens for the reference's {len(prompt):,}{where}"
+    if not theirs and counted not in (None, len(prompt)):
+        return f"the server counted {counted:,} tokens for the reference's {len(prompt):,}"
+    return None
+
+
+def _beam_logprob(answer: Answer, record: Record, run: Run, vocabulary: Vocabulary) -> float:
+    """Servers divide a beam's score by different lengths, so only that of inferlab's own is undone."""
+    choice, options = record.choices[0], record.request.options
+    if answer.certain == len(answer.tokens) == len(choice.logprobs):
+        return sum(each.logprob for each in choice.logprobs)
+    if choice.score is None or answer.is_from_text or not run.handle.extensions:
+        raise LeftOut("the server gave no logprobs of their beams. Set request.logprobs=0")
+    fields, last = sent_fields(record.request), answer.tokens[-1]
+    has_end = last in vocabulary.tokenizer.special_ids or last in fields.get("stop_token_ids", ())
+    length = (record.prompt_tokens or len(answer.prompt)) + len(answer.tokens) - has_end
+    return float(choice.score * length ** fields.get("length_penalty", 0 if options.has_catalog else 1))

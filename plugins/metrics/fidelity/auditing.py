@@ -1,0 +1,123 @@
+"""Scores what was kept of each measurement, with one reference loaded at a time."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from statistics import fmean
+
+from inferlab import Audit, ConfigError, Finding
+from inferlab.plugins.metrics.fidelity.answers import Answer, Kept
+from inferlab.plugins.metrics.fidelity.explaining import finding_of, worst_tokens
+from inferlab.plugins.metrics.fidelity.judgement import Limits, beam_error, judged_together, kind_of, tests_of
+from inferlab.plugins.metrics.fidelity.reading import Reading, read
+from inferlab.plugins.metrics.fidelity.references import LocalModel, Reference, Server
+from inferlab.plugins.metrics.fidelity.tokens import Vocabulary
+from inferlab.plugins.metrics.fidelity.yardstick import Yardstick, yardstick_of
+
+NO_YARDSTICK = Finding(
+    "undecided",
+    "it is not known whether this is the same model, as the reference gave no yardstick: it hardly strays from "
+    "itself, and its model cannot run here in bfloat16. Use a server that runs it in bfloat16, or set a limit on "
+    "logit_margin",
+    "warning",
+)
+
+Progress = Callable[[float, str], None]
+
+
+class Auditor:
+    """Holds one reference. Repeats and points often get the same answers, and each is read only once."""
+
+    def __init__(self, reference: Reference, vocabulary: Vocabulary, device: str, multiple: float) -> None:
+        self._reference, self._vocabulary, self._device, self._multiple = (
+            reference,
+            vocabulary,
+            device,
+            multiple,
+        )
+        self._yardstick: Yardstick | None = None
+        self._readings: dict[int, Reading] = {}
+
+    def audit(self, kept: Kept, progress: Progress) -> Audit:
+        self._yardstick = yardstick = self._yardstick or self._measured_yardstick(progress)
+        left_out, readings = Counter(kept.left_out), []
+        for done, answer in enumerate(kept.answers):
+            progress(done / len(kept.answers), f"{done}/{len(kept.answers)} answers read")
+            if len(answer.prompt) + len(answer.tokens) > (self._reference.context_len or math.inf):
+                left_out["they are longer than the reference's context"] += 1
+            elif (reading := self._read(answer)).tokens:
+                readings.append(reading)
+        if not readings:
+            return nothing_scored(left_out)
+        notes = list(_notes_on(left_out))
+        audit = replace(_measured(readings), listings=worst_tokens(readings, self._vocabulary))
+        if not yardstick.is_known:
+            return replace(audit, findings=[NO_YARDSTICK, *notes])
+        limits = Limits(yardstick, self._multiple)
+        tests = list(tests_of(readings, limits))
+        metrics = {**audit.metrics, "bfloat16_margin": yardstick.margin}
+        metrics |= {} if (is_same := judged_together(tests)) is None else {"same_model": is_same}
+        return replace(audit, metrics=metrics, findings=[finding_of(tests, limits, kept), *notes])
+
+    def close(self) -> None:
+        self._reference.close()
+
+    def _read(self, answer: Answer) -> Reading:
+        if (key := hash(repr(answer))) not in self._readings:
+            self._readings[key] = read(answer, self._reference, self._vocabulary)
+        return self._readings[key]
+
+    def _measured_yardstick(self, progress: Progress) -> Yardstick:
+        """A server in 16 bits shows its own. For a more exact one, its model must run here."""
+        reference, yardstick = self._reference, Yardstick(0, 0, 0)
+        if not isinstance(reference, Server):
+            return yardstick_of(reference, self._vocabulary, progress)
+        if reference.handle.facts.get("dtype", "bfloat16") == "bfloat16":
+            yardstick = yardstick_of(reference, self._vocabulary, progress)
+        with suppress(ConfigError):
+            if not yardstick.is_known:
+                local = LocalModel(reference.handle.facts.get("root") or reference.handle.model, self._device)
+                with closing(local):
+                    return yardstick_of(local, self._vocabulary, progress)
+        return yardstick
+
+
+def nothing_scored(left_out: Mapping[str, int]) -> Audit:
+    cause = max(left_out, key=left_out.__getitem__, default="their tokens cannot be told from their text")
+    message = f"it is not known whether this is the same model. No answer was scored, as {cause}"
+    return Audit({"fidelity_tokens": 0}, findings=[Finding("undecided", message, "warning")])
+
+
+def _notes_on(left_out: Mapping[str, int]) -> Iterator[Finding]:
+    for cause, count in left_out.items():
+        yield Finding("unverified", f"fidelity leaves out {count} answers, as {cause}")
+
+
+def _measured(readings: Sequence[Reading]) -> Audit:
+    """Each metric is a mean over tokens, so an answer weighs as many as it has."""
+    scores = {reading.answer.index: _scores(reading) for reading in readings}
+    weights = {reading.answer.index: len(reading.tokens) for reading in readings}
+    metrics = {"fidelity_tokens": float(sum(weights.values()))}
+    for name in dict.fromkeys(name for each in scores.values() for name in each):
+        indices = [index for index, each in scores.items() if name in each]
+        metrics[name] = fmean(
+            [scores[index][name] for index in indices], [weights[index] for index in indices]
+        )
+    return Audit(metrics, scores, weights)
+
+
+def _scores(reading: Reading) -> dict[str, float]:
+    tokens, kind = reading.tokens, kind_of(reading)
+    if kind == "beams":
+        return {"beam_score_error": beam_error(reading) ** 2 / len(tokens)}
+    if kind == "sampled":
+        scores = {"excess_surprisal": fmean(token.excess for token in tokens)}
+    else:
+        scores = {
+            "top1_agreement": fmean(token.margin == 0 for token in tokens),
+            "logit_margin": fmean(token.margin for token in tokens),
+        }
+    divergences = [token.divergence for token in tokens if token.divergence is not None]
+    return scores | ({"kl_divergence": fmean(divergences)} if divergences else {})
