@@ -1,14 +1,15 @@
 """Reads texts that a model did not write, and gives its whole distribution at each place."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from typing import Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from inferlab.engine.backends.threads import Cores, torch_threads
+from inferlab.engine.backends.threads import torch_threads
 from inferlab.engine.baseline.reading import TransformersReader
 from inferlab.engine.core.builtin import BuiltinCore
 from inferlab.engine.core.startup import start
@@ -27,13 +28,13 @@ class Reader:
         )
         self.context_len = self._core.setup.context_len
 
-    def logprobs(self, tokens: Sequence[int], first: int) -> Iterator[NDArray[np.float32]]:
+    def logprobs(self, tokens: Sequence[int], first: int) -> Generator[NDArray[np.float32]]:
         """For each of `tokens[first:]`, the log-probabilities of the whole vocabulary at its place."""
-        for logits in self._core.read(list(tokens[:-1]), first - 1):
-            # More threads would spin on the cores that the kernels need next.
-            with torch_threads(1 if isinstance(self._core, BuiltinCore) else Cores().most):
-                block = logits.log_softmax(dim=-1).cpu().numpy()
-            yield from block
+        with closing(self._core.read(list(tokens[:-1]), first - 1)) as blocks:
+            for logits in blocks:
+                with torch_threads(1):  # more would spin on the cores that the kernels need next
+                    block = logits.log_softmax(dim=-1).cpu().numpy()
+                yield from block
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,6 @@
 """Reads a text with transformers, for the architectures that the built-in core lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ class TransformersReader:
         self._model, self.setup, _ = load(files, options)
 
     @torch.inference_mode()
-    def read(self, tokens: list[int], first: int) -> Iterator[Tensor]:
+    def read(self, tokens: list[int], first: int) -> Generator[Tensor]:
         """The logits that follow each of `tokens[first:]`, in blocks."""
         cache = None
         for start in range(0, len(tokens), CHUNK_TOKENS):

@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
@@ -64,7 +64,7 @@ class BuiltinCore:
         return self._update(step) if step is not None else []
 
     @torch.inference_mode()
-    def read(self, tokens: list[int], first: int) -> Iterator[torch.Tensor]:
+    def read(self, tokens: list[int], first: int) -> Generator[torch.Tensor]:
         """The logits that follow each of `tokens[first:]`, in blocks. The core must have no other job."""
         self.add(job := Job(0, tokens, max_tokens=0))
         try:

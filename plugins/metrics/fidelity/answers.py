@@ -27,6 +27,7 @@ class Answer:
     sampling: Sampling = field(default_factory=Sampling)
     start: int = 0  # the first that is scored
     is_from_text: bool = False
+    is_miscounted: bool = False  # true unless the server counted as many tokens as the text encodes to
     endless: int = 0  # for so many tokens the server may have banned those that end an answer
     beam_logprob: float | None = None  # for a beam: the sum over its tokens, by the server
     top_logprobs: list[dict[int, float]] = field(default_factory=list)  # the server's, for each token
@@ -108,7 +109,7 @@ def _answer(record: Record, run: Run, vocabulary: Vocabulary) -> Answer:
         raise LeftOut("their conversations cannot be built again")
     choice, fields = record.choices[0], sent_fields(request)
     count = record.output_tokens if len(record.choices) == 1 else len(choice.logprobs) or None
-    tokens, certain = vocabulary.tokens_of(choice, count)
+    tokens, certain, is_miscounted = vocabulary.tokens_of(choice, count)
     if not tokens:
         raise LeftOut(
             "the server took their reasoning apart and gave no token ids. Turn its reasoning parser off"
@@ -130,6 +131,7 @@ def _answer(record: Record, run: Run, vocabulary: Vocabulary) -> Answer:
         certain,
         Sampling() if is_beam else Sampling.of(request),
         is_from_text=is_from_text,
+        is_miscounted=is_miscounted,
         endless=0 if is_beam else endless,
         top_logprobs=[vocabulary.by_id(top) for top in tops] if request.options.logprobs else [],
         other_prompt=_other_prompt(prompt, record),

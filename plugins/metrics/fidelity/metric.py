@@ -93,7 +93,7 @@ class Fidelity:
             server = Server(self._attach(target.model), vocabulary)
             check_server(vocabulary, server.handle, "the reference server")
             first, *rest = vocabulary.tokenizer.encode(WORDS)
-            server.read([first], rest, 0)
+            list(server.read([first], rest, 0))
             check_vocabulary(vocabulary, target)
         elif not self._url and (self.reference or target.model):
             placed(self.reference or target.model, self.device, Path.cwd())

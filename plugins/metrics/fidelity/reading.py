@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from inferlab.plugins.metrics.fidelity.sampling import Logprobs, Sampling
 from inferlab.plugins.metrics.fidelity.tokens import Vocabulary
 
 CLOSE_CALL = 1.0  # nats between the two likeliest tokens. At other places almost any model agrees
+NEAR_TIE = 0.5  # nats that rounding may overturn. It counts if the server is known to have had other tokens
 LOOK_AHEAD = 32  # tokens whose text is longer than any one token's
 MOST_RIVALS = 32  # of the tokens that are likelier than the one that spells a text
 LEAST_MASS = 1e-6  # float32 tells no smaller probability of the tokens outside the top ones
@@ -45,28 +47,29 @@ class Reading:
 def read(answer: Answer, reference: Reference, vocabulary: Vocabulary, *, may_retry: bool = True) -> Reading:
     """Where the server may have spelt the same text with other tokens, the reading ends."""
     scored: list[Scored] = []
-    special = list(vocabulary.tokenizer.special_ids)
-    distributions = reference.read(answer.prompt, answer.tokens, answer.start)
-    for place, distribution in enumerate(distributions, answer.start):
-        token, logprobs = answer.tokens[place], distribution.logprobs
-        if place == 0 and may_retry and (unstripped := _unstripped(answer, logprobs, vocabulary)):
-            del distributions  # the reference reads one text at a time
-            return read(unstripped, reference, vocabulary, may_retry=False)
-        tops = answer.top_logprobs[place] if answer.top_logprobs else None
-        divergence = kl_divergence(logprobs, tops) if tops else None
-        rival = _rival(answer, place, logprobs, vocabulary) if place >= answer.certain else None
-        if rival is not None and (rival in special or answer.sampling.temperature):
-            break
-        if place < answer.endless:
-            if token in special:
-                continue  # it was not banned after all, and the other places hold either way
-            logprobs = logprobs.copy()
-            logprobs[special] = -np.inf
-        known = distribution._replace(logprobs=logprobs)
-        one = _score(place, token if rival is None else rival, known, answer.sampling)
-        scored.append(one._replace(divergence=divergence))
-        if rival is not None:
-            break
+    special, is_sampled = list(vocabulary.tokenizer.special_ids), answer.sampling.temperature > 0
+    with closing(reference.read(answer.prompt, answer.tokens, answer.start)) as distributions:
+        for place, (logprobs, floor) in enumerate(distributions, answer.start):
+            if place == 0 and may_retry and (unstripped := _unstripped(answer, logprobs, vocabulary)):
+                distributions.close()  # the reference reads one text at a time
+                return read(unstripped, reference, vocabulary, may_retry=False)
+            rival = _rival(answer, place, logprobs, vocabulary) if place >= answer.certain else None
+            if rival in special:
+                break
+            if _is_in_doubt(answer, place, vocabulary):
+                continue
+            token = answer.tokens[place] if rival is None else rival
+            tops = answer.top_logprobs[place] if answer.top_logprobs else None
+            divergence = kl_divergence(logprobs, tops) if tops else None
+            if place < answer.endless:
+                logprobs = _without(special, logprobs)
+            one = _score(place, token, logprobs)._replace(divergence=divergence)
+            if is_sampled:
+                unshown = special if answer.is_from_text else []
+                one = _as_sample(one, Distribution(logprobs, floor), answer.sampling, unshown)
+            scored.append(one)
+            if rival is not None:
+                break
     return Reading(answer, scored)
 
 
@@ -82,42 +85,63 @@ def _with_rest(logprobs: Sequence[float] | Logprobs) -> NDArray[np.float64]:
     return np.append(exact, math.log(max(1 - np.exp(exact).sum(), LEAST_MASS)))
 
 
-def _score(place: int, token: int, distribution: Distribution, sampling: Sampling) -> Scored:
-    logprobs, floor = distribution
+def _without(tokens: list[int], logprobs: Logprobs) -> Logprobs:
+    rest = logprobs.copy()
+    rest[tokens] = -np.inf
+    return rest
+
+
+def _score(place: int, token: int, logprobs: Logprobs) -> Scored:
     best = int(logprobs.argmax())
     most, logprob = float(logprobs[best]), float(logprobs[token])
-    is_close_call = np.count_nonzero(logprobs > most - CLOSE_CALL) > 1
-    scored = Scored(place, token, best, logprob, most - logprob, bool(is_close_call))
-    if not sampling.temperature:
-        return scored
-    if floor > -math.inf:
-        logprobs = logprobs[logprobs >= floor]
-    allowed = sampling.allowed(logprobs)
-    if floor > -math.inf:  # a token is then held against the others that are surely allowed
-        # A lower temperature or a filter only makes the others rarer.
+    is_close_call = bool(np.count_nonzero(logprobs > most - CLOSE_CALL) > 1)
+    return Scored(place, token, best, logprob, most - logprob, is_close_call)
+
+
+def _as_sample(scored: Scored, distribution: Distribution, sampling: Sampling, unshown: list[int]) -> Scored:
+    """It is held against the tokens that could have been scored in its place. The `unshown` leave no text."""
+    logprobs, floor = distribution
+    is_partial = floor > -math.inf
+    least = max(floor, sampling.least_allowed(logprobs[logprobs >= floor] if is_partial else logprobs))
+    is_allowed = logprobs >= least
+    is_allowed[unshown] = False
+    allowed = logprobs[is_allowed] if is_allowed.any() else logprobs[[scored.best]]
+    if is_partial:  # a lower temperature or a filter only makes the other tokens rarer
         scored = scored._replace(unseen=1.0 if sampling.temperature > 1 else 1 - float(np.exp(allowed).sum()))
-        if logprob < allowed.min():
+        if scored.logprob < least:
             return scored._replace(is_stray=True)
-    surprisals = (most - allowed) / np.float32(sampling.temperature)
+    most = float(allowed.max())
+    surprisals = (most - allowed) / sampling.temperature
     weights = np.exp(-surprisals)
-    weights /= weights.sum()
-    weighted = weights * surprisals
-    mean = float(weighted.sum())
-    variance = max(float((weighted * surprisals).sum()) - mean**2, 0)
-    return scored._replace(excess=scored.margin / sampling.temperature - mean, variance=variance)
+    weighted = weights / weights.sum() * surprisals
+    mean, square = float(weighted.sum()), float((weighted * surprisals).sum())
+    excess = (most - scored.logprob) / sampling.temperature - mean
+    return scored._replace(excess=excess, variance=max(square - mean**2, 0))
+
+
+def _is_in_doubt(answer: Answer, place: int, vocabulary: Vocabulary) -> bool:
+    """Whether a token is passed over.
+
+    One that ends an answer was not banned after all. And a run of white space has many spellings, among which
+    a sample's cannot be told. Passing over what follows one does not depend on the draw, and so adds no bias.
+    """
+    if place < answer.endless and answer.tokens[place] in vocabulary.tokenizer.special_ids:
+        return True
+    is_spelt = answer.sampling.temperature > 0 and place > answer.certain
+    return is_spelt and vocabulary.piece(answer.tokens[place - 1]).isspace()
 
 
 def _rival(answer: Answer, place: int, logprobs: Logprobs, vocabulary: Vocabulary) -> int | None:
-    """A likelier token that the server may have sent here, and that would have given the same text."""
+    """The likeliest token that spells the text here, if another than the answer's may have been sent."""
+    token = answer.tokens[place]
     if answer.sampling.temperature:  # a choice by the text that followed would bias the test
         best = int(logprobs.argmax())
-        return best if best in vocabulary.tokenizer.special_ids else None
-    likelier = np.flatnonzero(logprobs > logprobs[answer.tokens[place]])
-    if not len(likelier):
-        return None
-    text = vocabulary.text(answer.tokens[place : place + LOOK_AHEAD])
-    ranked = likelier[np.argsort(-logprobs[likelier])[:MOST_RIVALS]].tolist()
-    return next((token for token in ranked if vocabulary.may_spell(token, text)), None)
+        return best if place < answer.endless and best in vocabulary.tokenizer.special_ids else None
+    near = np.flatnonzero(logprobs > logprobs[token] - NEAR_TIE * answer.is_miscounted)
+    ranked = near[np.argsort(-logprobs[near])[:MOST_RIVALS]].tolist()
+    text = vocabulary.text(answer.tokens[place : place + LOOK_AHEAD]) if set(ranked) - {token} else ""
+    spellings = [each for each in ranked if each == token or vocabulary.may_spell(each, text)]
+    return spellings[0] if set(spellings) - {token} else None
 
 
 def _unstripped(answer: Answer, logprobs: Logprobs, vocabulary: Vocabulary) -> Answer | None:

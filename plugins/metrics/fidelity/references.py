@@ -3,8 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import cache, cached_property
 from http import HTTPStatus
 from importlib.util import find_spec
@@ -48,7 +48,7 @@ class Reference(Protocol):
     def identity(self) -> object:
         """All that its yardstick depends on, in JSON's types."""
 
-    def read(self, prompt: list[int], tokens: list[int], start: int) -> Iterator[Distribution]:
+    def read(self, prompt: list[int], tokens: list[int], start: int) -> Generator[Distribution]:
         """For each of `tokens[start:]`."""
 
     def generate(self, prompts: list[list[int]], max_tokens: int) -> Generated:
@@ -89,8 +89,9 @@ class LocalModel:
         files = {name: (state.st_size, state.st_mtime_ns) for name, state in states.items()}
         return [str(folder), files, self._placement.core, self._placement.device]
 
-    def read(self, prompt: list[int], tokens: list[int], start: int) -> Iterator[Distribution]:
-        return map(Distribution, self._reader.logprobs(prompt + tokens, len(prompt) + start))
+    def read(self, prompt: list[int], tokens: list[int], start: int) -> Generator[Distribution]:
+        with closing(self._reader.logprobs(prompt + tokens, len(prompt) + start)) as rows:
+            yield from map(Distribution, rows)
 
     def generate(self, prompts: list[list[int]], max_tokens: int) -> Generated:
         self.close()
@@ -142,7 +143,7 @@ class Server:
     def identity(self) -> object:
         return [self.handle.url, vars(self.handle.identity)]
 
-    def read(self, prompt: list[int], tokens: list[int], start: int) -> Iterator[Distribution]:
+    def read(self, prompt: list[int], tokens: list[int], start: int) -> Generator[Distribution]:
         (echoed,) = self._complete([prompt + tokens], max_tokens=1, echo=True, logprobs=TOP_LOGPROBS)
         places = echoed[len(prompt) : len(prompt) + len(tokens)]
         if len(places) < len(tokens) or not all(place.top for place in places):
@@ -150,7 +151,7 @@ class Server:
                 "metric.fidelity.reference: the server gives no logprobs of a prompt. vLLM, SGLang and "
                 "`inferlab serve` do, and llama.cpp does not."
             )
-        return map(self._distribution, places[start:], tokens[start:])
+        yield from map(self._distribution, places[start:], tokens[start:])
 
     def generate(self, prompts: list[list[int]], max_tokens: int) -> Generated:
         generated = []

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from inferlab import ConfigError, Request
 
 GREEDY_BELOW = 1e-5
+LEAST_LOGPROB = -1e4  # a token below it is banned, or not known
 # Settings that change the choice of tokens, each in its own way on each server, and what turns them off.
 UNFOLLOWED: dict[str, object] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "dry_multiplier", "xtc_probability"), 0),
@@ -46,15 +47,14 @@ class Sampling:
             return cls()
         return cls(temperature, float(fields.get("min_p", 0)), top_k, float(fields.get("top_p", 1)))
 
-    def allowed(self, logprobs: Logprobs) -> Logprobs:
-        """Those of the tokens that may be drawn, in any order."""
-        if self.min_p:
-            logprobs = logprobs[logprobs >= logprobs.max() + self.temperature * math.log(self.min_p)]
+    def least_allowed(self, logprobs: Logprobs) -> float:
+        """The logprob of the unlikeliest token that may be drawn."""
+        least = logprobs.max() + self.temperature * math.log(self.min_p) if self.min_p else LEAST_LOGPROB
         if not self.top_k and self.top_p == 1:
-            return logprobs[logprobs > -np.inf]
-        ranked = np.sort(logprobs[logprobs > -np.inf])[::-1][: self.top_k or None]
+            return float(least)
+        ranked = np.sort(logprobs[logprobs >= least])[::-1][: self.top_k or None]
         mass = np.exp((ranked - ranked[0]) / self.temperature).cumsum(dtype=np.float64)
-        return ranked[: 1 + np.searchsorted(mass, self.top_p * mass[-1])]
+        return float(ranked[np.searchsorted(mass, self.top_p * mass[-1])])
 
 
 def sent_fields(request: Request) -> dict[str, Any]:

@@ -15,6 +15,7 @@ MOST_LEADING_TOKENS = 2  # that SentencePiece makes of its own space and of a li
 class Tokens(NamedTuple):
     ids: list[int]
     certain: int  # so many of the first are known to be the server's. The others only spell the same text
+    is_miscounted: bool = False
 
 
 class Vocabulary:
@@ -58,7 +59,9 @@ class Vocabulary:
         for parts in ([each.token for each in choice.logprobs], chunks):
             if (tokens := self._of_parts(parts)).ids and len(tokens.ids) in counts and BROKEN not in text:
                 return tokens
-        return Tokens(self._encoded(text.partition(BROKEN)[0]), 0)
+        ids = self._encoded(text.partition(BROKEN)[0])
+        # Most servers count the EOS. To take the other count too would hide a token that was spelt as two.
+        return Tokens(ids, 0, is_miscounted=len(ids) + (choice.finish_reason == "stop") != count)
 
     def may_spell(self, token: int, text: str) -> bool:
         """Whether a server that sent the text may have begun it with this token."""
