@@ -36,7 +36,7 @@ def place(model: str, device_name: str) -> dict[str, Any]:
         if needed <= free:
             return {"folder": str(files.with_weights()), "device": str(each), "core": core}
     raise SetupError(
-        f"'{model}' needs {needed / GIB:,.1f} GiB to run in float32, and {each} has {free / GIB:,.1f} GiB free."
+        f"'{model}' needs {needed / GIB:,.1f} GiB in float32, and {each} has {free / GIB:,.1f} GiB free."
     )
 
 

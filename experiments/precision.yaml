@@ -1,16 +1,20 @@
-# What do 8-bit weights and a 16-bit KV cache cost in quality on a CPU, and what do they gain in speed?
-# The questions are synthetic. An answer agrees if all of its tokens are those of float32.
+# Which precision is the fastest on a CPU that is still the same model? The questions are synthetic.
+# The reference is the model in float32. An answer agrees only if all of its tokens are those of float32.
 defaults:
   - override /dataset: prompts
-  - override /metric: [latency, throughput, quality]
+  - override /client: chat
+  - override /metric: [latency, throughput, quality, fidelity]
 
 dataset:
   path: ${experiment_file:shop_questions.jsonl}
-  template: "Customer: I need something to {need}.\nShop assistant: Then you should buy our"
-  output_len: 8
+  template: "I need something to {need}. What should I buy, and why?"
+  num_prompts: 64
+  output_len: 32
 request:
   temperature: 0
   ignore_eos: true
+load:
+  concurrency: 8
 engine:
   device: cpu
   dtype: float32
@@ -29,4 +33,4 @@ baseline:
 pick:
   highest: output_throughput
   at_least:
-    agreement: 0.8
+    same_model: 1

@@ -91,6 +91,11 @@ class Tokenizer:
         special = {id_ for id_, token in self._backend.get_added_tokens_decoder().items() if token.special}
         return frozenset(special | set(map(self._backend.token_to_id, self._named_tokens.values()))) - {None}
 
+    @property
+    def eos_id(self) -> int | None:
+        token = self._named_tokens.get("eos_token")
+        return None if token is None else self._backend.token_to_id(token)
+
     @cached_property
     def pieces(self) -> list[str]:
         """By id, what a token adds to a text that it does not begin. A part of a character is U+FFFD."""

@@ -105,7 +105,7 @@ class PointResults:
         return spec_among([self], metric)
 
     def values(self, metric: str) -> list[float]:
-        """Of each repeat. A judgement has one value: 0 if any repeat's is, and 1 only if every repeat's is."""
+        """Of each repeat. A judgement has one: 0 if any repeat's is, and 1 only if every repeat's is."""
         values = [result.metrics[metric] for result in self.results.values() if metric in result.metrics]
         if values and metric in self.judgements:
             return [min(values)] if 0 in values or len(values) == len(self.results) else []

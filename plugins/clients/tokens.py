@@ -1,4 +1,4 @@
-"""For a request whose tokens a metric will examine: what to send so that they can be, and how to read them."""
+"""For a request whose tokens a metric will examine: the fields to send, and how to read the tokens."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -17,7 +17,7 @@ Schema = dict[str, Any] | bool
 
 @dataclass(frozen=True)
 class Validity:
-    """The share of tool calls, and of JSON answers, that fit their schemas. It joins any load that has some."""
+    """The share of tool calls and of JSON answers that fit their schemas. It joins loads that ask for any."""
 
     headline: ClassVar[tuple[str, ...]] = (CALLS, ANSWERS)
     metric_specs: ClassVar[tuple[MetricSpec, ...]] = (
@@ -60,8 +60,8 @@ class Validity:
         if cut := marks.count(None):
             yield Finding(
                 "cut_json",
-                f"{cut} of {len(marks)} tool calls and JSON answers were cut off at the output length, and are "
-                "left out of the validities. Raise dataset.output_len",
+                f"{cut} of {len(marks)} tool calls and JSON answers were cut off at the output length, and "
+                "are left out of the validities. Raise dataset.output_len",
                 "warning",
             )
         elif CALLS not in values and any(_tools(record.request) for record in run.completed):

@@ -96,9 +96,9 @@ def write_model(folder, model_type="llama", *, with_weights=True, **shape):
     return str(folder)
 
 
-def generated_tokenizer(vocab_size):
+def generated_tokenizer(vocab_size, alphabet=None):
     """A byte-level BPE whose longer tokens are a space and a few letters."""
-    tokens = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokens = SPECIAL_TOKENS + sorted(alphabet or pre_tokenizers.ByteLevel.alphabet())
     words = (
         "Ġ" + "".join(letters)
         for length in itertools.count(1)

@@ -30,6 +30,7 @@ class Answer:
     is_miscounted: bool = False  # true unless the server counted as many tokens as the text encodes to
     endless: int = 0  # for so many tokens the server may have banned those that end an answer
     beam_logprob: float | None = None  # for a beam: the sum over its tokens, by the server
+    has_any_end: bool = False  # its last token stands for whichever of the model's EOS tokens ended it
     top_logprobs: list[dict[int, float]] = field(default_factory=list)  # the server's, for each token
     other_prompt: str | None = None  # how the server's prompt differs, as far as it shows
 
@@ -136,7 +137,7 @@ def _answer(record: Record, run: Run, vocabulary: Vocabulary) -> Answer:
         top_logprobs=[vocabulary.by_id(top) for top in tops] if request.options.logprobs else [],
         other_prompt=_other_prompt(prompt, record),
     )
-    return replace(answer, beam_logprob=_beam_logprob(answer, record, run, vocabulary)) if is_beam else answer
+    return _as_beam(answer, record, run, vocabulary) if is_beam else answer
 
 
 def _prompt(request: Request, record: Record, vocabulary: Vocabulary) -> list[int]:
@@ -172,14 +173,21 @@ def _other_prompt(prompt: list[int], record: Record) -> str | None:
     return None
 
 
-def _beam_logprob(answer: Answer, record: Record, run: Run, vocabulary: Vocabulary) -> float:
+def _as_beam(answer: Answer, record: Record, run: Run, vocabulary: Vocabulary) -> Answer:
     """Servers divide a beam's score by different lengths, so only that of inferlab's own is undone."""
-    choice, options = record.choices[0], record.request.options
+    choice, fields, tokenizer = record.choices[0], sent_fields(record.request), vocabulary.tokenizer
     if answer.certain == len(answer.tokens) == len(choice.logprobs):
-        return sum(each.logprob for each in choice.logprobs)
-    if choice.score is None or answer.is_from_text or not run.handle.extensions:
+        return replace(answer, beam_logprob=sum(each.logprob for each in choice.logprobs))
+    has_stopped, has_catalog = choice.finish_reason == "stop", record.request.options.has_catalog
+    is_cut = has_stopped and fields.keys() & {"stop", "stop_token_ids", "include_stop_str_in_output"}
+    if choice.score is None or answer.is_from_text or not run.handle.extensions or is_cut:
         raise LeftOut("the server gave no logprobs of their beams. Set request.logprobs=0")
-    fields, last = sent_fields(record.request), answer.tokens[-1]
-    has_end = last in vocabulary.tokenizer.special_ids or last in fields.get("stop_token_ids", ())
-    length = (record.prompt_tokens or len(answer.prompt)) + len(answer.tokens) - has_end
-    return float(choice.score * length ** fields.get("length_penalty", 0 if options.has_catalog else 1))
+    prompt_tokens = record.prompt_tokens or len(answer.prompt)
+    length = prompt_tokens + len(answer.tokens) - (answer.tokens[-1] == tokenizer.eos_id)
+    logprob = choice.score * length ** fields.get("length_penalty", 0 if has_catalog else 1)
+    if not has_stopped or fields.get("ignore_eos") or tokenizer.eos_id is None:
+        return replace(answer, beam_logprob=logprob)
+    tokens = [*answer.tokens, tokenizer.eos_id]  # it counts in the score, and is not shown
+    return replace(
+        answer, tokens=tokens, certain=len(tokens), beam_logprob=logprob, has_any_end=not has_catalog
+    )

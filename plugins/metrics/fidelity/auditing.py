@@ -10,7 +10,7 @@ from statistics import fmean
 from inferlab import Audit, ConfigError, Finding
 from inferlab.plugins.metrics.fidelity.answers import Answer, Kept
 from inferlab.plugins.metrics.fidelity.explaining import finding_of, worst_tokens
-from inferlab.plugins.metrics.fidelity.judgement import Limits, beam_error, judged_together, kind_of, tests_of
+from inferlab.plugins.metrics.fidelity.judgement import Limits, judged_together, kind_of, tests_of
 from inferlab.plugins.metrics.fidelity.reading import Reading, read
 from inferlab.plugins.metrics.fidelity.references import LocalModel, Reference, Server
 from inferlab.plugins.metrics.fidelity.tokens import Vocabulary
@@ -18,9 +18,8 @@ from inferlab.plugins.metrics.fidelity.yardstick import Yardstick, yardstick_of
 
 NO_YARDSTICK = Finding(
     "undecided",
-    "it is not known whether this is the same model, as the reference gave no yardstick: it hardly strays from "
-    "itself, and its model cannot run here in bfloat16. Use a server that runs it in bfloat16, or set a limit on "
-    "logit_margin",
+    "it is not known whether this is the same model, as there is no yardstick: the reference hardly strays "
+    "from itself. If it is a server, run it in bfloat16. Otherwise set a limit on logit_margin",
     "warning",
 )
 
@@ -111,7 +110,7 @@ def _measured(readings: Sequence[Reading]) -> Audit:
 def _scores(reading: Reading) -> dict[str, float]:
     tokens, kind = reading.tokens, kind_of(reading)
     if kind == "beams":
-        return {"beam_score_error": beam_error(reading) ** 2 / len(tokens)}
+        return {"beam_score_error": reading.beam_error**2 / len(tokens)}
     if kind == "sampled":
         scores = {"excess_surprisal": fmean(token.excess for token in tokens)}
     else:

@@ -1,7 +1,9 @@
-"""Puts a judgement into words: how far the answers stray, what can be told of the cause, and the worst tokens."""
+"""Puts a judgement into words: how far the answers stray, what can be told of why, and the worst tokens."""
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,7 @@ from inferlab.plugins.metrics.fidelity.judgement import (
     Limits,
     Test,
     judged_together,
+    kind_of,
 )
 from inferlab.plugins.metrics.fidelity.reading import Reading
 from inferlab.plugins.metrics.fidelity.tokens import Vocabulary
@@ -22,33 +25,28 @@ OPENING_TOKENS = 8  # of an answer, which depend most on the prompt
 FEWEST_TO_CLEAR = 200  # tokens, before a part of the load is said to be sound
 STANDS_OUT = 3  # times the rest
 WORST_TOKENS, CONTEXT_TOKENS = 5, 12
+CHECK_THE_PROMPT = "Check the server's chat template, any system prompt of its own, and whether it truncates"
 
 
 def finding_of(tests: Sequence[Test], limits: Limits, kept: Kept) -> Finding:
     is_same = judged_together(tests)
-    telling = [test for test in tests if test.is_same is is_same]
-    test = max(telling, key=lambda each: each.tokens)
-    found = f"{_how_far(test, limits)}, in {test.tokens:,} tokens of {len(test.readings)} answers"
+    test = max((test for test in tests if test.is_same is is_same), key=lambda test: test.tokens)
+    found = f"in {test.tokens:,} tokens of {len(test.readings)} answers, {_how_far(test, limits)}"
     if is_same:
-        return Finding("same_model", f"the answers are the reference's: {found}", "note")
+        return Finding("same_model", f"this is the reference's model: {found}", "note")
     if is_same is False:
-        return Finding(
-            "differs", f"the answers are not the reference's: {found}. {_cause(test, limits)}", "warning"
-        )
-    more = "Send more requests, with different prompts" if kept.is_all else "Raise metric.fidelity.max_tokens"
+        message = f"this is not the reference's model: {found}. {_cause(test, limits)}"
+        return Finding("differs", message, "warning")
+    more = "send more prompts that differ" if kept.is_all else "raise metric.fidelity.max_tokens"
+    needs = f"To decide takes about {test.tokens_needed:,} tokens, so {more}"
     return Finding(
-        "undecided",
-        f"it is not known whether this is the same model: {found}. That needs about {test.tokens_needed:,} "
-        f"tokens. {more}",
-        "warning",
+        "undecided", f"it is not known whether this is the same model: {found}. {needs}", "warning"
     )
 
 
 def worst_tokens(readings: Sequence[Reading], vocabulary: Vocabulary) -> list[Listing]:
     """Their context is only the answer, as a report must not quote a prompt."""
-    tokens = [
-        (token, each.answer) for each in readings for token in each.tokens if each.answer.beam_logprob is None
-    ]
+    tokens = [(token, each.answer) for each in readings if kind_of(each) != "beams" for token in each.tokens]
     tokens.sort(key=lambda pair: pair[0].margin, reverse=True)
 
     def quoted(ids: Sequence[int]) -> str:
@@ -71,71 +69,76 @@ def worst_tokens(readings: Sequence[Reading], vocabulary: Vocabulary) -> list[Li
 
 
 def _how_far(test: Test, limits: Limits) -> str:
-    def times(scale: float, form: str) -> str:
+    def amount(scale: float, form: str) -> str:
         low, high = (format(scale * end, form) for end in test.interval)
         return format(scale * test.ratio, form) + f" ({low} to {high})" * (len(test.readings) > 1)
 
     if test.kind == "strays":
-        return "more of their tokens lie outside the reference's likeliest than its own samples' would"
+        return f"the share outside the reference's likeliest is {amount(1, '+.1f')} times what is allowed"
     if test.kind == "sampled":
         return (
-            f"their surprisal is off by {times(1, '+.2f')} times what is allowed, which is as much as a "
-            f"temperature that is {TEMPERATURE_TOLERANCE:.0%} off would give"
+            f"the excess surprisal is {amount(1, '+.2f')} times the limit, which is about what an error of "
+            f"{TEMPERATURE_TOLERANCE:.0%} in the temperature gives"
         )
-    what = "logit margin" if test.kind == "greedy" else "scores' squared error"
-    return f"their {what} is {times(limits.multiple, ',.1f')} times bfloat16's, and the limit is {limits.multiple:g}"
+    what = "logit margin" if test.kind == "greedy" else "beams' score error"
+    times = amount(limits.multiple, ",.1f")
+    return f"the {what} is {times} times bfloat16's, for a limit of {limits.multiple:g}"
 
 
 def _cause(test: Test, limits: Limits) -> str:
     if others := [each.answer for each in test.readings if each.answer.other_prompt]:
-        return (
-            f"The prompt's tokens differ in {len(others)} of them (for id {others[0].id}, {others[0].other_prompt}): "
-            "check the server's chat template, any system prompt of its own, and whether it truncates"
-        )
+        how = f"for id {others[0].id}, {others[0].other_prompt}"
+        return f"The prompt's tokens differ in {len(others)} requests: {how}. {CHECK_THE_PROMPT}"
     if test.ratio < 0:
-        return (
-            "They are too likely, as with a lower temperature, or a top-k, top-p or min-p of the server's own"
-        )
+        return "The tokens are too likely, as with a lower temperature, or an added top-k, top-p or min-p"
     if test.kind == "strays":
         return "The server may sample at a higher temperature, or have other weights"
-    places, contexts, strayed, allowed = _by_token(test, limits)
-    for cut in np.quantile(contexts, np.linspace(0.9, 0.1, 9)):
-        short = contexts < cut
-        if short.sum() >= FEWEST_TO_CLEAR and _ratio(strayed, allowed, short) < 1:
-            return (
-                f"Only long contexts differ: the tokens that follow fewer than {cut:,.0f} others are within the "
-                "limit. Check the server's context length, RoPE scaling and KV cache"
-            )
-    bad = test.strayed > STANDS_OUT * test.allowed
-    if bad.mean() <= 1 / 2 and _ratio(test.strayed, test.allowed, ~bad) < 1:
-        ids = [each.answer.id for each, is_bad in zip(test.readings, bad, strict=True) if is_bad]
+    tokens = _ByToken.of(test, limits)
+    if cut := tokens.sound_below():
         return (
-            f"Only {len(ids)} of them differ (id {', '.join(ids[:3])}), as with a fault that depends on the batch "
-            "or the replica"
+            f"Only long contexts differ: the tokens that follow fewer than {cut:,} others are within the "
+            "limit. Check the server's context length, RoPE scaling and KV cache"
         )
-    opening = places < OPENING_TOKENS
-    if 0 < opening.mean() < 1 and _ratio(strayed, allowed, opening) > STANDS_OUT * _ratio(
-        strayed, allowed, ~opening
-    ):
-        return (
-            "The first tokens of an answer differ most, as when the prompt's tokens differ and the server does "
-            "not show it: check its chat template, any system prompt of its own, and whether it truncates"
-        )
-    hotter = "a higher temperature" if test.kind == "sampled" else "a repetition penalty of the server's own"
-    return f"All tokens differ alike, as with other or quantized weights, a quantized KV cache, or {hotter}"
+    is_bad = test.strayed > STANDS_OUT * test.allowed
+    if is_bad.mean() <= 1 / 2 and test.strayed[~is_bad].sum() < test.allowed[~is_bad].sum():
+        ids = [each.answer.id for each, bad in zip(test.readings, is_bad, strict=True) if bad]
+        which = f"{len(ids)} answers differ (id {', '.join(ids[:3])}{' and more' * (len(ids) > 3)})"
+        return f"Only {which}, as with a fault that depends on the batch or the replica"
+    opening = tokens.places < OPENING_TOKENS
+    if 0 < opening.mean() < 1 and tokens.ratio(opening) > STANDS_OUT * tokens.ratio(~opening):
+        return f"An answer's first tokens differ most, as when the prompt's tokens differ. {CHECK_THE_PROMPT}"
+    own = "a higher temperature" if test.kind == "sampled" else "a repetition penalty of the server's own"
+    return f"All tokens differ, as with other or quantized weights, a quantized KV cache, or {own}"
 
 
-def _by_token(test: Test, limits: Limits) -> Floats:
-    """Each token's place in its answer and in the context, how far it strays, and how far it may."""
-    rows = []
-    for reading, strayed, allowed in zip(test.readings, test.strayed, test.allowed, strict=True):
-        answer, count = reading.answer, len(reading.tokens)
-        for token in reading.tokens:
-            shares = strayed / count, allowed / count  # a beam has one error for all its tokens
-            pair = shares if test.kind == "beams" else limits.of(token, answer.sampling.temperature)
-            rows.append((token.place, len(answer.prompt) + token.place, *pair))
-    return np.array(rows).T
+@dataclass(frozen=True)
+class _ByToken:
+    places: Floats  # in the answer
+    contexts: Floats  # the tokens before each, with the prompt's
+    strayed: Floats
+    allowed: Floats
 
+    @classmethod
+    def of(cls, test: Test, limits: Limits) -> "_ByToken":
+        rows = []
+        for reading, strayed, allowed in zip(test.readings, test.strayed, test.allowed, strict=True):
+            answer, count = reading.answer, len(reading.tokens)
+            for token in reading.tokens:
+                shares = strayed / count, allowed / count  # a beam has one error for all its tokens
+                pair = shares if test.kind == "beams" else limits.of(token, answer.sampling.temperature)
+                rows.append((token.place, len(answer.prompt) + token.place, *pair))
+        return cls(*np.array(rows).T)
 
-def _ratio(strayed: Floats, allowed: Floats, chosen: NDArray[np.bool_]) -> float:
-    return float(strayed[chosen].sum() / allowed[chosen].sum())
+    def ratio(self, chosen: NDArray[np.bool_]) -> float:
+        return float(self.strayed[chosen].sum() / self.allowed[chosen].sum())
+
+    def sound_below(self) -> int | None:
+        """The context up to which all is well, if it is, and past which every part of the load strays."""
+        cuts = np.unique(np.quantile(self.contexts, np.linspace(0.1, 0.9, 9), method="lower")).tolist()
+        for place, cut in reversed(list(enumerate(cuts))):
+            short = self.contexts < cut
+            if short.sum() >= FEWEST_TO_CLEAR and self.ratio(short) < 1:
+                spans = pairwise([*cuts[place:], np.inf])
+                parts = ((low <= self.contexts) & (self.contexts < high) for low, high in spans)
+                return int(cut) if all(self.ratio(part) > 1 for part in parts) else None
+        return None

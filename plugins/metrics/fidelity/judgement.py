@@ -101,9 +101,10 @@ class Test:
     @property
     def _shortage(self) -> float:
         """How many times the evidence it takes before agreement says anything."""
+        if self.kind == "beams":  # a score shows its error with no close call, if it has an uncertain token
+            return FEWEST_REQUESTS / min(len(self.readings), sum(each.exposure for each in self.readings))
         close_calls = sum(token.is_close_call for reading in self.readings for token in reading.tokens)
-        of_tokens = 0 if self.kind == "beams" else FEWEST_CLOSE_CALLS / max(close_calls, 1)
-        return max(FEWEST_REQUESTS / len(self.readings), of_tokens)
+        return max(FEWEST_REQUESTS / len(self.readings), FEWEST_CLOSE_CALLS / max(close_calls, 1))
 
 
 def kind_of(reading: Reading) -> Kind:
@@ -111,11 +112,6 @@ def kind_of(reading: Reading) -> Kind:
     return (
         "beams" if answer.beam_logprob is not None else "sampled" if answer.sampling.temperature else "greedy"
     )
-
-
-def beam_error(reading: Reading) -> float:
-    """By how much the server's sum of logprobs is off."""
-    return (reading.answer.beam_logprob or 0) - sum(token.logprob for token in reading.tokens)
 
 
 def tests_of(readings: Sequence[Reading], limits: Limits) -> Iterator[Test]:
@@ -136,8 +132,6 @@ def judged_together(tests: Sequence[Test]) -> bool | None:
 
 def _sums(reading: Reading, limits: Limits) -> tuple[float, float]:
     if kind_of(reading) == "beams":
-        return beam_error(reading) ** 2, limits.multiple * limits.yardstick.squared_error * len(
-            reading.tokens
-        )
+        return reading.beam_error**2, limits.multiple * limits.yardstick.logit_variance * reading.exposure
     pairs = [limits.of(token, reading.answer.sampling.temperature) for token in reading.tokens]
     return sum(strayed for strayed, _ in pairs), sum(allowed for _, allowed in pairs)

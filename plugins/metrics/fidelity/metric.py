@@ -1,4 +1,4 @@
-"""The plugin: its options, its metrics, and what it does before the load, after it, and at the sweep's end."""
+"""The plugin: its options and metrics, and what it does before a load, after it and at the sweep's end."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -142,7 +142,7 @@ class Fidelity:
         return read_api_key(self.api_key_env, "metric.fidelity.api_key_env")
 
     def _vocabulary(self, target: Target) -> Vocabulary:
-        """A server has no tokenizer to give, so its model's name must lead to one, unless the user names one."""
+        """A server gives no tokenizer, so its model's name must lead to one, unless the user names one."""
         if not self._url:
             return vocabulary_of(self.reference or target.model)
         if target.tokenizer:

@@ -18,6 +18,7 @@ CLOSE_CALL = 1.0  # nats between the two likeliest tokens. At other places almos
 NEAR_TIE = 0.5  # nats that rounding may overturn. It counts if the server is known to have had other tokens
 LOOK_AHEAD = 32  # tokens whose text is longer than any one token's
 MOST_RIVALS = 32  # of the tokens that are likelier than the one that spells a text
+LEAST_DOUBT = 0.01  # of a token, so that the rounding of a score is never taken for an error
 LEAST_MASS = 1e-6  # float32 tells no smaller probability of the tokens outside the top ones
 
 
@@ -43,6 +44,16 @@ class Reading:
     answer: Answer
     tokens: list[Scored]
 
+    @property
+    def beam_error(self) -> float:
+        """By how much the server's sum of logprobs is off."""
+        return (self.answer.beam_logprob or 0) - sum(token.logprob for token in self.tokens)
+
+    @property
+    def exposure(self) -> float:
+        """How much of the logits' variance reaches that sum. A token that is certain passes little on."""
+        return sum(max(1 - math.exp(token.logprob), LEAST_DOUBT) ** 2 for token in self.tokens)
+
 
 def read(answer: Answer, reference: Reference, vocabulary: Vocabulary, *, may_retry: bool = True) -> Reading:
     """Where the server may have spelt the same text with other tokens, the reading ends."""
@@ -59,6 +70,8 @@ def read(answer: Answer, reference: Reference, vocabulary: Vocabulary, *, may_re
             if _is_in_doubt(answer, place, vocabulary):
                 continue
             token = answer.tokens[place] if rival is None else rival
+            if answer.has_any_end and place == len(answer.tokens) - 1:
+                token = special[logprobs[special].argmax()]
             tops = answer.top_logprobs[place] if answer.top_logprobs else None
             divergence = kl_divergence(logprobs, tops) if tops else None
             if place < answer.endless:

@@ -15,9 +15,9 @@ WORDS = "the people of the world"
 def check_vocabulary(reference: Vocabulary, target: Target) -> None:
     """By the model's tokenizer, if that can be had, and by what the server makes of a few words."""
     name, own = target.tokenizer or target.model, reference.tokenizer
-    if name and name != own.name and (theirs := _ordinary_pieces(name)):
-        if any(reference.piece(token) != piece for token, piece in theirs.items()):
-            raise _another(own.name, name)
+    theirs = _ordinary_pieces(name) if name and name != own.name else {}
+    if any(reference.piece(token) != piece for token, piece in theirs.items()):
+        raise _another(own.name, name)
     if target.handle:
         check_server(reference, target.handle, "the server")
 
@@ -50,6 +50,6 @@ def _tokenized_by(handle: Handle) -> list[int] | None:
 
 def _another(reference: str, other: str) -> ConfigError:
     return ConfigError(
-        f"metric=fidelity: {reference} has another vocabulary than {other}, so they cannot be the same model. "
+        f"metric=fidelity: {reference} has another vocabulary than {other}, so it is another model. "
         "Set metric.fidelity.reference to the weights that the server was made from."
     )

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
+from statistics import fmean
 
 from inferlab.plugins.metrics.fidelity.answers import Answer
 from inferlab.plugins.metrics.fidelity.reading import read
@@ -34,7 +35,7 @@ class Yardstick:
     """Means over the tokens of the reference's own greedy answers in bfloat16."""
 
     margin: float
-    squared_error: float  # of an answer's summed logprob, for each of its tokens
+    logit_variance: float  # as it shows in the answers' summed logprobs
     disagreements: int
 
     @property
@@ -68,16 +69,12 @@ def _measure(
         for text in (task.format(topic) for topic in TOPICS for task in TASKS)
     ]
     progress(0, words)
-    margins, squares = [], 0.0
+    readings = []
     generated = zip(prompts, reference.generate(prompts, ANSWER_TOKENS), strict=True)
     for done, (prompt, (tokens, logprob)) in enumerate(generated):
         progress((1 + done / len(prompts)) / 2, words)
-        scored = (
-            read(Answer(done, "", prompt, tokens, len(tokens)), reference, vocabulary).tokens
-            if tokens
-            else []
-        )
-        margins += [token.margin for token in scored]
-        squares += (logprob - sum(token.logprob for token in scored)) ** 2
-    count = max(len(margins), 1)
-    return Yardstick(sum(margins) / count, squares / count, sum(margin > 0 for margin in margins))
+        answer = Answer(done, "", prompt, tokens, len(tokens), beam_logprob=logprob)
+        readings += [read(answer, reference, vocabulary)] if tokens else []
+    margins = [token.margin for reading in readings for token in reading.tokens]
+    squares, exposure = sum(each.beam_error**2 for each in readings), sum(each.exposure for each in readings)
+    return Yardstick(fmean(margins or [0]), squares / (exposure or 1), sum(margin > 0 for margin in margins))
