@@ -10,7 +10,7 @@ from inferlab.engine.baseline.loading import load
 from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
 
-CHUNK_TOKENS = 256  # whose logits are held at once
+BLOCK_TOKENS = 256  # whose logits are held at once
 
 
 class TransformersReader:
@@ -20,14 +20,10 @@ class TransformersReader:
     @torch.inference_mode()
     def read(self, tokens: list[int], first: int) -> Generator[Tensor]:
         """The logits that follow each of `tokens[first:]`, in blocks."""
-        cache = None
-        for start in range(0, len(tokens), CHUNK_TOKENS):
-            chunk = torch.tensor([tokens[start : start + CHUNK_TOKENS]], device=self._model.device)
-            wanted = min(start + chunk.shape[1] - first, chunk.shape[1])
+        for start in range(first, len(tokens), BLOCK_TOKENS):
+            # Each block runs from the text's start, as architectures pass their caches on in different ways.
+            seen = torch.tensor([tokens[: start + BLOCK_TOKENS]], device=self._model.device)
+            wanted = seen.shape[1] - start
             with torch_threads(Cores().most):
-                output = self._model(
-                    chunk, past_key_values=cache, use_cache=True, logits_to_keep=max(wanted, 1)
-                )
-            cache = output.past_key_values
-            if wanted > 0:
-                yield output.logits[0, -wanted:]
+                logits = self._model(seen, use_cache=False, logits_to_keep=wanted).logits
+            yield logits[0, -wanted:]

@@ -62,7 +62,6 @@ class Validity:
                 "cut_json",
                 f"{cut} of {len(marks)} tool calls and JSON answers were cut off at the output length, and "
                 "are left out of the validities. Raise dataset.output_len",
-                "warning",
             )
         elif CALLS not in values and any(_tools(record.request) for record in run.completed):
             yield Finding("unverified", f"there is no {CALLS}, as the server reported no call of a tool")

@@ -112,3 +112,17 @@ def test_the_report_draws_latency_by_turn_where_there_are_turns(tmp_path):
     )
     assert main(["report", str(tmp_path)]) == 0
     assert "Time to first token, by turn" in Page(tmp_path / "report.html").text
+
+
+@pytest.mark.parametrize(
+    ("repeats", "outcome"), [([1, 1], "same"), ([1, None], "undecided"), ([1, 0, None], "differs")]
+)
+def test_a_judgement_is_the_worst_of_its_repeats(tmp_path, repeats, outcome):
+    specs = {"specs": {"alike": {"name": "alike", "outcomes": ["differs", "same"]}}}
+    write_sweep(tmp_path, [({}, {"alike": [1] * len(repeats)}, specs)])
+    for repeat, value in enumerate(repeats):
+        path = tmp_path / "p0" / str(repeat) / "result.json"
+        path.write_text(
+            json.dumps(json.loads(path.read_text()) | {"metrics": {} if value is None else {"alike": value}})
+        )
+    assert summarize(read_sweep(tmp_path)).rows == [[outcome, "valid"]]
