@@ -3,7 +3,7 @@
     python benchmarks/fidelity_cost.py REPEAT_FOLDER...
 
 Each folder is a measurement of SmolLM2-135M-Instruct with `+metric=fidelity`. The machine should be idle.
-Both sides have their model loaded, and take turns. The prefill gets all the texts at once, with no prefix cache.
+Both sides have their model loaded, and take turns. The prefill gets all texts at once, and caches no prefix.
 Last, one answer is read at growing lengths, to show the memory that this takes.
 """
 
@@ -98,9 +98,8 @@ def main():
     for length in LENGTHS:
         answer = Answer(0, "", [1], list(range(100, 100 + length)), length)
         growth = peak_growth_mb(lambda answer=answer: read(answer, reference, vocabulary))
-        print(
-            f"{length:,} tokens: {growth:.0f} MB more, where all logits are {length * len(vocabulary) * 4 / 1e6:.0f}"
-        )
+        all_logits_mb = length * len(vocabulary) * 4 / 1e6
+        print(f"{length:,} tokens: {growth:.0f} MB more, where all their logits are {all_logits_mb:.0f} MB")
 
 
 if __name__ == "__main__":

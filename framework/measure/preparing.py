@@ -60,7 +60,7 @@ class Preparer:
     def as_sent(self, request: Request) -> Request:
         request = with_fields(request, self.extra_body)
         if self.keeps_tokens:
-            request = replace(request, keeps_tokens=True)
+            request = replace(_with_own_seed(request), keeps_tokens=True)
         if self.ids_as_text and not isinstance(ids := request.prompt, str | Chat) and has_stand_in_ids(ids):
             request = replace(request, prompt=self.tokenizer.decode(ids), meant_tokens=len(ids))
         return self.client.prepare(request, self.tokenizer) if self.client.prepare else request
@@ -183,6 +183,15 @@ def with_fields(request: Request, fields: Mapping[str, Any]) -> Request:
         return request
     options = replace(request.options, extra_body={**fields, **request.options.extra_body})
     return replace(request, options=options)
+
+
+def _with_own_seed(request: Request) -> Request:
+    """Requests with one seed share their random draws, so their samples would be no independent evidence."""
+    fields = request.options.extra_body
+    if not isinstance(seed := fields.get("seed"), int) or seed < 0:
+        return request
+    own = zlib.crc32(repr((seed, request.session, request.turn)).encode()) >> 1  # some servers take 31 bits
+    return replace(request, options=replace(request.options, extra_body=fields | {"seed": own}))
 
 
 def hash_blocks(ids: NDArray[np.int64]) -> Blocks:

@@ -38,7 +38,7 @@ def gated(pairs: list[Pair], limits: Mapping[str, float]) -> list[tuple[Pair, st
 
 
 def judge_gate(pairs: list[Pair], lacking: list[PointResults], limits: Mapping[str, float]) -> Gate:
-    """It fails if a whole interval lies past its limit, if a judgement is worse, or if B lacks what A has.
+    """It fails if a whole interval lies past its limit, if a judgement is bad, or if B lacks what A has.
 
     A prediction can neither pass it nor fail it.
     """
@@ -59,7 +59,7 @@ def _judge_measured(pairs: list[Pair], lacking: list[PointResults], limits: Mapp
     faults = list(_gaps(pairs, lacking, limits))
     faults += filter(None, (_loss(pair, name, limits[name], len(checks)) for pair, name in checks))
     judged = [(pair, name) for pair in pairs for name in pair.judgements if name in limits]
-    faults += filter(None, (_worse_judgement(pair, name) for pair, name in judged))
+    faults += filter(None, (_bad_judgement(pair, name) for pair, name in judged))
     if faults:
         return Gate("failed", faults)
     if open_ones := [f"{pair.label}: {name}" for pair, name in judged if not pair.b.values(name)]:
@@ -85,10 +85,10 @@ def _gaps(pairs: list[Pair], lacking: list[PointResults], limits: Mapping[str, f
     yield from (f"{point.label}: B lacks it" for point in lacking if point.results)
 
 
-def _worse_judgement(pair: Pair, name: str) -> str | None:
-    """No percentage excuses one. An undecided one lies between the two outcomes."""
-    before, after = (0.5 if (value := side.mean(name)) is None else value for side in (pair.a, pair.b))
-    if after >= before or name not in pair.b.judgements:
+def _bad_judgement(pair: Pair, name: str) -> str | None:
+    """No percentage excuses a bad one, or the loss of a good one."""
+    before, after = pair.a.mean(name), pair.b.mean(name)
+    if name not in pair.b.judgements or not (after == 0 or (after is None and before == 1)):
         return None
     was = f", where A's is '{pair.a.outcome(name)}'" if name in pair.a.judgements else ""
     return f"{pair.label}: B's {name} is '{pair.b.outcome(name)}'{was}"

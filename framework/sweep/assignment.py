@@ -33,6 +33,7 @@ from inferlab.sweep.identity import dataset_digest, point_digest, short_digest
 from inferlab.sweep.subject import Facts, Subject, input_files, model_files
 
 TRIED = "tried"  # in a point's folder: TRIED/N/REPEAT holds an invalid measurement that was made again
+NOT_SCORED_BY = "the metric {} has not scored the answers"  # a later run finds the warning by these words
 
 
 @dataclass(frozen=True)
@@ -230,8 +231,8 @@ class Assignment:
 def not_scored(metric: str, cause: str = "the run stopped first") -> Finding:
     return Finding(
         NOT_SCORED,
-        f"the metric {metric} has not scored the answers, as {cause.rstrip('.')}. The same command with this "
-        "output_dir scores them, and sends no load again",
+        f"{NOT_SCORED_BY.format(metric)}, as {cause.rstrip('.')}. The same command with this output_dir "
+        "scores them, and sends no load again",
     )
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from inferlab.contracts.audits import Audit, Auditor
 from inferlab.contracts.errors import describe
-from inferlab.contracts.findings import Finding, Verdict
+from inferlab.contracts.findings import Verdict
 from inferlab.contracts.metrics import MetricPlugin
 from inferlab.contracts.specs import spec_of
 from inferlab.results import files
 from inferlab.results.progress import display
 from inferlab.results.scores import SCORES, WEIGHTS
 from inferlab.results.terminal import say
-from inferlab.sweep.assignment import Assignment, not_scored
+from inferlab.sweep.assignment import NOT_SCORED_BY, Assignment, not_scored
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,8 @@ def _store_scores(pending: Pending, audit: Audit) -> None:
 
 def _store(pending: Pending, audit: Audit, *, is_done: bool) -> None:
     secrets, path = pending.assignment.secrets, pending.folder / files.RESULT
-    result, earlier = files.read(path, files.Result), not_scored(pending.metric)
-
-    def is_outdated(finding: Finding) -> bool:
-        return finding.code == earlier.code and finding.message.split(",")[0] == earlier.message.split(",")[0]
-
-    findings = [finding for finding in result.verdict.findings if not is_outdated(finding)]
+    result, opening = files.read(path, files.Result), NOT_SCORED_BY.format(pending.metric)
+    findings = [finding for finding in result.verdict.findings if not finding.message.startswith(opening)]
     findings += (replace(finding, message=secrets.scrub(finding.message)) for finding in audit.findings)
     listings = (
         replace(each, rows=secrets.scrub_credentials([list(row) for row in each.rows]))

@@ -6,7 +6,8 @@ They name the folders of stored results, so what goes into them must not change 
 import hashlib
 import json
 import re
-from dataclasses import fields
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -79,15 +80,20 @@ def _options(dataset: Any) -> dict[str, Any]:
 
 
 def _settings(point: Point, config: dict[str, Any]) -> dict[str, Any]:
-    """The config by dotted keys, without declared secrets, and without later keys at their defaults."""
+    """The config by dotted keys, without secrets, incidental options, and later keys at their defaults."""
     plugins = ["any", *(f"{kind}={config[kind][NAME_KEY]}" for kind in SINGLE_KINDS)]
     plugins += [f"metric={name}" for name in point.metrics]
     later = [default for plugin in plugins for default in STORED.later_keys.get(plugin, {}).items()]
-    secret = tuple(f"{key}." for key in point.secret_keys)
+    metrics: Mapping[str, Any] = point.metrics
+    options = (
+        (name, option) for name, each in metrics.items() if is_dataclass(each) for option in fields(each)
+    )
+    incidental = [f"metric.{name}.{each.name}" for name, each in options if each.metadata.get("incidental")]
+    left_out = tuple(f"{key}." for key in (*point.secret_keys, *incidental))
     return {
         key: value
         for key, value in flatten(config).items()
-        if (key, value) not in later and not f"{key}.".startswith(secret)
+        if (key, value) not in later and not f"{key}.".startswith(left_out)
     }
 
 

@@ -13,6 +13,7 @@ OWN_SETTINGS: dict[str | None, dict[str, Any]] = {
     "sglang": {"repetition_penalty": 1},
     "llamacpp": {
         "repeat_penalty": 1,
+        "seed": -1,  # a new one for each request, even if the server was started with one
         "mirostat": 0,
         "dynatemp_range": 0,
         # This leaves out its other samplers, and puts these in the order that other servers have.

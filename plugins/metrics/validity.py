@@ -1,18 +1,22 @@
 """Whether tool calls and JSON answers fit the schemas that their requests gave."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from statistics import fmean
 from typing import Any, ClassVar, NoReturn
 
-from inferlab import Chat, Choice, ConfigError, Finding, MetricSpec, Record, Request, Run, ToolCall
+from inferlab import Chat, Choice, Finding, MetricSpec, Record, Request, Run, ToolCall
 
 CALLS, ANSWERS = "tool_call_validity", "json_validity"
 ANY_OBJECT = {"type": "object"}
+CUT = "they were cut off at the output length. Raise dataset.output_len"
+MOST_CAUSES = 3
 
 Schema = dict[str, Any] | bool
+Mark = bool | str  # whether it is valid, or why that cannot be said
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,6 @@ class Validity:
         return any(_tools(each) or _format(each) for each in requests if not each.options.ignore_eos)
 
     def expected_names(self, requests: Sequence[Request]) -> list[str]:
-        for request in requests:
-            for schema in filter(None, [*_tools(request).values(), _format(request)]):
-                try:
-                    _checker(json.dumps(schema))
-                except ConfigError as error:
-                    raise ConfigError(f"metric=validity: the request with id {request.id}: {error}") from None
         found = {CALLS: any(map(_tools, requests)), ANSWERS: any(map(_format, requests))}
         return [name for name, is_asked in found.items() if is_asked or not requests]
 
@@ -57,24 +55,22 @@ class Validity:
 
     def check_run(self, run: Run, values: Mapping[str, float]) -> Iterator[Finding]:
         marks = [mark for record in run.completed for each in _marks(record).values() for mark in each]
-        if cut := marks.count(None):
-            yield Finding(
-                "cut_json",
-                f"{cut} of {len(marks)} tool calls and JSON answers were cut off at the output length, and "
-                "are left out of the validities. Raise dataset.output_len",
+        for cause, count in Counter(mark for mark in marks if isinstance(mark, str)).most_common(MOST_CAUSES):
+            message = (
+                f"the validities leave out {count} of {len(marks)} tool calls and JSON answers, as {cause}"
             )
-        elif CALLS not in values and any(_tools(record.request) for record in run.completed):
+            yield Finding("unverified", message)
+        if not marks and any(_tools(record.request) for record in run.completed):
             yield Finding("unverified", f"there is no {CALLS}, as the server reported no call of a tool")
 
 
-def _shares(marked: Mapping[str, list[bool | None]]) -> dict[str, float]:
-    judged = {name: [mark for mark in marks if mark is not None] for name, marks in marked.items()}
+def _shares(marked: Mapping[str, list[Mark]]) -> dict[str, float]:
+    judged = {name: [mark for mark in marks if isinstance(mark, bool)] for name, marks in marked.items()}
     return {name: fmean(marks) for name, marks in judged.items() if marks}
 
 
-def _marks(record: Record) -> dict[str, list[bool | None]]:
-    """Whether each is valid. None if it is only unfinished, by a limit that was not the server's choice."""
-    request, marks = record.request, dict[str, list[bool | None]]({CALLS: [], ANSWERS: []})
+def _marks(record: Record) -> dict[str, list[Mark]]:
+    request, marks = record.request, dict[str, list[Mark]]({CALLS: [], ANSWERS: []})
     tools, schema = _tools(request), _format(request)
     for choice in record.choices:
         if _has_calls(choice):
@@ -85,7 +81,7 @@ def _marks(record: Record) -> dict[str, list[bool | None]]:
             continue
         # With `output_len_is_default` it had all the room in the context, and so would never have ended.
         was_cut = choice.finish_reason == "length" and not request.output_len_is_default
-        marks[name] += [*fits[:-1], None if was_cut and not fits[-1] else fits[-1]]
+        marks[name] += [*fits[:-1], CUT if was_cut and fits[-1] is False else fits[-1]]
     return marks
 
 
@@ -93,14 +89,14 @@ def _has_calls(choice: Choice) -> bool:
     return bool(choice.tool_calls) or choice.finish_reason in ("tool_calls", "function_call")
 
 
-def _is_valid_call(call: ToolCall, tools: Mapping[str, Schema | None]) -> bool:
+def _is_valid_call(call: ToolCall, tools: Mapping[str, Schema | None]) -> Mark:
     """A tool with no schema takes any text. Servers send the arguments of a tool that needs none as ""."""
     if call.name not in tools:
         return False
     return (schema := tools[call.name]) is None or _fits(call.arguments or "{}", schema)
 
 
-def _fits(text: str, schema: Schema) -> bool:
+def _fits(text: str, schema: Schema) -> Mark:
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is no JSON")
 
@@ -140,15 +136,25 @@ def _format(request: Request) -> Schema | None:
 
 
 @lru_cache(maxsize=1024)
-def _checker(schema_text: str) -> Callable[[Any], bool]:
+def _checker(schema_text: str) -> Callable[[Any], Mark]:
     from jsonschema import Draft202012Validator, SchemaError
     from jsonschema.validators import validator_for
     from referencing import Registry
+    from referencing.exceptions import Unresolvable
 
     schema = json.loads(schema_text)
     kind = validator_for(schema, Draft202012Validator) if isinstance(schema, dict) else Draft202012Validator
     try:
         kind.check_schema(schema)
     except SchemaError as error:
-        raise ConfigError(f"its JSON schema is wrong at {error.json_path}: {error.message}") from None
-    return kind(schema, registry=Registry()).is_valid  # the usual registry would fetch any URL in a `$ref`
+        cause = f"jsonschema cannot read their schema at {error.json_path}"
+        return lambda value: cause
+    validator = kind(schema, registry=Registry())  # the usual registry would fetch any URL in a `$ref`
+
+    def check(value: Any) -> Mark:
+        try:
+            return validator.is_valid(value)
+        except (Unresolvable, RecursionError):
+            return "their schema has a $ref that leads outside it, or round in a circle"
+
+    return check

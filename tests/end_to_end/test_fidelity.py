@@ -183,6 +183,15 @@ def test_a_server_may_ban_the_eos_that_it_is_to_ignore(model, llm, load):
     assert (point.mean("fidelity_tokens"), point.mean("top1_agreement")) == (32 * 64, 1)
 
 
+def test_requests_do_not_share_a_seed_and_a_rerun_has_the_same_ones(model, llm, load):
+    with impostor(llm, model) as server:
+        for _ in range(2):
+            judge(server, load, SAMPLED, "request.extra_body.seed=1", "dataset.output_len=2")
+    seeds = [body["seed"] for body in server.bodies]
+    assert len(set(seeds)) == 32
+    assert set(seeds[:32]) == set(seeds[32:])
+
+
 def test_a_later_turn_is_read_with_its_whole_conversation(llm, load):
     rows = ({"turns": [f"ask {a}", f"then {a}", "and so"]} for a in string.ascii_lowercase[:12])
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -297,6 +306,7 @@ def test_the_pick_and_the_gate_go_by_the_judgement(llm, narrow, coarse, load, ca
     assert gate(before, same, "same_model=0") == 0
     assert gate(before, different, "1000") == 1
     assert "B's same_model is 'differs', where A's is 'same'" in capsys.readouterr().out
+    assert gate(different, different, "same_model=0") == 1
     assert gate(before, unknown, "same_model=0") == 1
     assert gate(unknown, unknown, "same_model=0") == 2
     assert gate(different, same, "same_model=0") == 0
@@ -326,7 +336,7 @@ def test_scoring_that_ends_early_keeps_the_timings_and_resumes(
         before, sent = read_sweep(Path("out")).points, len(server.bodies)
         assert [point.outcome("same_model") for point in before] == ["same", "undecided"]
         assert "not_scored" in [warning.code for warning in before[1].warnings]
-        assert run_sweep(command).exit_status == 0
+        assert run_sweep([*command, "metric.fidelity.device=cpu"]).exit_status == 0
         assert len(server.bodies) == sent
     after = read_sweep(Path("out")).points
     assert [point.outcome("same_model") for point in after] == ["same", "same"]
@@ -365,7 +375,10 @@ def test_the_reference_is_loaded_once_after_the_engine_has_stopped(model, load, 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("request.extra_body.repetition_penalty=1.1", "cannot follow repetition_penalty"),
+        (
+            "request.extra_body.repetition_penalty=1.1",
+            "cannot follow repetition_penalty.*repetition_penalty=1",
+        ),
         ("request.extra_body.temperature=null", "must know the temperature"),
         ("request.catalog=shop", "only in a beam search"),
         ("client=embeddings", "scores answers to text"),

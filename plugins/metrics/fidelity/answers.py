@@ -44,6 +44,7 @@ class Kept:
     answers: list[Answer]
     left_out: dict[str, int] = field(default_factory=dict)  # how many requests, by the cause
     is_all: bool = True  # false if `max_tokens` left some of the load's tokens unscored
+    is_server_known: bool = True  # so that its own sampling settings could be turned off
 
 
 class LeftOut(Exception):
@@ -63,7 +64,12 @@ def keep_answers(run: Run, model: str, vocabulary: Vocabulary, max_tokens: int) 
         counted += max(len(answer.tokens), LEAST_TOKENS_EACH)
     within = _within(answers, max_tokens)
     is_all = within == answers and counted < max_tokens
-    return Kept(model, vocabulary.tokenizer.name, within, dict(left_out), is_all)
+    if answers and not within:
+        left_out[
+            f"a beam is scored whole, so metric.fidelity.max_tokens should be {FEWEST_ANSWERS * counted:,}"
+        ] += 1
+    is_known = bool(run.handle.extensions or run.handle.facts.get("server"))
+    return Kept(model, vocabulary.tokenizer.name, within, dict(left_out), is_all, is_known)
 
 
 def _distinct_answers(
@@ -74,9 +80,8 @@ def _distinct_answers(
     for record in records:
         try:
             answer = _answer(record, run, vocabulary)
-            if (
-                key := hash((*answer.prompt, -1, *answer.tokens))
-            ) in seen and not answer.sampling.temperature:
+            key = hash((*answer.prompt, -1, *answer.tokens))
+            if key in seen and not answer.sampling.temperature:
                 raise LeftOut("they only repeat another request and its answer")
         except LeftOut as cause:
             left_out[str(cause)] += 1

@@ -26,6 +26,10 @@ FEWEST_TO_CLEAR = 200  # tokens, before a part of the load is said to be sound
 STANDS_OUT = 3  # times the rest
 WORST_TOKENS, CONTEXT_TOKENS = 5, 12
 CHECK_THE_PROMPT = "Check the server's chat template, any system prompt of its own, and whether it truncates"
+OWN_SETTINGS = (
+    "This server may apply a top_k, min_p or repetition_penalty of its own, as those were not sent. If it "
+    "takes them, turn them off in request.extra_body"
+)
 
 
 def finding_of(tests: Sequence[Test], limits: Limits, kept: Kept) -> Finding:
@@ -36,7 +40,9 @@ def finding_of(tests: Sequence[Test], limits: Limits, kept: Kept) -> Finding:
         return Finding("same_model", f"this is the reference's model: {found}", "note")
     if is_same is False:
         message = f"this is not the reference's model: {found}. {_cause(test, limits)}"
-        return Finding("differs", message, "warning")
+        return Finding(
+            "differs", message if kept.is_server_known else f"{message}. {OWN_SETTINGS}", "warning"
+        )
     more = "send more prompts that differ" if kept.is_all else "raise metric.fidelity.max_tokens"
     needs = f"To decide takes about {test.tokens_needed:,} tokens, so {more}"
     return Finding(

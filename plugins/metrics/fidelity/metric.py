@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -26,6 +26,7 @@ from inferlab.plugins.metrics.fidelity.tokens import Vocabulary, vocabulary_of
 from inferlab.plugins.metrics.fidelity.vocabularies import WORDS, check_server, check_vocabulary
 
 in_nats = partial(MetricSpec, unit="nats", better="lower", is_gated=False)
+INCIDENTAL = {"incidental": True}  # another value, after scoring has failed, sends no load again
 GREEDY = "greedy answers, with request.temperature=0"
 
 
@@ -55,9 +56,9 @@ class Fidelity:
     """The most tokens of answers that are scored in each measurement. They are sampled across the load."""
     multiple: Annotated[FiniteFloat, Field(ge=1)] = 10.0
     """How many times the reference's own logit margin in bfloat16 still counts as the same model."""
-    device: str = "auto"
+    device: str = field(default="auto", metadata=INCIDENTAL)
     """Where a reference model runs: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if the model fits there."""
-    api_key_env: str | None = None
+    api_key_env: str | None = field(default=None, metadata=INCIDENTAL)
     """The environment variable that holds the API key of a reference server. Null sends no key."""
 
     def __post_init__(self) -> None:

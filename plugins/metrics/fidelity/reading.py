@@ -16,6 +16,8 @@ from inferlab.plugins.metrics.fidelity.tokens import Vocabulary
 
 CLOSE_CALL = 1.0  # nats between the two likeliest tokens. At other places almost any model agrees
 NEAR_TIE = 0.5  # nats that rounding may overturn. It counts if the server is known to have had other tokens
+FAR_BEHIND = 3.0  # nats. A true server seldom chooses such a token
+MAY_BE_DRAWN = math.log(0.01)
 LOOK_AHEAD = 32  # tokens whose text is longer than any one token's
 MOST_RIVALS = 32  # of the tokens that are likelier than the one that spells a text
 LEAST_DOUBT = 0.01  # of a token, so that the rounding of a score is never taken for an error
@@ -148,8 +150,8 @@ def _rival(answer: Answer, place: int, logprobs: Logprobs, vocabulary: Vocabular
     """The likeliest token that spells the text here, if another than the answer's may have been sent."""
     token = answer.tokens[place]
     if answer.sampling.temperature:  # a choice by the text that followed would bias the test
-        best = int(logprobs.argmax())
-        return best if place < answer.endless and best in vocabulary.tokenizer.special_ids else None
+        hidden = vocabulary.tokenizer.special_ids if place < answer.endless else ()
+        return next((each for each in hidden if logprobs[each] > MAY_BE_DRAWN), None)
     near = np.flatnonzero(logprobs > logprobs[token] - NEAR_TIE * answer.is_miscounted)
     ranked = near[np.argsort(-logprobs[near])[:MOST_RIVALS]].tolist()
     text = vocabulary.text(answer.tokens[place : place + LOOK_AHEAD]) if set(ranked) - {token} else ""
@@ -161,8 +163,11 @@ def _unstripped(answer: Answer, logprobs: Logprobs, vocabulary: Vocabulary) -> A
     """The answer with the white space that the reference would begin it with, as servers may strip that."""
     best, (first, *rest) = int(logprobs.argmax()), answer.tokens
     piece, sent = vocabulary.piece(best), vocabulary.piece(first)
-    if not answer.is_from_text or not piece[:1].isspace() or sent[:1].isspace():
+    is_stripped = (
+        piece[:1].isspace() and not sent[:1].isspace() and logprobs[first] < logprobs[best] - FAR_BEHIND
+    )
+    if not (answer.is_from_text and is_stripped):
         return None
-    if piece.isspace():
-        return replace(answer, tokens=[best, first, *rest[:-1]], top_logprobs=[])
+    if piece.isspace():  # a whole token would be missing from the count
+        return replace(answer, tokens=[best, first, *rest[:-1]]) if answer.is_miscounted else None
     return replace(answer, tokens=[best, *rest]) if piece.lstrip() == sent else None

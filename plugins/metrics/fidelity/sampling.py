@@ -22,6 +22,7 @@ UNFOLLOWED: dict[str, object] = {
     **dict.fromkeys(("prompt", "messages", "input", "system", "instructions", "sampling_params")),
     **dict.fromkeys(("use_beam_search", "beam_width", "beam_width_array")),
 }
+STATED = ("temperature", "top_k", "min_p", "repetition_penalty", "repeat_penalty", "samplers")
 CONSTRAINTS = (
     *("response_format", "structured_outputs", "grammar", "json_schema", "regex", "ebnf", "output_config"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "text"),
@@ -78,13 +79,14 @@ def refuse_unfollowed(request: Request) -> None:
         )
     if options.has_catalog and options.beam_width == 1:
         raise ConfigError("metric=fidelity follows a catalog only in a beam search. Set request.beam_width.")
-    if options.extra_body.get("temperature", 0) is None:
-        raise ConfigError(
-            "metric=fidelity must know the temperature. Leave request.extra_body.temperature out."
-        )
     for name, value in (request.sent_sampling() | options.extra_body).items():
-        if name in UNFOLLOWED and value not in (None, UNFOLLOWED[name], {}, []):
+        if name in STATED and value is None:
             raise ConfigError(
-                f"metric=fidelity cannot follow {name}, which changes the tokens that a server chooses. "
-                f"Set request.extra_body.{name}=null."
+                f"metric=fidelity must know the {name}, and null leaves it to the server. Give "
+                f"request.extra_body.{name} a value, or leave it out."
+            )
+        if name in UNFOLLOWED and value not in (None, off := UNFOLLOWED[name], {}, []):
+            remedy = "Leave it out" if off is None else f"Set request.extra_body.{name}={off}"
+            raise ConfigError(
+                f"metric=fidelity cannot follow {name}, which changes the tokens that are chosen. {remedy}."
             )

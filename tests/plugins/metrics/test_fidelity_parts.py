@@ -65,12 +65,21 @@ def margins_of_text(vocabulary, likely, text, count):
         # The server stripped the space that the answer began with, or a line break.
         ({":": {" a": 0}, " a": {"x": 0}}, "ax", 2, [0, 0]),
         ({":": {"\n": 0}, "\n": {"y": 0}, "y": {"x": 0}}, "yx.", 4, [0, 0, 0]),
+        # With the count that the text encodes to, no line break is missing.
+        ({":": {"\n": 0}, "y": {"x": 0}}, "yx", 2, [20, 0]),
         # A special token leaves no text.
         ({":": {"x": 0}, "x": {"<|im_start|>": 0}}, "xy", 3, [0]),
     ],
 )
 def test_another_spelling_of_the_same_text_has_no_margin(vocabulary, likely, text, count, margins):
     assert margins_of_text(vocabulary, likely, text, count) == margins
+
+
+def test_a_sample_past_an_eos_is_read_only_until_one_may_be_hidden(vocabulary):
+    likely = {":": {"x": 0}, "x": {"y": -0.3, "<|im_end|>": -1.4}}
+    prompt, *tokens = map(vocabulary.id_of, ":xqz")
+    answer = Answer(0, "0", [prompt], tokens, 0, Sampling(1.0), is_from_text=True, endless=3)
+    assert len(read(answer, Table(vocabulary, likely), vocabulary).tokens) == 1
 
 
 def test_a_streams_chunks_are_its_tokens_only_if_the_count_agrees(vocabulary):

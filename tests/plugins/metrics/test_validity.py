@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pytest
 from aiohttp import web
 
-from inferlab import Chat, ConfigError, Request, RequestOptions, Session
+from inferlab import Chat, Request, RequestOptions, Session
 from inferlab.plugins import ChatClient, MessagesClient, ResponsesClient, Validity
 from support.hosted_apis import Answer, MessagesApi, ResponsesApi
 from support.measuring import notes, run
@@ -115,7 +115,7 @@ def test_what_the_users_own_limit_cut_off_is_left_out():
         request = {"extra_body": {"response_format": FORMAT}}
         measured = run(server, Given([Request("Where?", 20)] * 3), metrics=METRICS, request=request)
     assert measured.metrics["json_validity"] == 0.5
-    assert "cut_json: 1 of 3" in notes(measured)
+    assert "leave out 1 of 3 tool calls and JSON answers, as they were cut off" in notes(measured)
 
 
 def test_a_later_turn_has_the_tools_of_the_first():
@@ -146,12 +146,15 @@ def test_a_schema_is_never_fetched_from_where_it_points():
     with ScriptedServer(elsewhere=schema) as home, answering([[[("weather", GOOD)]]]) as server:
         measured = run(server, Given([asked({"$ref": f"{home.url}/city.json"})]), metrics=METRICS)
     assert fetched == []
-    assert "the metric validity gave no figures" in notes(measured)
+    assert "has a $ref that leads outside it" in notes(measured)
 
 
-def test_a_wrong_schema_is_refused_with_its_place():
-    with pytest.raises(ConfigError, match=r"JSON schema is wrong at \$.properties.city.type"):
-        Validity().expected_names([asked(json.loads(json.dumps(CITY).replace("string", "text")))])
+def test_a_wrong_schema_costs_only_its_own_calls():
+    wrong = json.loads(json.dumps(CITY).replace("string", "text"))
+    with answering([[[("weather", GOOD)]]]) as server:
+        measured = run(server, Given([asked(wrong), asked()]), metrics=METRICS)
+    assert measured.scores == {1: {"tool_call_validity": 1}}
+    assert "cannot read their schema at $.properties.city.type" in notes(measured)
 
 
 def test_it_joins_only_loads_whose_answers_can_be_valid():
