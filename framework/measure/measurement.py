@@ -92,7 +92,8 @@ def measure(
 
 def _score(sent: Sent, point: Point, found: list[Finding], sent_before: set[tuple[int, int]]) -> Evidence:
     scored, cached = sent.meters.score(sent.run), None if sent.began_clean else sent_before
-    scored.kept.update(sent.meters.keep(sent.run, point.target(sent.run.handle)))
+    if point.auditors:
+        scored.kept.update(sent.meters.keep(sent.run, point.target(sent.run.handle)))
     is_trial = bool(point.question.limits)
     if sent.began_clean and sent.run.handle.remembers_answers:
         found = [*found, *_drafted_before(sent, sent_before)]

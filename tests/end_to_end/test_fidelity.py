@@ -228,6 +228,16 @@ def test_it_says_what_can_be_told_of_a_difference(model, llm, load, alter, setti
     assert cause in said(point)
 
 
+def test_sound_answers_do_not_vouch_for_empty_ones(model, llm, load):
+    def overflows(fields):
+        return fields | ({"logit_bias": {0: 100}} if len(fields["prompt"]) % 3 == 0 else {})
+
+    with impostor(llm, model, overflows) as server:
+        point = judge(server, load)
+    assert (point.outcome("same_model"), point.mean("top1_agreement")) == ("undecided", 1)
+    assert "many are empty or broken" in said(point)
+
+
 def test_another_template_shows_in_the_prompts_tokens(model, load, tmp_path):
     other = shutil.copytree(model, tmp_path / "other")
     (other / "chat_template.jinja").write_text("<|im_start|>{{ messages[0].content }}")

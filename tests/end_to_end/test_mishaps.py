@@ -1,6 +1,7 @@
 """What goes wrong around a sweep loses no measurement, and stores no secret."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -178,11 +179,10 @@ def test_a_full_disk_says_where_and_how_to_resume(remote, server, capsys):
     assert run([*remote, "repeats=1"]) == 0
     second = next(Path("out").glob("*/0")).with_name("1")
     second.mkdir()
-    (second / "requests.jsonl").symlink_to("/dev/full")
+    (second / f".requests.jsonl.{os.getpid()}.part").symlink_to("/dev/full")  # where it is written first
     assert run([*remote, "repeats=2"]) == 1
     assert "No space left on device. The finished measurements are kept" in (said := capsys.readouterr().err)
     assert f"output_dir={Path('out').resolve()}" in said
-    (second / "requests.jsonl").unlink()
     assert (run([*remote, "repeats=2"]), len(server.bodies)) == (0, 3 * 3)
 
 

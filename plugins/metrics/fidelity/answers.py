@@ -12,6 +12,7 @@ from inferlab.plugins.metrics.fidelity.tokens import Vocabulary
 
 FEWEST_ANSWERS = 32  # long answers are scored only in part, so that the interval has so many requests
 LEAST_TOKENS_EACH = 8  # what a shorter answer counts as, since its whole prompt must be read too
+UNREADABLE = "they have no text that tokens spell, and the server gave no ids"
 TEMPLATE_FIELDS = ("tools", "add_generation_prompt", "continue_final_message")
 
 
@@ -65,9 +66,8 @@ def keep_answers(run: Run, model: str, vocabulary: Vocabulary, max_tokens: int) 
     within = _within(answers, max_tokens)
     is_all = within == answers and counted < max_tokens
     if answers and not within:
-        left_out[
-            f"a beam is scored whole, so metric.fidelity.max_tokens should be {FEWEST_ANSWERS * counted:,}"
-        ] += 1
+        needed = FEWEST_ANSWERS * counted
+        left_out[f"a beam is scored whole, so metric.fidelity.max_tokens should be {needed:,}"] += 1
     is_known = bool(run.handle.extensions or run.handle.facts.get("server"))
     return Kept(model, vocabulary.tokenizer.name, within, dict(left_out), is_all, is_known)
 
@@ -116,12 +116,10 @@ def _answer(record: Record, run: Run, vocabulary: Vocabulary) -> Answer:
     choice, fields = record.choices[0], sent_fields(request)
     count = record.output_tokens if len(record.choices) == 1 else len(choice.logprobs) or None
     tokens, certain, is_miscounted = vocabulary.tokens_of(choice, count)
+    if not tokens and (choice.reasoning or choice.hides_reasoning):
+        raise LeftOut("the server took their reasoning apart and gave no ids. Turn its reasoning parser off")
     if not tokens:
-        raise LeftOut(
-            "the server took their reasoning apart and gave no token ids. Turn its reasoning parser off"
-            if choice.reasoning or choice.hides_reasoning
-            else "they have no text that tokens spell, and the server gave no token ids"
-        )
+        raise LeftOut("they are only tool calls, and the server gave no ids" if choice.calls else UNREADABLE)
     prompt, is_from_text = _prompt(request, record, vocabulary), tokens != list(choice.token_ids)
     # A server that shows its ids goes on past an EOS. llama.cpp shows none, and bans the token instead.
     endless = len(tokens) if fields.get("ignore_eos") and is_from_text else int(fields.get("min_tokens", 0))

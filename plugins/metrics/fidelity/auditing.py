@@ -8,7 +8,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from inferlab import Audit, ConfigError, Finding
-from inferlab.plugins.metrics.fidelity.answers import Answer, Kept
+from inferlab.plugins.metrics.fidelity.answers import UNREADABLE, Answer, Kept
 from inferlab.plugins.metrics.fidelity.explaining import finding_of, worst_tokens
 from inferlab.plugins.metrics.fidelity.judgement import Limits, judged_together, kind_of, tests_of
 from inferlab.plugins.metrics.fidelity.reading import Reading, read
@@ -22,6 +22,13 @@ NO_YARDSTICK = Finding(
     "from itself. If it is a server, run it in bfloat16. Otherwise set a limit on logit_margin",
     "warning",
 )
+MOST_UNREADABLE = 0.1  # for each answer that was read. Overflowing logits often give a token with no text
+TOO_MANY_UNREADABLE = Finding(
+    "undecided",
+    "it is not known whether this is the same model: the answers that could be read agree, but many are "
+    "empty or broken. Look at the outputs in requests.jsonl",
+    "warning",
+)
 
 Progress = Callable[[float, str], None]
 
@@ -30,12 +37,8 @@ class Auditor:
     """Holds one reference. Repeats and points often get the same answers, and each is read only once."""
 
     def __init__(self, reference: Reference, vocabulary: Vocabulary, device: str, multiple: float) -> None:
-        self._reference, self._vocabulary, self._device, self._multiple = (
-            reference,
-            vocabulary,
-            device,
-            multiple,
-        )
+        self._reference, self._vocabulary = reference, vocabulary
+        self._device, self._multiple = device, multiple
         self._yardstick: Yardstick | None = None
         self._readings: dict[int, Reading] = {}
 
@@ -57,8 +60,11 @@ class Auditor:
         limits = Limits(yardstick, self._multiple)
         tests = list(tests_of(readings, limits))
         metrics = {**audit.metrics, "bfloat16_margin": yardstick.margin}
-        metrics |= {} if (is_same := judged_together(tests)) is None else {"same_model": is_same}
-        return replace(audit, metrics=metrics, findings=[finding_of(tests, limits, kept), *notes])
+        is_same, finding = judged_together(tests), finding_of(tests, limits, kept)
+        if is_same and left_out[UNREADABLE] > MOST_UNREADABLE * len(kept.answers):
+            is_same, finding = None, TOO_MANY_UNREADABLE
+        metrics |= {} if is_same is None else {"same_model": is_same}
+        return replace(audit, metrics=metrics, findings=[finding, *notes])
 
     def close(self) -> None:
         self._reference.close()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +12,10 @@ from numpy.typing import NDArray
 from inferlab.plugins.metrics.fidelity.answers import Answer
 from inferlab.plugins.metrics.fidelity.references import Distribution, Reference
 from inferlab.plugins.metrics.fidelity.sampling import Logprobs, Sampling
+from inferlab.plugins.metrics.fidelity.spelling import is_passed_over, rival_spelling, with_stripped_space
 from inferlab.plugins.metrics.fidelity.tokens import Vocabulary
 
 CLOSE_CALL = 1.0  # nats between the two likeliest tokens. At other places almost any model agrees
-NEAR_TIE = 0.5  # nats that rounding may overturn. It counts if the server is known to have had other tokens
-FAR_BEHIND = 3.0  # nats. A true server seldom chooses such a token
-MAY_BE_DRAWN = math.log(0.01)
-LOOK_AHEAD = 32  # tokens whose text is longer than any one token's
-MOST_RIVALS = 32  # of the tokens that are likelier than the one that spells a text
 LEAST_DOUBT = 0.01  # of a token, so that the rounding of a score is never taken for an error
 LEAST_MASS = 1e-6  # float32 tells no smaller probability of the tokens outside the top ones
 
@@ -63,13 +59,13 @@ def read(answer: Answer, reference: Reference, vocabulary: Vocabulary, *, may_re
     special, is_sampled = list(vocabulary.tokenizer.special_ids), answer.sampling.temperature > 0
     with closing(reference.read(answer.prompt, answer.tokens, answer.start)) as distributions:
         for place, (logprobs, floor) in enumerate(distributions, answer.start):
-            if place == 0 and may_retry and (unstripped := _unstripped(answer, logprobs, vocabulary)):
+            if place == 0 and may_retry and (unstripped := with_stripped_space(answer, logprobs, vocabulary)):
                 distributions.close()  # the reference reads one text at a time
                 return read(unstripped, reference, vocabulary, may_retry=False)
-            rival = _rival(answer, place, logprobs, vocabulary) if place >= answer.certain else None
+            rival = rival_spelling(answer, place, logprobs, vocabulary) if place >= answer.certain else None
             if rival in special:
                 break
-            if _is_in_doubt(answer, place, vocabulary):
+            if is_passed_over(answer, place, vocabulary):
                 continue
             token = answer.tokens[place] if rival is None else rival
             if answer.has_any_end and place == len(answer.tokens) - 1:
@@ -132,42 +128,3 @@ def _as_sample(scored: Scored, distribution: Distribution, sampling: Sampling, u
     mean, square = float(weighted.sum()), float((weighted * surprisals).sum())
     excess = (most - scored.logprob) / sampling.temperature - mean
     return scored._replace(excess=excess, variance=max(square - mean**2, 0))
-
-
-def _is_in_doubt(answer: Answer, place: int, vocabulary: Vocabulary) -> bool:
-    """Whether a token is passed over.
-
-    One that ends an answer was not banned after all. And a run of white space has many spellings, among which
-    a sample's cannot be told. Passing over what follows one does not depend on the draw, and so adds no bias.
-    """
-    if place < answer.endless and answer.tokens[place] in vocabulary.tokenizer.special_ids:
-        return True
-    is_spelt = answer.sampling.temperature > 0 and place > answer.certain
-    return is_spelt and vocabulary.piece(answer.tokens[place - 1]).isspace()
-
-
-def _rival(answer: Answer, place: int, logprobs: Logprobs, vocabulary: Vocabulary) -> int | None:
-    """The likeliest token that spells the text here, if another than the answer's may have been sent."""
-    token = answer.tokens[place]
-    if answer.sampling.temperature:  # a choice by the text that followed would bias the test
-        hidden = vocabulary.tokenizer.special_ids if place < answer.endless else ()
-        return next((each for each in hidden if logprobs[each] > MAY_BE_DRAWN), None)
-    near = np.flatnonzero(logprobs > logprobs[token] - NEAR_TIE * answer.is_miscounted)
-    ranked = near[np.argsort(-logprobs[near])[:MOST_RIVALS]].tolist()
-    text = vocabulary.text(answer.tokens[place : place + LOOK_AHEAD]) if set(ranked) - {token} else ""
-    spellings = [each for each in ranked if each == token or vocabulary.may_spell(each, text)]
-    return spellings[0] if set(spellings) - {token} else None
-
-
-def _unstripped(answer: Answer, logprobs: Logprobs, vocabulary: Vocabulary) -> Answer | None:
-    """The answer with the white space that the reference would begin it with, as servers may strip that."""
-    best, (first, *rest) = int(logprobs.argmax()), answer.tokens
-    piece, sent = vocabulary.piece(best), vocabulary.piece(first)
-    is_stripped = (
-        piece[:1].isspace() and not sent[:1].isspace() and logprobs[first] < logprobs[best] - FAR_BEHIND
-    )
-    if not (answer.is_from_text and is_stripped):
-        return None
-    if piece.isspace():  # a whole token would be missing from the count
-        return replace(answer, tokens=[best, first, *rest[:-1]]) if answer.is_miscounted else None
-    return replace(answer, tokens=[best, *rest]) if piece.lstrip() == sent else None
