@@ -230,7 +230,7 @@ def test_it_says_what_can_be_told_of_a_difference(model, llm, load, alter, setti
 
 def test_sound_answers_do_not_vouch_for_empty_ones(model, llm, load):
     def overflows(fields):
-        return fields | ({"logit_bias": {0: 100}} if len(fields["prompt"]) % 3 == 0 else {})
+        return fields | ({"logit_bias": {0: 100}} if len(fields["prompt"]) % 4 == 0 else {})
 
     with impostor(llm, model, overflows) as server:
         point = judge(server, load)

@@ -122,9 +122,10 @@ def _as_sample(scored: Scored, distribution: Distribution, sampling: Sampling, u
         if scored.logprob < least:
             return scored._replace(is_stray=True)
     most = float(allowed.max())
-    surprisals = (most - allowed) / sampling.temperature
-    weights = np.exp(-surprisals)
-    weighted = weights / weights.sum() * surprisals
-    mean, square = float(weighted.sum()), float((weighted * surprisals).sum())
-    excess = (most - scored.logprob) / sampling.temperature - mean
-    return scored._replace(excess=excess, variance=max(square - mean**2, 0))
+    surprisals = np.subtract(most, allowed, out=allowed)  # at a temperature of 1, and less the best token's
+    weights = np.exp(surprisals * (-1 / sampling.temperature))
+    total = float(weights.sum())
+    weights *= surprisals
+    mean, square = float(weights.sum()) / total, float(np.einsum("i,i", weights, surprisals)) / total
+    excess = (most - scored.logprob - mean) / sampling.temperature
+    return scored._replace(excess=excess, variance=max(square - mean**2, 0) / sampling.temperature**2)

@@ -53,9 +53,17 @@ class Sampling:
         least = logprobs.max() + self.temperature * math.log(self.min_p) if self.min_p else LEAST_LOGPROB
         if not self.top_k and self.top_p == 1:
             return float(least)
-        ranked = np.sort(logprobs[logprobs >= least])[::-1][: self.top_k or None]
+        left = logprobs[logprobs >= least]
+        if 0 < self.top_k < len(left):
+            left = np.partition(left, -self.top_k)[-self.top_k :]
+        if self.top_p == 1:
+            return float(left.min())
+        weights = np.exp((left - left.max()) / self.temperature)
+        total = float(weights.sum())
+        # The lightest together are within what top-p drops, so they need no sorting.
+        ranked = np.sort(left[weights >= (1 - self.top_p) * total / len(left)])[::-1]
         mass = np.exp((ranked - ranked[0]) / self.temperature).cumsum(dtype=np.float64)
-        return float(ranked[np.searchsorted(mass, self.top_p * mass[-1])])
+        return float(ranked[np.searchsorted(mass[:-1], self.top_p * total)])
 
 
 def sent_fields(request: Request) -> dict[str, Any]:

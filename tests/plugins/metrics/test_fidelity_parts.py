@@ -190,3 +190,17 @@ def test_logprobs_are_read_in_each_servers_form():
         TokenLogprobs("c", -3, {"c": -3}),
         TokenLogprobs(9, -math.inf, {}),
     ]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1.0), Sampling(0.6, top_k=2), Sampling(1.5, top_p=0.7)])
+def test_the_references_own_samples_have_no_excess_and_the_stated_variance(vocabulary, sampling):
+    likely = {"x": math.log(0.5), "y": math.log(0.3), "z": math.log(0.2)}
+    allowed = dict(list(likely.items())[: 3 if sampling == Sampling(1.0) else 2])
+    chances = np.exp(np.array(list(allowed.values())) / sampling.temperature)
+    chances /= chances.sum()
+    tokens = [vocabulary.id_of(piece) for piece in allowed]
+    answer = Answer(0, "0", tokens[:1], tokens, len(tokens), sampling)
+    scored = read(answer, Table(vocabulary, dict.fromkeys(likely, likely)), vocabulary).tokens
+    excesses = np.array([token.excess for token in scored])
+    assert chances @ excesses == pytest.approx(0, abs=1e-4)
+    assert scored[0].variance == pytest.approx(chances @ excesses**2, abs=1e-3)
