@@ -58,11 +58,6 @@ class MetricSpec:
         """1 if more is better, -1 if less is, and otherwise 0."""
         return {"higher": 1, "lower": -1}.get(self.better, 0)
 
-    @property
-    def is_share(self) -> bool:
-        """Whether it may be one. A plugin need not state a unit."""
-        return self.unit in ("", self.SHARE)
-
     def is_like(self, name: str) -> bool:
         """Whether another number in the option `number_in` would give a metric of that name."""
         return bool(self.number_in and re.fullmatch(re.sub(r"[\d.]+", r"[\\d.]+", self.name, count=1), name))

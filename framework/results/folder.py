@@ -13,7 +13,14 @@ from inferlab.contracts.metrics import MetricSpec
 from inferlab.measure.metering import specs_of
 from inferlab.results.files import FAILURE, INDEX, RESULT, Damaged, Failure, Index, Result, read
 from inferlab.results.measured import PointResults, SweepResults
-from inferlab.results.scores import ByPrompt, agreement, mean_by_prompt, stored_scores, why_no_agreement
+from inferlab.results.scores import (
+    WEIGHTS,
+    ByPrompt,
+    agreement,
+    mean_by_prompt,
+    stored_scores,
+    why_no_agreement,
+)
 
 
 def read_sweep(folder: Path) -> SweepResults:
@@ -86,6 +93,7 @@ def _add_scores(point: PointResults, sweep: SweepResults) -> None:
     repeats: dict[str, list[ByPrompt]] = defaultdict(list)
     for repeat, result in point.results.items():
         rows = point.requests(repeat) if result.scored or right else []
+        point.weighted.update(name for row in rows for name in row.get(WEIGHTS, ()))
         for name in result.scored:
             repeats[name].append(stored_scores(rows, name))
         if agrees and (agreed := agreement(rows, right)):

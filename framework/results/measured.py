@@ -33,6 +33,7 @@ class PointResults:
     failures: dict[int, Failure]
     damaged: list[str] = field(default_factory=list)  # what was left out, as it cannot be read
     scores: dict[str, ByPrompt] = field(default_factory=dict)  # of the metrics that are means over prompts
+    weighted: set[str] = field(default_factory=set)  # those of them whose prompts count unequally
 
     @property
     def label(self) -> str:
@@ -129,7 +130,7 @@ class PointResults:
         """Half the width of the mean's 95% interval."""
         if metric in self.scores:
             scores = list(self.scores[metric].values())
-            return margin_over_prompts(scores) if self.spec(metric).is_share else margin(scores)
+            return margin(scores) if metric in self.weighted else margin_over_prompts(scores)
         return margin(self.values(metric))
 
     def expected_error(self, metric: str) -> float | None:

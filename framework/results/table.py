@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from inferlab.contracts.metrics import CONVENTIONS
+from inferlab.contracts.metrics import CONVENTIONS, MetricSpec
 from inferlab.measure.trials import UNDECIDED
 from inferlab.results.intervals import Ratio
 from inferlab.results.measured import SLOW, PointResults, SweepResults
@@ -146,7 +146,9 @@ def mean_text(point: PointResults, metric: str) -> str:
     mean, spread = point.mean(metric), point.margin(metric)
     if point.is_predicted and not spread:  # a simulation may well repeat itself exactly
         spread = None
-    is_share = metric in point.scores and point.spec(metric).is_share and (mean or 0) <= 1
+    is_share = (
+        metric in point.scores and point.spec(metric).unit in ("", MetricSpec.SHARE) and (mean or 0) <= 1
+    )
     like = 0.1 if is_share else mean  # shares all get three places
     text = figure(mean) if spread is None else f"{figure(mean, like)} ±{figure(spread, like)}"
     return with_error(text, point.expected_error(metric)) if point.is_predicted and mean is not None else text
