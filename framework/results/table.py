@@ -146,10 +146,8 @@ def mean_text(point: PointResults, metric: str) -> str:
     mean, spread = point.mean(metric), point.margin(metric)
     if point.is_predicted and not spread:  # a simulation may well repeat itself exactly
         spread = None
-    is_share = (
-        metric in point.scores and point.spec(metric).unit in ("", MetricSpec.SHARE) and (mean or 0) <= 1
-    )
-    like = 0.1 if is_share else mean  # shares all get three places
+    is_share = metric in point.scores and point.spec(metric).unit in ("", MetricSpec.SHARE)
+    like = 0.1 if is_share and (mean or 0) <= 1 else mean  # shares all get three places
     text = figure(mean) if spread is None else f"{figure(mean, like)} ±{figure(spread, like)}"
     return with_error(text, point.expected_error(metric)) if point.is_predicted and mean is not None else text
 

@@ -37,13 +37,11 @@ def finding_of(tests: Sequence[Test], limits: Limits, kept: Kept) -> Finding:
     test = max((test for test in tests if test.is_same is is_same), key=lambda test: test.tokens)
     evidence = f"{test.tokens:,} tokens of {len(test.readings)} answers"
     if is_same:  # with no figure of this point's, as summaries merge the notes of all
-        within = f"{limits.multiple:g} times the margin of bfloat16"
-        within += f", and {TEMPERATURE_TOLERANCE:.0%} in the temperature" * (
-            test.kind in ("sampled", "strays")
-        )
-        return Finding(
-            "same_model", f"{evidence} show this to be the reference's model, within {within}", "note"
-        )
+        message = f"{evidence} show this to be the reference's model"
+        message += f", within {limits.multiple:g} times the margin of bfloat16"
+        if test.kind in ("sampled", "strays"):
+            message += f" and {TEMPERATURE_TOLERANCE:.0%} of the temperature"
+        return Finding("same_model", message, "note")
     found = f"in {evidence}, {_how_far(test, limits)}"
     if is_same is False:
         message = f"this is not the reference's model: {found}. {_cause(test, limits)}"
