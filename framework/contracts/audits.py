@@ -37,5 +37,7 @@ class Audit:
     listings: Sequence[Listing] = ()
 
 
-Progress = Callable[[float, str], None]  # takes the share that is done, and words for it
+Progress = Callable[
+    [float, str], None
+]  # takes the share that is done, and words for it. At 0 they are printed
 Auditor = Callable[[bytes, Progress], Audit]  # takes what the metric's `keep` gave

@@ -60,7 +60,14 @@ def _audit(pending: Pending, auditor: Auditor) -> None:
     assignment = pending.assignment
     label = assignment.results().label + f" #{pending.repeat + 1}" * (assignment.repeats > 1)
     try:
-        with display(label) as progress:
+        with display(label) as show:
+
+            def progress(share: float, words: str) -> None:
+                if share:
+                    show(share, words)
+                else:  # it may be long before the next call
+                    say(f"  {label}: {words}", stderr=True)
+
             audit = auditor(files.kept_file(pending.folder, pending.metric).read_bytes(), progress)
         if lost := [name for name, value in audit.metrics.items() if not math.isfinite(value)]:
             raise ValueError(f"{lost[0]} is no finite number")

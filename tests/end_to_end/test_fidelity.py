@@ -436,6 +436,17 @@ def test_a_server_that_names_no_tokenizer_is_asked_for_its_tokens(model, load):
         assert not server.bodies
 
 
+def test_an_architecture_that_the_built_in_engine_lacks_is_its_own_reference(load, tmp_path, capsys):
+    other = write_model(tmp_path / "other", "gemma", tie_word_embeddings=False)
+    own = [f"model={other}", "engine=transformers", "client=direct", "engine.dtype=float32"]
+    (point,) = read_sweep(run_experiment(None, [*load[:-1], *own])).points
+    assert (point.outcome("same_model"), point.mean("top1_agreement")) == (
+        "same",
+        pytest.approx(1, abs=0.002),
+    )
+    assert "measuring the yardstick" in capsys.readouterr().err
+
+
 def test_the_yardstick_is_measured_once(llm, load, monkeypatch, tmp_path):
     calls, generate = [], references.LocalModel.generate
     monkeypatch.setattr(references.LocalModel, "generate", lambda *args: calls.append(1) or generate(*args))

@@ -45,8 +45,8 @@ class Auditor:
     def audit(self, kept: Kept, progress: Progress) -> Audit:
         self._yardstick = yardstick = self._yardstick or self._measured_yardstick(progress)
         left_out, readings = Counter(kept.left_out), []
-        for done, answer in enumerate(kept.answers):
-            progress(done / len(kept.answers), f"{done}/{len(kept.answers)} answers read")
+        for done, answer in enumerate(kept.answers, 1):
+            progress(done / len(kept.answers), f"reading answer {done} of {len(kept.answers)}")
             if len(answer.prompt) + len(answer.tokens) > (self._reference.context_len or math.inf):
                 left_out["they are longer than the reference's context"] += 1
             elif (reading := self._read(answer)).tokens:

@@ -61,7 +61,10 @@ def yardstick_of(
 def _measure(
     reference: Reference, vocabulary: Vocabulary, progress: Callable[[float, str], None]
 ) -> Yardstick:
-    tokenizer, words = vocabulary.tokenizer, "measuring the yardstick, which is done once for a model"
+    tokenizer, words = (
+        vocabulary.tokenizer,
+        "measuring the yardstick, once for this model. That may take minutes",
+    )
     prompts = [
         tokenizer.encode_chat([{"role": "user", "content": text}])
         if tokenizer.has_chat_template
