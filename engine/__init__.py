@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from inferlab.engine.errors import EngineStopped, RequestError, SetupError
-from inferlab.engine.host.machine import within_cpu_quota
+from inferlab.engine.host.machine import cache_folder, within_cpu_quota
 from inferlab.engine.limits import Limits, Placement, measure_limits, place_in_float32
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.requests.catalog_files import read_catalog
@@ -26,6 +26,7 @@ __all__ = [
     "RequestError",
     "SetupError",
     "Token",
+    "cache_folder",
     "measure_limits",
     "place_in_float32",
     "read_catalog",

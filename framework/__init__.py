@@ -1,6 +1,6 @@
 """Answers questions about LLM serving, fast and truthfully."""
 
-from inferlab.contracts.audits import Audit, Listing, Target
+from inferlab.contracts.audits import Audit, Listing, Progress, Target
 from inferlab.contracts.clock import Clock
 from inferlab.contracts.declarations import InputFile, Secret
 from inferlab.contracts.engines import Handle, Launch
@@ -35,6 +35,7 @@ __all__ = [
     "Listing",
     "Metric",
     "MetricSpec",
+    "Progress",
     "Record",
     "Request",
     "RequestOptions",

@@ -1,6 +1,7 @@
-"""The cores and memory that this process may really use: in a container, its quota and not the host's."""
+"""What this process may really use: its cache folder, and the cores and memory of its container's quota."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -36,6 +37,11 @@ def free_memory_bytes() -> int:
                 stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 free = min(free, room + sum(int(stat.get(name, 0)) for name in file_pages))
     return max(free, 0)
+
+
+def cache_folder() -> Path:
+    """For what can be made again. It may not exist, or not be writable."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "inferlab")  # noqa: PTH111
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -37,7 +37,6 @@ class Audit:
     listings: Sequence[Listing] = ()
 
 
-Progress = Callable[
-    [float, str], None
-]  # takes the share that is done, and words for it. At 0 they are printed
+# Takes the share that is done, and words for it. At 0 they are printed.
+Progress = Callable[[float, str], None]
 Auditor = Callable[[bytes, Progress], Audit]  # takes what the metric's `keep` gave

@@ -101,11 +101,9 @@ def reset_cache(server: Handle, other_resets: Sequence[str], timeout_s: float) -
 
 def knows_model(server: Handle, model: str) -> bool:
     """Whether a server takes the name and refuses an invented one. Many answer to any name at all."""
-    headers = {"Content-Type": "application/json", **server.headers}
 
     def status(route: str, name: str) -> int:
-        body = json.dumps({"model": name, **SMALLEST_REQUESTS[route]}).encode()
-        return call("POST", server.address(route), headers, body)[0]
+        return post(server, server.address(route), {"model": name, **SMALLEST_REQUESTS[route]})[0]
 
     for route in SMALLEST_REQUESTS:
         if (invented := status(route, NO_SUCH_MODEL)) == HTTPStatus.OK:
@@ -114,6 +112,14 @@ def knows_model(server: Handle, model: str) -> bool:
         if (own := status(route, model)) == HTTPStatus.OK or (invented, own) == (404, 400):
             return True
     return False
+
+
+def post(
+    server: Handle, url: str, fields: Mapping[str, Any], timeout_s: float = TIMEOUT_S
+) -> tuple[int, bytes]:
+    """Send JSON with the server's headers, and give the status and the body."""
+    headers = {"Content-Type": "application/json", **server.headers}
+    return call("POST", url, headers, json.dumps(fields).encode(), timeout_s)
 
 
 def call(

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from inferlab.engine.host.machine import cache_folder
 from inferlab.engine.jobs import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
@@ -44,9 +45,8 @@ def load_kernels(targets: Sequence[str] = NATIVE) -> ctypes.CDLL:
     sources = [path.read_bytes() for path in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")])]
     digest = hashlib.sha256(b"".join([*sorted(macros.split(b"\n")), *sources, repr(compiler).encode()]))
     name = f"kernels-{digest.hexdigest()[:16]}.so"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "inferlab")  # noqa: PTH111
     try:
-        return _load(compiler, cache / name)
+        return _load(compiler, cache_folder() / name)
     except OSError as error:
         log.warning("The CPU kernels are built anew at each start: %s. Set XDG_CACHE_HOME elsewhere.", error)
     try:

@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from statistics import fmean
 
-from inferlab import Audit, ConfigError, Finding
+from inferlab import Audit, ConfigError, Finding, Progress
 from inferlab.plugins.metrics.fidelity.answers import UNREADABLE, Answer, Kept
 from inferlab.plugins.metrics.fidelity.explaining import finding_of, worst_tokens
 from inferlab.plugins.metrics.fidelity.judgement import Limits, judged_together, kind_of, tests_of
@@ -29,8 +29,6 @@ TOO_MANY_UNREADABLE = Finding(
     "empty or broken. Look at the outputs in requests.jsonl",
     "warning",
 )
-
-Progress = Callable[[float, str], None]
 
 
 class Auditor:

@@ -9,11 +9,11 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
-from inferlab import Audit, ConfigError, Handle, MetricSpec, Request, Run, Target
+from inferlab import Audit, ConfigError, Handle, MetricSpec, Progress, Request, Run, Target
 from inferlab.engine import RequestError, SetupError
 from inferlab.plugins.engines.settings import check_url, read_api_key
 from inferlab.plugins.metrics.fidelity.answers import Kept, keep_answers
-from inferlab.plugins.metrics.fidelity.auditing import Auditor, Progress, nothing_scored
+from inferlab.plugins.metrics.fidelity.auditing import Auditor, nothing_scored
 from inferlab.plugins.metrics.fidelity.references import (
     LocalModel,
     Reference,

@@ -183,9 +183,7 @@ class Server:
             fields["detokenize"] = False  # it then names tokens by their ids
         elif handle.facts.get("server") == "vllm":
             fields |= {"return_tokens_as_token_ids": True, "repetition_penalty": 1}
-        headers = {"Content-Type": "application/json", **handle.headers}
-        url = handle.address("/completions")
-        status, body = routes.call("POST", url, headers, json.dumps(fields).encode(), TIMEOUT_S)
+        status, body = routes.post(handle, handle.address("/completions"), fields, TIMEOUT_S)
         if status != HTTPStatus.OK:
             said = describe_error(body)[:200].replace(handle.api_key or "\0", "***")
             raise ConfigError(f"metric.fidelity.reference: the server answered with HTTP {status}: {said}")

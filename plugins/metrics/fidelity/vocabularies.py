@@ -40,9 +40,8 @@ def _tokenized_by(handle: Handle) -> list[int] | None:
     if handle.url is None or not (handle.extensions or handle.facts.get("server")):
         return None
     fields = {"model": handle.model, "prompt": WORDS, "content": WORDS, "add_special_tokens": False}
-    headers = {"Content-Type": "application/json", **handle.headers}
     with suppress(EngineError, ValueError, LookupError, TypeError):
-        status, body = routes.call("POST", f"{handle.url}/tokenize", headers, json.dumps(fields).encode())
+        status, body = routes.post(handle, f"{handle.url}/tokenize", fields)
         if status == HTTPStatus.OK:
             return list(json.loads(body)["tokens"])
     return None

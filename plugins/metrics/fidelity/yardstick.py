@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
-from pathlib import Path
 from statistics import fmean
 
+from inferlab import Progress
+from inferlab.engine import cache_folder
 from inferlab.plugins.metrics.fidelity.answers import Answer
 from inferlab.plugins.metrics.fidelity.reading import read
 from inferlab.plugins.metrics.fidelity.references import Reference
@@ -43,12 +42,9 @@ class Yardstick:
         return self.disagreements >= FEWEST_DISAGREEMENTS
 
 
-def yardstick_of(
-    reference: Reference, vocabulary: Vocabulary, progress: Callable[[float, str], None]
-) -> Yardstick:
+def yardstick_of(reference: Reference, vocabulary: Vocabulary, progress: Progress) -> Yardstick:
     key = json.dumps([reference.identity, version("inferlab"), TASKS, TOPICS, ANSWER_TOKENS])
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    path = home / "inferlab" / "yardsticks" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    path = cache_folder() / "yardsticks" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     with suppress(OSError, ValueError, TypeError):
         return Yardstick(**json.loads(path.read_bytes()))
     yardstick = _measure(reference, vocabulary, progress)
@@ -58,13 +54,9 @@ def yardstick_of(
     return yardstick
 
 
-def _measure(
-    reference: Reference, vocabulary: Vocabulary, progress: Callable[[float, str], None]
-) -> Yardstick:
-    tokenizer, words = (
-        vocabulary.tokenizer,
-        "measuring the yardstick, once for this model. That may take minutes",
-    )
+def _measure(reference: Reference, vocabulary: Vocabulary, progress: Progress) -> Yardstick:
+    tokenizer = vocabulary.tokenizer
+    words = "measuring the yardstick, once for this model. That may take minutes"
     prompts = [
         tokenizer.encode_chat([{"role": "user", "content": text}])
         if tokenizer.has_chat_template
