@@ -151,6 +151,8 @@ class Setup:
     threads: int = 1  # the cores that it works on, when they are free
     quantization: str = "none"
     cache_dtype: str = "auto"  # auto: the same as dtype
+    encoder_decoder: bool = False  # then the prompt and the answer each have a context of their own
+    beam_width: int = 1  # of a request that sets none
 
 
 @dataclass(frozen=True)
