@@ -41,6 +41,7 @@ from inferlab.config.schema import (
 from inferlab.config.secrets import Secrets, Unresolved
 from inferlab.config.sources import Sources
 from inferlab.contracts.errors import ConfigError
+from inferlab.contracts.options import RequestOptions
 from inferlab.measure.point import Point
 
 MAX_POINTS = 10_000
@@ -165,6 +166,7 @@ class Composer:
         node = _apply(overrides, config)
         dataset = self.registry.find("dataset", config["dataset"][NAME_KEY])
         meanings = meanings_of_unset(Point) | flatten(meanings_of_unset(dataset), "dataset.")
+        meanings["request.beam_width"] = RequestOptions.beam_width
         resolved = resolve_with_meanings(node, _point_keys(node), self.hydra, meanings)
         return resolved, find_unresolved(node, self.hydra)
 

@@ -33,6 +33,7 @@ def build_point(config: Mapping[str, Any], registry: Registry, question: Questio
         return build(plugins[kind], {k: v for k, v in config[kind].items() if k != NAME_KEY}, f"{kind}.")
 
     root = build(_Root, {key: config[key] for key in ("model", "tokenizer", "seed") if key in config}, "")
+    request = {key: value for key, value in config["request"].items() if (key, value) != ("beam_width", None)}
     return Point(
         dataset=options("dataset"),
         client=options("client"),
@@ -40,7 +41,8 @@ def build_point(config: Mapping[str, Any], registry: Registry, question: Questio
         metrics={
             name: build(cls, config["metric"][name] or {}, f"metric.{name}.") for name, cls in metrics.items()
         },
-        request=build(RequestOptions, config["request"], "request."),
+        request=build(RequestOptions, request, "request."),
+        width_is_set="beam_width" in request,
         load=build(LoadOptions, config["load"], "load."),
         automatic_metrics=automatic_metrics(registry.of_kind("metric")),
         question=question or Question(),

@@ -118,7 +118,9 @@ class ExperimentSource(FileConfigSource):
 
 
 def point_defaults() -> dict[str, Any]:
-    return {key: value for key, value in defaults_of(Point).items() if key in POINT_KEYS}
+    defaults = {key: value for key, value in defaults_of(Point).items() if key in POINT_KEYS}
+    defaults["request"]["beam_width"] = None  # a width of 1 that is set overrules the model's own
+    return defaults
 
 
 def _store_defaults(registry: Registry) -> None:

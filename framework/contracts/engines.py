@@ -67,6 +67,10 @@ class Handle:
     replicas: Sequence["Handle"] = ()
     router: "Handle | None" = None  # what chooses among the replicas, if the load does not
     simulation: Simulation | None = field(default=None, repr=False)  # if its results are predictions
+    # If true, the prompt and the answer each have a context of their own, the model takes no chats, and its
+    # cache reuses only a whole prompt.
+    encoder_decoder: bool = False
+    beam_width: int = 1  # the model's own, for a load that sets none
 
     @property
     def servers(self) -> Sequence["Handle"]:

@@ -12,6 +12,7 @@ Width = Annotated[int, Field(ge=1, le=1024)]
 Positive = Annotated[FiniteFloat, Field(gt=0)]
 NonNegative = Annotated[FiniteFloat, Field(ge=0)]
 DEFAULT_CONCURRENCY = 4
+SEARCH_FIELDS = ("use_beam_search", "beam_width", "beam_width_array")
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class RequestOptions:
     """What every request asks of the engine. None leaves the choice to the engine."""
 
     beam_width: Width = 1
-    """How many beams a beam search keeps. 1 means no beam search."""
+    """How many beams a beam search keeps. 1 means no beam search. Unset or null, it is the checkpoint's
+    `num_beams` for an encoder-decoder on our engine, unless the load samples, and otherwise 1."""
     length_penalty: FiniteFloat | None = None
     """How much a beam search favours long answers. With null, our engine takes 1, or 0 with a catalog."""
     n: Width = 1
@@ -59,6 +61,7 @@ class RequestOptions:
         if (self.beams_returned or 1) > self.beam_width:
             raise ConfigError(
                 f"request.beams_returned is {self.beams_returned}, above request.beam_width={self.beam_width}"
+                ". Set a width that is at least as high"
             )
         if self.choices_path and self.catalog:
             raise ConfigError("request.choices_path and request.catalog both give the catalog: set only one")
@@ -71,6 +74,17 @@ class RequestOptions:
     @property
     def has_catalog(self) -> bool:
         return bool(self.choices_path or self.catalog)
+
+    @property
+    def samples(self) -> bool:
+        """Whether it asks for answers that are drawn at random, or for several that are no beams."""
+        fields = {"temperature": self.temperature, "n": self.n} | self.extra_body
+        return fields["temperature"] not in (None, 0) or fields["n"] not in (None, 1)
+
+    @property
+    def has_own_search(self) -> bool:
+        """Whether `extra_body` sets or removes the fields of a beam search, which are then left to it."""
+        return any(name in self.extra_body for name in SEARCH_FIELDS)
 
     @property
     def streamed(self) -> bool:

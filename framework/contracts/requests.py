@@ -116,3 +116,5 @@ class DatasetContext:
     excess: Callable[[Request], int | None] = lambda request: None
     # Whether the server is known to use the tokenizer's chat template. Others are often given their own.
     is_servers_template: bool = False
+    # If true, a prompt may have all of `context_len`, and its output one token less, whatever the prompt has.
+    encoder_decoder: bool = False

@@ -1,5 +1,6 @@
 """Gives an answer that is scored all the room there is, where nobody has set its length."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -42,6 +43,7 @@ def with_room(
     """Raises each default output length. Afterwards only scored requests have `output_len_is_default`."""
     scored = is_scored(point) and preparer.generates
     is_on_cpu = handle is not None and handle.facts.get("device") == "cpu"
+    most = preparer.longest_answer or sys.maxsize
 
     def widened(session: Session) -> Session:
         turns: list[Request | Session] = []
@@ -54,7 +56,7 @@ def with_room(
             if room and is_on_cpu and _is_plain_text(run[0], point, preparer):
                 room = min(room, MOST_FOR_TEXT_ON_A_CPU)
             turns += (
-                replace(turn, output_len=max(turn.output_len, room), output_len_is_default=scored)
+                replace(turn, output_len=min(max(turn.output_len, room), most), output_len_is_default=scored)
                 if turn.output_len_is_default
                 else turn
                 for turn in run
@@ -68,7 +70,8 @@ def cut_answers(run: Run) -> Iterator[Finding]:
     """Finds scored answers that were cut off. If the context was full or the model looped, no limit helps."""
     context_len, cut, endless = run.handle.context_len, list[Record](), list[Record]()
     for record in filter(_is_cut, run.completed):
-        is_full = context_len and (record.prompt_tokens or 0) + _length(record) >= context_len
+        before = 1 if run.handle.encoder_decoder else record.prompt_tokens or 0  # a decoder's start token
+        is_full = context_len and before + _length(record) >= context_len
         (endless if is_full or _loops(record.choices[0]) else cut).append(record)
     if cut:
         yield Finding(
@@ -127,6 +130,8 @@ def _room(turns: list[Request], point: Point, preparer: Preparer) -> int:
     beams = options.beam_width if not options.has_catalog else 1
     if context_len is None:
         room = MOST_IN_UNKNOWN_CONTEXT // beams
+    elif preparer.longest_answer:
+        room = preparer.longest_answer
     else:
         # An engine's cache may hold no more than one context, which the beams then share.
         room = context_len // beams - BEAM_PAGE_TOKENS * (beams > 1)

@@ -24,6 +24,20 @@ def shared_blocks(load: Outcome, warmups: list[Expected]) -> dict[int, int]:
     return {index: add(blocks) for index in in_order if (blocks := load.summaries[index].blocks) is not None}
 
 
+def repeated_prompts(load: Outcome, warmups: list[Expected]) -> set[int]:
+    """The indices of the prompts that equal an earlier one, which is all that an encoder can reuse."""
+
+    def key(prompt: Expected) -> object:
+        return prompt.fingerprint if prompt.checksum is None else (prompt.tokens, prompt.checksum)
+
+    seen, repeated = set(map(key, warmups)), set()
+    for exchange in sorted(load.exchanges, key=lambda each: each.sent_s):
+        if (prompt := key(load.summaries[exchange.index])) in seen:
+            repeated.add(exchange.index)
+        seen.add(prompt)
+    return repeated
+
+
 def ideal_cached_tokens(
     expected: Expected, counted: int | None, blocks: int | None, earlier: Mapping[int, Record]
 ) -> int | None:

@@ -83,6 +83,9 @@ def build_workload(
 
     A dry run has no `handle`, and may bring its own `tokenizer`.
     """
+    if handle and (decided := point.with_model_width(handle.beam_width)).request != point.request:
+        point = decided
+        announce(f"request.beam_width is unset, so it is the model's own, {handle.beam_width}")
     tokenizer = tokenizer or _tokenizer_for(point, handle)
     context = DatasetContext(point.seed, tokenizer, salt=salt, note=note, announce=announce)
     try:
@@ -178,6 +181,7 @@ def _preparer(point: Point, handle: Handle | None, tokenizer: Tokenizer) -> Prep
             context_len=handle.context_len,
             ids_as_text=client.generates and isinstance(tokenizer, StandInTokenizer),
             keeps_tokens=bool(point.auditors),
+            encoder_decoder=handle.encoder_decoder,
         )
     if point.request.choices_path and client.generates:
         preparer.as_sent(Request("a", 1, options=point.request))  # the client reads the file, or refuses it
@@ -191,7 +195,9 @@ def _read_sessions(
 ) -> list[Session]:
     """The dataset's sessions, if the engine can take them."""
     context = replace(
-        context, excess=lambda request: preparer.excess(replace(request, options=point.request))
+        context,
+        excess=lambda request: preparer.excess(replace(request, options=point.request)),
+        encoder_decoder=preparer.encoder_decoder,
     )
     if handle and handle.extensions and preparer.is_servers_own:  # our own engine takes no other template
         context = replace(context, is_servers_template=True)
@@ -206,6 +212,8 @@ def _read_sessions(
         raise ConfigError(handle.image_refusal)
     if preparer.context_len is not None:
         _check_lengths(list(map(_first, sessions)), point, preparer.context_len, context)
+    if (longest := preparer.longest_answer) is not None:
+        _check_answers([request for session in sessions for request in session.requests()], longest)
     return sessions
 
 
@@ -218,10 +226,23 @@ def _check_lengths(requests: list[Request], point: Point, limit: int, context: D
     if too_long := [(index, tokens) for index, tokens in enumerate(map(context.excess, requests)) if tokens]:
         index, tokens = too_long[0]
         output_len = requests[index].output_len * point.client_spec.generates
+        lengths = f"{limit + tokens - output_len} and an output of {output_len}"
         raise ConfigError(
             f"{len(too_long)} of {len(requests)} requests do not fit the model's context of {limit} tokens. "
-            f"The first is request {index}, with a prompt of {limit + tokens - output_len} and an output of "
-            f"{output_len}. Shorten them, or set request.truncate_prompt_tokens."
+            f"The first is request {index}, with a prompt of "
+            f"{limit + tokens if context.encoder_decoder else lengths}. Shorten them, or set "
+            "request.truncate_prompt_tokens."
+        )
+
+
+def _check_answers(requests: list[Request], longest: int) -> None:
+    """A default length is lowered to what fits, so only one that was set is refused."""
+    if too_long := [
+        each for each in requests if each.output_len > longest and not each.output_len_is_default
+    ]:
+        raise ConfigError(
+            f"{len(too_long)} of {len(requests)} requests ask for a longer answer than the model's {longest} "
+            f"tokens, the first for {too_long[0].output_len}. Set dataset.output_len to {longest} or less."
         )
 
 

@@ -44,6 +44,7 @@ class Point:
     automatic_metrics: Mapping[str, Metric] = field(default_factory=dict)  # each joins loads that it suits
     question: Question = field(default_factory=Question)
     overridden: frozenset[str] = frozenset()  # keys that were set, perhaps to their defaults
+    width_is_set: bool = True  # if false, `request.beam_width` is 1 only until the model's own is known
 
     @cached_property
     def dataset_spec(self) -> DatasetSpec:
@@ -97,6 +98,13 @@ class Point:
     def dataset_of(self, size: int) -> Dataset:
         resize = self.dataset_spec.with_num_prompts
         return resize(self.prompts_for(size)) if resize and self.sizes_itself else self.dataset
+
+    def with_model_width(self, width: int) -> "Point":
+        """With the model's own beam width, unless its requests set one or ask for what no search gives."""
+        request = self.request
+        if self.width_is_set or request.samples or request.has_own_search or not self.client_spec.generates:
+            return self
+        return replace(self, request=replace(request, beam_width=width))
 
     def for_speculation(self) -> "Point":
         """With prompts that suit a server that speculates. It is this point itself if its own do."""

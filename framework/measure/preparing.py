@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferlab.contracts.engines import Handle
+from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.options import RequestOptions
 from inferlab.contracts.reasoning import leaves_reasoning_open
 from inferlab.contracts.requests import Chat, Request, Session
@@ -19,6 +20,10 @@ from inferlab.measure.stand_in import has_stand_in_ids
 LONGEST_TEMPLATE = 1024  # tokens; only spares short texts from being counted
 LONGEST_TAG = 32  # in characters or in tokens, with the space after it
 BLOCK_TOKENS = 16  # prompts are compared in blocks, as a prefix cache does
+NO_CHATS = (
+    "the model is an encoder-decoder, which takes no chats, messages or system prompts. Set "
+    "client=completions, and send plain text, which dataset.template can make of a row's fields."
+)
 
 Blocks = NDArray[np.uint32]
 
@@ -52,10 +57,16 @@ class Preparer:
     ids_as_text: bool = False  # true with a stand-in for the tokenizer, whose ids mean nothing to a server
     tokens_per_word: float = 1.0  # for a simulation, which takes a stand-in's ids as they are
     keeps_tokens: bool = False  # for every request
+    encoder_decoder: bool = False
 
     @property
     def generates(self) -> bool:
         return self.client.generates
+
+    @property
+    def longest_answer(self) -> int | None:
+        """Where an answer has a context of its own, in which the decoder's start token takes one place."""
+        return self.context_len - 1 if self.encoder_decoder and self.context_len else None
 
     def as_sent(self, request: Request) -> Request:
         request = with_fields(request, self.extra_body)
@@ -63,7 +74,10 @@ class Preparer:
             request = replace(_with_own_seed(request), keeps_tokens=True)
         if self.ids_as_text and not isinstance(ids := request.prompt, str | Chat) and has_stand_in_ids(ids):
             request = replace(request, prompt=self.tokenizer.decode(ids), meant_tokens=len(ids))
-        return self.client.prepare(request, self.tokenizer) if self.client.prepare else request
+        sent = self.client.prepare(request, self.tokenizer) if self.client.prepare else request
+        if self.encoder_decoder and isinstance(sent.prompt, Chat):
+            raise ConfigError(NO_CHATS)
+        return sent
 
     def expect(self, sent: Request, before: Expected | None = None, *, count: bool = True) -> Expected:
         """`before` is of the turn that this one continues."""
@@ -83,9 +97,11 @@ class Preparer:
             is_estimate = True  # the server converts them back in its own way
         keep, options = self._kept_tokens(sent), sent.options
         if keep is not None and max(meant, len(ids)) > keep:
-            if options.truncation_strategy == "turns" or options.truncate_prompt_tokens == -1:
+            fills_the_rest = options.truncate_prompt_tokens == -1 and not self.encoder_decoder
+            if options.truncation_strategy == "turns" or fills_the_rest:
                 return Expected(fingerprint)  # where the cut falls is the server's choice
-            meant, ids = min(meant, keep), ids[:keep] if options.truncation_side == "right" else ids[-keep:]
+            side = options.truncation_side or ("right" if self.encoder_decoder else "left")
+            meant, ids = min(meant, keep), ids[:keep] if side == "right" else ids[-keep:]
         is_rewritten = False
         if before and before.checksum is not None:
             is_rewritten = before.checksum != zlib.crc32(ids[: before.tokens].data)
@@ -151,7 +167,9 @@ class Preparer:
 
     def _room(self, request: Request) -> int | None:
         """The tokens that its output leaves for its prompt, if the context length is known."""
-        return None if self.context_len is None else self.context_len - request.output_len * self.generates
+        if self.context_len is None or self.encoder_decoder:
+            return self.context_len
+        return self.context_len - request.output_len * self.generates
 
     def _kept_tokens(self, request: Request) -> int | None:
         keep, room = request.options.truncate_prompt_tokens, self._room(request)

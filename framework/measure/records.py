@@ -7,7 +7,7 @@ from inferlab.contracts.findings import Finding
 from inferlab.contracts.records import Record
 from inferlab.contracts.requests import Chat, Request
 from inferlab.load.plan import Outcome
-from inferlab.measure.ideal_cache import ideal_cached_tokens, shared_blocks
+from inferlab.measure.ideal_cache import ideal_cached_tokens, repeated_prompts, shared_blocks
 from inferlab.measure.planning import Workload
 from inferlab.measure.preparing import Expected
 from inferlab.measure.replies import replies_of
@@ -28,13 +28,19 @@ def completed_records(
     counts = counts_given(replies) if is_simulated else check_counts(replies, workload, found)
     has_streams, speculates = workload.options.streamed and not is_simulated, workload.speculates
     untimed = check_streams(replies, counts, found, speculates=speculates) if has_streams else {}
-    shared = shared_blocks(outcome, warmups)
+    reuses_prefixes = not workload.preparer.encoder_decoder
+    shared = shared_blocks(outcome, warmups) if reuses_prefixes else {}
+    repeated = set() if reuses_prefixes else repeated_prompts(outcome, warmups)
     records: dict[int, Record] = {}
     for exchange, reply in zip(outcome.exchanges, replies, strict=True):
         index, expected = reply.index, reply.expected
         request, (prompt_tokens, output_tokens) = workload.requests[index], counts[index]
         if expected.follows is not None:
             request = _with_tools_of(records[expected.follows].request, request)
+        if reuses_prefixes:
+            ideal = ideal_cached_tokens(expected, prompt_tokens, shared.get(index), records)
+        else:
+            ideal = prompt_tokens if index in repeated else 0
         records[index] = replace(
             reply.given,
             index=index,
@@ -48,7 +54,7 @@ def completed_records(
             output_tokens=output_tokens,
             output_len=request.output_len,
             expected_prompt_tokens=expected.tokens,
-            ideal_cached_tokens=ideal_cached_tokens(expected, prompt_tokens, shared.get(index), records),
+            ideal_cached_tokens=ideal,
             replica=outcome.replicas.get((request.session, request.turn)),
         )
     return list(records.values())

@@ -60,7 +60,9 @@ class Prober:
         request = RequestOptions(
             temperature=asked.temperature, ignore_eos=asked.ignore_eos, extra_body=asked.extra_body
         )
-        self._point = replace(point, dataset=self._prompts, request=request, metrics={}, question=Question())
+        self._point = replace(
+            point, dataset=self._prompts, request=request, width_is_set=True, metrics={}, question=Question()
+        )
         # Its prompts are new, so the server's cache is left as it is, also from one load to the next.
         self._handle = replace(handle, cache="none", speculates=False)
         self._budget, self._on_progress = budget, on_progress

@@ -22,6 +22,7 @@ def describe_environment(
     """`hardware` and its `load` are the client's machine; `engine` is what the engine says of itself."""
     load = {"other_cores": round(cores.others, 2), "engine_cores": round(cores.engine, 2)} if cores else {}
     speculation = {"speculation": handle.identity.speculation} if handle.speculates else {}
+    model = {"encoder_decoder": True, "beam_width": handle.beam_width} if handle.encoder_decoder else {}
     return {
         "versions": installed_versions(engine_packages),
         "hardware": {
@@ -31,7 +32,7 @@ def describe_environment(
             "cores": len(usable_cores()),
             "memory_gb": round(psutil.virtual_memory().total / 2**30, 1),
         },
-        "engine": {"context_len": handle.context_len, **speculation, **handle.facts},
+        "engine": {"context_len": handle.context_len, **speculation, **model, **handle.facts},
         "load": {"average": round(os.getloadavg()[0], 2), **load},
         "dataset_digest": dataset_digest,
     }

@@ -35,6 +35,9 @@ def point_digest(
     # Whether another window or number of prompts gives another load is decided when a sweep resumes.
     if "load.window" not in swept:
         settings.pop("load.window", None)
+    # So is whether an unset width is 1. In a sweep over both, each needs a folder of its own.
+    if "request.beam_width" in swept and not point.width_is_set:
+        settings["request.beam_width"] = None
     if point.sizes_itself:
         settings["dataset.num_prompts"] = meanings.get("num_prompts")
     # An option that is set to what it means when unset still overrules each row's own.

@@ -31,6 +31,12 @@ def load_changes(stored: PointResults, repeat: int, point: Point) -> Iterator[st
         if had != asked if asked else had < needed:
             yield f"dataset.num_prompts was {had} and is now {asked or needed}"
 
+    width = point.with_model_width(
+        result.environment.get("engine", {}).get("beam_width", 1)
+    ).request.beam_width
+    if (had := result.config.get("request", {}).get("beam_width", width)) != width:
+        yield f"request.beam_width was {had} and is now {width}"
+
     was_in_words = any(note.message.startswith(PLANNED_IN_WORDS) for note in result.verdict.notes)
     if was_in_words and _has_tokenizer(result.config["model"]):
         yield "its prompts were common words, and the model's tokenizer can now be had"

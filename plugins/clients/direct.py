@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 from inferlab import Choice, ConfigError, EngineError, Handle, Record, Request, Send, Tokenizer, TokenLogprobs
 from inferlab.engine import EngineStopped, Output, RequestError
 from inferlab.plugins.clients.catalogs import inline_catalog
-from inferlab.plugins.clients.openai import generation_fields
+from inferlab.plugins.clients.openai import explicit_width, generation_fields
 from inferlab.plugins.clients.refusals import kind_of
 from inferlab.plugins.clients.route import without_nulls
 
@@ -40,7 +40,8 @@ async def _send(llm: "LLM", now: Callable[[], float], request: Request) -> Recor
     catalog = inline_catalog(request.options)
     items = {"choice": catalog.items} if catalog else None
     own_fields = {"max_tokens": request.output_len, "structured_outputs": items}
-    fields = without_nulls(own_fields | generation_fields(request, ids_as=list))
+    width = explicit_width(llm.extensions, request.options)
+    fields = without_nulls(own_fields | width | generation_fields(request, ids_as=list))
     deltas: dict[int, list[Output]] = defaultdict(list)
     times_s: dict[int, list[float]] = defaultdict(list)
     sent_s = now()

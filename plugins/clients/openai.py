@@ -1,12 +1,12 @@
 """The clients of OpenAI's two routes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from inferlab import Chat, Handle, Record, Request, Tokenizer
+from inferlab import Chat, Handle, Record, Request, RequestOptions, Tokenizer
 from inferlab.plugins.clients.answers import read_answer
 from inferlab.plugins.clients.catalogs import inline_catalog
 from inferlab.plugins.clients.http_response import Response
@@ -37,7 +37,8 @@ class _OpenAiClient(HttpClient):
         has_unscored_beams = options.beam_width > 1 and handle.facts.get("server") == "vllm"
         if request.keeps_tokens and has_unscored_beams and options.logprobs is None:
             request = replace(request, options=replace(options, logprobs=0))  # their sum is a beam's score
-        return fields | explicit_sampling(handle, request) | generation_fields(request, ids_as=np.asarray)
+        fields |= explicit_width(handle.extensions, options) | explicit_sampling(handle, request)
+        return fields | generation_fields(request, ids_as=np.asarray)
 
     def read(self, response: Response, request: Request) -> Record:
         return read_answer(response, request)
@@ -67,6 +68,13 @@ class ChatClient(_OpenAiClient):
     def prepare(self, request: Request, tokenizer: Tokenizer) -> Request:
         inline_catalog(request.options)
         return as_chat(request, tokenizer, self.prompt_as)
+
+
+def explicit_width(extensions: Collection[str], options: RequestOptions) -> dict[str, Any]:
+    """A server that takes a width would otherwise search as widely as the model's checkpoint says."""
+    if options.beam_width > 1 or options.has_own_search or "beam_width" not in extensions:
+        return {}
+    return {"beam_width": 1, "use_beam_search": False}
 
 
 def generation_fields(request: Request, ids_as: Callable[[Sequence[int]], Any]) -> dict[str, Any]:

@@ -29,10 +29,12 @@ def fit_turns(
         return []
     if excess:
         if overflow == "error" or not (cut := _cut_text(first, context)):
+            beside, remedy = f"with an output of {first.output_len}, ", ", or lower dataset.output_len"
+            if context.encoder_decoder:
+                beside = remedy = ""
             raise ConfigError(
-                f"{row.path}, {row.place}: with an output of {first.output_len}, the prompt is {excess} "
-                "tokens too long for the model's context. Set dataset.overflow to skip or truncate, or lower "
-                "dataset.output_len."
+                f"{row.path}, {row.place}: {beside}the prompt is {excess} tokens too long for the model's "
+                f"context. Set dataset.overflow to skip or truncate{remedy}."
             )
         notes.add(row, CUT)
         first = cut
@@ -45,7 +47,11 @@ def fit_call(
     request: Request, row: Row, overflow: Overflow, context: DatasetContext, notes: RowNotes
 ) -> Request | None:
     """A recorded call. It is cut as a trace's lengths are, so a conversation loses its last turns first."""
-    if overflow == "truncate" and context.context_len and _excess(request, row, context):
+    if overflow == "truncate" and context.context_len and context.encoder_decoder:
+        if request.output_len >= context.context_len:
+            request = replace(request, output_len=context.context_len - 1)
+            notes.add(row, CUT)
+    elif overflow == "truncate" and context.context_len and _excess(request, row, context):
         request = replace(request, output_len=min(request.output_len, context.context_len // 2))
         request = _first_turns(request, row, context)
         if not _excess(request, row, context):
@@ -60,7 +66,13 @@ def fit_trace(
     if context.context_len is None and overflow != "error":
         context.note(UNKNOWN_CONTEXT)
     limit = context.context_len or math.inf
-    long = [entry for entry in entries if entry.input_len + entry.output_len > limit]
+
+    def fits(entry: Entry) -> bool:
+        if context.encoder_decoder:
+            return entry.input_len <= limit and entry.output_len < limit
+        return entry.input_len + entry.output_len <= limit
+
+    long = [entry for entry in entries if not fits(entry)]
     if not long:
         return list(entries)
     problem = f"{len(long)} of {len(entries)} rows do not fit the model's context of {limit} tokens"
@@ -72,9 +84,9 @@ def fit_trace(
         )
     if overflow == "skip":
         context.note(f"{problem}, and were left out")
-        return [entry if entry.input_len + entry.output_len <= limit else None for entry in entries]
+        return [entry if fits(entry) else None for entry in entries]
     context.note(f"{problem}, and were cut")
-    return [_cut_lengths(entry, int(limit)) for entry in entries]
+    return [_cut_lengths(entry, int(limit), context.encoder_decoder) for entry in entries]
 
 
 def _excess(request: Request, row: Row, context: DatasetContext) -> int | None:
@@ -121,7 +133,11 @@ def _cut_text(request: Request, context: DatasetContext) -> Request | None:
     return request
 
 
-def _cut_lengths(entry: Entry, limit: int) -> Entry:
+def _cut_lengths(entry: Entry, limit: int, encoder_decoder: bool) -> Entry:
     """Keep the prompt's start, where its shared part is. An output gives way only past half the context."""
+    if encoder_decoder:
+        return replace(
+            entry, input_len=min(entry.input_len, limit), output_len=min(entry.output_len, limit - 1)
+        )
     input_len = min(entry.input_len, max(limit - entry.output_len, limit // 2))
     return replace(entry, input_len=input_len, output_len=min(entry.output_len, limit - input_len))

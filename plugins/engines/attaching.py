@@ -123,6 +123,8 @@ def _described(server: Handle, card: Card, timeout_s: float, short_s: float) -> 
         image_refusal=NO_IMAGES if card.get("extensions") else None,
         facts=facts | {name: str(setup[name]) for name in FACTS if name in setup},
         notes=(*notes, *setup.get("notes", ())),
+        encoder_decoder=bool(setup.get("encoder_decoder")),
+        beam_width=setup.get("beam_width") or 1,
     )
 
 

@@ -105,6 +105,8 @@ class OwnServer(ReplicatedEngine):
                 notes=llm.setup.notes,
                 read_counters=llm.metrics,
                 image_refusal=NO_IMAGES,
+                encoder_decoder=llm.setup.encoder_decoder,
+                beam_width=llm.setup.beam_width,
             )
 
     def _gpus_to_share(self) -> list[str]:
@@ -148,14 +150,14 @@ class OwnServer(ReplicatedEngine):
 
 @dataclass(frozen=True)
 class Builtin(OwnServer, EngineOptions):
-    """inferlab's engine, for Llama, Mistral, Qwen2, Qwen3 and dense Qwen3.5 models."""
+    """inferlab's engine, for Llama, Mistral, Qwen2, Qwen3, dense Qwen3.5, T5, BART and their kin."""
 
     core = "builtin"
 
 
 @dataclass(frozen=True)
 class Transformers(OwnServer):
-    """`transformers.generate` behind inferlab's server, for any causal model."""
+    """`transformers.generate` behind inferlab's server, for any causal model or encoder-decoder."""
 
     core = "transformers"
     version_packages = (*OwnServer.version_packages, "transformers")

@@ -48,6 +48,8 @@ def contamination(evidence: Evidence) -> Iterator[Finding]:
 
 
 def cache_miss(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.run.handle.encoder_decoder:
+        return  # it reads each turn's history anew, so there is nothing to miss
     records = {record.index: record for record in evidence.run.records}
     later = [(record, evidence.prompts[record.index]) for record in evidence.completed if record.request.turn]
     ideal = sum(record.ideal_cached_tokens or kept_history(prompt, records) for record, prompt in later)
