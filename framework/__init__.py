@@ -7,7 +7,7 @@ from inferlab.contracts.engines import Handle, Launch
 from inferlab.contracts.errors import ConfigError, EngineError
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.hookspecs import hookimpl
-from inferlab.contracts.metrics import MetricSpec, Series
+from inferlab.contracts.metrics import CorpusScore, MetricSpec, Series
 from inferlab.contracts.options import RequestOptions
 from inferlab.contracts.protocols import Client, Dataset, Engine, Metric, Send
 from inferlab.contracts.records import Choice, Record, TokenLogprobs, ToolCall
@@ -24,6 +24,7 @@ __all__ = [
     "Client",
     "Clock",
     "ConfigError",
+    "CorpusScore",
     "Dataset",
     "DatasetContext",
     "Engine",

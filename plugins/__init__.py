@@ -8,6 +8,7 @@ from inferlab.plugins.clients.pooling import EmbeddingsClient, RerankClient
 from inferlab.plugins.clients.responses import ResponsesClient
 from inferlab.plugins.clients.sglang import SglangClient
 from inferlab.plugins.datasets.otel import OtelDataset
+from inferlab.plugins.datasets.parallel import ParallelDataset
 from inferlab.plugins.datasets.prompts import PromptsDataset
 from inferlab.plugins.datasets.random import RandomDataset
 from inferlab.plugins.datasets.timed_trace import TimedTraceDataset
@@ -28,6 +29,7 @@ from inferlab.plugins.metrics.resources import Resources
 from inferlab.plugins.metrics.server import Server
 from inferlab.plugins.metrics.sessions import Sessions
 from inferlab.plugins.metrics.throughput import Throughput
+from inferlab.plugins.metrics.translation import Translation
 from inferlab.plugins.metrics.validity import Validity
 
 
@@ -36,6 +38,7 @@ def inferlab_datasets() -> dict[str, type]:
     return {
         "random": RandomDataset,
         "prompts": PromptsDataset,
+        "parallel": ParallelDataset,
         "timed_trace": TimedTraceDataset,
         "weka": WekaDataset,
         "otel": OtelDataset,
@@ -74,6 +77,7 @@ def inferlab_metrics() -> dict[str, type]:
         "throughput": Throughput,
         "goodput": Goodput,
         "quality": Quality,
+        "translation": Translation,
         "fidelity": Fidelity,
         "validity": Validity,
         "cost": Cost,

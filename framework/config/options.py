@@ -99,11 +99,13 @@ class PickOptions:
     """The least that each metric may be in the picked point, by its name. Null removes a limit."""
     at_most: dict[str, FiniteFloat | None] = field(default_factory=dict)
     """The most that each metric may be in the picked point, by its name. Null removes a limit."""
+    as_good_as_best: str | None = None
+    """Pick only among the points that the data cannot tell from the best one in this metric."""
 
     def __post_init__(self) -> None:
         if self.lowest and self.highest:
             raise ConfigError("pick.lowest and pick.highest both say what wins: set one of them to null")
-        if self.limits and not self.objective:
+        if (self.limits or self.as_good_as_best) and not self.objective:
             raise ConfigError(
                 "pick has limits, and nothing to minimize or maximize within them. "
                 f"Add pick.lowest={CONVENTIONS.latency}, or another metric in pick.lowest or pick.highest."
@@ -126,7 +128,8 @@ class PickOptions:
     @property
     def metrics(self) -> list[str]:
         """Those that it names, the objective first."""
-        return list(dict.fromkeys(filter(None, [self.objective, *(limit.metric for limit in self.limits)])))
+        names = [self.objective, self.as_good_as_best, *(limit.metric for limit in self.limits)]
+        return list(dict.fromkeys(filter(None, names)))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 Severity = Literal["invalid", "warning", "note"]
 
 REPLICA_LOST, NOT_SCORED = "replica_lost", "not_scored"
+SIGNATURE = "signature"  # of a note that says how a corpus was scored
 # The framework's own codes. With these, the metrics are not those of the load that was asked for.
 INVALID = (
     *("errors", "prompt_drift", "short_output", "ignored_setting", "outside_catalog"),

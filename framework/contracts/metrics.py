@@ -75,6 +75,19 @@ class Series:
 
 
 @dataclass(frozen=True)
+class CorpusScore:
+    """The bootstrap of a metric that scores all answers together, and so is no mean over prompts.
+
+    For one `corpus`, each resample must draw the same prompts in every load. That pairs any two points.
+    """
+
+    resamples: Sequence[float]  # the score of each
+    size: int  # how many prompts were scored
+    corpus: str  # a digest of what the answers were held against, in order
+    signature: str  # how it was scored. Scores with different ones are not compared
+
+
+@dataclass(frozen=True)
 class MetricPlugin:
     """A metric plugin's members. Only `measure` is required."""
 
@@ -96,6 +109,8 @@ class MetricPlugin:
     expected_names: Callable[[Sequence[Request]], Iterable[str]] | None = None
     # The scores whose means `measure` gives. Their intervals are then over prompts, and not repeats.
     score_request: Callable[[Record], Mapping[str, float]] | None = None
+    # For those of its metrics that score all answers together. Their intervals are then the bootstrap's.
+    score_corpus: Callable[[Run], Mapping[str, CorpusScore]] | None = None
     # The samples behind `mean_NAME` and `p99_NAME`, by NAME and in the order sent. They give the bounds.
     distributions: Callable[[Run], Mapping[str, ArrayLike]] | None = None
     series: Callable[[Run], Iterable[Series]] | None = None  # what it saw over time, for the report

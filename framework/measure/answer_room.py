@@ -33,7 +33,8 @@ def is_scored(point: Point) -> bool:
 
 def is_judge(metric: Metric) -> bool:
     with suppress(Exception):  # a plugin that is broken scores nothing, and fails no run
-        return spec_of(metric, MetricPlugin).score_request is not None
+        plugin = spec_of(metric, MetricPlugin)
+        return bool(plugin.score_request or plugin.score_corpus)
     return False
 
 

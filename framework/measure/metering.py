@@ -10,8 +10,8 @@ import numpy as np
 from inferlab.contracts.audits import Target
 from inferlab.contracts.engines import Handle
 from inferlab.contracts.errors import ConfigError, describe
-from inferlab.contracts.findings import Finding
-from inferlab.contracts.metrics import MetricPlugin, MetricSpec, Series
+from inferlab.contracts.findings import SIGNATURE, Finding
+from inferlab.contracts.metrics import CorpusScore, MetricPlugin, MetricSpec, Series
 from inferlab.contracts.protocols import Metric
 from inferlab.contracts.requests import Request
 from inferlab.contracts.run import Run
@@ -29,6 +29,7 @@ class Scored:
 
     metrics_by_plugin: dict[str, dict[str, float]] = field(default_factory=dict)
     scores: dict[int, dict[str, float]] = field(default_factory=dict)  # of each request, by its index
+    corpus_scores: dict[str, CorpusScore] = field(default_factory=dict)
     specs: dict[str, MetricSpec] = field(default_factory=dict)
     headline: list[str] = field(default_factory=list)  # the metrics that tables show
     distributions: dict[str, Samples] = field(default_factory=dict)
@@ -92,6 +93,9 @@ class Meters:
             scored.headline.extend(plugin.headline_for(run) if plugin.headline_for else usual)
             for key, samples in plugin.distributions(run).items() if plugin.distributions else ():
                 scored.distributions[key] = np.asarray(samples, float)
+            for key, score in plugin.score_corpus(run).items() if plugin.score_corpus else ():
+                scored.corpus_scores[key] = replace(score, resamples=list(map(float, score.resamples)))
+                self._found(Finding(SIGNATURE, f"{key} is {score.signature}"))
         plain = map(_plain, plugin.series(run)) if plugin.series and run.records else ()
         scored.series.extend(series for series in plain if series.values)
         for record in run.records:

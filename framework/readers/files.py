@@ -40,14 +40,19 @@ class ReadError(ValueError):
 
 
 @contextmanager
-def open_file(path: str | os.PathLike[str], *, whole: bool = False) -> Iterator["File"]:
-    """Whatever goes wrong while it is read is a ReadError. With `whole`, `File.start` is all of its text."""
+def open_file(
+    path: str | os.PathLike[str], *, whole: bool = False, newline: str | None = None
+) -> Iterator["File"]:
+    """Whatever goes wrong while it is read is a ReadError. With `whole`, `File.start` is all of its text.
+
+    `newline` is that of `open`.
+    """
     source = Path(path).expanduser()
     name = source.name.lower()
     decode: Any = partial(gzip.open, mode="rt") if name.endswith(".gz") else io.TextIOWrapper
     csv.field_size_limit(LONGEST_CELL)
     try:
-        with source.open("rb") as raw, decode(raw, encoding="utf-8-sig") as text:
+        with source.open("rb") as raw, decode(raw, encoding="utf-8-sig", newline=newline) as text:
             if raw.peek().startswith(b"PAR1") and not name.endswith(".txt"):
                 yield File(source, "parquet", "", text)
                 return

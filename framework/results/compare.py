@@ -38,6 +38,7 @@ class Difference:
     a_expected_error: float | None = None  # as shares, of the sides that are predictions
     b_expected_error: float | None = None
     accuracy: Accuracy | None = None  # if just one side is
+    p_value: float | None = None  # of the paired bootstrap, for a metric that scores a whole corpus
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def compare(path_a: Path, path_b: Path | None, named: Sequence[str], gates: Sequ
             pair.a.label,
             pair.b.label,
             [difference(pair, metric) for metric in pair.shared(metrics)],
-            [*_remarks(pair), *_damage(pair)],
+            [*_of_corpora(pair, pair.shared(metrics)), *_remarks(pair), *_damage(pair)],
             pair.a.is_predicted,
             pair.b.is_predicted,
         )
@@ -132,7 +133,9 @@ def _limits(
             raise ConfigError(f"--fail-if-worse cannot tell from its name whether more {name} is better")
     if None not in given:
         return own
-    scored = [name for name in shown if any(name in p.a.scores and p.a.spec(name).is_gated for p in pairs)]
+    scored = [
+        name for name in shown if any(name in p.a.scored_metrics and p.a.spec(name).is_gated for p in pairs)
+    ]
     return dict.fromkeys(shown if named else [*CONVENTIONS.gated, *scored, *judgements], given[None]) | own
 
 
@@ -148,7 +151,25 @@ def _difference(pair: Pair, metric: str, comparisons: int, limit: float | None) 
         judgement = "higher" if change[0] > 0 else "lower"
     over: Literal["repeats", "prompts"] = "prompts" if pair.is_over_prompts(metric) else "repeats"
     means = pair.a.mean(metric), pair.b.mean(metric)
-    return Difference(metric, *means, pair.ratio(metric, comparisons), over, judgement, limit)
+    gain, ratio = pair.corpus_gain(metric, comparisons), pair.ratio(metric, comparisons)
+    return Difference(metric, *means, ratio, over, judgement, limit, p_value=gain.p_value if gain else None)
+
+
+def _of_corpora(pair: Pair, metrics: list[str]) -> Iterator[str]:
+    for metric in filter(pair.is_of_corpus, metrics):
+        one, other = pair.a.corpus_scores.get(metric), pair.b.corpus_scores.get(metric)
+        if one and (gain := pair.corpus_gain(metric, 1)):
+            yield f"Paired bootstrap: {metric} {gain.value:+.2f}, p = {gain.p_value:.4f} ({one.signature})"
+        elif one and other and one.signature != other.signature:
+            yield (
+                f"warning: {metric} cannot be compared, as A's is {one.signature} and B's is "
+                f"{other.signature}. Score both in one way."
+            )
+        else:
+            yield (
+                f"warning: {metric} cannot be compared unless every repeat of A and B scored the same "
+                "prompts, at least two, in the same order."
+            )
 
 
 def _predicted_difference(pair: Pair, metric: str) -> Difference:

@@ -18,7 +18,7 @@ from inferlab.config.options import SWEEP_KEYS, PickOptions, TrackingOptions
 from inferlab.contracts.audits import Listing
 from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Verdict
-from inferlab.contracts.metrics import Direction, MetricSpec, Series
+from inferlab.contracts.metrics import CorpusScore, Direction, MetricSpec, Series
 from inferlab.contracts.predictions import Prediction
 from inferlab.measure.bounds import Bounds
 from inferlab.measure.trials import Decision
@@ -31,7 +31,7 @@ INDEX, RESULT, FAILURE, REQUESTS, LOG = (
     "requests.jsonl",
     "engine.log",
 )
-CHARTS, SERIES = "charts", "series.json"
+CHARTS, SERIES, BOOTSTRAP = "charts", "series.json", "bootstrap.json"
 KEPT = "kept"  # a folder of what auditors need. It may hold prompts, so it never goes to MLflow
 SUMMARIES = REPORT, SUMMARY_CSV, SUMMARY_MD = "report.html", "summary.csv", "summary.md"
 
@@ -69,6 +69,8 @@ class Result(Attempt):
     specs: dict[str, MetricSpec] = field(default_factory=dict, repr=False)  # empty up to release 0.3.0
     better: dict[str, Direction] = field(default_factory=dict, repr=False)  # where a name does not say it
     scored: list[str] = field(default_factory=list, repr=False)  # the metrics that are means over prompts
+    # Of the metrics that score all answers together, whose resamples are in bootstrap.json.
+    signatures: dict[str, str] = field(default_factory=dict, repr=False)
     bounds: dict[str, Bounds] = field(default_factory=dict, repr=False)  # of the metrics that have samples
     decision: Decision | None = field(default=None, repr=False)  # if it is a trial of a capacity search
     prediction: Prediction | None = field(default=None, repr=False)  # if a simulation gave it
@@ -106,6 +108,18 @@ class Sampled:
                 sum(each.values) + sum(each.times_s)
             ):
                 raise ValueError(f"{each.title} lacks a number for each time")
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """bootstrap.json: the resamples of the metrics that score a whole corpus. It is absent without any."""
+
+    scores: dict[str, CorpusScore]
+
+    def __post_init__(self) -> None:
+        for name, score in self.scores.items():
+            if len(score.resamples) < 2 or not math.isfinite(sum(score.resamples)):
+                raise ValueError(f"{name} lacks a number for each resample")
 
 
 @dataclass(frozen=True)
@@ -177,6 +191,15 @@ def write_series(folder: Path, series: list[Series]) -> None:
     (folder / SERIES).unlink(missing_ok=True)
     if series:
         write_text(folder / SERIES, json.dumps(asdict(Sampled(series))) + "\n")
+
+
+def write_bootstrap(folder: Path, scores: dict[str, CorpusScore]) -> None:
+    """In place of one that an unfinished measurement left in the folder."""
+    (folder / BOOTSTRAP).unlink(missing_ok=True)
+    if scores:
+        write_text(
+            folder / BOOTSTRAP, json.dumps({"scores": {k: asdict(v) for k, v in scores.items()}}) + "\n"
+        )
 
 
 def write_text(path: Path, text: str) -> None:

@@ -11,6 +11,7 @@ from inferlab.contracts.errors import ConfigError
 from inferlab.contracts.findings import Finding
 from inferlab.contracts.metrics import MetricSpec
 from inferlab.measure.metering import specs_of
+from inferlab.results.bootstrap import mean_of_repeats
 from inferlab.results.files import FAILURE, INDEX, RESULT, Damaged, Failure, Index, Result, read
 from inferlab.results.measured import PointResults, SweepResults
 from inferlab.results.scores import (
@@ -68,6 +69,7 @@ def _completed(sweep: SweepResults, points: list[PointResults]) -> SweepResults:
         _add_specs(earlier)
     for point in points:
         _add_scores(point, sweep)
+        _add_corpus_scores(point)
     return replace(sweep, points=points)
 
 
@@ -104,6 +106,13 @@ def _add_scores(point: PointResults, sweep: SweepResults) -> None:
                 headline=result.headline if result.scored else [*result.headline, agrees],
             )
     point.scores.update({name: mean_by_prompt(each) for name, each in repeats.items()})
+
+
+def _add_corpus_scores(point: PointResults) -> None:
+    stored = {repeat: point.bootstrap(repeat) for repeat, each in point.results.items() if each.signatures}
+    for name in dict.fromkeys(name for result in point.results.values() for name in result.signatures):
+        repeats = [stored[n].get(name) for n, result in point.results.items() if name in result.signatures]
+        point.corpus_scores[name] = mean_of_repeats(repeats)
 
 
 def _is_unlike_baseline(

@@ -12,9 +12,21 @@ import orjson
 
 from inferlab.config.schema import flatten
 from inferlab.contracts.findings import Finding
-from inferlab.contracts.metrics import MetricSpec, Series
+from inferlab.contracts.metrics import CorpusScore, MetricSpec, Series
 from inferlab.measure.trials import GRAVITY, Decision
-from inferlab.results.files import REQUESTS, SERIES, Damaged, Failure, Index, Result, Sampled, read
+from inferlab.results import bootstrap
+from inferlab.results.files import (
+    BOOTSTRAP,
+    REQUESTS,
+    SERIES,
+    Bootstrap,
+    Damaged,
+    Failure,
+    Index,
+    Result,
+    Sampled,
+    read,
+)
 from inferlab.results.intervals import margin, margin_over_prompts
 from inferlab.results.scores import FINGERPRINT, SCORES, WEIGHTS, ByPrompt
 from inferlab.results.wording import show
@@ -34,6 +46,8 @@ class PointResults:
     damaged: list[str] = field(default_factory=list)  # what was left out, as it cannot be read
     scores: dict[str, ByPrompt] = field(default_factory=dict)  # of the metrics that are means over prompts
     weighted: set[str] = field(default_factory=set)  # those of them whose prompts count unequally
+    # Of the metrics that score all answers together. None where the repeats give no one bootstrap.
+    corpus_scores: dict[str, CorpusScore | None] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -102,6 +116,11 @@ class PointResults:
         specs = (spec for result in self.results.values() for spec in result.specs.values())
         return next((spec.name for spec in specs if spec.is_agreement), None)
 
+    @property
+    def scored_metrics(self) -> list[str]:
+        """Those whose intervals are over prompts."""
+        return [*self.scores, *self.corpus_scores]
+
     def spec(self, metric: str) -> MetricSpec:
         return spec_among([self], metric)
 
@@ -128,6 +147,8 @@ class PointResults:
 
     def margin(self, metric: str) -> float | None:
         """Half the width of the mean's 95% interval."""
+        if metric in self.corpus_scores:
+            return None if (score := self.corpus_scores[metric]) is None else bootstrap.margin(score)
         if metric in self.scores:
             scores = list(self.scores[metric].values())
             return margin(scores) if metric in self.weighted else margin_over_prompts(scores)
@@ -193,6 +214,17 @@ class PointResults:
             self._leave_out(str(error))
             return []
 
+    def bootstrap(self, repeat: int) -> dict[str, CorpusScore]:
+        """Nothing if its file is damaged or lost, which is then added to `damaged`."""
+        path = self.folder / str(repeat) / BOOTSTRAP
+        try:
+            return read(path, Bootstrap).scores
+        except Damaged as error:
+            self._leave_out(str(error))
+        except OSError as error:
+            self._leave_out(f"{path} is damaged ({error.strerror})")
+        return {}
+
     def _leave_out(self, damage: str) -> None:
         if damage not in self.damaged:
             self.damaged.append(damage)
@@ -220,8 +252,13 @@ class SweepResults:
 
     @property
     def scored_metrics(self) -> set[str]:
-        """Those that are means over prompts."""
-        return {name for point in self.points for name in point.scores}
+        """Those whose intervals are over prompts."""
+        return {name for point in self.points for name in point.scored_metrics}
+
+    @property
+    def corpus_metrics(self) -> list[str]:
+        """Those of the table that score all answers together."""
+        return [name for name in self.main_metrics if any(name in each.corpus_scores for each in self.points)]
 
     @property
     def has_several_answers(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from inferlab.contracts.errors import ConfigError
+from inferlab.results import bootstrap
 from inferlab.results.counterparts import counterparts
 from inferlab.results.intervals import Ratio, difference, paired_difference, ratio
 from inferlab.results.measured import PointResults, SweepResults, how_predicted, spec_among
@@ -37,24 +38,39 @@ class Pair:
         return [metric for metric in metrics if self.a.values(metric) and self.b.values(metric)]
 
     def is_over_prompts(self, metric: str) -> bool:
-        return metric in self.a.scores and metric in self.b.scores
+        return (metric in self.a.scores and metric in self.b.scores) or self.is_of_corpus(metric)
+
+    def is_of_corpus(self, metric: str) -> bool:
+        return metric in self.a.corpus_scores or metric in self.b.corpus_scores
+
+    def corpus_gain(self, metric: str, comparisons: int) -> bootstrap.Gain | None:
+        """B less A. None unless both scored the same corpus in the same way."""
+        one, other = self.a.corpus_scores.get(metric), self.b.corpus_scores.get(metric)
+        difference = (self.b.mean(metric) or 0) - (self.a.mean(metric) or 0)
+        return bootstrap.paired_gain(one, other, difference, comparisons) if one and other else None
 
     def ratio(self, metric: str, comparisons: int) -> Ratio | None:
         if self.has_prediction:
             return self._predicted_ratio(metric)
         if not self.is_over_prompts(metric):
             return ratio(self.b.values(metric), self.a.values(metric), comparisons)
-        ones, others = self._shared_scores(metric)
-        if sum(ones) <= 0:
+        if self.is_of_corpus(metric):
+            before, after = self.a.mean(metric) or 0, self.b.mean(metric) or 0
+        else:
+            before, after = map(sum, self._shared_scores(metric))
+        if before <= 0:
             return None
         change = self.change(metric, comparisons)
-        return Ratio(sum(others) / sum(ones), change and (max(0, 1 + change[0]), 1 + change[1]))
+        return Ratio(after / before, change and (max(0, 1 + change[0]), 1 + change[1]))
 
     def change(self, metric: str, comparisons: int) -> tuple[float, float] | None:
         """The interval of B less A, as a share of A. Any change from 0 is an infinite one."""
         if self.has_prediction:
             ones, one, other = self.a.values(metric), *self._ranges(metric)
             interval = one and other and (other[0] - one[1], other[1] - one[0])
+        elif self.is_of_corpus(metric):
+            ones, paired = self.a.values(metric), self.corpus_gain(metric, comparisons)
+            interval = paired.interval if paired else None
         elif self.is_over_prompts(metric):
             ones, others = self._shared_scores(metric)
             interval = paired_difference([b - a for a, b in zip(ones, others, strict=True)], comparisons)

@@ -81,8 +81,19 @@ def _pick_among(sweep: SweepResults, objective: str) -> Pick:
     if refusal := _needs_capacity(ranked, objective):
         return Pick(None, refusal)
 
-    winner, within = ranked[0], f" with {limits}" * bool(limits) + left_out
-    doubts = "".join(f"; {doubt}" for doubt in [*_doubts(winner, options.limits), *filter(None, [unproven])])
+    conditions, behind = [limits] * bool(limits), None
+    if metric := options.as_good_as_best:
+        if not (spec := sweep.spec(metric)).sign:
+            return Pick(None, f"Nothing is picked, as neither more nor less {metric} is known to be better.")
+        best = _ranked(ranked, metric, spec.sign < 0)[0]
+        ranked, behind = _as_good_as(best, ranked, metric)
+        conditions.append(f"{spec.title} that the data cannot tell from the best")
+
+    winner = ranked[0]
+    within = f" with {' and '.join(conditions)}" * bool(conditions) + left_out
+    doubts = "".join(
+        f"; {doubt}" for doubt in [*_doubts(winner, options.limits), *filter(None, [behind, unproven])]
+    )
     by = ", by prediction" * winner.is_predicted
     if len(ranked) == 1:
         reason = f"it is the only {kind} point{within}, and has {_means(winner, options.metrics)}"
@@ -167,6 +178,32 @@ def _tied(ranked: list[PointResults], metric: str) -> list[PointResults]:
     leader, *others = ranked
     level = [other for other in others if not _is_told_apart(leader, other, metric, len(others))]
     return [leader, *level] if level else []
+
+
+def _as_good_as(
+    best: PointResults, ranked: list[PointResults], metric: str
+) -> tuple[list[PointResults], str | None]:
+    """Those that an interval cannot tell from the best, and how far the first of them may be behind it."""
+    changes = [Pair(best, point).change(metric, max(1, len(ranked) - 1)) for point in ranked]
+    level = [
+        (point, change)
+        for point, change in zip(ranked, changes, strict=True)
+        if point is best or (change and change[0] <= 0 <= change[1])
+    ]
+    (first, change), remark = level[0], None
+    if first is not best and change:
+        most = figure(abs(change[best.spec(metric).sign < 0] * (best.mean(metric) or 0)))
+        remark = (
+            f"its {best.spec(metric).title}, {_mean(first, metric)}, may be up to "
+            f"{with_unit(most, best.spec(metric))} behind the best, {_mean(best, metric)} at {best.label}"
+        )
+    elif lacking := sum(
+        each is None for point, each in zip(ranked, changes, strict=True) if point is not best
+    ):
+        remark = (
+            f"no interval holds {lacking} of the others against it, for lack of repeats or shared prompts"
+        )
+    return [point for point, _ in level], remark
 
 
 def _needs_capacity(ranked: list[PointResults], objective: str) -> str | None:

@@ -8,13 +8,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from inferlab.contracts.findings import SIGNATURE
 from inferlab.contracts.metrics import CONVENTIONS, MetricSpec
 from inferlab.measure.trials import UNDECIDED
 from inferlab.results.intervals import Ratio
 from inferlab.results.measured import SLOW, PointResults, SweepResults
 from inferlab.results.pairs import Pair
 from inferlab.results.pick import pick_point
-from inferlab.results.wording import ABSENT, ERROR_KEY, figure, printable, ratio_text, show, with_error
+from inferlab.results.wording import (
+    ABSENT,
+    ERROR_KEY,
+    figure,
+    gain_text,
+    printable,
+    ratio_text,
+    show,
+    with_error,
+)
 
 ERROR_SUFFIX = "_expected_error"
 # What a trial of a capacity search found.
@@ -60,6 +70,9 @@ def summarize(sweep: SweepResults) -> Table:
         columns.append(("speed-up", cells))
         baseline = " ".join(f"{key}={show(value)}" for key, value in (sweep.index.baseline or {}).items())
         footnotes.append(f"The speed-up is in {CONVENTIONS.latency}, over {baseline}.")
+    for metric in sweep.corpus_metrics[:1] if sweep.index.baseline else ():
+        columns.append((f"{metric} gain", [_gain_cell(sweep, point, metric) for point in sweep.points]))
+        footnotes.append("The gain over the baseline has the 95% interval of a paired bootstrap.")
     if any(limits := [_limits_cell(sweep, point) for point in sweep.points]):
         columns.append(("limits", [cell or ABSENT for cell in limits]))
     if len({point.window for point in sweep.points if point.results}) > 1:
@@ -86,8 +99,9 @@ def remarks(sweep: SweepResults) -> list[Remark]:
             ("note", str(note)) for note in point.notes if note.severity != "warning" and note.code != SLOW
         ]
         for kind, text in said:
-            # Notes that differ only in a count are one note.
-            gist = kind, re.sub(r"\d+", "", text) if kind == "note" else text
+            # Notes that differ only in a count are one note. A signature's numbers are no counts.
+            may_merge = kind == "note" and not text.startswith(SIGNATURE)
+            gist = kind, re.sub(r"\d+", "", text) if may_merge else text
             texts.setdefault(gist, text)
             labels[gist][point.folder.name] = point.label
 
@@ -129,7 +143,7 @@ def records(sweep: SweepResults) -> list[dict[str, Any]]:
             row["speedup"] = gain.value
             row |= {f"speedup{ERROR_SUFFIX}": gain.error} if _has_predicted_speedup(sweep, point) else {}
         row |= {metric: point.mean(metric) for metric in point.metric_names}
-        spread = point.metric_names if len(point.results) > 1 else point.scores
+        spread = point.metric_names if len(point.results) > 1 else point.scored_metrics
         row |= {f"{metric}_ci95": point.margin(metric) for metric in spread}
         rows.append(row | expected_errors(point))
     return rows
@@ -221,6 +235,13 @@ def _mean_cell(sweep: SweepResults, point: PointResults, metric: str) -> str:
     if metric == point.agreement and point.mean(metric) == 1 and sweep.baseline_of(point) is point:
         return "baseline"
     return point.outcome(metric) if metric in point.judgements else mean_text(point, metric)
+
+
+def _gain_cell(sweep: SweepResults, point: PointResults, metric: str) -> str:
+    if (base := sweep.baseline_of(point)) is point:
+        return "baseline"
+    gain = base and Pair(base, point).corpus_gain(metric, 1)
+    return gain_text(gain) if gain else ABSENT
 
 
 def _limits_cell(sweep: SweepResults, point: PointResults) -> str | None:

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from inferlab.contracts.metrics import MetricSpec
+from inferlab.results.bootstrap import Gain
 from inferlab.results.intervals import Ratio
 
 ABSENT = "-"
@@ -58,6 +59,11 @@ def percent(share: float, *, signed: bool = False) -> str:
     places = 1 if 0 < abs(share) < 0.0995 or signed else 0
     number = f"{100 * share:{'+' * signed},.{places}f}"
     return f"{number if signed else number.removesuffix('.0')}%"
+
+
+def gain_text(gain: Gain) -> str:
+    low, high = gain.interval
+    return f"{gain.value:+.2f} ({low:+.2f} to {high:+.2f})"
 
 
 def ratio_text(gain: Ratio) -> str:

@@ -142,6 +142,7 @@ class Assignment:
         files.write_rows(folder, self._rows(measurement))
         files.write_kept(folder, measurement.kept)
         files.write_series(folder, measurement.series)
+        files.write_bootstrap(folder, measurement.corpus_scores)
         if measurement.failure:
             self.store_failure(repeat, measurement.failure, log, measurement.started)
         else:
@@ -189,6 +190,7 @@ class Assignment:
                 if spec.sign not in (0, MetricSpec(name).sign)
             },
             scored=list(dict.fromkeys(name for scores in measurement.scores.values() for name in scores)),
+            signatures={name: score.signature for name, score in measurement.corpus_scores.items()},
             unscored=list(measurement.kept),
             bounds=measurement.bounds,
             decision=measurement.decision,

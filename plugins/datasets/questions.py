@@ -49,7 +49,7 @@ def read_conversation(
 ) -> Conversation | None:
     """None if the row holds no question. With `may_wait`, it may be a later turn, and so have a delay."""
     if template:
-        used, conversation = template_fields(template), _asked(row, _filled(template, row))
+        used, conversation = template_fields(template), _asked(row, filled(template, row))
     else:
         used, conversation = _from_fields(row, column)
     if not conversation.exchanges:
@@ -168,7 +168,7 @@ def _from_fields(row: Row, column: str | None) -> tuple[list[str], Conversation]
     return [name], Conversation(by_role([_turn(row, name, turn) for turn in value]), is_plain=True)
 
 
-def _filled(template: str, row: Row) -> str:
+def filled(template: str, row: Row) -> str:
     def value_of(match: re.Match[str]) -> str:
         if (name := match[1]) is None:
             return ESCAPES[match[0]]
