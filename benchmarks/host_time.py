@@ -20,6 +20,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from transformers import LlamaConfig
 
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.graphs import Graphs
@@ -28,23 +29,14 @@ from inferlab.engine.backends.transfer import upload_into
 from inferlab.engine.core.builtin import BuiltinCore
 from inferlab.engine.core.runner import Runner
 from inferlab.engine.jobs import Beams, Job, Sampling, pages_for
-from inferlab.engine.models.decoder import Decoder
-from inferlab.engine.models.shape import Shape
+from inferlab.engine.models.families import describe
+from inferlab.engine.models.model import Model
 from inferlab.engine.models.weights import random_weights
 
 ROUNDS, PROMPT_TOKENS, ROWS = 9, 512, 256
 CPU = torch.device("cpu")
-SHAPE = Shape(
-    layers=1,
-    width=32,
-    feed_forward=32,
-    heads=2,
-    kv_heads=1,
-    head_dim=16,
-    vocab_size=4096,
-    context_len=1024,
-    norm_eps=1e-6,
-)
+SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+CONFIG = describe(LlamaConfig(num_hidden_layers=1, vocab_size=4096, max_position_embeddings=1024, **SIZES))
 
 
 @dataclass(frozen=True)
@@ -53,14 +45,14 @@ class Workload:
     steps: int
     search: Sampling | Beams
     width: int = 1
-    end_ids: frozenset[int] = frozenset()
+    stop_ids: frozenset[int] = frozenset()
 
 
 WORKLOADS = {
     "256 greedy samples": Workload(256, 64, Sampling()),
     "256 samples at temperature 1": Workload(256, 64, Sampling(temperature=1)),
     "4 searches of width 60": Workload(4, 32, Beams(), 60),
-    "4 searches of width 60, with an end token": Workload(4, 32, Beams(), 60, frozenset({2})),
+    "4 searches of width 60, with an EOS token": Workload(4, 32, Beams(), 60, frozenset({2})),
 }
 
 
@@ -72,7 +64,7 @@ class StandIn(PlainBackend):
     def threads(self) -> Any:
         return nullcontext()
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, bias: Tensor | None = None) -> Tensor:
         return queries.flatten(1)
 
 
@@ -106,16 +98,15 @@ class Tape:
 def mean_step_ms(workload: Workload, tape: Tape) -> float:
     """To schedule, launch and update, in the steps where all the requests decode."""
     weights = random_weights(CPU, torch.float32, std=0.2)
-    rotations = torch.ones(SHAPE.context_len, SHAPE.head_dim)
-    decoder = Decoder(SHAPE, StandIn(SHAPE, CPU, torch.float32), weights, rotations)
+    model = Model(CONFIG, StandIn(CONFIG, CPU, torch.float32), weights)
     prefill_tokens = workload.requests * PROMPT_TOKENS
-    runner = Runner(decoder, ROWS * pages_for(SHAPE.context_len), ROWS, ROWS + prefill_tokens)
+    runner = Runner(model, ROWS * pages_for(CONFIG.context_len), ROWS, ROWS + prefill_tokens)
     with patch("inferlab.engine.core.runner.Recorder", lambda: tape):
         runner.record_graphs()
     core, generator = BuiltinCore(runner, prefill_tokens, prefix_caching=True), random.Random(0)
     for job_id in range(workload.requests):
-        prompt = generator.choices(range(SHAPE.vocab_size), k=PROMPT_TOKENS)
-        core.add(Job(job_id, prompt, workload.steps, workload.search, workload.width, workload.end_ids))
+        prompt = generator.choices(range(CONFIG.vocab_size), k=PROMPT_TOKENS)
+        core.add(Job(job_id, prompt, workload.steps, workload.search, workload.width, workload.stop_ids))
 
     times_s = []
     while core.busy():

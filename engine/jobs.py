@@ -1,9 +1,11 @@
 """What passes between the text side of the engine and its core, which sees token ids only."""
 
 from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +17,7 @@ GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and wou
 
 # Called between two steps with the live beams' generated ids, [beams, steps], and their candidates,
 # [beams, 2·W]. It may answer, in the candidates' shape, which of them finish their beam.
-Screen = Callable[[NDArray[np.integer], NDArray[np.integer]], NDArray[np.bool_] | None]
-# A long step calls this now and then. It may call the core's other methods, and says whether it did.
-Meanwhile = Callable[[], bool]
+StopChecker = Callable[[NDArray[np.integer], NDArray[np.integer]], NDArray[np.bool_] | None]
 
 
 def pages_for(tokens: int) -> int:
@@ -44,15 +44,53 @@ class Sampling:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
+class EarlyStopping(Enum):
+    """When a search by transformers' rules ends, once as many beams have finished as it is wide."""
+
+    AT_ONCE = True
+    HEURISTIC = False  # when the best live beam would lose to all of them, if it ended now
+    NEVER = "never"  # when it would lose at any length
+
+
+@dataclass(frozen=True)
+class LogitRules:
+    """transformers' logits processors. They see the prompt and the answer, but not the source."""
+
+    min_tokens: int = 0
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    forced_last_id: int | None = None  # the token of an answer that reaches `max_tokens`
+    renormalize: bool = False  # whether a beam's probabilities add up to 1 again after the other rules
+
+    @cached_property
+    def bad_ids(self) -> list[int]:
+        """The bad words of one token."""
+        return [word[0] for word in self.bad_words if len(word) == 1]
+
+    @cached_property
+    def bad_phrases(self) -> dict[int, NDArray[np.int32]]:
+        """The longer ones, by their length."""
+        lengths = set(map(len, self.bad_words)) - {1}
+        return {n: np.array([word for word in self.bad_words if len(word) == n], np.int32) for n in lengths}
+
+    @property
+    def needs_history(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.no_repeat_ngram_size or self.bad_phrases)
+
+
 @dataclass(frozen=True)
 class Beams:
     """A beam search, which answers with its job's `n` best."""
 
     length_penalty: float = 1.0
-    # The model's end tokens, ignored or not: one in the last place adds nothing to a beam's length.
-    model_end_ids: frozenset[int] = frozenset()
-    screen: Screen | None = None
+    # The model's EOS tokens, ignored or not: one in the last place adds nothing to a beam's length.
+    eos_ids: frozenset[int] = frozenset()
+    stop_checker: StopChecker | None = None
     widths: tuple[int, ...] = ()  # beams kept alive after each step, the last repeating. None given: `n`
+    early_stopping: EarlyStopping | None = (
+        None  # with one, beams finish and rank as in transformers, not vLLM
+    )
 
 
 @dataclass(frozen=True)
@@ -60,16 +98,55 @@ class Job:
     """One prompt, already checked, and how to continue it."""
 
     id: int
-    prompt: list[int]
+    prompt: list[int]  # what the decoder starts from
     max_tokens: int  # 0 only scores the prompt
     search: Sampling | Beams = field(default_factory=Sampling)
     n: int = 1
-    end_ids: frozenset[int] = frozenset()  # the model's end tokens, unless ignored, and the stop ids
-    logprobs: int | None = None  # how many alternatives to report beside each token
+    stop_ids: frozenset[int] = frozenset()  # the model's EOS tokens, unless ignored, and the stop ids
+    logprobs: int | None = None  # how many top logprobs to report beside each token
     score_prompt: bool = False
     request: object = field(default_factory=object)  # the same for all prompts of one request
     catalog: Catalog | None = None  # its shortest answer fits `max_tokens`, and its longest is no shorter
     cache_salt: bytes = b""  # only jobs with the same one share the prefix cache
+    source: list[int] = field(default_factory=list)  # what the encoder reads, if the model has one
+    rules: LogitRules | None = None
+
+    @cached_property
+    def is_search(self) -> bool:
+        return isinstance(self.search, Beams)
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        assert isinstance(self.search, Sampling)
+        return self.search
+
+    @cached_property
+    def needs_only_temperature(self) -> bool:
+        """Whether its samples have no penalty, rule, filter, seed, catalog or logprobs."""
+        sampling = self.sampling
+        if (
+            self.catalog
+            or self.rules
+            or self.logprobs is not None
+            or sampling.logit_bias
+            or sampling.minds_repeats
+        ):
+            return False
+        is_filtered = sampling.top_k or sampling.min_p or sampling.top_p < 1
+        return sampling.temperature < GREEDY_BELOW or (sampling.seed is None and not is_filtered)
+
+    @cached_property
+    def sorted_stop_ids(self) -> NDArray[np.int32]:
+        return np.array(sorted(self.stop_ids), np.int32)
+
+    @cached_property
+    def stop_checker(self) -> StopChecker | None:
+        return self.search.stop_checker if isinstance(self.search, Beams) else None
+
+    @cached_property
+    def needs_history(self) -> bool:
+        """Whether a step needs all earlier tokens on the host, and so cannot be queued ahead."""
+        return bool(self.stop_checker or (self.rules and self.rules.needs_history))
 
     @cached_property
     def widths(self) -> tuple[int, ...]:
@@ -83,7 +160,7 @@ class Job:
     @property
     def rows(self) -> int:
         """The most that it runs at once."""
-        return max(*self.widths, 1) if isinstance(self.search, Beams) else self.n
+        return max(*self.widths, 1) if self.is_search else self.n
 
     @property
     def width_field(self) -> str:
@@ -95,7 +172,7 @@ class Job:
         return self.widths[min(step, len(self.widths) - 1)]
 
     def beam_tokens(self, steps: int) -> int:
-        """The tokens that a search picks in its first steps."""
+        """The tokens that a search samples in its first steps."""
         return sum(self.widths[:steps]) + max(steps - len(self.widths), 0) * self.widths[-1]
 
 
@@ -112,15 +189,15 @@ class Logprob:
         return list(zip(self.top_ids, self.top_values, strict=True))
 
 
-def logprob_bytes(alternatives: int) -> int:
+def logprob_bytes(num_top_logprobs: int) -> int:
     """The memory of a Logprob. A beam's token has two, which share their arrays."""
-    return 340 + 8 * alternatives
+    return 340 + 8 * num_top_logprobs
 
 
 class Update(NamedTuple):  # made for each token, in a third of the time that a frozen dataclass takes
     """New tokens of one choice. A beam search sends each choice whole when it ends, best first.
 
-    A choice that ends on one of `end_ids` has that id last in `token_ids`, a beam too.
+    A choice that ends on one of `stop_ids` has that id last in `token_ids`, a beam too.
     """
 
     job_id: int
@@ -178,7 +255,10 @@ class StepOutOfMemory(Exception):
 
 
 class Core(Protocol):
-    """Turns jobs into updates. One thread calls it, except for `check` and `room`, which any may."""
+    """Turns jobs into updates. One thread calls it, except for `check` and `room`, which any may.
+
+    A step is `update(run(schedule(), aborted))`, and only `stats` is called between the three.
+    """
 
     setup: Setup
 
@@ -197,9 +277,15 @@ class Core(Protocol):
         """Make no more updates for a request than those under way, or go on with it."""
 
     def busy(self) -> bool:
-        """Whether `step` has anything to do."""
+        """Whether a step has anything to do."""
 
-    def step(self, meanwhile: Meanwhile) -> list[Update]:
+    def schedule(self) -> Any:
+        """Decide what the step runs."""
+
+    def run(self, step: Any, aborted: AbstractSet[int]) -> Any:
+        """Other threads add to `aborted` the ids of jobs that are about to end, whose work may be skipped."""
+
+    def update(self, output: Any) -> list[Update]:
         """May raise StepOutOfMemory. After any other error the core is of no use."""
 
     def reset_prefix_cache(self) -> None: ...

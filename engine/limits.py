@@ -22,6 +22,9 @@ class Limits:
     token_bytes: float  # of one token's KV cache
     state_floats: float  # of a sequence's recurrent state
     attention_operations_per_s: float  # it stays in floats where the weights are int8
+    # Of an encoder. Its weights include those that make cross-attention's keys and values.
+    encoder_weights: float = 0
+    encoder_attention_width: float = 0
 
 
 @dataclass(frozen=True)

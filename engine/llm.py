@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from inferlab.engine.core.step_loop import StepLoop
@@ -26,6 +27,7 @@ from inferlab.engine.requests.params import (
     parse,
 )
 from inferlab.engine.requests.prompts import Prompter
+from inferlab.engine.requests.seq2seq import Seq2SeqPrompter
 from inferlab.engine.requests.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -60,14 +62,20 @@ class LLM:
         check_sources(options.catalogs)
         files = ModelFiles(model)
         loop = StepLoop(lambda: _build_core(core, files, options))
-        self.setup: Setup = loop.core.setup
+        setup = loop.core.setup
         try:
             tokenizer = Tokenizer(files.folder)
-            catalogs = Catalogs(options.catalogs, tokenizer, self.setup.vocab_size)
+            catalogs = Catalogs(options.catalogs, tokenizer, setup.vocab_size)
+            model_parts = tokenizer, setup.context_len, setup.vocab_size
+            prompter = (
+                Seq2SeqPrompter(files.folder, *model_parts)
+                if setup.encoder_decoder
+                else Prompter(*model_parts)
+            )
         except BaseException:
             loop.close()
             raise
-        prompter = Prompter(tokenizer, self.setup.context_len, self.setup.vocab_size)
+        self.setup: Setup = replace(setup, beam_width=prompter.beam_width)
         # What the server builds its answers from. It is no part of the library's promise.
         self.parts = Parts(prompter, catalogs, loop, Totals(), itertools.count())
         self.catalogs = {name: loaded.items for name, loaded in catalogs.named.items()}  # and their sizes
@@ -76,21 +84,21 @@ class LLM:
 
     def generate(self, prompt: str | list[str] | list[int] | list[list[int]], **fields: Any) -> list[Output]:
         """The choices of `/v1/completions`: `n` for each prompt, prompt by prompt."""
-        drafts = self._prepare(CompletionParams, {"prompt": prompt, **fields}).wait()
-        return [draft.complete() for draft in drafts]
+        outputs = self._prepare(CompletionParams, {"prompt": prompt, **fields}).wait()
+        return [lazy.complete() for lazy in outputs]
 
     def chat(self, messages: list[dict[str, Any]], **fields: Any) -> list[Output]:
         """The choices of `/v1/chat/completions`."""
-        drafts = self._prepare(ChatParams, {"messages": messages, **fields}).wait()
-        return [draft.complete() for draft in drafts]
+        outputs = self._prepare(ChatParams, {"messages": messages, **fields}).wait()
+        return [lazy.complete() for lazy in outputs]
 
     async def stream(self, **fields: Any) -> AsyncGenerator[Output]:
         """The deltas of the answer to `prompt=` or `messages=`. Closing the stream aborts the request."""
         generation = self._prepare(ChatParams if "messages" in fields else CompletionParams, fields)
         async with aclosing(generation.steps()) as steps:
-            async for drafts in steps:
-                for draft in drafts:
-                    yield draft.complete()
+            async for outputs in steps:
+                for lazy in outputs:
+                    yield lazy.complete()
 
     def tokenize(self, /, **fields: Any) -> list[int]:
         """The ids that `prompt=` (a string) or `messages=` would become."""
@@ -125,13 +133,14 @@ class LLM:
 
     def _prepare(self, kind: type[CompletionParams | ChatParams], fields: Mapping[str, Any]) -> Generation:
         # A server must ignore what newer clients send, but in a program an unknown name is a slip.
-        if unknown := fields.keys() - kind.model_fields.keys() - UNSUPPORTED.keys() - _HTTP_ONLY:
+        prompter = self.parts.prompter
+        if unknown := fields.keys() - prompter.field_names(kind) - UNSUPPORTED.keys() - _HTTP_ONLY:
             name = min(unknown)
-            nearest = difflib.get_close_matches(name, kind.model_fields, n=1)
+            nearest = difflib.get_close_matches(name, sorted(prompter.field_names(kind)), n=1)
             hint = f" Did you mean {nearest[0]}?" if nearest else ""
             raise RequestError(f"{name} is not a field of this request.{hint}", name)
-        params = parse(kind, fields)
-        return Generation(params, list(self.parts.prompter.prompts(params)), self.parts)
+        params = prompter.parse(kind, fields)
+        return Generation(params, list(prompter.prompts(params)), self.parts)
 
 
 def _build_core(name: str, files: ModelFiles, options: EngineOptions) -> Core:

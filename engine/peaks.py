@@ -17,8 +17,13 @@ import torch
 from inferlab.engine.backends.choice import choose_backend, choose_precision, open_device
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.backends.threads import Cores, torch_threads
+from inferlab.engine.cache.attention import SELF_ATTENTION
+from inferlab.engine.cache.cross_attention import CROSS_ATTENTION
+from inferlab.engine.cache.recurrent import RecurrentSpec
 from inferlab.engine.errors import SetupError
-from inferlab.engine.models.families import read_config, saved_dtype, shape_of
+from inferlab.engine.jobs import PAGE_TOKENS
+from inferlab.engine.models.config import ModelConfig
+from inferlab.engine.models.families import describe, read_config, saved_dtype
 from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
 
@@ -32,25 +37,41 @@ ROUNDS = 4  # spread over seconds, as a shared machine's speed comes and goes
 def measure(model: str, options: EngineOptions) -> dict[str, float]:
     """Each peak is the best of PyTorch's libraries and our own kernels, at their best moment."""
     device = open_device(options.device)
-    dtype, storage = choose_precision(options, device)
-    config = read_config(ModelFiles(model).folder)
-    shape = shape_of(config)
-    tuned, _ = choose_backend("auto", shape, device, dtype)
-    stored, _ = choose_backend("auto", shape, device, dtype, storage)
-    float_rate = _best_matrix_rate(PlainBackend(shape, device, dtype), tuned)
+    saved = read_config(ModelFiles(model).folder)
+    config = describe(saved)
+    dtype, storage = choose_precision(options, device, overflows_float16=config.overflows_float16)
+    tuned, _ = choose_backend("auto", config, device, dtype)
+    stored, _ = choose_backend("auto", config, device, dtype, storage)
+    float_rate = _best_matrix_rate(PlainBackend(config, device, dtype), tuned)
     # Weights that were saved in 16 bits need never be read as more.
-    float_bytes = min(dtype.itemsize, (saved_dtype(config) or dtype).itemsize)
+    float_bytes = min(dtype.itemsize, (saved_dtype(saved) or dtype).itemsize)
     return {
         "operations_per_s": _best_matrix_rate(stored) if storage.int8_weights else float_rate,
         "attention_operations_per_s": float_rate,
         "bytes_per_s": _read_rate(tuned),
-        "layer_weights": shape.layer_weights,
-        "head_weights": shape.vocab_size * shape.width,
-        "attention_width": shape.attention_layers * shape.heads * shape.head_dim,
         "weight_bytes": 1 if storage.int8_weights else float_bytes,
-        "token_bytes": shape.token_bytes(stored.cache_dtype.itemsize),
-        "state_floats": shape.state_floats,
+        "token_bytes": config.cache_layout.page_bytes(stored.cache_dtype.itemsize) // PAGE_TOKENS,
+        **model_sizes(config),
     }
+
+
+def model_sizes(config: ModelConfig) -> dict[str, float]:
+    groups = config.cache_layout.groups
+    sizes = {
+        "layer_weights": sum(layer.weight_count(config) for layer in config.decoder.layers),
+        "head_weights": config.vocab_size * config.hidden_size,
+        "attention_width": groups[SELF_ATTENTION] * config.query_size,
+        "state_floats": sum(
+            n * spec.delta.state for spec, n in groups.items() if isinstance(spec, RecurrentSpec)
+        ),
+    }
+    if encoder := config.encoder:
+        keys_and_values = groups[CROSS_ATTENTION] * 2 * config.key_size * config.hidden_size
+        sizes["encoder_weights"] = (
+            sum(layer.weight_count(config) for layer in encoder.layers) + keys_and_values
+        )
+        sizes["encoder_attention_width"] = len(encoder.blocks) * config.query_size
+    return dict(sizes)
 
 
 def _best_matrix_rate(*backends: PlainBackend) -> float:

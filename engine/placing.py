@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from inferlab.engine.backends.choice import choose_device
+from inferlab.engine.baseline.loading import model_class
 from inferlab.engine.errors import SetupError
 from inferlab.engine.host.machine import free_memory_bytes
-from inferlab.engine.models.families import read_config
+from inferlab.engine.models.families import describe, read_config
 from inferlab.engine.models.files import ModelFiles
 
 GIB = 2**30
@@ -23,7 +24,7 @@ def place(model: str, device_name: str) -> dict[str, Any]:
     files = ModelFiles(model)
     core: Literal["builtin", "transformers"] = "builtin"
     try:
-        read_config(files.folder)
+        describe(read_config(files.folder))
     except SetupError:
         core = "transformers"
     parameters, saved_dtype = _size_of(files.folder, model)
@@ -46,12 +47,10 @@ def _size_of(folder: Path, model: str) -> tuple[int, torch.dtype | None]:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         saved_dtype = config.dtype
         with torch.device("meta"):
-            empty = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            empty = model_class(config).from_config(config, trust_remote_code=False)
     except Exception as error:  # transformers reports a bad config with errors of many types
         reason = str(error).strip().partition("\n")[0]
-        raise SetupError(
-            f"transformers cannot load '{model}' as a causal language model: {reason}"
-        ) from error
+        raise SetupError(f"transformers cannot load '{model}' as a language model: {reason}") from error
     if getattr(config, "quantization_config", None):
         raise SetupError(f"'{model}' has quantized weights, so it cannot run in float32.")
     return empty.num_parameters(), saved_dtype

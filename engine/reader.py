@@ -13,6 +13,7 @@ from inferlab.engine.backends.threads import torch_threads
 from inferlab.engine.baseline.reading import TransformersReader
 from inferlab.engine.core.builtin import BuiltinCore
 from inferlab.engine.core.startup import start
+from inferlab.engine.jobs import Job
 from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
 
@@ -30,7 +31,7 @@ class Reader:
 
     def logprobs(self, tokens: Sequence[int], first: int) -> Generator[NDArray[np.float32]]:
         """For each of `tokens[first:]`, the log-probabilities of the whole vocabulary at its place."""
-        with closing(self._core.read(list(tokens[:-1]), first - 1)) as blocks:
+        with closing(self._core.read(Job(0, list(tokens[:-1]), max_tokens=0), first - 1)) as blocks:
             for logits in blocks:
                 with torch_threads(1):  # more would spin on the cores that the kernels need next
                     block = logits.log_softmax(dim=-1).cpu().numpy()

@@ -46,24 +46,24 @@ class Catalog:
     """The answers that a job may give. Steps count from 0, so step s takes a beam from depth s to s + 1."""
 
     trie: Trie
-    end_id: int | None = None  # follows each item
+    eos_id: int | None = None  # follows each item
 
     @property
     def shortest(self) -> int:
         """The fewest tokens of an answer."""
-        return int(self.trie.to_item[ROOT]) + (self.end_id is not None)
+        return int(self.trie.to_item[ROOT]) + (self.eos_id is not None)
 
     @property
     def longest(self) -> int:
-        return len(self.trie.depths) - 1 + (self.end_id is not None)
+        return len(self.trie.depths) - 1 + (self.eos_id is not None)
 
     def most_live(self, step: int) -> int:
         """How many beams can exist after a step."""
         depth = self.trie.at(step + 1)
-        return depth.parents if self.end_id is None else depth.nodes
+        return depth.parents if self.eos_id is None else depth.nodes
 
     def most_finishing(self, step: int) -> int:
-        return self.trie.at(step + (self.end_id is None)).items
+        return self.trie.at(step + (self.eos_id is None)).items
 
 
 def build_trie(ids: Ints, lengths: Ints) -> Trie:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-NEWEST_PICK = -1  # in place of a token's id, which only the device knows yet
+LAST_SAMPLED = -1  # in place of a token's id, which only the device knows yet
 TOKEN_FIELDS = 6
 TILE_FIELDS = 3
 # Room for the tile count. It keeps the arrays after it on the 16-byte boundaries that kernels prefer.
@@ -20,7 +20,7 @@ class Batch:
     """Views of one int32 buffer, whose layout depends on the number of tokens alone."""
 
     tile_count: Tensor  # [1]
-    token_ids: Tensor  # [tokens]; or NEWEST_PICK, that of its seat
+    token_ids: Tensor  # [tokens]; or LAST_SAMPLED, for the token in its seat
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens], where keys and values go
     visible: Tensor  # [tokens]; 0 for padding

@@ -43,20 +43,25 @@ def name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device, *, overflows_float16: bool = False) -> torch.dtype:
+    if name == "float16" and overflows_float16:
+        raise SetupError("this model's activations overflow float16. Set dtype to auto, bfloat16 or float32.")
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        older = torch.float32 if overflows_float16 else torch.float16
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else older
     # Without instructions of its own, bfloat16 is emulated and slower than float32.
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def choose_precision(options: EngineOptions, device: torch.device) -> tuple[torch.dtype, Storage]:
+def choose_precision(
+    options: EngineOptions, device: torch.device, *, overflows_float16: bool = False
+) -> tuple[torch.dtype, Storage]:
     """The type to compute in, and what to keep in fewer bits."""
     storage = Storage(options.quantization == "int8", options.cache_dtype == "float16")
-    dtype = choose_dtype(options.dtype, device)
+    dtype = choose_dtype(options.dtype, device, overflows_float16=overflows_float16)
     if storage == EXACT or (dtype == torch.float16 and not storage.int8_weights):
         return dtype, EXACT
     asked = "quantization=int8" if storage.int8_weights else "cache_dtype=float16"

@@ -40,9 +40,12 @@ class Tokens:
 class DeltaLayer:
     """Both methods read `projected`, a row for each token of the batch, and fill their rows of `out`."""
 
-    sizes: DeltaSizes
     weights: DeltaWeights
     norm_eps: float
+
+    @property
+    def sizes(self) -> DeltaSizes:
+        return self.weights.sizes
 
     def runs(self, projected: Tensor, runs: Runs, out: Tensor) -> None:
         sizes, count = self.sizes, len(runs.firsts)

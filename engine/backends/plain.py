@@ -1,17 +1,19 @@
 """The backend's interface, written with PyTorch's own operators.
 
-It runs on any device, and is the twin that every faster backend is tested against.
+It runs on any device, and is the reference that every faster backend is tested against.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from inferlab.engine.backends.activations import Activation
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.delta_net import DeltaLayer
 from inferlab.engine.backends.int8 import int8_linear
@@ -20,12 +22,41 @@ from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.storage import EXACT, Storage
 from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.backends.trie import DeviceTrie
+from inferlab.engine.host.heap import Heap
 from inferlab.engine.jobs import PAGE_TOKENS, pages_for
+from inferlab.engine.steps import CancelFlag
 
 Linear = Callable[[Tensor], Tensor]
-Layers = Callable[..., Tensor]  # takes its inputs, and then what to call before each layer
-SEARCH_FIELDS = 6
-RULE_FIELDS = 4
+
+
+class Norm(NamedTuple):
+    """An RMS norm, or with a bias a layer norm. Both are in float32."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+class SearchRow(NamedTuple):
+    """One search in the table that `select_beams` reads. Kernels rely on the order."""
+
+    first_row: int
+    row_count: int
+    first_beam: int  # among those that are selected
+    width: int
+    first_stop_id: int = 0
+    stop_id_count: int = 0
+
+
+class CatalogRule(NamedTuple):
+    """What `continuations` looks for in one row. Kernels rely on the order."""
+
+    steps_left: int
+    eos_id: int
+    most_live: int
+    most_finishing: int
+
+
+SEARCH_FIELDS, RULE_FIELDS = len(SearchRow._fields), len(CatalogRule._fields)
 
 
 @dataclass(frozen=True)
@@ -65,6 +96,7 @@ class PlainBackend:
         self.storage = storage
         self.cache_dtype = torch.float16 if storage.float16_cache else dtype
         self.cores = Cores()
+        self._heap = Heap()
 
     @contextmanager
     def threads(self) -> Iterator[None]:
@@ -82,15 +114,26 @@ class PlainBackend:
     def zeroed_cache(self, size: tuple[int, ...]) -> Tensor:
         return torch.zeros(size, dtype=self.cache_dtype, device=self.device)
 
+    def logit_blocks(self, rows: int) -> Iterator[slice]:
+        """The rows whose logits are held at once."""
+        for start in range(0, rows, self.logit_rows):
+            yield slice(start, min(start + self.logit_rows, rows))
+            if not self.queues_ahead:
+                self._heap.trim_if_grown()
+
     def repeat(
         self,
-        layers: Layers,
+        layers: Callable[..., Tensor],
         inputs: Sequence[Tensor],
-        context: Sequence[Tensor],
-        between: Callable[[], object],
+        in_place: Sequence[Tensor],
+        cancel: CancelFlag,
     ) -> Tensor:
-        """Run layers that only call this backend, and make the same calls while `context` stays in place."""
-        return layers(*inputs, between)
+        """Run layers that only call this backend, and make the same calls while `in_place` stays so."""
+        return layers(*inputs)
+
+    def start_block(self, cancel: CancelFlag) -> None:
+        """A forward pass calls this before each block of layers, where it may be abandoned."""
+        cancel.check()
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The layer for a weight of [outputs, inputs], which comes in the checkpoint's own type."""
@@ -99,44 +142,47 @@ class PlainBackend:
         bias = None if bias is None else bias.to(self.dtype)
         return partial(functional.linear, weight=weight.to(self.dtype), bias=bias)
 
-    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """The same, with `gate` on its outputs."""
-        gate_up = self.linear(weight, bias)
-        return lambda x: self.gate(gate_up(x))
+    def activated_linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Linear:
+        """The same, with `activate` on its outputs."""
+        linear = self.linear(weight, bias)
+        return lambda x: self.activate(linear(x), activation)
 
-    def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
-        """Add `update` to `residual` in place, and return the RMS norm of the sum."""
+    def add_norm(self, update: Tensor, residual: Tensor, norm: Norm) -> Tensor:
+        """Add `update` to `residual` in place, and return the norm of the sum."""
         residual += update
-        return self._norm(residual, weight)
+        if norm.bias is None:
+            return self._norm(residual, norm.weight)
+        normed = functional.layer_norm(residual.float(), norm.weight.shape, *norm, self.sizes.norm_eps)
+        return normed.to(self.dtype)
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def activate(self, inputs: Tensor, activation: Activation) -> Tensor:
+        return activation(inputs)
 
     def rotate_and_store(
-        self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor, cache: Tensor, batch: Batch
+        self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor | None, cache: Tensor, batch: Batch
     ) -> Tensor:
-        """Store the tokens' keys and values in `cache`, and return their queries.
+        """Store the tokens' keys and values in `cache`, and return their queries, if `qkv` has any.
 
         head_norms: [2, head_dim], for queries and keys. rotations: [positions, head_dim], cosines then
         sines. cache: [2, kv_heads, slots, head_dim]. Returns [tokens, heads, head_dim].
         """
         sizes = self.sizes
         heads = qkv.view(len(qkv), -1, sizes.head_dim)
-        queries, keys, values = heads.split([sizes.heads, sizes.kv_heads, sizes.kv_heads], dim=1)
+        queries, keys, values = heads.tensor_split([-2 * sizes.kv_heads, -sizes.kv_heads], dim=1)
         if head_norms is not None:
             queries, keys = self._norm(queries, head_norms[0]), self._norm(keys, head_norms[1])
-        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+        if rotations is not None:
+            rotation = rotations[batch.positions, None]
+            queries, keys = self._rotated(queries, rotation), self._rotated(keys, rotation)
+        cache[:, :, batch.slots] = torch.stack([keys, values]).transpose(1, 2).to(cache.dtype)
+        return queries
 
-        def rotate(vectors: Tensor) -> Tensor:
-            low, high = vectors.chunk(2, dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(self.dtype)
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, bias: Tensor | None = None) -> Tensor:
+        """Each token's attention over the pages that it sees and its trail: [tokens, heads * head_dim].
 
-        cache[:, :, batch.slots] = torch.stack([rotate(keys), values]).transpose(1, 2).to(cache.dtype)
-        return rotate(queries)
-
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        """Each token's attention over the pages that it sees and its trail: [tokens, heads * head_dim]."""
+        bias: [heads, 2 * reach + 1], added to the scores by how far a key lies after its query, from -reach
+        to reach. Keys that are further away get the nearest entry.
+        """
         out = torch.zeros_like(queries)
         paged = cache.unflatten(2, (-1, PAGE_TOKENS))
         visible, trail_lengths = batch.visible.tolist(), batch.trail_lengths.tolist()
@@ -147,12 +193,15 @@ class PlainBackend:
             # The rest of the last page may hold anything.
             shared = shared[:, :, : visible[first + count - 1]].to(self.dtype)
             seen = torch.arange(shared.shape[2], device=self.device) < batch.visible[rows, None]
+            keys = shared.shape[2] + trail_lengths[first]
+            biases = None if bias is None else _biases(bias, batch.positions[rows], keys)
             if trail_lengths[first]:
                 own = cache[:, :, batch.trails[batch.seats[rows], : trail_lengths[first]]]
-                out[rows] = self._attend_as_beams(queries[rows], shared, own.to(self.dtype))
+                out[rows] = self._attend_as_beams(queries[rows], shared, own.to(self.dtype), biases)
             else:
+                mask = seen if biases is None else biases.masked_fill(~seen, -torch.inf).to(self.dtype)
                 out[rows] = functional.scaled_dot_product_attention(
-                    queries[None, rows].transpose(1, 2), shared[:1], shared[1:], seen, enable_gqa=True
+                    queries[None, rows].transpose(1, 2), shared[:1], shared[1:], mask, enable_gqa=True
                 )[0].transpose(0, 1)
         return out.flatten(1)
 
@@ -161,9 +210,8 @@ class PlainBackend:
 
         projected: a token's inputs to the convolution, its output gates, its betas and its time steps.
         """
-        assert self.sizes.delta is not None
-        layer = DeltaLayer(self.sizes.delta, weights, self.sizes.norm_eps)
-        out = projected.new_zeros(len(projected), self.sizes.delta.values)
+        layer = DeltaLayer(weights, self.sizes.norm_eps)
+        out = projected.new_zeros(len(projected), weights.sizes.values)
         for runs in recurrence.runs:
             layer.runs(projected, runs, out)
         for search in recurrence.searches:
@@ -182,17 +230,17 @@ class PlainBackend:
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         """The `counts[row]` likeliest tokens of each row. `most` is the largest count."""
         best, ids = logits.topk(most)
-        logprobs = best.float() - self.log_totals(logits)[:, None]
+        logprobs = best.float() - self.logsumexp(logits)[:, None]
         unwanted = torch.arange(most, device=self.device) >= counts[:, None]
         return Candidates(ids.int(), logprobs.masked_fill(unwanted, -torch.inf))
 
-    def log_totals(self, logits: Tensor) -> Tensor:
+    def logsumexp(self, logits: Tensor) -> Tensor:
         return logits.float().logsumexp(dim=-1)
 
     def continuations(
         self,
         logits: Tensor,
-        log_totals: Tensor,
+        logsumexp: Tensor,
         trie: DeviceTrie,
         nodes: Tensor,
         rules: Tensor,
@@ -201,37 +249,37 @@ class PlainBackend:
     ) -> Continuations:
         """The likeliest of each row's branches, of which its node has at most 1 + `fan_out`.
 
-        rules: [rows, 4]: steps left, end id, how many that live on are wanted, and how many that finish.
+        rules: a `CatalogRule` for each row.
         """
-        branches = trie.branches(nodes, rules[:, 0], rules[:, 1], max(fan_out, most - 1))
-        logprobs = logits.gather(1, branches.tokens.long()).float() - log_totals[:, None]
+        steps_left, eos_ids, *wanted = rules.T
+        branches = trie.branches(nodes, steps_left, eos_ids, max(fan_out, most - 1))
+        logprobs = logits.gather(1, branches.tokens.long()).float() - logsumexp[:, None]
         allowed = torch.stack([branches.lives, branches.finishes])
         best, columns = torch.where(allowed, logprobs, -torch.inf).topk(most)
-        unwanted = torch.arange(most, device=self.device) >= rules.T[2:, :, None]
+        unwanted = torch.arange(most, device=self.device) >= torch.stack(wanted)[:, :, None]
         ids, found = (part.expand(2, -1, -1).gather(2, columns) for part in (branches.tokens, branches.nodes))
         return Continuations(ids, best.masked_fill(unwanted, -torch.inf), found)
 
-    def pick_beams(
-        self, candidates: Candidates, sums: Tensor, searches: Tensor, end_ids: Tensor, total_width: int
+    def select_beams(
+        self, candidates: Candidates, sums: Tensor, searches: Tensor, stop_ids: Tensor, total_width: int
     ) -> tuple[Tensor, Tensor]:
-        """Each search's best candidates that are no end token: their flat places, and their sums.
+        """Each search's best candidates that are no stop id: their flat places, and their sums.
 
-        sums: [rows]. searches: [searches, 6]: first row, row count, first pick, width, start in `end_ids`,
-        count there. Where too few candidates are left, a pick's sum is -inf.
+        sums: [rows]. searches: a `SearchRow` for each. Where too few candidates are left, a sum is -inf.
         """
         most = candidates.ids.shape[1]
         places = torch.empty(total_width, dtype=torch.int64, device=self.device)
-        picked = torch.full((total_width,), -torch.inf, device=self.device)
-        for first_row, row_count, first_pick, width, ends_start, ends_count in searches.tolist():
+        selected = torch.full((total_width,), -torch.inf, device=self.device)
+        for first_row, row_count, first_beam, width, first_stop_id, stop_id_count in searches.tolist():
             rows = slice(first_row, first_row + row_count)
             totals = sums[rows, None] + candidates.logprobs[rows]
-            ends = torch.isin(candidates.ids[rows], end_ids[ends_start : ends_start + ends_count])
+            ends = torch.isin(candidates.ids[rows], stop_ids[first_stop_id : first_stop_id + stop_id_count])
             totals = totals.masked_fill(ends | totals.isnan(), -torch.inf).flatten()
             best, chosen = totals.topk(min(width, len(totals)))
-            places[first_pick : first_pick + width] = first_row * most
-            places[first_pick : first_pick + len(best)] += chosen
-            picked[first_pick : first_pick + len(best)] = best
-        return places, picked
+            places[first_beam : first_beam + width] = first_row * most
+            places[first_beam : first_beam + len(best)] += chosen
+            selected[first_beam : first_beam + len(best)] = best
+        return places, selected
 
     def inherit_trails(self, trails: Tensor, seats: Tensor, parents: Tensor, steps: Tensor) -> None:
         """Give each seat the first `steps[0]` slots that its parent's trail had before any was changed."""
@@ -240,12 +288,26 @@ class PlainBackend:
     def _norm(self, vectors: Tensor, weight: Tensor) -> Tensor:
         return functional.rms_norm(vectors.float(), weight.shape, weight, self.sizes.norm_eps).to(self.dtype)
 
-    def _attend_as_beams(self, queries: Tensor, shared: Tensor, own: Tensor) -> Tensor:
+    def _rotated(self, vectors: Tensor, rotation: Tensor) -> Tensor:
+        (low, high), (cos, sin) = vectors.chunk(2, dim=-1), rotation.chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(self.dtype)
+
+    def _attend_as_beams(self, queries: Tensor, shared: Tensor, own: Tensor, biases: Tensor | None) -> Tensor:
         """shared: [2, kv_heads, prompt, head_dim]. own: [2, kv_heads, beams, steps, head_dim]."""
         grouped = queries.unflatten(1, (self.sizes.kv_heads, -1)) * self.sizes.head_dim**-0.5
         scores = [torch.einsum("bhgd,hpd->bhgp", grouped, shared[0])]
         scores.append(torch.einsum("bhgd,hbsd->bhgs", grouped, own[0]))
-        weights = torch.cat(scores, dim=-1).softmax(dim=-1, dtype=torch.float32).to(self.dtype)
+        joined = torch.cat(scores, dim=-1)
+        if biases is not None:
+            joined = joined + biases.transpose(0, 1).unflatten(1, (self.sizes.kv_heads, -1))
+        weights = joined.softmax(dim=-1, dtype=torch.float32).to(self.dtype)
         on_prompt, on_own = weights.split([shared.shape[2], own.shape[3]], dim=-1)
         out = torch.einsum("bhgp,hpd->bhgd", on_prompt, shared[1])
         return (out + torch.einsum("bhgs,hbsd->bhgd", on_own, own[1])).flatten(1, 2)
+
+
+def _biases(bias: Tensor, positions: Tensor, keys: int) -> Tensor:
+    """For queries at `positions`, and the first `keys` keys: [heads, queries, keys]."""
+    reach = bias.shape[1] // 2
+    distances = torch.arange(keys, device=bias.device) - positions[:, None]
+    return bias[:, distances.clamp(-reach, reach) + reach]

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from inferlab.engine.backends.sizes import GRAIN, TrailSizes
+from inferlab.engine.backends.sizes import GRAIN, DeltaSizes, TrailSizes
 
 
 @dataclass(frozen=True)
 class DeltaWeights:
     """A Gated DeltaNet layer's own, in float32."""
 
+    sizes: DeltaSizes
     index: int  # among the recurrent layers
     conv: Tensor  # [conv_width, channels], the oldest input's first
     decay: Tensor  # [2, value_heads]: each head's rate, and the bias of its time step

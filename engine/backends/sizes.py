@@ -72,15 +72,26 @@ class TrailSizes:
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    width: int
-    feed_forward: int
+    hidden_size: int
     heads: int
     kv_heads: int
     head_dim: int
     norm_eps: float
-    delta: DeltaSizes | None = None
 
     @property
     def group(self) -> int:
         """Query heads for each key-value head."""
         return self.heads // self.kv_heads
+
+    @property
+    def query_size(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def key_size(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    @property
+    def row_sizes(self) -> set[int]:
+        """The lengths that kernels work through a whole vector at a time."""
+        return {self.hidden_size, self.head_dim // 2}

@@ -9,12 +9,12 @@ from torch import Tensor
 from inferlab.engine.backends.transfer import upload
 from inferlab.engine.trie import NO_ITEM, ROOT, Trie
 
-NO_END = -1  # in place of an end token's id
+NO_EOS = -1  # in place of an EOS token's id
 
 
 @dataclass(frozen=True)
 class Branches:
-    """Each row's ways on: [rows, 1 + fan-out]. The first is the end token, which stays at the row's node."""
+    """Each row's ways on: [rows, 1 + fan-out]. The first is the EOS token, which stays at the row's node."""
 
     tokens: Tensor
     nodes: Tensor
@@ -46,20 +46,20 @@ class DeviceTrie:
     items: Tensor
     to_item: Tensor
 
-    def branches(self, nodes: Tensor, steps_left: Tensor, end_ids: Tensor, fan_out: int) -> Branches:
+    def branches(self, nodes: Tensor, steps_left: Tensor, stop_ids: Tensor, fan_out: int) -> Branches:
         """All three are [rows]. `steps_left` does not count this step."""
-        nodes, steps_left, end_ids = nodes[:, None], steps_left[:, None], end_ids[:, None]
+        nodes, steps_left, stop_ids = nodes[:, None], steps_left[:, None], stop_ids[:, None]
         children = self.first_child[nodes] + torch.arange(fan_out, dtype=torch.int32, device=nodes.device)
         exists = children < self.first_child[nodes + 1]
         children = torch.where(exists, children, ROOT)
-        has_end, is_item = end_ids != NO_END, self.items[children] != NO_ITEM
-        tokens_to_go = torch.where(has_end & is_item, 0, self.to_item[children]).int() + has_end
-        may_end = has_end & (self.items[nodes] != NO_ITEM)
+        has_eos, is_item = stop_ids != NO_EOS, self.items[children] != NO_ITEM
+        tokens_to_go = torch.where(has_eos & is_item, 0, self.to_item[children]).int() + has_eos
+        may_end = has_eos & (self.items[nodes] != NO_ITEM)
         return Branches(
-            tokens=torch.cat([end_ids.clamp(min=0).int(), self.tokens[children]], dim=1),
+            tokens=torch.cat([stop_ids.clamp(min=0).int(), self.tokens[children]], dim=1),
             nodes=torch.cat([nodes, children], dim=1),
             lives=torch.cat([torch.zeros_like(may_end), exists & (tokens_to_go <= steps_left)], dim=1),
-            finishes=torch.cat([may_end, is_item & ~has_end], dim=1),
+            finishes=torch.cat([may_end, is_item & ~has_eos], dim=1),
         )
 
 

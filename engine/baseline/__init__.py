@@ -1,1 +1,1 @@
-"""A second core, on `transformers.generate`: for any causal model, and to measure against."""
+"""A second core, on `transformers.generate`: for any model that generates text, and to measure against."""

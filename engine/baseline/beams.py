@@ -1,7 +1,7 @@
 """Beam search by `generate`.
 
-transformers finishes and ranks beams by rules of its own. So it is told of no end token and keeps only
-the live beams, while a logits processor takes the finishing candidates out and pools them by our rules.
+transformers knows neither vLLM's rules nor catalogs. So it is told of no EOS token and keeps only
+the live beams, while a logits processor takes the finishing candidates out and pools them by the job's.
 """
 
 import math
@@ -16,8 +16,8 @@ from torch import Tensor
 
 from inferlab.engine.backends.trie import Branches, DeviceTries
 from inferlab.engine.baseline.call import Call, NothingLeft, branches_in
-from inferlab.engine.core.search.ranking import Ranking
-from inferlab.engine.jobs import Beams, Job, Update
+from inferlab.engine.core.search.ranking import ranking_of
+from inferlab.engine.jobs import Job, Update
 from inferlab.engine.trie import ROOT, Catalog
 
 Reason = Literal["stop", "length"]
@@ -28,10 +28,10 @@ class BeamCall(Call):
         width = self.jobs[0].rows
         self._pools = [Pool(job, self.tries) for job in self.jobs]
         sequences = self.generate(
-            [job.prompt for job in self.jobs],
+            self.jobs,
+            self._before_selection,
             num_beams=width,
             num_return_sequences=width,
-            logits_processor=[self._before_selection],
         )
         updates = []
         for pool, beams in zip(self._pools, sequences[:, self.prompt_len :].split(width), strict=True):
@@ -77,11 +77,9 @@ class Pool:
     """One job's best finished beams, and its live ones."""
 
     def __init__(self, job: Job, tries: DeviceTries) -> None:
-        assert isinstance(job.search, Beams)
         self.job = job
         self.live: dict[int, Live] = {}  # by row
-        self._rules = job.search
-        self._ranking = Ranking(job)
+        self._ranking = ranking_of(job)
         self._tries = tries
         self._finished: list[Update] = []
         self._step = -1
@@ -118,7 +116,7 @@ class Pool:
         job, rows = self.job, list(self.live)
         if job.catalog is not None:
             others = self._finish_items(job.catalog, logprobs[rows])
-        elif job.end_ids or self._rules.screen or len(job.widths) > 1:
+        elif job.stop_ids or job.stop_checker or len(job.widths) > 1:
             others = self._finish_ends(logprobs[rows])
         else:
             return
@@ -131,25 +129,29 @@ class Pool:
 
     def can_improve(self) -> bool:
         self._keep_best()
-        if not self.live or len(self._finished) < self.job.n:
+        if not self.live or len(self._finished) < self._ranking.pool_size:
             return bool(self.live)
         beam = max(self.live.values(), key=lambda live: live.total)
-        return self._ranking.best_hope(beam.total, len(beam.ids)) >= (self._finished[-1].score or 0.0)
+        return self._ranking.goes_on(beam.total, len(beam.ids), self._finished[-1].score or 0.0)
 
     def answer(self) -> list[Update]:
         self._keep_best()
         # A model that gives only NaN leaves no beam, and the job must still end.
-        beams = self._finished or [Update(self.job.id, 0, [], finish_reason="stop")]
+        beams = self._finished[: self.job.n] or [Update(self.job.id, 0, [], finish_reason="stop")]
         return [beam._replace(choice=rank, choices=len(beams)) for rank, beam in enumerate(beams)]
 
     def _finish_ends(self, logprobs: Tensor) -> Tensor:
-        live, screen = list(self.live.values()), self._rules.screen
-        values, ids = logprobs.topk(2 * self.job.width(self._step))
-        finishing = torch.isin(ids, ids.new_tensor(sorted(self.job.end_ids)))
+        live, stop_checker = list(self.live.values()), self.job.stop_checker
+        width = self.job.width(self._step)
+        values, ids = logprobs.topk(2 * width)
+        finishing = torch.isin(ids, ids.new_tensor(sorted(self.job.stop_ids)))
         beams = np.array([beam.ids for beam in live], np.int32)
-        if screen and (screened := screen(beams, ids.cpu().numpy())) is not None:
-            finishing |= finishing.new_tensor(screened)
-        found = finishing.nonzero()[:, 0].tolist(), ids[finishing].tolist(), values[finishing].tolist()
+        if stop_checker and (stopped := stop_checker(beams, ids.cpu().numpy())) is not None:
+            finishing |= finishing.new_tensor(stopped)
+        totals = np.array([[beam.total] for beam in live]) + values.cpu().numpy()
+        counted = finishing.new_tensor(self._ranking.finishing(finishing.cpu().numpy(), totals, width))
+        counted &= values.isfinite()
+        found = counted.nonzero()[:, 0].tolist(), ids[counted].tolist(), values[counted].tolist()
         for place, token, value in zip(*found, strict=True):
             self.add([*live[place].ids, token], live[place].total + value, "stop")
         return logprobs.fill_(-math.inf).scatter_(1, ids, values.masked_fill(finishing, -math.inf))
@@ -170,4 +172,4 @@ class Pool:
 
     def _keep_best(self) -> None:
         self._finished.sort(key=lambda beam: -(beam.score or 0.0))
-        del self._finished[self.job.n :]
+        del self._finished[self._ranking.pool_size :]

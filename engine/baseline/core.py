@@ -1,6 +1,7 @@
 """Queues jobs for `generate`, and runs like ones together in one call."""
 
 import time
+from collections.abc import Set as AbstractSet
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from queue import Empty, SimpleQueue
@@ -12,7 +13,7 @@ from inferlab.engine.baseline.call import Call
 from inferlab.engine.baseline.loading import load
 from inferlab.engine.baseline.samples import SampleCall
 from inferlab.engine.errors import RequestError, is_out_of_memory
-from inferlab.engine.jobs import Beams, Job, Meanwhile, Sampling, Stats, StepOutOfMemory, Update
+from inferlab.engine.jobs import Beams, Job, Sampling, Stats, StepOutOfMemory, Update
 from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
 
@@ -21,6 +22,8 @@ CPU_BATCH_TOKENS = 16_384  # a CPU gains nothing from a larger batch
 # clients would take turns in two half-empty batches, and the baseline would look twice as slow.
 GATHER_S = 0.015
 LONGEST_WAIT_S = 0.1  # for a report, during which no abort is heard
+
+Report = list[Update] | Future[None]  # a call's future comes last
 
 
 class TransformersCore:
@@ -37,7 +40,7 @@ class TransformersCore:
         self._cores = self._worker.submit(Cores).result()
         self._tries = DeviceTries(self._model.device)
         self._call: Call | None = None
-        self._reports: SimpleQueue[list[Update] | Future[None]] = SimpleQueue()  # the future comes last
+        self._reports: SimpleQueue[Report] = SimpleQueue()
         self._gather_until = self._reported_at = self._model_s = 0.0
         self._steps = 0
 
@@ -48,14 +51,15 @@ class TransformersCore:
                     raise RequestError(f"engine=transformers does not support {name}", name)
         elif job.logprobs is not None:
             raise RequestError("engine=transformers does not support logprobs in a beam search", "logprobs")
-        widest = min(self._max_rows, self.setup.vocab_size // 2) if _is_beams(job) else self._max_rows
+        widest = min(self._max_rows, self.setup.vocab_size // 2) if job.is_search else self._max_rows
         field = job.width_field
         if job.rows > widest:
             raise RequestError(f"{field} is {job.rows}, and this engine takes at most {widest}", field)
-        if job.rows * (len(job.prompt) + job.max_tokens) > self._cache_tokens:
+        if job.rows * (_read_tokens(job) + job.max_tokens) > self._cache_tokens:
             raise RequestError(
-                f"{field}={job.rows} times {len(job.prompt)} prompt tokens plus max_tokens={job.max_tokens} "
-                f"do not fit the cache of {self._cache_tokens} tokens. Ask for less, or raise cache_gb.",
+                f"{field}={job.rows} times {_read_tokens(job)} prompt tokens plus max_tokens="
+                f"{job.max_tokens} do not fit the cache of {self._cache_tokens} tokens. Ask for less, or "
+                "raise cache_gb.",
                 "max_tokens",
             )
 
@@ -81,15 +85,22 @@ class TransformersCore:
     def busy(self) -> bool:
         return bool(self._call) or any(job.request not in self._paused for job in self._waiting.values())
 
-    def step(self, meanwhile: Meanwhile) -> list[Update]:
+    def schedule(self) -> float:
+        """Start a call if it is time, and say how long to wait for a report."""
         if self._call is None:
             if (pause := self._gather_until - time.perf_counter()) > 0:
-                time.sleep(pause)
-                return []
+                return pause
             self._start()
+        return LONGEST_WAIT_S
+
+    def run(self, step: float, aborted: AbstractSet[int] = frozenset()) -> Report | None:
         try:
-            report = self._reports.get(timeout=LONGEST_WAIT_S)
+            return self._reports.get(timeout=step)
         except Empty:
+            return None
+
+    def update(self, output: Report | None) -> list[Update]:
+        if (report := output) is None:
             return []
         now = time.perf_counter()
         self._model_s += now - self._reported_at
@@ -120,7 +131,7 @@ class TransformersCore:
         jobs = self._next_batch()
         for job in jobs:
             del self._waiting[job.id]
-        self._call = (BeamCall if _is_beams(jobs[0]) else SampleCall)(
+        self._call = (BeamCall if jobs[0].is_search else SampleCall)(
             self._model, self._tries, jobs, self._reports.put, self._paused
         )
         self._reported_at = time.perf_counter()
@@ -129,22 +140,23 @@ class TransformersCore:
     def _next_batch(self) -> list[Job]:
         """The oldest job, and those with the same settings that fit beside it."""
         first, *others = (job for job in self._waiting.values() if job.request not in self._paused)
-        jobs, longest, settings = [first], len(first.prompt), _settings(first)
+        jobs, longest, settings = [first], _read_tokens(first), _settings(first)
         if isinstance(first.search, Sampling) and first.search.seed is not None and first.search.temperature:
             return jobs  # a call has one stream of random numbers
         for job in others:
             if _settings(job) == settings:
-                rows, longest = (len(jobs) + 1) * job.rows, max(longest, len(job.prompt))
+                rows, longest = (len(jobs) + 1) * job.rows, max(longest, _read_tokens(job))
                 if rows > self._max_rows or rows * (longest + job.max_tokens) > self._batch_tokens:
                     break
                 jobs.append(job)
         return jobs
 
 
-def _is_beams(job: Job) -> bool:
-    return isinstance(job.search, Beams)
+def _read_tokens(job: Job) -> int:
+    """`generate` keeps a copy of them all for each row."""
+    return len(job.source) + len(job.prompt)
 
 
 def _settings(job: Job) -> Job:
-    search = replace(job.search, screen=None) if isinstance(job.search, Beams) else job.search
-    return replace(job, id=0, prompt=[], search=search, request=None)
+    search = replace(job.search, stop_checker=None) if isinstance(job.search, Beams) else job.search
+    return replace(job, id=0, prompt=job.prompt if job.source else [], source=[], search=search, request=None)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.baseline.loading import load
+from inferlab.engine.jobs import Job
 from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
 
@@ -18,12 +19,17 @@ class TransformersReader:
         self._model, self.setup, _ = load(files, options)
 
     @torch.inference_mode()
-    def read(self, tokens: list[int], first: int) -> Generator[Tensor]:
-        """The logits that follow each of `tokens[first:]`, in blocks."""
-        for start in range(first, len(tokens), BLOCK_TOKENS):
+    def read(self, job: Job, first: int) -> Generator[Tensor]:
+        """The logits that follow each of `job.prompt[first:]`, in blocks."""
+        for start in range(first, len(job.prompt), BLOCK_TOKENS):
             # Each block runs from the text's start, as architectures pass their caches on in different ways.
-            seen = torch.tensor([tokens[: start + BLOCK_TOKENS]], device=self._model.device)
+            seen = torch.tensor([job.prompt[: start + BLOCK_TOKENS]], device=self._model.device)
             wanted = seen.shape[1] - start
             with torch_threads(Cores().most):
-                logits = self._model(seen, use_cache=False, logits_to_keep=wanted).logits
+                if job.source:
+                    logits = self._model(
+                        seen.new_tensor([job.source]), decoder_input_ids=seen, use_cache=False
+                    ).logits
+                else:
+                    logits = self._model(seen, use_cache=False, logits_to_keep=wanted).logits
             yield logits[0, -wanted:]

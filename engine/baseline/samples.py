@@ -33,8 +33,8 @@ class SampleCall(Call):
             if seed is not None:
                 torch.manual_seed(seed)
             self.generate(
-                [job.prompt for job, _ in self._rows],
-                eos_token_id=None if first.catalog else sorted(first.end_ids) or None,
+                [job for job, _ in self._rows],
+                eos_token_id=None if first.catalog else sorted(first.stop_ids) or None,
                 prefix_allowed_tokens_fn=self._allowed_tokens if first.catalog else None,
                 stopping_criteria=[self._after_step],
                 **_settings(first.search, first),
@@ -61,8 +61,8 @@ class SampleCall(Call):
 
     def _after_step(self, sequences: Tensor, scores: object, **_: object) -> Tensor:
         count, tokens = sequences.shape[1] - self.prompt_len, sequences[:, -1]
-        alternatives = self.jobs[0].logprobs
-        logprobs = None if alternatives is None else _logprobs(self._logits, tokens, alternatives)
+        num_top_logprobs = self.jobs[0].logprobs
+        logprobs = None if num_top_logprobs is None else _logprobs(self._logits, tokens, num_top_logprobs)
         items = self._items_completed(tokens)
         self._look_ahead(step=count)
         updates = [
@@ -85,7 +85,7 @@ class SampleCall(Call):
         logprobs: list[Logprob] | None,
         item: int | None,
     ) -> Update:
-        stopped = item is not None if job.catalog else bool(ids) and ids[-1] in job.end_ids
+        stopped = item is not None if job.catalog else bool(ids) and ids[-1] in job.stop_ids
         return Update(
             job.id,
             choice,
@@ -124,7 +124,7 @@ class SampleCall(Call):
 def _settings(sampling: Sampling, job: Job) -> dict[str, Any]:
     """Only what differs from doing nothing, since each setting adds a pass over the logits."""
     settings = {
-        "min_new_tokens": sampling.min_tokens if job.end_ids else None,
+        "min_new_tokens": sampling.min_tokens if job.stop_ids else None,
         "repetition_penalty": sampling.repetition_penalty,
         "sequence_bias": {(token_id,): bias for token_id, bias in sampling.logit_bias.items()},
     }
@@ -140,8 +140,8 @@ def _settings(sampling: Sampling, job: Job) -> dict[str, Any]:
     return settings
 
 
-def _logprobs(logits: Tensor, tokens: Tensor, alternatives: int) -> list[Logprob]:
-    read = report(logits, tokens, [alternatives] * len(tokens))
+def _logprobs(logits: Tensor, tokens: Tensor, num_top_logprobs: int) -> list[Logprob]:
+    read = report(logits, tokens, [num_top_logprobs] * len(tokens))
     if logits.is_cuda:
         torch.cuda.synchronize(logits.device)
     return read()

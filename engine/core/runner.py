@@ -1,204 +1,166 @@
-"""Runs a scheduled step on the device: the forward pass, then the picks."""
+"""Runs a scheduled step on the device: the forward pass, and then sampling and beam selection."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Iterator
+from collections.abc import Set as AbstractSet
+from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from inferlab.engine.backends.batch import Batch, buffer_length
 from inferlab.engine.backends.clock import StepClock
 from inferlab.engine.backends.graphs import Graphs, Recorder, bucket_of, buckets
 from inferlab.engine.backends.transfer import upload, upload_into
-from inferlab.engine.core.packing import pack
-from inferlab.engine.core.recurrence import RecurrencePlanner
-from inferlab.engine.core.search.beam import BeamSearch, Ints
+from inferlab.engine.cache.device import DeviceCache, Form
 from inferlab.engine.core.search.catalog_beams import CatalogSelector
 from inferlab.engine.core.search.logprobs import report
 from inferlab.engine.core.search.open_beams import BeamSelector
-from inferlab.engine.core.search.sample import Sample
 from inferlab.engine.core.search.sampler import Sampler
-from inferlab.engine.core.search.seats import Seats
-from inferlab.engine.core.search.unit import Scheduled, Unit
-from inferlab.engine.jobs import PAGE_TOKENS, Update, pages_for
-from inferlab.engine.models.decoder import Decoder
-from inferlab.engine.models.layers import Context
-from inferlab.engine.models.shape import Shape
-from inferlab.engine.state.recurrent import StateSizes
+from inferlab.engine.core.search.seats import EXTRA_SEATS, Seats
+from inferlab.engine.core.search.selection import Pending, Placed
+from inferlab.engine.core.search.unit import PromptScores
+from inferlab.engine.models.model import Model
+from inferlab.engine.steps import CancelFlag, Scheduled, StepAbandoned, StepInput
 
 LEAST_FOR_PROMPT_TILES = 256  # prompt tokens in a step
 
-Deliver = Callable[[], list[Update]]  # to be called once the step is done
-Interlude = Callable[[], object]
 
+class StepOutput(NamedTuple):
+    """What a step gave. A GPU may still be working on it, until its clock has been waited for."""
 
-def _nothing() -> None:
-    pass
-
-
-class Form(NamedTuple):
-    """All that a forward pass's launches depend on."""
-
-    tokens: int
-    prompt_tiles: bool
-
-
-@dataclass(frozen=True)
-class Step:
-    """A step that the device may still be working on."""
-
-    scheduled: list[Scheduled]
-    clock: StepClock
-    deliveries: list[Deliver]
-
-    def finish(self) -> list[Update]:
-        """Wait for the device, and hand each unit its results."""
-        self.clock.wait()
-        return [update for deliver in self.deliveries for update in deliver()]
+    step: StepInput = StepInput()  # as it ran
+    clock: StepClock | None = None
+    prompt_scores: tuple[Pending, ...] = ()
+    sampled: tuple[Pending, ...] = ()
+    decode_rows: int = 0
+    aborted: frozenset[int] = frozenset()  # the jobs whose work may have been skipped
+    unwritten: frozenset[int] = frozenset()  # the pages that they were to fill
+    out_of_memory: Exception | None = None
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pages: int, max_rows: int, max_tokens: int) -> None:
-        self.shape, self.pages, self.max_rows = decoder.shape, pages, max_rows
-        self._decoder = decoder
-        self._backend = backend = decoder.backend
-        shape, device = decoder.shape, backend.device
-        self._spare_slot = pages * PAGE_TOKENS
-        size = (shape.attention_layers, 2, shape.kv_heads, self._spare_slot + PAGE_TOKENS, shape.head_dim)
-        # Zeroed, so that all of the memory is taken now and no page is first touched while being timed.
-        cache = backend.zeroed_cache(size)
-        self._caches = list(cache)
-        self.state_sizes = state_sizes(shape, cache.dtype)
-        self._planner = self.state_sizes and RecurrencePlanner(self.state_sizes, cache)
-        self._seats = Seats(max_rows, shape.context_len, backend)
-        self._sampler = Sampler(decoder, self._seats)
-        self._selector = BeamSelector(decoder, self._seats)
-        self._catalog_selector = CatalogSelector(decoder, self._seats)
-        length = buffer_length(bucket_of(max_tokens), max_rows * pages_for(shape.context_len))
-        self._buffer = torch.empty(length, dtype=torch.int32, device=device)
+    def __init__(self, model: Model, pages: int, max_rows: int, max_tokens: int) -> None:
+        self.config, self.pages, self.max_rows = model.config, pages, max_rows
+        self.backend = backend = model.backend
+        self._model = model
+        seats, tokens = max_rows + EXTRA_SEATS, bucket_of(max_tokens)
+        self._cache = DeviceCache(
+            self.config.cache_layout, backend, pages, seats, tokens, self.config.context_len
+        )
+        self._seats = Seats(max_rows, self._cache, backend.device)
+        self._sampler = Sampler(model, self._seats)
+        self._selector = BeamSelector(model, self._seats)
+        self._catalog_selector = CatalogSelector(model, self._seats)
         self._max_tokens = max_tokens
         self._graphs: Graphs[Form] | None = None
-        self.queues_ahead = backend.queues_ahead
+
+    def run(self, step: StepInput, aborted: AbstractSet[int] = frozenset()) -> StepOutput:
+        """On a GPU this only queues the step, unless a job has a stop checker.
+
+        A CPU's step can take many seconds, so it starts over without the aborted jobs if that pays.
+        """
+        if not step.entries:
+            return StepOutput()
+        try:
+            return self._run(step, CancelFlag(step, frozenset() if self.backend.queues_ahead else aborted))
+        except StepAbandoned as abandoned:
+            dropped = abandoned.job_ids
+        rest = self.run(step.without(dropped), aborted)
+        return rest._replace(
+            aborted=rest.aborted | dropped, unwritten=rest.unwritten | step.written_by(dropped)
+        )
+
+    def read(self, step: StepInput, first: int) -> Iterator[Tensor]:
+        """Run a chunk of one prompt, and give the logits at its places from `first` on, in blocks."""
+        (entry,) = step.entries
+        with self.backend.threads():
+            hidden = self._forward_step(step, entry.tokens, entry.tokens, CancelFlag())
+        hidden = hidden[max(first - entry.position, 0) : entry.tokens]
+        for block in self.backend.logit_blocks(len(hidden)):
+            with self.backend.threads():
+                logits = self._model.head(hidden[block])
+            yield logits
 
     def record_graphs(self) -> None:
-        """Of the forward pass and of the picks after it: all of them, or none."""
-        recorder, forms = Recorder(), [Form(tokens, False) for tokens in buckets(self._max_tokens)]
-        if self._backend.prompt_tile_tokens:
+        """Of the forward pass and of the sampling after it: all of them, or none."""
+        recorder, forms = Recorder(), [Form(tokens) for tokens in buckets(self._max_tokens)]
+        if self.backend.prompt_tile_tokens:
             forms += [Form(form.tokens, True) for form in forms if form.tokens >= LEAST_FOR_PROMPT_TILES]
-        graphs = recorder.record(self._forward, self._buffer, {form: self._pack([], form) for form in forms})
+        padding = {form: self._cache.pack(StepInput(), form) for form in forms}
+        forward = partial(self._forward, step=StepInput(), cancel=CancelFlag())
+        graphs = recorder.record(forward, self._cache.buffer, padding)
         hidden = graphs.outputs[forms[0]]
         draws = self._sampler.record(recorder, hidden, self.max_rows)
         beams = self._selector.record(recorder, hidden, self.max_rows)
         self._graphs, self._sampler.graphs, self._selector.graphs = graphs, draws, beams
 
-    def launch(
-        self,
-        scheduled: list[Scheduled],
-        between_layers: Interlude = _nothing,
-        between_blocks: Interlude = _nothing,
-    ) -> Step:
-        """Queue the whole step. Only a job's screen makes this wait for the device.
+    def _run(self, step: StepInput, cancel: CancelFlag) -> StepOutput:
+        scoring, samples, searches = list[Placed](), list[Placed](), list[Placed]()
+        end = prompt_tokens = 0
+        for entry in step.entries:
+            end += entry.tokens
+            if entry.prompt_ids is not None:
+                prompt_tokens += entry.tokens
+                if entry.scores_prompt:
+                    scoring.append((entry, end))
+            if entry.step is not None:
+                (searches if entry.key.job.is_search else samples).append((entry, end))
 
-        Units may end in either interlude. The first may also raise, as a forward pass can be made again.
-        """
-        backend, ends = self._backend, list(accumulate(entry.count for entry in scheduled))
-        prefills = [(entry, end) for entry, end in zip(scheduled, ends, strict=True) if not entry.from_seats]
-        form = self._form(ends[-1], sum(entry.count for entry, _ in prefills))
-        packed = self._pack(scheduled, form)
-
-        clock = StepClock(backend.device)
-        with backend.threads():
-            if self._graphs:
-                hidden = self._graphs.replay(form, packed)
-            else:
-                upload_into(self._buffer, packed)
-                hidden = self._forward(form, scheduled, between_layers)
-            deliveries = [
-                self._score_prompt(entry, hidden[end - entry.count :], between_blocks)
-                for entry, end in prefills
-                if entry.unit.scores_prompt
+        aborted, clock = cancel.aborted, StepClock(self.backend.device)
+        with self.backend.threads():
+            hidden = self._forward_step(step, end, prompt_tokens, cancel)
+            scores = [self._score_prompt(one, hidden[last - one.tokens :], aborted) for one, last in scoring]
+            sampled = [
+                *self._sample(hidden, samples, aborted),
+                *self._select(hidden, searches, clock, aborted),
             ]
-            picking = {entry.unit: end for entry, end in zip(scheduled, ends, strict=True) if entry.picks}
-            deliveries += self._sample(hidden, picking, between_blocks)
-            deliveries += self._select(hidden, picking, clock, between_blocks)
         clock.mark()
-        return Step(scheduled, clock, deliveries)
+        return StepOutput(step, clock, tuple(scores), tuple(sampled), end - prompt_tokens, frozenset(aborted))
 
-    def read(self, entry: Scheduled, first: int) -> Iterator[Tensor]:
-        """Run a part of a prompt, and give the logits at its places from `first` on, in blocks."""
-        backend, form = self._backend, self._form(entry.count, entry.count)
-        with backend.threads():
-            upload_into(self._buffer, self._pack([entry], form))
-            hidden = self._forward(form, [entry])[: entry.count]
-        for start in range(max(first - entry.position, 0), entry.count, backend.logit_rows):
-            with backend.threads():
-                logits = self._decoder.head(hidden[start : start + backend.logit_rows])
-            yield logits
-
-    def _form(self, tokens: int, prompt_tokens: int) -> Form:
+    def _forward_step(self, step: StepInput, tokens: int, prompt_tokens: int, cancel: CancelFlag) -> Tensor:
         is_mostly_prompts = prompt_tokens >= max(LEAST_FOR_PROMPT_TILES, tokens - prompt_tokens)
-        padded = bucket_of(tokens) if self.queues_ahead else tokens
-        return Form(padded, is_mostly_prompts and self._backend.prompt_tile_tokens is not None)
+        padded = bucket_of(tokens) if self.backend.queues_ahead else tokens
+        form = Form(padded, is_mostly_prompts and self.backend.prompt_tile_tokens is not None)
+        packed = self._cache.pack(step, form)
+        if self._graphs:
+            return self._graphs.replay(form, packed)
+        upload_into(self._cache.buffer, packed)
+        return self._forward(form, step, cancel)
 
-    def _pack(self, scheduled: list[Scheduled], form: Form) -> Ints:
-        larger = self._backend.prompt_tile_tokens if form.prompt_tiles else None
-        return pack(scheduled, form.tokens, larger or self._backend.tile_tokens, self._spare_slot)
+    def _forward(self, form: Form, step: StepInput, cancel: CancelFlag) -> Tensor:
+        context = self._cache.context(step, form, cancel)
+        return self._model.forward(self._seats.resolve(context.batch.token_ids, context.batch.seats), context)
 
-    def _sample(self, hidden: Tensor, ends: dict[Unit, int], between: Interlude) -> list[Deliver]:
-        """ends: where the tokens of each unit that picks end in `hidden`."""
-        samples = [unit for unit in ends if type(unit) is Sample]
-        deliveries, size = [], self._backend.logit_rows
-        for start in range(0, len(samples), size):
-            if live := [sample for sample in samples[start : start + size] if not sample.ended]:
-                deliveries.append(self._sampler.launch(hidden, live, [ends[sample] - 1 for sample in live]))
-                between()
-        return deliveries
+    def _sample(self, hidden: Tensor, samples: list[Placed], aborted: AbstractSet[int]) -> Iterator[Pending]:
+        for block in self.backend.logit_blocks(len(samples)):
+            if live := _not_aborted(samples[block], aborted):
+                entries, ends = zip(*live, strict=True)
+                yield self._sampler.launch(hidden, entries, ends)
 
     def _select(
-        self, hidden: Tensor, ends: dict[Unit, int], clock: StepClock, between: Interlude
-    ) -> list[Deliver]:
-        searches, deliveries = [unit for unit in ends if type(unit) is BeamSearch], []
+        self,
+        hidden: Tensor,
+        searches: list[Placed],
+        clock: StepClock,
+        aborted: AbstractSet[int],
+    ) -> Iterator[Pending]:
         for selector, has_catalog in ((self._selector, False), (self._catalog_selector, True)):
-            if own := [
-                one for one in searches if (one.job.catalog is not None) == has_catalog and not one.ended
-            ]:
-                deliveries.append(selector.launch(hidden, own, [ends[one] for one in own], clock, between))
-        return deliveries
+            own = [
+                (entry, end) for entry, end in searches if (entry.key.job.catalog is not None) == has_catalog
+            ]
+            if live := _not_aborted(own, aborted):
+                yield selector.launch(hidden, live, clock, aborted)
 
-    def _forward(
-        self, form: Form, scheduled: Sequence[Scheduled] = (), between_layers: Interlude = _nothing
-    ) -> Tensor:
-        seats = self._seats
-        batch = Batch.view(self._buffer, form.tokens, seats.trails, form.prompt_tiles)
-        seats.extend_trails(batch.seats, batch.trail_lengths, batch.slots)
-        token_ids = seats.resolve(batch.token_ids, batch.seats)
-        context = Context(
-            batch, self._caches, self._planner.plan(scheduled, batch) if self._planner else None
-        )
-        return self._decoder.forward(token_ids, context, between_layers)
-
-    def _score_prompt(self, entry: Scheduled, hidden: Tensor, between: Interlude) -> Deliver:
-        unit, reads, size = entry.unit, [], self._backend.logit_rows
-        following = unit.job.prompt[entry.position + 1 : entry.position + 1 + entry.count]
-        for start in range(0, len(following), size):
-            if unit.ended:
+    def _score_prompt(self, entry: Scheduled, hidden: Tensor, aborted: AbstractSet[int]) -> Pending:
+        job, reads = entry.key.job, []
+        following = job.prompt[entry.position + 1 : entry.position + 1 + entry.tokens]
+        for block in self.backend.logit_blocks(len(following)):
+            if job.id in aborted:
                 break
-            tokens = upload(following[start:][:size], self._backend.device)
-            logits = self._decoder.head(hidden[start : start + len(tokens)])
-            with self._backend.torch_work(len(tokens)):
-                reads.append(report(logits, tokens, [unit.job.logprobs or 0] * len(tokens)))
-            between()
-
-        def deliver() -> list[Update]:
-            unit.prompt_logprobs[entry.position :] = [logprob for read in reads for logprob in read()]
-            return []
-
-        return deliver
+            tokens, logits = upload(following[block], self.backend.device), self._model.head(hidden[block])
+            with self.backend.torch_work(len(tokens)):
+                reads.append(report(logits, tokens, [job.logprobs or 0] * len(tokens)))
+        return lambda: [(entry.key, PromptScores(entry.position, [one for read in reads for one in read()]))]
 
 
-def state_sizes(shape: Shape, cache_dtype: torch.dtype) -> StateSizes | None:
-    """A recurrent state is float32, whatever the type of the pages that hold it."""
-    page_floats = PAGE_TOKENS * shape.token_bytes(cache_dtype.itemsize) // torch.float32.itemsize
-    return StateSizes(shape.delta, len(shape.recurrent_layers), page_floats) if shape.delta else None
+def _not_aborted(pairs: list[Placed], aborted: AbstractSet[int]) -> list[Placed]:
+    return [pair for pair in pairs if pair[0].key.job.id not in aborted] if aborted else pairs

@@ -2,14 +2,15 @@
 
 from array import array
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from inferlab.engine.core.search.unit import Scheduled, Unit
-from inferlab.engine.core.states import Reuse, States
+from inferlab.engine.cache.coordinator import CacheCoordinator, Reuse
+from inferlab.engine.core.search.selection import Pending
+from inferlab.engine.core.search.unit import Unit
 from inferlab.engine.core.waiting import Waiting
-from inferlab.engine.jobs import PAGE_TOKENS
-from inferlab.engine.state.pages import PagePool
+from inferlab.engine.jobs import PAGE_TOKENS, Update
+from inferlab.engine.steps import StepInput, UnitKey
 
 # A unit too large to fit now lets this many later ones go first, and then holds the queue until it fits.
 MAX_OVERTAKES = 32
@@ -20,10 +21,8 @@ SHARE, LEAST_SHARE_ROWS = 0.25, 64
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_rows: int, max_prefill_tokens: int, states: States | None) -> None:
-        """`states` are for a model with recurrent layers."""
-        self.pool = pool
-        self._states = states
+    def __init__(self, caches: CacheCoordinator, max_rows: int, max_prefill_tokens: int) -> None:
+        self._caches = caches
         self.waiting = Waiting()
         self.running: dict[Unit, None] = {}  # in order of admission
         self.paused: set[object] = set()  # requests that are left out of the steps
@@ -32,29 +31,46 @@ class Scheduler:
         self._max_prefill_tokens = max_prefill_tokens
         self._free_seats = list(reversed(range(max_rows)))
         self._units: dict[int, dict[int, Unit]] = {}  # by job and choice
+        self._unit_of: dict[UnitKey, Unit] = {}
         self._rows_of: Counter[object] = Counter()  # each request's running rows
         self._just_preempted: set[Unit] = set()
 
-    def schedule(self) -> list[Scheduled]:
+    def schedule(self) -> StepInput:
         """Every running unit advances, oldest first. The prompt tokens left over go to new units."""
         self._just_preempted.clear()
         self._make_way()
-        ready = [one for one in self.running if one.picks < one.most_picks and one.request not in self.paused]
-        for unit in ready:
-            if unit in self.running:
-                self._make_room(unit)
-        scheduled: list[Scheduled] = []
+        ready = [one for one in self.running if one.steps < one.most_steps and one.request not in self.paused]
+        if short := self._caches.short_of_pages(ready):
+            for unit in ready:
+                if unit in short and unit in self.running:
+                    self._make_room(unit)
+            ready = [unit for unit in ready if unit in self.running]
         budget = self._max_prefill_tokens
         for unit in ready:
-            if unit in self.running:
-                budget -= self._advance(unit, budget, scheduled)
-        self._admit(budget, scheduled)
-        if self._states:
-            self._states.end_schedule()
-        return scheduled
+            if unit.decoding:
+                self._caches.add_to_step(unit, unit.decode())
+            elif budget:
+                budget -= self._prefill(unit, budget)
+        self._admit(budget)
+        return self._caches.end_schedule()
+
+    def update(self, prompt_scores: Iterable[Pending], sampled: Iterable[Pending]) -> list[Update]:
+        """Hand a finished step's results to the units that have not ended meanwhile."""
+        for read in prompt_scores:
+            for key, scores in read():
+                if unit := self._unit_of.get(key):
+                    unit.accept_scores(scores)
+        updates: list[Update] = []
+        for read in sampled:
+            for key, result in read():
+                if (unit := self._unit_of.get(key)) and (own := unit.accept(result)):
+                    updates += own
+                    if own[-1].finish_reason:
+                        self.end(unit.job.id, unit.choice)
+        return updates
 
     def add(self, unit: Unit, *, first: bool = False) -> None:
-        self._units.setdefault(unit.job.id, {})[unit.choice] = unit
+        self._units.setdefault(unit.job.id, {})[unit.choice] = self._unit_of[unit.key] = unit
         self.waiting.add(unit, first=first)
 
     def end(self, job_id: int, choice: int | None = None) -> None:
@@ -62,7 +78,7 @@ class Scheduler:
         units = self._units.get(job_id, {})
         for index in list(units) if choice is None else units.keys() & {choice}:
             unit = units.pop(index)
-            unit.ended = True
+            del self._unit_of[unit.key]
             if unit in self.running:
                 self._release(unit)
             else:
@@ -75,20 +91,16 @@ class Scheduler:
             self.paused.issuperset(self._rows_of) and all(map(self.paused.__contains__, self.waiting))
         )
 
-    def _advance(self, unit: Unit, budget: int, scheduled: list[Scheduled]) -> int:
-        """Add the unit's next tokens, and return how much of the budget it took."""
-        count = 0 if unit.decoding else min(unit.unread, budget)
-        if unit.decoding or count:
-            entry = unit.prefill(count) if count else unit.decode()
-            scheduled.append(self._states.advance(entry) if self._states else entry)
-        if unit.computed // PAGE_TOKENS > unit.published:
-            self._publish(unit)
+    def _prefill(self, unit: Unit, budget: int) -> int:
+        """Add the unit's next unread tokens, and return how many those are."""
+        count = min(unit.unread, budget)
+        self._caches.add_to_step(unit, unit.prefill(count))
         return count
 
-    def _admit(self, budget: int, scheduled: list[Scheduled]) -> None:
+    def _admit(self, budget: int) -> None:
         passed: list[Unit] = []
         requests = deque(self._next_requests())
-        while requests and budget and not (passed and passed[0].overtaken >= MAX_OVERTAKES):
+        while requests and budget > 0 and not (passed and passed[0].overtaken >= MAX_OVERTAKES):
             request = requests.popleft()
             unit = self.waiting.first(request)
             # A unit just preempted may have a token in flight, and must not come back before that arrives.
@@ -99,9 +111,11 @@ class Scheduler:
                     break
                 passed.append(unit)
                 continue
+            if budget < min(reuse.unread_source, self._max_prefill_tokens):
+                break  # a source cannot be read in chunks, so it waits for a step with room, or its own
             turn_is_over = self._leave_queue(unit)
             self._start(unit, reuse)
-            budget -= self._advance(unit, budget, scheduled)
+            budget -= self._prefill(unit, budget) + reuse.unread_source
             for earlier in passed:
                 earlier.overtaken += 1
             if request in self.waiting and turn_is_over:
@@ -129,28 +143,19 @@ class Scheduler:
             return None
         unit.restart()
         # The last token is always computed, for its logits; a prompt to be scored needs all of them.
-        reusable = 0 if unit.scores_prompt else (unit.length - 1) // PAGE_TOKENS
-        cached = self.pool.find(map(unit.page_key, range(reusable)))
-        reuse = self._states.reuse(unit, cached) if self._states else Reuse(cached)
+        reusable = 0 if unit.scores_prompt else (unit.length - 1) // PAGE_TOKENS * PAGE_TOKENS
+        reuse = self._caches.find(unit, reusable)
         # A spare page for each running unit keeps a newcomer from being preempted at once.
-        needed = sum(unit.pages_needed()) - len(reuse.pages) + len(self.running)
-        needed += self._states.pages_needed(unit) if self._states else 0
-        return reuse if needed <= self.pool.available(reuse.pages + reuse.snapshot) else None
+        return reuse if self._caches.fits(unit, reuse, spare_pages=len(self.running)) else None
 
     def _start(self, unit: Unit, reuse: Reuse) -> None:
-        shared = reuse.pages
-        self.pool.share(shared)
-        if self._states:
-            self._states.start(unit, reuse)
-        unit.pages.extend(shared)
-        unit.published, unit.computed = len(shared), len(shared) * PAGE_TOKENS
-        unit.decoding = False
-        unit.seats.extend(self._free_seats.pop() for _ in range(unit.rows))
+        self._caches.start(unit, reuse)
+        unit.computed, unit.decoding = reuse.tokens, False
+        unit.seats = array("i", [self._free_seats.pop() for _ in range(unit.rows)])
         if unit.prefix.cached_tokens is None:
-            unit.prefix.cached_tokens = unit.computed
+            unit.prefix.cached_tokens = reuse.tokens + len(unit.job.source) - reuse.unread_source
         self.running[unit] = None
         self._rows_of[unit.request] += unit.rows
-        self._make_room(unit)
 
     def _make_way(self) -> None:
         """Preempt for the next request in turn, if others hold room that they have no claim to."""
@@ -162,17 +167,12 @@ class Scheduler:
 
     def _make_room(self, unit: Unit) -> None:
         """Give a unit the pages for its next step, preempting as needed. That may hit the unit itself."""
-        pages, trail_pages = unit.pages_needed()
-        missing = pages + trail_pages - len(unit.pages) - len(unit.trail_pages)
-        if not missing:
-            return
-        while missing > self.pool.available():
+        while self._caches.missing(unit) > self._caches.pool.available():
             surplus = self._surplus_unit()
             self._preempt(surplus or next(reversed(self.running)), to_front=surplus is None)
             if unit not in self.running:
                 return
-        unit.pages.extend(self.pool.take(pages - len(unit.pages)))
-        unit.trail_pages.extend(self.pool.take(trail_pages - len(unit.trail_pages)))
+        self._caches.grow(unit)
 
     def _surplus_unit(self) -> Unit | None:
         """The youngest unit that is beyond its request's share, or is paused and would lose no tokens."""
@@ -198,20 +198,10 @@ class Scheduler:
         self._just_preempted.add(unit)
         self.preemptions += 1
 
-    def _publish(self, unit: Unit) -> None:
-        """Pages are offered once scheduled: each layer stores all of a step's keys before any is read."""
-        full = min(unit.computed, unit.length) // PAGE_TOKENS
-        for index in range(unit.published, full):
-            self.pool.publish(unit.pages[index], unit.page_key(index))
-            unit.published = index + 1
-
     def _release(self, unit: Unit) -> None:
-        self._publish(unit)
-        if self._states:
-            self._states.release(unit)
-        self.pool.release(unit.pages + unit.trail_pages)
+        self._caches.free(unit)
         self._free_seats += unit.seats
-        unit.pages, unit.trail_pages, unit.seats = array("i"), array("i"), array("i")
+        unit.seats = array("i")
         del self.running[unit]
         self._rows_of[unit.request] -= unit.rows
         if not self._rows_of[unit.request]:

@@ -19,18 +19,20 @@ OUT_OF_MEMORY = (
     "max_batch_rows or max_prefill_tokens."
 )
 
-# Called on the loop's thread, at most once a step, so it must only pass its argument on.
+# Called on another thread, at most once a step, so it must only pass its argument on.
 Listener = Callable[[list[Update] | EngineStopped], object]
 
 
 class StepLoop:
-    """Any thread may call its methods. They take effect between two steps, or two layers of a long one."""
+    """Any thread may call its methods. They take effect between steps, and an abort cuts a long one short."""
 
     def __init__(self, build: Callable[[], Core]) -> None:
         self.stats = Stats()  # as of the last command, or a step's start or end
         self.stopped: EngineStopped | None = None
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._listeners: dict[int, Listener] = {}  # by job id
+        self._aborted: set[int] = set()  # the cancel flag: jobs that a command in the queue will end
+        self._is_over = False
         self._admission = threading.Lock()  # so that no job slips in unheard while the loop stops
         self._submitted = self._added = self._in_stats = 0  # counts of jobs
         # Thread pools and CUDA's state are per thread, so the core is built where it will run.
@@ -72,14 +74,10 @@ class StepLoop:
         self._commands.put(lambda: self.core.pause(request, paused))
 
     def release(self, job_ids: list[int], *, abort: bool) -> None:
-        def abort_all() -> None:
-            for job_id in job_ids:
-                self.core.end(job_id)
-
         for job_id in job_ids:
             self._listeners.pop(job_id, None)
         if abort and job_ids:
-            self._commands.put(abort_all)
+            self._abort(job_ids)
 
     def reset_prefix_cache(self) -> None:
         """Jobs that are submitted after this call find the cache empty."""
@@ -91,11 +89,11 @@ class StepLoop:
             raise EngineStopped(*self.stopped.args)
 
     def close(self) -> None:
-        def stop() -> None:
-            for job_id in self._stop(SHUT_DOWN):
-                self.core.end(job_id)
+        def leave() -> None:
+            self._is_over = True
 
-        self._commands.put(stop)
+        self._abort(self._stop(SHUT_DOWN))
+        self._commands.put(leave)
         self._thread.join()
         self._core = None
         # The next engine, here or in another process, sizes its cache from the memory that is free.
@@ -112,7 +110,7 @@ class StepLoop:
             return
         built.set_result(core)
         try:
-            while not self.stopped:
+            while not self._is_over:
                 self._turn(core)
         except BaseException as error:
             log.exception("the step loop failed")
@@ -122,17 +120,12 @@ class StepLoop:
         if not core.busy():
             self._commands.get()()  # sleeps until there is something to do
         self._obey(core)
-        is_counted = False
-
-        def meanwhile() -> bool:
-            nonlocal is_counted
-            if not is_counted:  # or the prompts of this step would seem to wait until its end
-                is_counted = True
-                self._take_stats(core)
-            return self._obey(core)
-
+        if self._is_over or not core.busy():
+            return
+        step = core.schedule()
+        self._take_stats(core)  # or the prompts of this step would seem to wait until its end
         try:
-            updates = core.step(meanwhile) if core.busy() and not self.stopped else []
+            updates = core.update(core.run(step, self._aborted))
         except StepOutOfMemory as failure:
             log.error("a step ran out of memory, and its requests have failed: %r", failure.__cause__)
             updates = []
@@ -147,14 +140,22 @@ class StepLoop:
         for listener, delivery in deliveries.items():
             listener(delivery)
 
-    def _obey(self, core: Core) -> bool:
-        """Run the commands that wait, and say whether there were any."""
+    def _abort(self, job_ids: list[int]) -> None:
+        def end() -> None:
+            for job_id in job_ids:
+                self.core.end(job_id)
+            self._aborted.difference_update(job_ids)
+
+        self._aborted.update(job_ids)
+        self._commands.put(end)
+
+    def _obey(self, core: Core) -> None:
+        """Run the commands that wait."""
         count = self._commands.qsize()
         for _ in range(count):
             self._commands.get()()
         if count:
             self._take_stats(core)
-        return count > 0
 
     def _take_stats(self, core: Core) -> None:
         self.stats, self._in_stats = core.stats(), self._added

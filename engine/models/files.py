@@ -9,8 +9,8 @@ from huggingface_hub.errors import HFValidationError
 
 from inferlab.engine.errors import SetupError
 
-DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-WEIGHT_FILES = ["model*.safetensors"]
+DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.spm", "*.tiktoken"]
+WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # the second only where the first is lacking
 
 
 class ModelFiles:
@@ -35,14 +35,15 @@ class ModelFiles:
 
     def with_weights(self) -> Path:
         folder = self.folder
-        if not (self._is_local or (folder / "model.safetensors").is_file()):
-            self._fetch(WEIGHT_FILES, revision=folder.name)  # a snapshot is named by its commit
-        if not any(folder.glob("*.safetensors")):
-            raise SetupError(
-                f"model '{self.model}' has no .safetensors weights, the only kind that is loaded. "
-                "Convert them, or set weights=random to measure speed alone."
-            )
-        return folder
+        for pattern in WEIGHT_FILES:
+            if not (self._is_local or (folder / pattern.replace("*", "")).is_file()):
+                self._fetch([pattern], revision=folder.name)  # a snapshot is named by its commit
+            if any(folder.glob(pattern)):
+                return folder
+        raise SetupError(
+            f"model '{self.model}' has no weights in {' or '.join(WEIGHT_FILES)}. Convert them, or set "
+            "weights=random to measure speed alone."
+        )
 
     def _fetch(self, patterns: list[str], revision: str | None) -> Path:
         try:

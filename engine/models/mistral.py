@@ -2,8 +2,11 @@
 
 from transformers import PreTrainedConfig
 
-from inferlab.engine.models.shape import Shape, dense_shape, windowed_context
+from inferlab.engine.models.config import ModelConfig, windowed_context
+from inferlab.engine.models.llama import attention, like_llama
+
+MODEL_TYPES = ("mistral", "ministral")  # the second is what transformers makes of the first with layer_types
 
 
-def shape_of(config: PreTrainedConfig) -> Shape:
-    return dense_shape(config, context_len=windowed_context(config))
+def describe(config: PreTrainedConfig) -> ModelConfig:
+    return like_llama(config, attention(config), context_len=windowed_context(config))

@@ -2,9 +2,13 @@
 
 from transformers import PreTrainedConfig
 
-from inferlab.engine.models.shape import Shape, dense_shape, windowed_context
+from inferlab.engine.models.config import ModelConfig, windowed_context
+from inferlab.engine.models.llama import attention, like_llama
+
+MODEL_TYPES = ("qwen3",)
 
 
-def shape_of(config: PreTrainedConfig) -> Shape:
-    bias, context_len = config.attention_bias, windowed_context(config)
-    return dense_shape(config, context_len=context_len, head_norms=True, qkv_bias=bias, out_bias=bias)
+def describe(config: PreTrainedConfig) -> ModelConfig:
+    bias = config.attention_bias
+    mixer = attention(config, head_norms=True, qkv_bias=bias, out_bias=bias)
+    return like_llama(config, mixer, context_len=windowed_context(config))

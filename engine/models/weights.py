@@ -1,73 +1,102 @@
-"""Where a decoder's tensors come from: a checkpoint, or a random generator."""
+"""Where a model's tensors come from: a checkpoint, or a random generator."""
 
 import json
+import zipfile
 from collections.abc import Callable
-from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
+from pickle import UnpicklingError
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from inferlab.engine.errors import SetupError
-from inferlab.engine.models.shape import Shape
 
 # Gives the tensor of a name, which must have the given size.
 Weights = Callable[[str, tuple[int, ...]], Tensor]
-
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class MissingWeight(SetupError):
     """A checkpoint has no tensor of that name."""
 
 
-def checkpoint_weights(folder: Path, device: torch.device) -> Weights:
-    """Where there is a vision tower, the text model's tensors have the names that they would have alone."""
-    index = folder / "model.safetensors.index.json"
-    try:
-        shards = json.loads(index.read_bytes())["weight_map"] if index.exists() else {}
-        files: dict[str, tuple[Path, str]] = {}
-        for path in sorted({folder / name for name in shards.values() or ["model.safetensors"]}):
-            with safe_open(path, "pt") as file:
-                files |= {key.replace(".language_model.", "."): (path, key) for key in file.offset_keys()}
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise SetupError(f"the weights in {folder} cannot be read ({error}). Fetch them again.") from error
+def checkpoint_weights(folder: Path, device: torch.device, tied: tuple[str, ...] = ()) -> Weights:
+    """As in transformers, a tied tensor may be saved under any of its names. Two that differ both count."""
+    readers = _readers(folder)
 
-    def load(name: str, size: tuple[int, ...]) -> Tensor:
-        if name not in files:
+    def read(name: str, size: tuple[int, ...]) -> Tensor:
+        if _short(name) not in readers:
             raise MissingWeight(f"the weights in {folder} lack {name}, which config.json calls for")
-        path, key = files[name]
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(key)
+        tensor = readers[_short(name)]()
         if tensor.shape != size:
             raise SetupError(f"{name} in {folder} has size {tuple(tensor.shape)}; config.json says {size}")
         return tensor.to(device)
 
+    saved, read_once = [name for name in tied if _short(name) in readers], cache(read)
+
+    def load(name: str, size: tuple[int, ...]) -> Tensor:
+        if name not in tied or not saved:
+            return read(name, size)
+        shared = read_once(saved[0], size)
+        return own if name in saved[1:] and not torch.equal(own := read(name, size), shared) else shared
+
     return load
 
 
-def tied_as_saved(shape: Shape, stored: Weights) -> tuple[Shape, Weights]:
-    """As in transformers, a tied tensor may be saved under either name, and two that differ are not tied."""
-    if not shape.tied_head:
-        return shape, stored
-    try:
-        head = stored(HEAD, (shape.vocab_size, shape.width))
-    except MissingWeight:
-        return shape, stored
-    try:
-        return replace(shape, tied_head=torch.equal(head, stored(EMBEDDING, head.shape))), stored
-    except MissingWeight:
-        return shape, lambda name, size: stored(HEAD if name == EMBEDDING else name, size)
-
-
-def random_weights(device: torch.device, dtype: torch.dtype, std: float = 0.02) -> Weights:
+def random_weights(
+    device: torch.device, dtype: torch.dtype, tied: tuple[str, ...] = (), std: float = 0.02
+) -> Weights:
     """Weights as a model has them before training, the same ones at every start."""
     generator = torch.Generator(device).manual_seed(0)
 
     def draw(name: str, size: tuple[int, ...]) -> Tensor:
-        if name.endswith("norm.weight"):
+        if len(size) == 1 and name.endswith(".weight"):  # a norm's
             return torch.ones(size, dtype=dtype, device=device)
         return (std * torch.randn(size, generator=generator, device=device)).to(dtype)
 
-    return draw
+    draw_once = cache(draw)
+    return lambda name, size: draw_once(tied[0], size) if name in tied else draw(name, size)
+
+
+def _readers(folder: Path) -> dict[str, Callable[[], Tensor]]:
+    """What reads each tensor, by its short name."""
+    is_safetensors = any(folder.glob("model*.safetensors"))
+    whole = "model.safetensors" if is_safetensors else "pytorch_model.bin"
+    index = folder / f"{whole}.index.json"
+    readers: dict[str, Callable[[], Tensor]] = {}
+    try:
+        shards = json.loads(index.read_bytes())["weight_map"] if index.exists() else {}
+        for path in sorted({folder / name for name in shards.values() or [whole]}):
+            readers |= _in_safetensors(path) if is_safetensors else _in_pickle(path)
+    except UnpicklingError as error:
+        raise SetupError(
+            f"the .bin weights in {folder} are damaged, or hold code beside their tensors, which is never "
+            "run. Fetch them again, or use a copy in safetensors."
+        ) from error
+    except Exception as error:  # each format fails with types of its own
+        raise SetupError(f"the weights in {folder} cannot be read ({error}). Fetch them again.") from error
+    return {_short(name): reader for name, reader in readers.items()}
+
+
+def _in_safetensors(path: Path) -> dict[str, Callable[[], Tensor]]:
+    def read(key: str) -> Tensor:
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
+        return tensor
+
+    with safe_open(path, "pt") as file:
+        return {key: partial(read, key) for key in file.offset_keys()}
+
+
+def _in_pickle(path: Path) -> dict[str, Callable[[], Tensor]]:
+    """Files from before PyTorch 1.6 are no archives, and cannot be mapped."""
+    tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return {
+        key: partial(tensor.clone, memory_format=torch.contiguous_format) for key, tensor in tensors.items()
+    }
+
+
+def _short(name: str) -> str:
+    """The same whether a model was saved with its head or without, and alone or beside a vision tower."""
+    return name.replace(".language_model.", ".").removeprefix("model.")

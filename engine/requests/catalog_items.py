@@ -75,6 +75,6 @@ def _ids_of_texts(items: list[Item], tokenizer: Tokenizer) -> Iterator[list[int]
         block.append(item)
         characters += len(item)
         if characters >= BLOCK_CHARACTERS:
-            yield from tokenizer.encode_each(block)
+            yield from tokenizer.encode_answers(block)
             block, characters = [], 0
-    yield from tokenizer.encode_each(block)
+    yield from tokenizer.encode_answers(block)

@@ -77,10 +77,10 @@ class Catalogs:
             return None
         if params.ignore_eos:
             return Catalog(trie)
-        end_id = self._tokenizer.end_id
-        if end_id is None or end_id >= self._vocab_size:
+        eos_id = self._tokenizer.eos_id
+        if eos_id is None or eos_id >= self._vocab_size:
             raise RequestError("this model has no EOS token to follow an item. Set ignore_eos.", "ignore_eos")
-        return Catalog(trie, end_id)
+        return Catalog(trie, eos_id)
 
     def _load(self, path: str) -> Loaded:
         if synthetic := SYNTHETIC.fullmatch(path):

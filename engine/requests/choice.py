@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import Literal
 
-from inferlab.engine.jobs import Logprob, Update
+from inferlab.engine.jobs import Job, Logprob, Update
 from inferlab.engine.requests.detokenize import TextStream
 from inferlab.engine.requests.outputs import Output, Token
 from inferlab.engine.requests.params import ChatParams, Params
-from inferlab.engine.requests.prompts import Prompt
+from inferlab.engine.requests.prompts import TokenizedPrompt
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 @dataclass(frozen=True)
-class Draft:
+class LazyOutput:
     """An Output whose log-probabilities, which may be millions, are made only as they are read."""
 
     output: Output
@@ -28,18 +28,22 @@ class Draft:
 
 
 class ChoiceWriter:
-    def __init__(self, index: int, prompt: Prompt, params: Params, end_ids: frozenset[int]) -> None:
+    def __init__(self, index: int, prompt: TokenizedPrompt, params: Params, job: Job) -> None:
         self._index = index
         self._prompt = prompt
         self._params = params
-        self._end_ids = end_ids
+        self._job = job
+        self._forced_ids = job.prompt[1:] if job.source and not job.catalog else []  # until the first update
+        self._sampled = 0
+        # An encoder-decoder's answer is a text of its own, and goes on from none.
+        self._drops_space = bool(job.source) and prompt.tokenizer.drops_first_space
         self._shown = prompt.tokenizer.pieces_for(params)
         self._stop_search = TextStream(self._shown, params) if params.stop else None
-        self._text: TextStream | None = None  # until the first draft
+        self._text: TextStream | None = None  # until the first output
         self._text_offset = 0
-        # What has been added since the last draft.
+        # What has been added since the last output.
         self._ids = array("i")
-        self._silent_ids = 0  # at the end: an end token is counted, but has no text
+        self._silent_ids = 0  # at the end: an EOS token is counted, but has no text
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] | None = None
         self._score: float | None = None
@@ -50,13 +54,18 @@ class ChoiceWriter:
 
     def add(self, update: Update) -> int:
         """Keep the update as far as the choice goes, and say how many tokens that is."""
-        params, ids, self.finish_reason = self._params, update.token_ids, update.finish_reason
-        end_id = ids[-1] if self.finish_reason == "stop" and ids and ids[-1] in self._end_ids else None
-        spoken = ids if end_id is None or params.include_stop_str_in_output else ids[:-1]
+        self._sampled += len(update.token_ids)
+        if self._forced_ids:
+            update = self._with_forced(update)
+        job, params, ids, self.finish_reason = self._job, self._params, update.token_ids, update.finish_reason
+        eos_id = ids[-1] if self.finish_reason == "stop" and ids and ids[-1] in job.stop_ids else None
+        if job.rules and job.rules.forced_last_id is not None and self._sampled == job.max_tokens:
+            self.finish_reason = "length"  # its EOS was forced, so it is cut short all the same
+        spoken = ids if eos_id is None or params.include_stop_str_in_output else ids[:-1]
         if params.use_beam_search:
             ids = spoken
-        if end_id is not None and end_id in params.stop_token_ids:
-            self._stop_reason = end_id
+        if eos_id is not None and eos_id in params.stop_token_ids:
+            self._stop_reason = eos_id
         if self._stop_search:
             _, used = self._stop_search.feed(spoken, last=self.finish_reason is not None)
             if self._stop_search.stopped_at is not None:
@@ -71,13 +80,16 @@ class ChoiceWriter:
         self._score, self._item, self._cached_tokens = update.score, update.item, update.cached_tokens
         return len(ids)
 
-    def take(self) -> Draft:
-        """All that was added since the last draft."""
+    def take(self) -> LazyOutput:
+        """All that was added since the last output."""
         params, ids = self._params, self._ids.tolist()
         echo = self._echo() if params.echo and self._text is None else ""
         self._text = self._text or TextStream(self._shown, params)
         spoken = ids[: len(ids) - self._silent_ids]
         text = self._text.feed(spoken, last=self.finish_reason is not None)[0] if params.detokenize else ""
+        if self._drops_space and text:
+            self._text_offset -= text.startswith(" ")
+            text, self._drops_space = text.removeprefix(" "), False
         output = Output(
             index=self._index,
             text=echo + text,
@@ -90,9 +102,17 @@ class ChoiceWriter:
             _prompt=self._prompt,
             item=self._item,
         )
-        draft = Draft(output, None if params.alternatives is None else self._tokens(ids, echo))
+        lazy = LazyOutput(output, None if params.num_top_logprobs is None else self._tokens(ids, echo))
         self._ids, self._logprobs, self._prompt_logprobs = array("i"), [], None
-        return draft
+        return lazy
+
+    def _with_forced(self, update: Update) -> Update:
+        """The core reads a forced first token with the prompt. The answer has it, and it is certain."""
+        forced, self._forced_ids = self._forced_ids, []
+        shown = min(self._job.logprobs or 0, 1)
+        certain = [Logprob(0.0, [token_id] * shown, [0.0] * shown) for token_id in forced]
+        logprobs = None if update.logprobs is None else certain + update.logprobs
+        return update._replace(token_ids=[*forced, *update.token_ids], logprobs=logprobs)
 
     def _echo(self) -> str:
         if isinstance(self._params, ChatParams):  # as in vLLM: the message that the answer goes on from
@@ -103,7 +123,7 @@ class ChoiceWriter:
     def _tokens(self, ids: list[int], echo: str) -> Iterator[Token]:
         offsets = self._offsets(ids, self._shown, self._text_offset + len(echo))
         self._text_offset = offsets[-1]
-        tokens = map(self._token, ids, self._logprobs, offsets)
+        tokens = map(self._token, ids, self._logprobs, [max(offset, 0) for offset in offsets])
         if self._prompt_logprobs is None:
             return tokens
         offsets = self._offsets(self._prompt.ids, self._prompt.tokenizer.pieces, 0)

@@ -1,4 +1,4 @@
-"""One request on its way through the engine: its jobs go in, and their updates come out as drafts."""
+"""One request on its way through the engine: its jobs go in, and their updates come out as outputs."""
 
 import asyncio
 import threading
@@ -13,14 +13,14 @@ from inferlab.engine.core.step_loop import StepLoop
 from inferlab.engine.errors import EngineStopped
 from inferlab.engine.jobs import Job, Update
 from inferlab.engine.requests.catalogs import Catalogs
-from inferlab.engine.requests.choice import ChoiceWriter, Draft
+from inferlab.engine.requests.choice import ChoiceWriter, LazyOutput
 from inferlab.engine.requests.job_building import build_jobs
 from inferlab.engine.requests.mailbox import Delivery, Mailbox
 from inferlab.engine.requests.metrics import Totals
 from inferlab.engine.requests.pacing import paced
 from inferlab.engine.requests.params import ChatParams, CompletionParams
-from inferlab.engine.requests.prompts import Prompt, Prompter
-from inferlab.engine.requests.screen import TextScreen
+from inferlab.engine.requests.prompts import Prompter, TokenizedPrompt
+from inferlab.engine.requests.stop_checker import TextStopChecker
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class _Progress:
     """How far one prompt's job has come."""
 
     job: Job
-    prompt: Prompt
+    prompt: TokenizedPrompt
     first_index: int
     writers: dict[int, ChoiceWriter] = field(default_factory=dict)
     finished: int = 0
@@ -50,10 +50,12 @@ class _Progress:
 class Generation:
     """Building it checks the request in full. Nothing runs until `wait`, `whole` or `steps` is called, once.
 
-    Until its draft is asked for, a choice is kept as ids and arrays, so its memory is known beforehand.
+    Until its output is asked for, a choice is kept as ids and arrays, so its memory is known beforehand.
     """
 
-    def __init__(self, params: CompletionParams | ChatParams, prompts: list[Prompt], parts: Parts) -> None:
+    def __init__(
+        self, params: CompletionParams | ChatParams, prompts: list[TokenizedPrompt], parts: Parts
+    ) -> None:
         self._params = params
         self._parts = parts
         self.prompts = prompts
@@ -62,19 +64,19 @@ class Generation:
         self.completion_tokens = 0
         # Beams come only when they end. Pausing them for a reader would keep their seats from others.
         self._mailbox = Mailbox(counts_updates=not params.use_beam_search)
-        # A screen makes the device wait for the host at every step, so there is one only if needed.
-        needs_screen = params.use_beam_search and (params.stop or params.detokenize_candidates)
-        screen = (
-            TextScreen(params, len(prompts), parts.prompter.tokenizer, self._mailbox.post, parts.totals)
-            if needs_screen
+        # A stop checker makes the device wait for the host at every step, so there is one only if needed.
+        needs_stop_checker = params.use_beam_search and (params.stop or params.detokenize_candidates)
+        stop_checker = (
+            TextStopChecker(params, len(prompts), parts.prompter.tokenizer, self._mailbox.post, parts.totals)
+            if needs_stop_checker
             else None
         )
         catalog, core = parts.catalogs.of(params), parts.loop.core
-        self.jobs = build_jobs(params, prompts, parts.prompter, core, parts.job_ids, screen, catalog)
+        self.jobs = build_jobs(params, prompts, parts.prompter, core, parts.job_ids, stop_checker, catalog)
         self._progresses: list[_Progress] = []
         self._unfinished: dict[int, _Progress] = {}
 
-    def wait(self) -> Iterator[Draft]:
+    def wait(self) -> Iterator[LazyOutput]:
         """Block until every choice is whole."""
         has_mail = threading.Event()
         with self._running(has_mail.set):
@@ -86,7 +88,7 @@ class Generation:
                     pass
         return self._whole_choices()
 
-    async def whole(self) -> Iterator[Draft]:
+    async def whole(self) -> Iterator[LazyOutput]:
         """The choices, in order, once all are whole."""
         async with aclosing(self._arrivals()) as arrivals:
             async for writers in arrivals:
@@ -94,14 +96,14 @@ class Generation:
                     pass
         return self._whole_choices()
 
-    async def steps(self) -> AsyncGenerator[Iterator[Draft]]:
+    async def steps(self) -> AsyncGenerator[Iterator[LazyOutput]]:
         """What has come since last time. Read each to its end. Closing the generator aborts the request."""
         if self._params.use_beam_search and self._params.detokenize_candidates:
             yield await self.whole()  # a reader that stalls must not hold up its chores
             return
         async with aclosing(self._arrivals()) as arrivals:
             async for writers in arrivals:
-                yield (self._draft(writer) for writer in writers if writer)
+                yield (self._output(writer) for writer in writers if writer)
 
     async def _arrivals(self) -> AsyncGenerator[Iterator[ChoiceWriter | None]]:
         has_mail, event_loop = asyncio.Event(), asyncio.get_running_loop()
@@ -155,7 +157,7 @@ class Generation:
         writer = progress.writers.get(update.choice)
         if writer is None:
             index = progress.first_index + update.choice
-            writer = ChoiceWriter(index, progress.prompt, self._params, progress.job.end_ids)
+            writer = ChoiceWriter(index, progress.prompt, self._params, progress.job)
             progress.writers[update.choice] = writer
         if writer.finish_reason:
             return None
@@ -173,16 +175,16 @@ class Generation:
                 self._parts.loop.release([update.job_id], abort=False)
         return writer
 
-    def _whole_choices(self) -> Iterator[Draft]:
+    def _whole_choices(self) -> Iterator[LazyOutput]:
         for progress in self._progresses:
             for choice in sorted(progress.writers):
-                yield self._draft(progress.writers.pop(choice))
+                yield self._output(progress.writers.pop(choice))
 
-    def _draft(self, writer: ChoiceWriter) -> Draft:
+    def _output(self, writer: ChoiceWriter) -> LazyOutput:
         started = time.perf_counter()
-        draft = writer.take()
+        lazy = writer.take()
         self._count_time(started)
-        return draft if draft.logprobs is None else replace(draft, logprobs=self._timed(draft.logprobs))
+        return lazy if lazy.logprobs is None else replace(lazy, logprobs=self._timed(lazy.logprobs))
 
     def _timed(self, work: Iterator[T]) -> Iterator[T]:
         started = time.perf_counter()

@@ -5,9 +5,11 @@ from dataclasses import replace
 from hashlib import sha256
 
 from inferlab.engine.errors import RequestError
-from inferlab.engine.jobs import GREEDY_BELOW, Beams, Core, Job, Sampling, Screen
+from inferlab.engine.jobs import GREEDY_BELOW, Beams, Core, Job, Sampling, StopChecker
+from inferlab.engine.requests.generation_config import Seq2SeqParams
 from inferlab.engine.requests.params import ChatParams, CompletionParams, Params
-from inferlab.engine.requests.prompts import Prompt, Prompter
+from inferlab.engine.requests.prompts import Prompter, TokenizedPrompt
+from inferlab.engine.requests.seq2seq import as_seq2seq
 from inferlab.engine.trie import Catalog
 
 MAX_LOGIT_BIAS = 100.0
@@ -15,37 +17,47 @@ MAX_LOGIT_BIAS = 100.0
 
 def build_jobs(
     params: CompletionParams | ChatParams,
-    prompts: list[Prompt],
+    prompts: list[TokenizedPrompt],
     prompter: Prompter,
     core: Core,
     ids: Iterator[int],
-    screen: Screen | None,
+    stop_checker: StopChecker | None,
     catalog: Catalog | None,
 ) -> list[Job]:
     """A job for each prompt, which the core has agreed to. They share all else, which may be large."""
     prompter.check_ids(params.stop_token_ids, "stop_token_ids")
     prompter.check_ids(list(params.logit_bias), "logit_bias")
-    model_end_ids, alternatives = prompter.tokenizer.end_ids, params.alternatives
-    end_ids = {*params.stop_token_ids, *(() if params.ignore_eos else model_end_ids)}
-    beams = Beams(params.length_penalty, model_end_ids, screen, params.widths)
+    eos_ids, num_top_logprobs = prompter.tokenizer.eos_ids, params.num_top_logprobs
+    stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else eos_ids)}
+    beams = Beams(params.length_penalty, eos_ids, stop_checker, params.widths)
     common = Job(
         id=0,
         prompt=[],
         max_tokens=0,
         search=beams if params.use_beam_search else _sampling(params, prompter.vocab_size),
         n=params.n,
-        end_ids=frozenset(token_id for token_id in end_ids if 0 <= token_id < prompter.vocab_size),
-        logprobs=None if alternatives is None else min(alternatives, prompter.vocab_size),
-        score_prompt=isinstance(params, CompletionParams) and params.echo and alternatives is not None,
+        stop_ids=frozenset(token_id for token_id in stop_ids if 0 <= token_id < prompter.vocab_size),
+        logprobs=None if num_top_logprobs is None else min(num_top_logprobs, prompter.vocab_size),
+        score_prompt=isinstance(params, CompletionParams) and params.echo and num_top_logprobs is not None,
         catalog=catalog,
         # As a digest, no salt can spell the start of another prompt's page.
         cache_salt=sha256(params.cache_salt.encode()).digest() if params.cache_salt else b"",
     )
-    jobs = []
-    for prompt in prompts:
-        max_tokens = _max_tokens(params, len(prompt.ids), core, catalog)
-        jobs.append(replace(common, id=next(ids), prompt=prompt.ids, max_tokens=max_tokens))
-        core.check(jobs[-1])
+    if isinstance(params, Seq2SeqParams):
+        common = as_seq2seq(replace(common, max_tokens=_max_tokens(params, 1, core, catalog)), params)
+        jobs = [replace(common, id=next(ids), source=prompt.ids) for prompt in prompts]
+    else:
+        jobs = [
+            replace(
+                common,
+                id=next(ids),
+                prompt=one.ids,
+                max_tokens=_max_tokens(params, len(one.ids), core, catalog),
+            )
+            for one in prompts
+        ]
+    for job in jobs:
+        core.check(job)
     return jobs
 
 
@@ -74,7 +86,7 @@ def _steps_in(catalog: Catalog, params: Params) -> int:
     if not is_set or params.output_limit is None:
         return catalog.longest
     if params.output_limit < catalog.shortest:
-        end = "" if catalog.end_id is None else ", with the end token that ignore_eos would leave out"
+        end = "" if catalog.eos_id is None else ", with the EOS token that ignore_eos would leave out"
         raise RequestError(
             f"max_tokens is {params.output_limit}, and the catalog's shortest item takes "
             f"{catalog.shortest} tokens{end}",

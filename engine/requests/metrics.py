@@ -18,7 +18,7 @@ class Totals:
     generated_tokens: int = 0
     finished_jobs: int = 0
     detokenize_s: float = 0.0
-    screen_s: float = 0.0  # apart from detokenize_s, because the step loop's thread adds to it
+    stop_checker_s: float = 0.0  # apart from detokenize_s, because the step loop's thread adds to it
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,11 @@ class Metrics:
             ("steps", "Model steps", stats.steps),
             ("decode_rows", "Samples and beams in the steps after a prompt's own", stats.decode_rows),
             ("model_seconds", "Time in model steps; on a GPU, by CUDA events", stats.model_s),
-            ("detokenize_seconds", "Time spent turning ids into text", totals.detokenize_s + totals.screen_s),
+            (
+                "detokenize_seconds",
+                "Time spent turning ids into text",
+                totals.detokenize_s + totals.stop_checker_s,
+            ),
         ):
             if value is not None:
                 yield CounterMetricFamily(f"inferlab:{name}", meaning, value=value)

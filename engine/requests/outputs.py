@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from inferlab.engine.requests.prompts import Prompt
+    from inferlab.engine.requests.prompts import TokenizedPrompt
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Output:
     logprobs: list[Token] | None  # with `echo`, a completion's start with the prompt's
     score: float | None  # what a beam was ranked by
     cached_tokens: int
-    _prompt: "Prompt" = field(repr=False, compare=False)
+    _prompt: "TokenizedPrompt" = field(repr=False, compare=False)
     item: int | None = None  # its index in the request's catalog; in a stream, in the last delta
 
     @property

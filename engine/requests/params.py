@@ -1,7 +1,7 @@
 """A request's fields and their limits, checked once for both HTTP and Python."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -59,6 +59,17 @@ UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "watermarking": (False,),
     "web_search_options": (),
 }
+# Those of transformers' that only an encoder-decoder follows, in the same way.
+SEQ2SEQ_ONLY: Mapping[str, tuple[object, ...]] = {
+    "bad_words_ids": ([],),
+    "early_stopping": (False,),
+    "forced_bos_token_id": (),
+    "forced_eos_token_id": (),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "src_lang": (),
+    "tgt_lang": (),
+}
 _NOT_WITH_BEAMS = {
     "presence_penalty": 0,
     "frequency_penalty": 0,
@@ -67,6 +78,7 @@ _NOT_WITH_BEAMS = {
     "min_tokens": 0,
 }
 _NOT_WITH_A_CATALOG = ("stop", "stop_token_ids", "min_tokens", "detokenize_candidates")
+Side = Literal["left", "right"]  # of a prompt, that is cut off
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 
 
@@ -86,6 +98,13 @@ def parse(kind: type[F], given: Mapping[str, Any]) -> F:
             raise cause from None
         place = ".".join(map(str, error["loc"]))
         raise RequestError(f"{place}: {cause or error['msg']}", str(error["loc"][0])) from None
+
+
+def names_a_catalog(given: Mapping[str, Any]) -> bool:
+    structure = given.get("structured_outputs")
+    return given.get("catalog") is not None or (
+        isinstance(structure, dict) and structure.get("choice") is not None
+    )
 
 
 def _as_prompts(prompt: object) -> object:
@@ -139,6 +158,8 @@ class StructuredOutputs(Fields):
 class Params(Fields):
     """What completions and chats have in common."""
 
+    beams_follow: ClassVar[tuple[str, ...]] = ()  # of the fields that are otherwise for samples alone
+
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=1)  # its newer name, which wins
     min_tokens: int = Field(0, ge=0)
@@ -176,7 +197,7 @@ class Params(Fields):
     ignore_eos: bool = False
 
     truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] = "left"
+    truncation_side: Side = "left"
     truncation_strategy: Literal["tokens", "turns"] = "tokens"
 
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
@@ -192,7 +213,7 @@ class Params(Fields):
         return self.max_completion_tokens or self.max_tokens
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         """How many likeliest tokens to report at each place. None: no log-probabilities at all."""
         raise NotImplementedError
 
@@ -218,8 +239,7 @@ class Params(Fields):
         given = {name: value for name, value in given.items() if value is not None}
         if given.keys() & {"beam_width", "beam_width_array"}:
             given.setdefault("use_beam_search", True)
-        structure = given.get("structured_outputs")
-        if "catalog" in given or (isinstance(structure, dict) and structure.get("choice") is not None):
+        if names_a_catalog(given):
             given.setdefault("skip_special_tokens", False)  # an item's text is all of it
             given.setdefault("length_penalty", 0)  # items rank by their probability
         return given
@@ -263,7 +283,7 @@ class Params(Fields):
             if self.output_limit == 0:
                 raise RequestError("max_tokens must be at least 1 in a beam search", "max_tokens")
             for name, neutral in _NOT_WITH_BEAMS.items():
-                if getattr(self, name) != neutral:
+                if getattr(self, name) != neutral and name not in self.beams_follow:
                     raise RequestError(f"{name} cannot be used with use_beam_search. Leave it out.", name)
         return self
 
@@ -277,7 +297,7 @@ class CompletionParams(Params):
     top_logprobs: int = 0
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.logprobs
 
     @model_validator(mode="after")
@@ -299,7 +319,7 @@ class ChatParams(Params, Conversation):
     parallel_tool_calls: bool = True
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""A model's tokenizer, chat template and end tokens."""
+"""A model's tokenizer, chat template and EOS tokens."""
 
 import inspect
 import json
@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from inferlab.engine.errors import RequestError, SetupError
 from inferlab.engine.requests.conversation import Conversation, Message
 from inferlab.engine.requests.params import Params
+from inferlab.readers.sentencepiece import backend_of, target_backend_of
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 and up, in order.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -32,7 +33,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         try:
             self._wrapper = _load(folder)
-            self._backend = self._wrapper.backend_tokenizer
+            self._backend = backend_of(self._wrapper)
         except Exception as error:  # each file format fails with a type of its own
             reason = " ".join(str(error).split())
             raise SetupError(f"the tokenizer in {folder} cannot be loaded: {reason}") from error
@@ -46,24 +47,32 @@ class Tokenizer:
         # What the tokenizer puts around a text, such as a start token.
         self.opening: list[int] = sample.ids[: own[0]]
         self.closing: list[int] = sample.ids[own[-1] + 1 :]
-        self.end_id: int | None = self._wrapper.eos_token_id
-        self.end_ids = _end_ids(folder, self.end_id)
+        self.eos_id: int | None = self._wrapper.eos_token_id
+        self.eos_ids = _eos_ids(folder, self.eos_id)
         self.id_of: Callable[[str], int | None] = self._backend.token_to_id
+        self.vocab: Callable[[], dict[str, int]] = self._backend.get_vocab
+        self.kind = type(self._wrapper).__name__.partition("Tokenizer")[0]  # such as "Marian"
+        self.tgt_lang: str | None = self._wrapper.init_kwargs.get("tgt_lang")
+        # SentencePiece puts a space before a text, and takes it off again.
+        self.drops_first_space = not self.decode(self.encode(" a")).startswith(" ")
 
         added = self._backend.get_added_tokens_decoder()
-        special_ids = [token_id for token_id, token in added.items() if token.special]
+        self.special = {token.content: token_id for token_id, token in added.items() if token.special}
         self.pieces = Pieces(self._backend, hidden=[])
-        self._pieces_without_special = Pieces(self._backend, hidden=special_ids)
+        self._pieces_without_special = Pieces(self._backend, hidden=list(self.special.values()))
         self._reserved = {"messages", *inspect.signature(self._wrapper.apply_chat_template).parameters}
 
     def encode(self, text: str, param: str = "prompt") -> list[int]:
         """The text's own ids, with nothing around them."""
         _check_unicode(text, param)
-        return self.encode_each([text])[0]
-
-    def encode_each(self, texts: list[str]) -> list[list[int]]:
         # Unlike encode, the batch call lets go of the GIL, so that the step loop runs on.
-        return [found.ids for found in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def encode_answers(self, texts: list[str]) -> list[list[int]]:
+        return [
+            found.ids for found in self._target_backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
 
     def token_starts(self, text: str) -> list[int]:
         """Where in `text` each of its tokens starts."""
@@ -118,9 +127,13 @@ class Tokenizer:
             return None
 
     @cached_property
+    def _target_backend(self) -> Any:
+        return target_backend_of(self._wrapper)
+
+    @cached_property
     def longest_token(self) -> int:
         """No token stands for more characters."""
-        return max(map(len, self._backend.get_vocab()))
+        return max(map(len, self.vocab()))
 
 
 class Pieces(dict[int, bytes]):
@@ -159,8 +172,8 @@ def _load(folder: Path) -> Any:
     return PreTrainedTokenizerFast.from_pretrained(folder, fix_mistral_regex=True, **named)
 
 
-def _end_ids(folder: Path, tokenizers_own: int | None) -> frozenset[int]:
-    """Checkpoints spread their end tokens over three files, and each of them counts."""
+def _eos_ids(folder: Path, tokenizers_own: int | None) -> frozenset[int]:
+    """Checkpoints spread their EOS tokens over three files, and each of them counts."""
     named = [tokenizers_own]
     for path in (folder / "config.json", folder / "generation_config.json"):
         try:

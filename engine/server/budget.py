@@ -8,7 +8,7 @@ from inferlab.engine.errors import RequestError
 from inferlab.engine.jobs import Job, logprob_bytes
 from inferlab.engine.requests.generation import Generation
 from inferlab.engine.requests.params import ChatParams, CompletionParams
-from inferlab.engine.requests.prompts import Prompt
+from inferlab.engine.requests.prompts import TokenizedPrompt
 from inferlab.engine.server.replies import Delivery
 
 MAX_WAITING = 10_000  # prompts
@@ -29,7 +29,7 @@ def prompt_count(params: CompletionParams | ChatParams) -> int:
     return prompts
 
 
-def collect(prompts: Iterator[Prompt], abandoned: threading.Event) -> list[Prompt]:
+def collect(prompts: Iterator[TokenizedPrompt], abandoned: threading.Event) -> list[TokenizedPrompt]:
     """Tokenizing stops at the limit, or when nobody waits for it any more."""
     collected, tokens = [], 0
     for prompt in prompts:
@@ -81,7 +81,9 @@ def _check_repeats(generation: Generation, params: CompletionParams | ChatParams
     repeated = generation.prompt_tokens * (delivery.return_token_ids and isinstance(params, CompletionParams))
     if params.echo:
         repeated += sum(len(prompt.source or prompt.ids) for prompt in generation.prompts)
-        repeated += generation.prompt_tokens * (0 if params.alternatives is None else params.alternatives + 1)
+        repeated += generation.prompt_tokens * (
+            0 if params.num_top_logprobs is None else params.num_top_logprobs + 1
+        )
     if repeated * params.n > MAX_REPEATED:
         raise RequestError(
             f"with echo or return_token_ids, the choices would repeat over {MAX_REPEATED:,} characters, ids "

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 from pydantic import Field
 
-from inferlab.engine.requests.choice import Draft
+from inferlab.engine.requests.choice import LazyOutput
 from inferlab.engine.requests.fields import Fields
 from inferlab.engine.requests.generation import Generation
 from inferlab.engine.requests.outputs import Output, Token
@@ -51,19 +51,19 @@ class Reply:
         self._delivery = delivery
         self._begun: set[int] = set()
 
-    def whole(self, drafts: Iterator[Draft]) -> Iterator[bytes]:
+    def whole(self, outputs: Iterator[LazyOutput]) -> Iterator[bytes]:
         head = {**self._head, "object": self.whole_kind, "usage": self._usage(), **self._prompt_ids()}
-        return _object(head, "choices", _array(map(self._choice, drafts)))
+        return _object(head, "choices", _array(map(self._choice, outputs)))
 
-    def events(self, drafts: Iterator[Draft]) -> Iterator[bytes]:
-        """An event for each draft, even one whose text is held back, so that clients can time every token."""
-        for draft in drafts:
-            if draft.output.index not in self._begun:
-                yield from map(event, self._opening(draft.output))
+    def events(self, outputs: Iterator[LazyOutput]) -> Iterator[bytes]:
+        """An event for each output, even one whose text is held back, so that clients can time each token."""
+        for lazy in outputs:
+            if lazy.output.index not in self._begun:
+                yield from map(event, self._opening(lazy.output))
             yield b"data: "
-            yield from _object(self._chunk(), "choices", _array([self._choice(draft)]))
+            yield from _object(self._chunk(), "choices", _array([self._choice(lazy)]))
             yield b"\n\n"
-            self._begun.add(draft.output.index)
+            self._begun.add(lazy.output.index)
 
     def last_events(self) -> bytes:
         if self._delivery.stream_options.include_usage:
@@ -83,8 +83,8 @@ class Reply:
             chunk["usage"] = self._usage() if self._delivery.stream_options.continuous_usage_stats else None
         return chunk
 
-    def _choice(self, draft: Draft) -> Iterable[bytes]:
-        output = draft.output
+    def _choice(self, lazy: LazyOutput) -> Iterable[bytes]:
+        output = lazy.output
         choice = {
             "index": output.index,
             **self._content(output),
@@ -98,7 +98,7 @@ class Reply:
         if self._delivery.return_token_ids or not self._delivery.detokenize:
             choice["token_ids"] = output.token_ids
         return _object(
-            choice, "logprobs", [b"null"] if draft.logprobs is None else self._logprobs(draft.logprobs)
+            choice, "logprobs", [b"null"] if lazy.logprobs is None else self._logprobs(lazy.logprobs)
         )
 
     def _content(self, output: Output) -> Json:
@@ -109,7 +109,7 @@ class Reply:
     def _logprobs(self, tokens: Iterator[Token]) -> Iterator[bytes]:
         columns: dict[str, list[object]] = {"tokens": [], "token_logprobs": [], "text_offset": []}
 
-        def alternatives(token: Token) -> list[bytes]:
+        def top_logprobs(token: Token) -> list[bytes]:
             for column, value in zip(
                 columns.values(), (_name(token), token.logprob, token.text_offset), strict=True
             ):
@@ -118,7 +118,7 @@ class Reply:
             return [orjson.dumps(None if token.logprob is None else top)]
 
         yield b'{"top_logprobs":'
-        yield from _array(map(alternatives, tokens))
+        yield from _array(map(top_logprobs, tokens))
         yield b"," + orjson.dumps(columns)[1:]
 
     def _usage(self) -> Json:

@@ -98,7 +98,7 @@ class Routes:
         abandoned = threading.Event()
 
         def prepare(body: Json, delivery: Delivery) -> tuple[Generation, Delivery]:
-            params = parse(kind, body)
+            params = self._parts.prompter.parse(kind, body)
             self._check_queue(budget.prompt_count(params))
             prompts = budget.collect(self._parts.prompter.prompts(params), abandoned)
             generation = Generation(params, prompts, self._parts)

@@ -31,8 +31,8 @@ async def send_stream(request: web.Request, generation: Generation, reply: Reply
         unsent = bytearray()
         try:
             async with aclosing(generation.steps()) as steps:
-                async for drafts in steps:
-                    await _send_blocks(request, response, reply.events(drafts), unsent)
+                async for outputs in steps:
+                    await _send_blocks(request, response, reply.events(outputs), unsent)
                     await _flush(response, unsent)
             unsent += reply.last_events()
         except ConnectionError:

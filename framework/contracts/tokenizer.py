@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from inferlab.contracts.errors import ConfigError
+from inferlab.readers.sentencepiece import backend_of
 
 FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.jinja", "config.json"]
-FILES += ["vocab.*", "merges.txt", "tekken.json"]
-VOCABULARIES = ("tokenizer.json", "vocab.json", "tekken.json")
+FILES += ["vocab.*", "merges.txt", "tekken.json", "*.spm", "spiece.model", "sentencepiece.bpe.model"]
+VOCABULARIES = ("tokenizer.json", "vocab.json", "tekken.json", "spiece.model", "sentencepiece.bpe.model")
 # transformers builds any other class anew from the file's vocabulary, and it may then encode otherwise.
 READ_DIRECTLY = ("PreTrainedTokenizer", "TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer")
 TEKKEN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}  # Mistral's tekken.json does not name them
@@ -172,7 +173,7 @@ class Tokenizer:
             else:
                 from transformers import AutoTokenizer
 
-                backend = AutoTokenizer.from_pretrained(self._folder).backend_tokenizer
+                backend = backend_of(AutoTokenizer.from_pretrained(self._folder))
         except Exception as error:  # tokenizers raises no narrower type
             if isinstance(error, ImportError) and error.name == "transformers":
                 raise self._lacks_transformers("reading it") from error

@@ -70,7 +70,7 @@ def main(device, stage):
 
 def timed(core, load):
     generator, ids, vocab_size = random.Random(0), itertools.count(), core.setup.vocab_size
-    catalog = made_up_catalog(load.items, load.output_len, vocab_size) if load.items else None
+    catalog = synthetic_catalog(load.items, load.output_len, vocab_size) if load.items else None
     search = Beams() if load.width else Sampling()
 
     def job():
@@ -108,7 +108,7 @@ def answer(core, jobs):
     return [(first_s[job.id], last_s[job.id]) for job in jobs]
 
 
-def made_up_catalog(items, steps, vocab_size):
+def synthetic_catalog(items, steps, vocab_size):
     """Like semantic ids, each of an item's tokens is one of a few thousand."""
     ids = np.random.default_rng(0).integers(min(8192, vocab_size), size=items * steps, dtype=np.int32)
     return Catalog(build_trie(ids, np.full(items, steps, np.int32)))

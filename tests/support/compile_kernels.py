@@ -15,9 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from inferlab.engine.backends.activations import Activation
 from inferlab.engine.backends.batch import Batch, buffer_length
 from inferlab.engine.backends.cuda import backend as cuda
 from inferlab.engine.backends.cuda.tiling import Card
+from inferlab.engine.backends.plain import Norm
 from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.trie import DeviceTrie
 
@@ -49,14 +51,15 @@ def launch_all(kind, shape, dtype):
     batch = Batch.view(values(buffer_length(16, 4), dtype=torch.int32), 16, values(4, 64, dtype=torch.int32))
     cache = values(2, shape.kv_heads, 64, shape.head_dim)
     norms = values(2, shape.head_dim).float() if shape.head_dim > 64 else None
-    backend.add_norm(values(16, shape.width), values(16, shape.width), values(shape.width).float())
-    backend.gate(values(16, 2 * shape.feed_forward))
+    hidden = values(16, shape.hidden_size)
+    backend.add_norm(hidden, hidden, Norm(hidden[0].float()))
+    backend.activate(values(16, 2 * 6144), Activation.GATED_SILU)
     qkv = values(16, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
     queries = backend.rotate_and_store(qkv, norms, values(64, shape.head_dim).float(), cache, batch)
     backend.attend(queries, cache, batch)
     backend.attend(queries, cache, replace(batch, prompt_tiles=True))
     found = backend.candidates(values(2, VOCAB_SIZE), values(2).long(), 4)
-    backend.pick_beams(found, values(2).float(), values(1, 6).long(), values(1).long(), 2)
+    backend.select_beams(found, values(2).float(), values(1, 6).long(), values(1).long(), 2)
     backend.inherit_trails(batch.trails, values(2).long(), values(2).long(), values(1).long())
     backend.draw(values(2, VOCAB_SIZE), values(2).double(), values(1).long())
     trie = DeviceTrie(*(values(4).int() for _ in range(3)), values(4).short())
@@ -98,7 +101,7 @@ def main(capability, *settings):
         for group in GROUPS:
             # Otherwise Qwen3-1.7B. Models with smaller heads have no norms on them.
             heads = {"heads": 8 * group, "kv_heads": 8, "head_dim": int(head_dim)}
-            shape = Sizes(width=2048, feed_forward=6144, **heads, norm_eps=1e-6)
+            shape = Sizes(hidden_size=2048, **heads, norm_eps=1e-6)
             launch_all(kind, shape, getattr(torch, dtype))
             for kernel in kernels:
                 if kernel.hash not in seen:

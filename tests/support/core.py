@@ -12,6 +12,7 @@ from inferlab.engine.core import startup
 from inferlab.engine.jobs import Job
 from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
+from inferlab.engine.steps import CancelFlag
 from inferlab.engine.trie import Catalog, build_trie
 
 
@@ -20,7 +21,7 @@ def small_engine(model, **options):
     return startup.start(ModelFiles(model), EngineOptions(**{**defaults, **options}))
 
 
-def engine_on(backend, model, monkeypatch, device=None, trial=False, **options):
+def engine_on(backend, model, monkeypatch, device=None, self_test=False, **options):
     """An engine with a backend of the test's choice, on the CPU or on `device`."""
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -28,9 +29,15 @@ def engine_on(backend, model, monkeypatch, device=None, trial=False, **options):
             "choose_backend",
             lambda _, shape, cpu, dtype, storage: (backend(shape, device or cpu, dtype), ()),
         )
-        if not trial:
-            patch.setattr(startup, "try_out", lambda *_, graphs: None)
+        if not self_test:
+            patch.setattr(startup, "self_test", lambda *_, graphs: None)
         return small_engine(model, max_batch_rows=16, **options)
+
+
+def before_each_block(monkeypatch, act):
+    """Every backend reads its cancel flag between blocks of layers, whichever operators it fuses or replays."""
+    check = CancelFlag.check
+    monkeypatch.setattr(CancelFlag, "check", lambda flag: (act(), check(flag)))
 
 
 def prompt_of(length, seed=0, vocab_size=512):
@@ -43,9 +50,9 @@ def trie_of(items):
     return build_trie(np.array(ids, np.int32), np.array([len(item) for item in items], np.int32))
 
 
-def catalog_job(job_id, prompt, items, search, n=1, end_id=None, max_tokens=None, **fields):
-    catalog = Catalog(trie_of(items), end_id)
-    ends = frozenset({end_id} - {None})
+def catalog_job(job_id, prompt, items, search, n=1, eos_id=None, max_tokens=None, **fields):
+    catalog = Catalog(trie_of(items), eos_id)
+    ends = frozenset({eos_id} - {None})
     return Job(job_id, prompt, max_tokens or catalog.longest, search, n, ends, catalog=catalog, **fields)
 
 
@@ -89,7 +96,7 @@ def answer(engine, *jobs, so_far=()):
     for job in jobs:
         engine.add(job)
     while engine.busy():
-        answers.add(engine.step(lambda: False))
+        answers.add(engine.update(engine.run(engine.schedule())))
     return answers
 
 
@@ -139,7 +146,7 @@ class Reference:
             grown = []
             for (tokens, total), row_values, row_ids in zip(live, values.tolist(), ids.tolist(), strict=True):
                 for value, token in zip(row_values, row_ids, strict=True):
-                    ends = token in job.end_ids or finishes([*tokens, token])
+                    ends = token in job.stop_ids or finishes([*tokens, token])
                     (pool if ends else grown).append(([*tokens, token], total + value))
             live = sorted(grown, key=lambda beam: -beam[1])[:width]
             yield live, list(pool)
@@ -172,10 +179,10 @@ class Reference:
 
     @torch.inference_mode()
     def own_beams(self, prompt, width, steps):
-        """transformers' own search. With no end token its rules are ours, and a score is the plain sum."""
+        """transformers' own search. With no EOS token its rules are ours, and a score is the plain sum."""
         settings = GenerationConfig(num_beams=width, num_return_sequences=width, length_penalty=0.0)
         settings.update(max_new_tokens=steps, output_scores=True, return_dict_in_generate=True)
-        self._model.generation_config = GenerationConfig()  # without the model's end token
+        self._model.generation_config = GenerationConfig()  # without the model's EOS token
         found = self._model.generate(torch.tensor([prompt]), generation_config=settings)
         return list(
             zip(found.sequences[:, len(prompt) :].tolist(), found.sequences_scores.tolist(), strict=True)
@@ -189,11 +196,11 @@ def asked_widths(job):
 
 def answers_in(job, items):
     """The index of each item that fits, by its tokens with their end."""
-    end = () if job.catalog.end_id is None else (job.catalog.end_id,)
+    end = () if job.catalog.eos_id is None else (job.catalog.eos_id,)
     pairs = [((*item, *end), index) for index, item in enumerate(items)]
     return {tokens: index for tokens, index in reversed(pairs) if len(tokens) <= job.max_tokens}
 
 
 def beam_score(job, tokens, total):
-    length = len(job.prompt + tokens) - (tokens[-1] in job.end_ids | job.search.model_end_ids)
+    length = len(job.prompt + tokens) - (tokens[-1] in job.stop_ids | job.search.eos_ids)
     return total / length**job.search.length_penalty

@@ -1,22 +1,22 @@
-"""Compares each operation of a backend with its plain twin, on made-up batches."""
+"""Compares each operation of a backend with its plain reference, on synthetic batches."""
 
 import random
+from array import array
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch.testing import assert_close
 
+from inferlab.engine.backends.activations import Activation
 from inferlab.engine.backends.batch import Batch
-from inferlab.engine.backends.plain import Candidates, PlainBackend
+from inferlab.engine.backends.plain import Candidates, Norm, PlainBackend
 from inferlab.engine.backends.sizes import Sizes
-from inferlab.engine.backends.trie import NO_END, DeviceTries
-from inferlab.engine.core.packing import pack
-from inferlab.engine.core.search.beam import BeamSearch
-from inferlab.engine.core.search.sample import Sample
-from inferlab.engine.core.search.unit import Scheduled
-from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Sampling, pages_for
-from inferlab.engine.state.prefix import Prefix
+from inferlab.engine.backends.trie import NO_EOS, DeviceTries
+from inferlab.engine.cache.attention import PageTable
+from inferlab.engine.cache.packing import Packer
+from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, pages_for
+from inferlab.engine.steps import Scheduled, StepInput, UnitKey
 from support.core import trie_of
 
 PAGES = 300
@@ -40,11 +40,11 @@ BATCHES = {
 
 
 def shape_with(heads=4, kv_heads=2, head_dim=64):
-    return Sizes(width=96, feed_forward=160, heads=heads, kv_heads=kv_heads, head_dim=head_dim, norm_eps=1e-5)
+    return Sizes(hidden_size=96, heads=heads, kv_heads=kv_heads, head_dim=head_dim, norm_eps=1e-5)
 
 
-class Twins:
-    """Runs a backend on its device and in its type, and the twin on the CPU in float32."""
+class Comparison:
+    """Runs a backend on its device and in its type, and the reference on the CPU in float32."""
 
     def __init__(self, backend):
         self.backend, self.shape = backend, backend.sizes
@@ -52,7 +52,7 @@ class Twins:
         torch.manual_seed(0)
 
     def random(self, *size):
-        """The same numbers for the backend and for the twin."""
+        """The same numbers for the backend and for the reference."""
         values = torch.randn(size).to(self.backend.dtype)
         return values.to(self.backend.device), values.to(torch.float32, copy=True)
 
@@ -61,26 +61,34 @@ class Twins:
         assert_close(found.float().cpu(), expected.float(), atol=tolerance, rtol=tolerance)
 
     def check_rows(self, tokens):
-        (update, plain_update), (residual, plain_residual) = (self.random(tokens, 96) for _ in range(2))
-        weight = torch.rand(96)
-        found = self.backend.add_norm(update, residual, weight.to(self.backend.device))
-        self.assert_close(found, self.plain.add_norm(plain_update, plain_residual, weight))
-        self.assert_close(residual, plain_residual)
+        for parts in ([torch.rand(96)], [torch.rand(96), torch.randn(96)]):  # an RMS norm, and a layer norm
+            (update, plain_update), (residual, plain_residual) = (self.random(tokens, 96) for _ in range(2))
+            found = self.backend.add_norm(
+                update, residual, Norm(*(one.to(self.backend.device) for one in parts))
+            )
+            self.assert_close(found, self.plain.add_norm(plain_update, plain_residual, Norm(*parts)))
+            self.assert_close(residual, plain_residual)
         gate_up, plain_gate_up = self.random(tokens, 320)
         gate_up[0, :2] = plain_gate_up[0, :2] = torch.tensor([-80.0, 80.0])
-        self.assert_close(self.backend.gate(gate_up), self.plain.gate(plain_gate_up))
+        for activation in Activation:
+            self.assert_close(
+                self.backend.activate(gate_up, activation), self.plain.activate(plain_gate_up, activation)
+            )
 
-    def check_attention(self, entries, head_norms, far_cache=None, prompt_tiles=False):
-        """The slots that no token sees hold NaN. With `far_cache`, the pages lie at the end of that one."""
+    def check_attention(self, entries, head_norms, far_cache=None, prompt_tiles=False, relative=False):
+        """The slots that no token sees hold NaN. With `far_cache`, the pages lie at the end of that one.
+
+        With `relative`, a bias for each distance takes the place of RoPE.
+        """
         shape, device = self.shape, self.backend.device
         scheduled, trails = _scheduled(entries)
-        tokens = sum(entry.count for entry in scheduled)
+        tokens = sum(entry.tokens for entry in scheduled.entries)
         padded = tokens + 3 * self.backend.queues_ahead
         spare = PAGES * PAGE_TOKENS
         tile_tokens = _tile_tokens(self.backend, prompt_tiles)
-        buffer = torch.from_numpy(pack(scheduled, padded, tile_tokens, spare))
+        buffer = _packed(scheduled, padded, tile_tokens, spare)
         batch = Batch.view(buffer.to(device), padded, trails.to(device), prompt_tiles)
-        plain_batch = Batch.view(torch.from_numpy(pack(scheduled, tokens, 256, spare)), tokens, trails)
+        plain_batch = Batch.view(_packed(scheduled, tokens, 256, spare), tokens, trails)
         cache, plain_cache = self.random(2, shape.kv_heads, spare + PAGE_TOKENS, shape.head_dim)
         cache, plain_cache = cache.to(self.backend.cache_dtype), plain_cache.to(self.plain.cache_dtype)
         unseen = sorted(set(range(spare + PAGE_TOKENS)) - _seen_slots(plain_batch))
@@ -97,15 +105,18 @@ class Twins:
         rotations = torch.cat([angles.cos(), angles.sin()], dim=-1)
         norms = torch.rand(2, shape.head_dim) + 0.5 if head_norms else None
 
-        own_norms = norms.to(device) if head_norms else None
-        queries = self.backend.rotate_and_store(qkv, own_norms, rotations.to(device), cache, batch)
+        rotations, bias = (None, torch.randn(shape.heads, 41)) if relative else (rotations, None)
+        own_norms, own_rotations, own_bias = (
+            one if one is None else one.to(device) for one in (norms, rotations, bias)
+        )
+        queries = self.backend.rotate_and_store(qkv, own_norms, own_rotations, cache, batch)
         plain_queries = self.plain.rotate_and_store(
             plain_qkv[:tokens], norms, rotations, plain_cache, plain_batch
         )
         self.assert_close(queries[:tokens], plain_queries)
         self.assert_close(near[:, :, :spare].nan_to_num(99), plain_cache[:, :, :spare].nan_to_num(99))
-        expected = self.plain.attend(plain_queries, plain_cache, plain_batch)
-        self.assert_close(self.backend.attend(queries, cache, batch)[:tokens], expected)
+        expected = self.plain.attend(plain_queries, plain_cache, plain_batch, bias)
+        self.assert_close(self.backend.attend(queries, cache, batch, own_bias)[:tokens], expected)
 
     def check_candidates(self, vocab_size, counts):
         logits, plain_logits = self.random(len(counts), vocab_size)
@@ -131,12 +142,12 @@ class Twins:
         busy = 1 + sorted(firsts).index(firsts[0])
         nodes = [0, 0, 0, 0, busy, busy, busy, busy, *generator.sample(range(len(trie.tokens)), 4)]
         rules = [
-            [row // 2 % 3, 2 if row % 2 else NO_END, most - row % 4, generator.choice([1, most]) * (row != 2)]
+            [row // 2 % 3, 2 if row % 2 else NO_EOS, most - row % 4, generator.choice([1, most]) * (row != 2)]
             for row in range(len(nodes))
         ]
         nodes, rules = torch.tensor(nodes).int(), torch.tensor(rules)
         logits, plain_logits = self.random(len(nodes), vocab_size)
-        totals, plain_totals = self.backend.log_totals(logits), plain_logits.logsumexp(-1)
+        totals, plain_totals = self.backend.logsumexp(logits), plain_logits.logsumexp(-1)
         assert_close(totals.cpu(), plain_totals)
         where = DeviceTries(device)[trie], nodes.to(device), rules.to(device)
         found = self.backend.continuations(logits, totals, *where, fan_out, most)
@@ -166,20 +177,20 @@ class Twins:
             assert pairs <= set(allowed)
             assert_close(logprobs[kind, row, kept], plain_logits[row].log_softmax(-1)[ids[kind, row, kept]])
 
-    def check_pick_beams(self, searches, most):
+    def check_select_beams(self, searches, most):
         """searches: (rows, width, end ids) of each."""
-        table, end_ids, rows, picks = [], [], 0, 0
+        table, stop_ids, rows, picks = [], [], 0, 0
         for row_count, width, ends in searches:
-            table.append([rows, row_count, picks, width, len(end_ids), len(ends)])
-            rows, picks, end_ids = rows + row_count, picks + width, end_ids + ends
+            table.append([rows, row_count, picks, width, len(stop_ids), len(ends)])
+            rows, picks, stop_ids = rows + row_count, picks + width, stop_ids + ends
         ids = torch.stack([torch.randperm(most) for _ in range(rows)]).int()
         candidates, sums = Candidates(ids, -9 * torch.rand(rows, most)), -torch.rand(rows)
         sums[-1] = -torch.inf
-        others = [sums, torch.tensor(table), torch.tensor(end_ids, dtype=torch.int64)]
+        others = [sums, torch.tensor(table), torch.tensor(stop_ids, dtype=torch.int64)]
         device = self.backend.device
         moved = replace(candidates, ids=ids.to(device), logprobs=candidates.logprobs.to(device))
-        places, picked = self.backend.pick_beams(moved, *[tensor.to(device) for tensor in others], picks)
-        expected_places, expected = self.plain.pick_beams(candidates, *others, picks)
+        places, picked = self.backend.select_beams(moved, *[tensor.to(device) for tensor in others], picks)
+        expected_places, expected = self.plain.select_beams(candidates, *others, picks)
         for _, _, first, width, _, _ in table:
             part = slice(first, first + width)
             assert_close(picked[part].cpu().sort(descending=True).values, expected[part])
@@ -212,8 +223,8 @@ def far_cache(backend, folder):
 
 def batch_of(entries, backend, pages=PAGES, prompt_tiles=False):
     scheduled, trails = _scheduled(entries, pages)
-    tokens = sum(entry.count for entry in scheduled)
-    buffer = torch.from_numpy(pack(scheduled, tokens, _tile_tokens(backend, prompt_tiles), 0))
+    tokens = sum(entry.tokens for entry in scheduled.entries)
+    buffer = _packed(scheduled, tokens, _tile_tokens(backend, prompt_tiles), 0)
     return Batch.view(buffer, tokens, trails, prompt_tiles)
 
 
@@ -232,29 +243,40 @@ def _seen_slots(batch):
     return slots
 
 
+def _packed(step, tokens, tile_tokens, spare_slot):
+    packer = Packer(tokens, tile_tokens, spare_slot)
+    packer.add_step(step.entries, *step.allocations)
+    return torch.from_numpy(packer.buffer())
+
+
 def _scheduled(entries, page_count=PAGES):
-    """Scheduled tokens on scattered pages, and beams' trails that cross at random."""
+    """A step on scattered pages, and beams' trails that cross at random."""
     generator = random.Random(0)
     pages, seats = generator.sample(range(page_count), page_count), generator.sample(range(256), 256)
     trails = torch.zeros(256, 32, dtype=torch.int32)
-    scheduled = []
+    scheduled, tables = [], []
+
+    def take(free, count):
+        return array("i", [free.pop() for _ in range(count)])
+
     for kind, position, *more in entries:
         if kind == "beams":
             width, depth = more
-            unit = BeamSearch(Job(0, [0] * position, 99, Beams(), width), Prefix(b""), Beams())
-            unit.computed = position
-            unit.trail_pages.extend(pages.pop() for _ in range(pages_for(width * (depth + 1))))
-            entry = Scheduled(unit, position + depth, width, from_seats=True)
+            job, trail_pages = (
+                Job(0, [0] * position, 99, Beams(), width),
+                take(pages, pages_for(width * (depth + 1))),
+            )
+            entry = Scheduled(UnitKey(job), position + depth, width, take(seats, width), depth + 1)
         else:
             count = more[0] if more else 1
-            unit = Sample(Job(0, [0] * (position + count), 99), Prefix(b""), Sampling(), 0)
-            entry = Scheduled(unit, position, count, from_seats=kind == "sample")
-        unit.pages.extend(pages.pop() for _ in range(pages_for(unit.length)))
-        unit.seats.extend(seats.pop() for _ in range(unit.rows))
+            job, trail_pages = Job(0, [0] * (position + count), 99), array("i")
+            entry = Scheduled(UnitKey(job), position, count, take(seats, 1), 0, [0] * count if more else None)
+        table = PageTable(take(pages, pages_for(len(job.prompt))), trail_pages)
         for step in range(depth + 1 if kind == "beams" else 0):
-            slots = unit.trail_slots(step, width).tolist()
-            trails[list(unit.seats), step] = torch.tensor(
+            slots = table.trail_slots(step * width, width).tolist()
+            trails[list(entry.seats), step] = torch.tensor(
                 slots if step == depth else generator.choices(slots, k=width)
             ).int()
         scheduled.append(entry)
-    return scheduled, trails
+        tables.append(table)
+    return StepInput(scheduled, [tables]), trails

@@ -68,15 +68,21 @@ class ScriptedCore:
     def busy(self):
         return bool(self.jobs)
 
-    def step(self, meanwhile):
-        if not self.gate.wait(0.005):
+    def schedule(self):
+        pass
+
+    def run(self, step, aborted):
+        return self.gate.wait(0.005)
+
+    def update(self, is_open):
+        if not is_open:
             return []
         updates = []
         for job, count in list(self.jobs.values()):
             if isinstance(token := self.script[count], Exception):
                 raise token
             last = count + 1 == min(job.max_tokens, len(self.script))
-            reason = "stop" if token in job.end_ids else "length" if last else None
+            reason = "stop" if token in job.stop_ids else "length" if last else None
             updates.append(Update(job.id, 0, [token], reason))
             self.jobs[job.id] = job, count + 1
             if reason:

@@ -13,7 +13,7 @@ KERNELS = {
     cuda.rows: ["add_norm", "gate", "rotate_and_store"],
     cuda.attention: ["attend"],
     cuda.drawing: ["race"],
-    cuda.selection: ["summarize", "find_candidates", "find_continuations", "pick_beams", "inherit_trails"],
+    cuda.selection: ["summarize", "find_candidates", "find_continuations", "select_beams", "inherit_trails"],
 }
 
 

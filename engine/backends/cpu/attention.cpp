@@ -18,6 +18,15 @@ struct Sizes {
   long heads, kv_heads, head_dim, slots, group;
 };
 
+// What is added to a score, by how far its key lies after its query.
+struct Bias {
+  const float* table;  // [heads][2 * reach + 1], or null
+  int reach;
+  int position;  // of the query
+  Bias of(long head, int query) const { return {table ? table + head * (2 * reach + 1) : table, reach, query}; }
+  float at(int key) const { return table[std::clamp(key - position, -reach, reach) + reach]; }
+};
+
 // Softmax in progress for some queries: their largest score, the sum of weights, and the weighted values.
 struct Running {
   float* memory;
@@ -94,9 +103,11 @@ INLINE float weigh_few(float* scores, int count, Running state) {
 
 // Some heads against a few keys. The head size is a multiple of VECTORS vectors.
 template <int HEADS, int VECTORS, class T, class C>
-void attend_few(const T* queries, const FewKeys& few, Prefetcher<C>& memory, Running state) {
+void attend_few(const T* queries, const FewKeys& few, Prefetcher<C>& memory, const Bias& bias, Running state) {
   float weights[HEADS][PAGE], kept[HEADS];
   score_few<HEADS>(queries, few, memory, weights);
+  for (int head = 0; bias.table && head < HEADS; head++)
+    for (int key = 0; key < few.count; key++) weights[head][key] += bias.of(head, bias.position).at(key);
   for (int head = 0; head < HEADS; head++) kept[head] = weigh_few(weights[head], few.count, state.from(head));
   for (long d = 0; d < state.head_dim; d += VECTORS * LANES) {
     Floats out[HEADS][VECTORS];
@@ -117,7 +128,7 @@ void attend_few(const T* queries, const FewKeys& few, Prefetcher<C>& memory, Run
 // One token's group of heads against keys `begin` to `end`, which lie in the slots that `slot_of` gives.
 template <class T, class C, class F>
 void attend_token(const Sizes& n, const T* queries, const C* keys, const C* values, int begin, int end,
-                  F slot_of, Running state) {
+                  F slot_of, const Bias& bias, Running state) {
   auto few_from = [&](int first) {
     FewKeys few;
     few.count = std::min(PAGE, end - first);
@@ -131,10 +142,11 @@ void attend_token(const Sizes& n, const T* queries, const C* keys, const C* valu
     coming = few_from(first + PAGE);
     Prefetcher<C> memory = {keys, values, coming, n.head_dim};
     for_each_tile<HEADS_AT_ONCE>(n.group, [&](auto heads, int head) {
+      const Bias own = bias.of(head, bias.position - first);
       if (n.head_dim % (4 * LANES) == 0)
-        attend_few<heads, 4>(queries + head * n.head_dim, few, memory, state.from(head));
+        attend_few<heads, 4>(queries + head * n.head_dim, few, memory, own, state.from(head));
       else
-        attend_few<heads, 2>(queries + head * n.head_dim, few, memory, state.from(head));
+        attend_few<heads, 2>(queries + head * n.head_dim, few, memory, own, state.from(head));
     });
   }
 }
@@ -145,6 +157,8 @@ struct Columns {
   Ints visible[2];
   int fewest_visible, most_visible;
   float *queries, *values;  // each [head_dim][TILE_COLUMNS]; in pairs, the queries take half of that
+  const Bias* biases;       // of the columns in use, or null
+  int used;
 };
 
 // Those queries against `count` keys and values, as two matrix products.
@@ -163,6 +177,9 @@ void attend_columns(Columns& c, int head_dim, const O* keys, const O* values, in
     for (int i = 0; i < height.value; i++)
       for (int half : {0, 1}) scores[key + i][half] = tile[i][half] * scale;
   });
+  for (int column = 0; c.biases && column < c.used; column++)
+    for (int key = 0; key < count; key++)
+      ((float*)scores[key])[column] += c.biases[column].at(first + key);
   for (int key = std::max(c.fewest_visible - first, 0); key < count; key++)
     for (int half : {0, 1})
       scores[key][half] = first + key < c.visible[half] ? scores[key][half] : splat(-INFINITY);
@@ -212,12 +229,14 @@ INLINE void gather(const BFloat* keys, const BFloat* values, long dim, int count
 
 // A tile of tokens against keys `begin` to `end` of its pages, each of which is read once for all of them.
 template <class T, class C>
-void attend_tile(const Sizes& n, const T* queries, const int* visible, int tokens, const C* keys,
-                 const C* values, const int* pages, int begin, int end, Running state) {
+void attend_tile(const Sizes& n, const T* queries, const int* visible, const int* positions, int tokens,
+                 const C* keys, const C* values, const int* pages, int begin, int end, const Bias& bias,
+                 Running state) {
   using O = Operand<T>;
   constexpr bool IN_PAIRS = std::is_same_v<O, Pair>;
   const long rows = tokens * n.group, dim = n.head_dim, depth = dim >> IN_PAIRS, panel = dim * TILE_COLUMNS;
   std::vector<Columns> blocks((rows + TILE_COLUMNS - 1) / TILE_COLUMNS);
+  std::vector<Bias> biases(bias.table ? rows : 0);
   thread_local std::vector<Floats> scratch;
   scratch.assign((2 * panel * blocks.size() + 2 * KEYS_AT_ONCE * dim) / LANES, Floats{});
   O *near_keys = (O*)scratch.data(), *near_values = near_keys + KEYS_AT_ONCE * dim;
@@ -230,7 +249,10 @@ void attend_tile(const Sizes& n, const T* queries, const int* visible, int token
       c.fewest_visible = visible[token];
       c.queries = (float*)near_values + KEYS_AT_ONCE * dim + row / TILE_COLUMNS * 2 * panel;
       c.values = c.queries + panel;
+      c.biases = bias.table ? &biases[row] : nullptr;
     }
+    c.used = column + 1;
+    if (bias.table) biases[row] = bias.of(row % n.group, positions[token]);
     c.most_visible = c.visible[column / LANES][column % LANES] = visible[token];
     const T* query = queries + (token * n.heads + row % n.group) * dim;
     for (int d = 0; d < depth; d++)
@@ -283,8 +305,10 @@ INLINE void merge(Running into, Running other, long row) {
 extern "C" Status attend(long threads, long is_bfloat, const void* all_queries, const Cached* cache,
                          void* all_out, const int* tile_count, const int* tiles, const int* pages,
                          const int* visible, const int* trail_lengths, const int* seats, const int* trails,
-                         long trail_capacity, long tokens, long heads, long kv_heads, long head_dim,
-                         long slots, long cache_is_float16) {
+                         long trail_capacity, const int* positions, const float* bias_table, long reach,
+                         long tokens, long heads, long kv_heads, long head_dim, long slots,
+                         long cache_is_float16) {
+  const Bias bias = {bias_table, int(reach), 0};
   const Sizes n = {heads, kv_heads, head_dim, slots, heads / kv_heads};
   const long keys_seen = std::accumulate(visible, visible + tokens, 0L);
   const long trail_keys = std::accumulate(trail_lengths, trail_lengths + tokens, 0L);
@@ -314,19 +338,22 @@ extern "C" Status attend(long threads, long is_bfloat, const void* all_queries, 
       const T* queries = (const T*)all_queries + start_of(kv_head, first);
       const C *keys = keys_of(kv_head), *values = keys_of(kv_heads + kv_head);
       const Running state = state_of(share, kv_head, first);
+      const Bias own_bias = bias.of(kv_head * n.group, positions[first]);
       if (count > 1 || n.group >= LANES)
-        return attend_tile(n, queries, visible + first, count, keys, values, own, begin, end, state);
+        return attend_tile(n, queries, visible + first, positions + first, count, keys, values, own, begin, end,
+                           own_bias, state);
       for (int head = 0; head < n.group; head++) state.clear(head);
       auto slot_of = [&](unsigned key) { return long(own[key / PAGE]) * PAGE + key % PAGE; };
-      attend_token(n, queries, keys, values, begin, end, slot_of, state);
+      attend_token(n, queries, keys, values, begin, end, slot_of, own_bias, state);
     });
     parallel_for(merge_threads, kv_heads * tokens, [&](long item) {
       const long kv_head = item / tokens, token = item % tokens;
       const Running state = state_of(0, kv_head, token);
       const int* trail = trails + seats[token] * trail_capacity;
       auto slot_of = [&](int key) { return long(trail[key]); };
+      const Bias on_trail = bias.of(kv_head * n.group, positions[token] - visible[token]);
       attend_token(n, (const T*)all_queries + start_of(kv_head, token), keys_of(kv_head),
-                   keys_of(kv_heads + kv_head), 0, trail_lengths[token], slot_of, state);
+                   keys_of(kv_heads + kv_head), 0, trail_lengths[token], slot_of, on_trail, state);
       for (int head = 0; head < n.group; head++) {
         for (long share = 1; share < shares; share++) merge(state, state_of(share, kv_head, token), head);
         T* out = (T*)all_out + start_of(kv_head, token) + head * head_dim;

@@ -7,18 +7,20 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
+from inferlab.engine.backends.activations import Activation
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.cpu.build import load_kernels
 from inferlab.engine.backends.cpu.calls import Argument, kernels_of
 from inferlab.engine.backends.cpu.memory import Recycler, zeros_in_huge_pages
 from inferlab.engine.backends.cpu.panels import gates_beside_values, pack_floats, pack_int8
 from inferlab.engine.backends.cpu.tape import Tape
-from inferlab.engine.backends.plain import Candidates, Continuations, Layers, Linear, PlainBackend
+from inferlab.engine.backends.plain import Candidates, Continuations, Linear, Norm, PlainBackend
 from inferlab.engine.backends.recurrence import DeltaWeights, Paged, Recurrence
 from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.storage import EXACT, Storage
 from inferlab.engine.backends.threads import OPENMP, torch_threads
 from inferlab.engine.backends.trie import DeviceTrie
+from inferlab.engine.steps import CancelFlag
 
 QUERIES_PER_TILE = 192  # their scratch stays in the L2 cache
 ROWS_WORTH_THREADS = 16  # of logits. After fewer, torch's threads would spin for longer than they worked
@@ -41,10 +43,7 @@ class CpuBackend(PlainBackend):
         self._library = kernels or load_kernels()
         self._kernels = kernels_of(self._library)
         self._lanes: int = self._library.lanes()
-        head_sizes = sizes.head_dim, sizes.delta.value_dim if sizes.delta else 0
-        if any(
-            size % self._lanes for size in (sizes.width, sizes.feed_forward, *(n // 2 for n in head_sizes))
-        ):
+        if any(size % self._lanes for size in sizes.row_sizes):
             raise NotImplementedError(
                 f"its CPU kernels need the widths and half the head size to be multiples of {self._lanes}."
             )
@@ -78,68 +77,71 @@ class CpuBackend(PlainBackend):
 
     def repeat(
         self,
-        layers: Layers,
+        layers: Callable[..., Tensor],
         inputs: Sequence[Tensor],
-        context: Sequence[Tensor],
-        between: Callable[[], object],
+        in_place: Sequence[Tensor],
+        cancel: CancelFlag,
     ) -> Tensor:
         if self.dtype == torch.bfloat16:  # its matrix products are not our kernels
-            return layers(*inputs, between)
-        if self._tape and self._tape.fits(context):
-            self._tape.replay(self._library, inputs, between)
+            return layers(*inputs)
+        if self._tape and self._tape.fits(in_place):
+            self._tape.replay(self._library, inputs, cancel)
             return self._tape.output.clone()
         self._tape = None
-        self._recording = tape = Tape(inputs, context)
-
-        def start_layer() -> None:
-            tape.start_layer()
-            between()
-
+        self._recording = tape = Tape(inputs, in_place)
         try:
-            tape.output = layers(*inputs, start_layer)
+            tape.output = layers(*inputs)
         finally:
             self._recording = None
         self._tape = tape
         return tape.output.clone()
 
+    def start_block(self, cancel: CancelFlag) -> None:
+        if self._recording:
+            self._recording.start_block()
+        cancel.check()
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         if self.dtype == torch.bfloat16:
             return self._onednn_linear(weight, bias)
-        return self._packed_linear(weight, bias, gated=False)
+        return self._packed_linear(weight, bias)
 
-    def gated_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def activated_linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Linear:
         if self.dtype == torch.bfloat16:
-            return super().gated_linear(weight, bias)
-        return self._packed_linear(weight, bias, gated=True)
+            return super().activated_linear(weight, bias, activation)
+        return self._packed_linear(weight, bias, activation)
 
-    def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    def add_norm(self, update: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         out = self._empty(*update.shape)
-        self._call("add_norm", self.dtype, update, residual, weight, out, *out.shape, self.sizes.norm_eps)
+        self._call("add_norm", self.dtype, update, residual, *norm, out, *out.shape, self.sizes.norm_eps)
         return out
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        out = gate_up.new_empty(gate_up.shape[0], self.sizes.feed_forward)
-        self._call("gate", self.dtype, gate_up, out, *out.shape)
+    def activate(self, inputs: Tensor, activation: Activation) -> Tensor:
+        out = inputs.new_empty(inputs.shape[0], inputs.shape[1] // activation.inputs)
+        self._call("activate", self.dtype, inputs, out, *out.shape, activation)
         return out
 
     def rotate_and_store(
-        self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor, cache: Tensor, batch: Batch
+        self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor | None, cache: Tensor, batch: Batch
     ) -> Tensor:
-        queries = self._empty(qkv.shape[0], self.sizes.heads, self.sizes.head_dim)
+        heads = qkv.shape[1] // self.sizes.head_dim - 2 * self.sizes.kv_heads
+        queries = self._empty(qkv.shape[0], heads, self.sizes.head_dim)
         tensors = qkv, head_norms, rotations, batch.positions, batch.slots, cache, queries
-        self._call("rotate_and_store", self.dtype, *tensors, *self._sizes(qkv, cache), self.sizes.norm_eps)
+        sizes = self._sizes(queries, cache)
+        self._call("rotate_and_store", self.dtype, *tensors, *sizes, self.sizes.norm_eps)
         return queries
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, bias: Tensor | None = None) -> Tensor:
         out = self._empty(queries.shape[0], self.sizes.heads * self.sizes.head_dim)
         pages = batch.tile_count, batch.tiles, batch.pages, batch.visible
         trails = batch.trail_lengths, batch.seats, batch.trails, batch.trails.shape[1]
-        self._call("attend", self.dtype, queries, cache, out, *pages, *trails, *self._sizes(queries, cache))
+        biases = batch.positions, bias, 0 if bias is None else bias.shape[1] // 2
+        sizes = self._sizes(queries, cache)
+        self._call("attend", self.dtype, queries, cache, out, *pages, *trails, *biases, *sizes)
         return out
 
     def delta_net(self, projected: Tensor, weights: DeltaWeights, recurrence: Recurrence) -> Tensor:
-        delta = self.sizes.delta
-        assert delta is not None
+        delta = weights.sizes
         mixed, out = (
             torch.empty(len(projected), delta.channels),
             projected.new_empty(len(projected), delta.values),
@@ -171,15 +173,15 @@ class CpuBackend(PlainBackend):
         self._call("candidates", self.dtype, logits, counts, found.ids, found.logprobs, *logits.shape, most)
         return found
 
-    def log_totals(self, logits: Tensor) -> Tensor:
+    def logsumexp(self, logits: Tensor) -> Tensor:
         totals = torch.empty(len(logits))
-        self._call("log_totals", self.dtype, logits, totals, *logits.shape)
+        self._call("logsumexp", self.dtype, logits, totals, *logits.shape)
         return totals
 
     def continuations(
         self,
         logits: Tensor,
-        log_totals: Tensor,
+        logsumexp: Tensor,
         trie: DeviceTrie,
         nodes: Tensor,
         rules: Tensor,
@@ -188,21 +190,23 @@ class CpuBackend(PlainBackend):
     ) -> Continuations:
         found = Continuations.empty(len(logits), most, self.device)
         arrays = trie.first_child, trie.tokens, trie.items, trie.to_item
-        tensors = logits, log_totals, *arrays, nodes, rules, found.ids, found.logprobs, found.nodes
+        tensors = logits, logsumexp, *arrays, nodes, rules, found.ids, found.logprobs, found.nodes
         self._call("continuations", self.dtype, *tensors, *logits.shape, fan_out, most)
         return found
 
-    def _packed_linear(self, weight: Tensor, bias: Tensor | None, *, gated: bool) -> Linear:
-        outputs, inputs = len(weight) // (1 + gated), weight.shape[1]
+    def _packed_linear(
+        self, weight: Tensor, bias: Tensor | None, activation: Activation = Activation.NONE
+    ) -> Linear:
+        outputs, inputs, code = len(weight) // activation.inputs, weight.shape[1], activation.value
         bias = torch.zeros(len(weight)) if bias is None else bias.float()
-        if gated:
+        if activation.is_gated:
             weight, bias = (gates_beside_values(part, self._lanes) for part in (weight, bias))
         panels = (pack_int8 if self.storage.int8_weights else pack_floats)(weight, bias, self._lanes)
 
         def multiply(x: Tensor) -> Tensor:
             out = self._empty_floats(x.shape[0], outputs)
             tensors = x, panels.weights, *panels.columns, out
-            self._call(panels.kernel, panels.weights.dtype, *tensors, x.shape[0], inputs, outputs, gated)
+            self._call(panels.kernel, panels.weights.dtype, *tensors, x.shape[0], inputs, outputs, code)
             return out
 
         return multiply
@@ -211,7 +215,7 @@ class CpuBackend(PlainBackend):
         """oneDNN uses the processor's bfloat16 instructions. Packing once saves it a copy on every call."""
         weight, bias = weight.to(self.dtype), None if bias is None else bias.to(self.dtype)
         if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            in_floats = self._packed_linear(weight, bias, gated=False)  # torch's own is far slower here
+            in_floats = self._packed_linear(weight, bias)  # torch's own is far slower here
             return lambda x: in_floats(x.float()).to(self.dtype)
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
@@ -224,9 +228,9 @@ class CpuBackend(PlainBackend):
     def _empty_floats(self, *size: int) -> Tensor:
         return (self._tape_memory if self._recording else self._memory).empty(*size)
 
-    def _sizes(self, rows: Tensor, cache: Tensor) -> tuple[int, ...]:
-        heads = self.sizes.heads, self.sizes.kv_heads, self.sizes.head_dim
-        return rows.shape[0], *heads, cache.shape[2], cache.dtype is torch.float16
+    def _sizes(self, queries: Tensor, cache: Tensor) -> tuple[int, ...]:
+        tokens, heads, head_dim = queries.shape
+        return tokens, heads, self.sizes.kv_heads, head_dim, cache.shape[2], cache.dtype is torch.float16
 
     def _call(self, kernel: str, dtype: torch.dtype, *arguments: Argument) -> None:
         self._kernels[kernel](self._threads, dtype, *arguments, tape=self._recording)

@@ -99,7 +99,7 @@ void multiply_panel(const Quad* x, const float* x_scales, const Panel panel, lon
 
 extern "C" Status int8_linear(long threads, long type, const float* x, const int8_t* weights, const int* sums,
                               const float* scales, const float* bias, float* out, long rows, long inputs,
-                              long outputs, long gated) {
+                              long outputs, long activation) {
   return guarded([&] {
     const long padded = parts_of(inputs, MIXED) * MIXED, depth = padded / sizeof(Quad);
     thread_local std::vector<Quad> scratch;
@@ -109,7 +109,7 @@ extern "C" Status int8_linear(long threads, long type, const float* x, const int
     parallel_for(threads_for(ELEMENT_COST * rows * inputs, threads), rows, [&](long row) {
       x_scales[row] = round_row(x + row * inputs, inputs, padded, (int8_t*)(rounded + row * depth));
     });
-    const Result result = {out, rows, outputs, gated != 0};
+    const Result result = {out, rows, outputs, activation};
     for_each_patch(threads, result, padded, sizeof(int8_t), [&](const Patch& patch) {
       const long row = patch.first_row, column = patch.first_column;
       const Quad* quads = (const Quad*)weights + column * depth;

@@ -24,9 +24,10 @@ void multiply_panel(const float* x, const W* panel, const float* bias, int input
 extern "C" long lanes() { return LANES; }
 
 extern "C" Status linear(long threads, long weights_are_bfloat, const float* x, const void* weights,
-                         const float* bias, float* out, long rows, long inputs, long outputs, long gated) {
+                         const float* bias, float* out, long rows, long inputs, long outputs,
+                         long activation) {
   return with_type(weights_are_bfloat, [&](auto type) {
-    for_each_patch(threads, {out, rows, outputs, gated != 0}, inputs, sizeof(float), [&](const Patch& patch) {
+    for_each_patch(threads, {out, rows, outputs, activation}, inputs, sizeof(float), [&](const Patch& patch) {
       const auto panel = (decltype(type))weights + patch.first_column * inputs;
       multiply_panel(x + patch.first_row * inputs, panel, bias + patch.first_column, inputs, patch);
     });

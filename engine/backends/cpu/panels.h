@@ -1,5 +1,6 @@
 // How a matrix product is shared among threads: by blocks of its rows, and panels of TILE_COLUMNS outputs.
 #pragma once
+#include "activations.h"
 #include "pool.h"
 #include "vector.h"
 
@@ -13,7 +14,8 @@ constexpr long LOOK_AHEAD_BYTES = 512;
 struct Result {
   float* out;  // [rows][outputs]
   long rows, outputs;
-  bool gated;  // a panel's first vector gates its second, and the two make one vector of outputs
+  long activation;  // if it is gated, a panel's first vector gates its second, and they make one of outputs
+  bool gated() const { return is_gated(activation); }
 };
 
 // A part of the result, which one thread makes from one panel.
@@ -54,20 +56,29 @@ struct Patch {
     }
   }
   ALWAYS_INLINE void store_row(long row, Floats low, Floats high) const {
-    float* place = result.out + (first_row + row) * result.outputs + (first_column >> result.gated);
-    if (result.gated) return store(place, silu(low) * high);
+    float* place = result.out + (first_row + row) * result.outputs + (first_column >> result.gated());
+    if (result.activation == GATED_SILU) return store(place, silu(low) * high);  // the usual one, with no call
+    if (result.gated()) return store(place, activated(low, result.activation) * high);
     float edge[TILE_COLUMNS];
     float* to = columns < TILE_COLUMNS ? edge : place;
     store(to, low);
     store(to + LANES, high);
     if (to == edge) memcpy(place, edge, columns * sizeof(float));
   }
+  // An activation with no gate follows the whole patch, so that no call spills a tile's registers.
+  void activate() const {
+    for (long row = first_row; row < first_row + rows; row++)
+      for (long at = 0; at < columns; at += LANES) {
+        float* place = result.out + row * result.outputs + first_column + at;
+        store(place, activated(load(place), result.activation));
+      }
+  }
 };
 
 // Calls multiply(patch) for all of the result. An input takes `input_bytes`.
 template <class F>
 void for_each_patch(long threads, Result result, long inputs, long input_bytes, const F& multiply) {
-  const long rows = result.rows, outputs = result.outputs << result.gated;
+  const long rows = result.rows, outputs = result.outputs << result.gated();
   const long tiles_in_cache = BLOCK_BYTES / (input_bytes * inputs) / TILE_ROWS + 1;
   const long most_rows = larger(tiles_in_cache, LEAST_TILES) * TILE_ROWS;
   const long block_rows = parts_of(parts_of(rows, parts_of(rows, most_rows)), TILE_ROWS) * TILE_ROWS;
@@ -75,6 +86,8 @@ void for_each_patch(long threads, Result result, long inputs, long input_bytes, 
   parallel_for(threads_for(rows * inputs * outputs, threads), blocks * panels, [&](long item) {
     const long row = item / panels * block_rows, column = item % panels * TILE_COLUMNS;
     const int height = smaller(block_rows, rows - row), width = smaller<long>(TILE_COLUMNS, outputs - column);
-    multiply(Patch{row, column, height, width, result});
+    const Patch patch = {row, column, height, width, result};
+    multiply(patch);
+    if (result.activation != NONE && !result.gated()) patch.activate();
   });
 }

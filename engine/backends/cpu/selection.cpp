@@ -9,13 +9,13 @@
 namespace {
 
 constexpr long SPAN = 8 * LANES;
-constexpr int NO_ITEM = -1, NO_END = -1;
+constexpr int NO_ITEM = -1, NO_EOS = -1;
 
 // Negated logits, so that the plain order puts the best first.
 using Ranked = std::vector<std::pair<float, int>>;
 
 struct Rule {
-  long steps_left, end_id, wanted[2];
+  long steps_left, eos_id, wanted[2];
 };
 
 void keep_best(Ranked& kept, long count) {
@@ -33,7 +33,7 @@ INLINE float span_top(const T* logits) {
 
 // The log-sum-exp of a row, less its largest entry.
 template <class T>
-float log_total_below(const T* logits, long vocab, float top) {
+float logsumexp_below(const T* logits, long vocab, float top) {
   double total = 0;
   long id = 0;
   for (; id + SPAN <= vocab; id += SPAN) {
@@ -63,10 +63,10 @@ void row_candidates(const T* logits, long vocab, long count, int* ids, float* lo
   }
   if (kept.empty()) return;
   std::sort(kept.begin(), kept.end());
-  const float top = -kept[0].first, log_total = log_total_below(logits, vocab, top);
+  const float top = -kept[0].first, row_logsumexp = logsumexp_below(logits, vocab, top);
   for (long rank = 0; rank < std::min<long>(count, kept.size()); rank++) {
     ids[rank] = kept[rank].second;
-    logprobs[rank] = -kept[rank].first - top - log_total;
+    logprobs[rank] = -kept[rank].first - top - row_logsumexp;
   }
 }
 
@@ -84,7 +84,7 @@ extern "C" Status candidates(long threads, long is_bfloat, const void* logits, c
   });
 }
 
-extern "C" Status log_totals(long threads, long is_bfloat, const void* all_logits, float* totals, long rows,
+extern "C" Status logsumexp(long threads, long is_bfloat, const void* all_logits, float* totals, long rows,
                              long vocab) {
   return with_type(is_bfloat, [&](auto type) {
     parallel_for(threads_for(ELEMENT_COST * rows * vocab, threads), rows, [=](long row) {
@@ -93,7 +93,7 @@ extern "C" Status log_totals(long threads, long is_bfloat, const void* all_logit
       long id = 0;
       for (; id + SPAN <= vocab; id += SPAN) top = larger(top, span_top(logits + id));
       for (; id < vocab; id++) top = larger(top, scalar(logits[id]));
-      totals[row] = top + log_total_below(logits, vocab, top);
+      totals[row] = top + logsumexp_below(logits, vocab, top);
     });
   });
 }
@@ -110,19 +110,19 @@ extern "C" Status continuations(long threads, long is_bfloat, const void* all_lo
       const auto logits = (decltype(type))all_logits + row * vocab;
       const Rule rule = ((const Rule*)rules)[row];
       const int node = nodes[row];
-      const bool has_end = rule.end_id != NO_END;
-      auto token_of = [&](int branch) { return branch == node ? rule.end_id : tokens[branch]; };
+      const bool has_eos = rule.eos_id != NO_EOS;
+      auto token_of = [&](int branch) { return branch == node ? rule.eos_id : tokens[branch]; };
       auto add = [&](Ranked& kept, int branch) {
         const float logit = scalar(logits[token_of(branch)]);
         if (logit > -INFINITY) kept.emplace_back(-logit, branch);
       };
 
       Ranked kept[2];  // those that live on, and those that finish
-      if (has_end && items[node] != NO_ITEM) add(kept[1], node);
+      if (has_eos && items[node] != NO_ITEM) add(kept[1], node);
       for (int child = first_child[node]; child < first_child[node + 1]; child++) {
         const bool is_item = items[child] != NO_ITEM;
-        if ((has_end && is_item ? 0 : to_item[child]) + has_end <= rule.steps_left) add(kept[0], child);
-        if (is_item && !has_end) add(kept[1], child);
+        if ((has_eos && is_item ? 0 : to_item[child]) + has_eos <= rule.steps_left) add(kept[0], child);
+        if (is_item && !has_eos) add(kept[1], child);
       }
       for (long kind = 0; kind < 2; kind++) {
         keep_best(kept[kind], rule.wanted[kind]);

@@ -23,7 +23,7 @@ def attend(
     cache: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,  # scratch, [kv_heads, part_rows, head_dim]
-    log_totals: tl.tensor,  # scratch, [kv_heads, part_rows]
+    logsumexp: tl.tensor,  # scratch, [kv_heads, part_rows]
     arrivals: tl.tensor,  # [kv_heads, programs]: zeros, before and after
     tile_count: tl.tensor,
     tiles: tl.tensor,
@@ -34,9 +34,12 @@ def attend(
     seats: tl.tensor,
     trails: tl.tensor,
     trail_capacity: int,
+    positions: tl.tensor,
+    bias: tl.tensor,  # None, or [heads, 2 * REACH + 1]
     slots: int,
     part_rows: int,
     group: int,
+    REACH: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
@@ -68,15 +71,32 @@ def attend(
         table = (pages + tl.load(tiles + 3 * tile + 2),)
         seen = 0 * rows, tl.load(visible + first + token, inside, 0)
         span = start, tl.minimum(end, paged)
-        softmax = _attend_to(softmax, query, keys, values, _page_slots, table, span, seen, BLOCK_KEYS)
+        biases, own_key = cache, seen[0]  # which are not read where there is no bias
+        if REACH:
+            biases = bias + (kv_head * group + rows % group) * (2 * REACH + 1) + REACH
+            own_key = tl.load(positions + first + token, inside, 0)
+        softmax = _attend_to(
+            softmax, query, keys, values, _page_slots, table, span, seen, (biases, own_key), REACH, BLOCK_KEYS
+        )
 
         steps, skipped = tl.load(trail_lengths + first), tl.cdiv(paged, PAGE) * PAGE
         if (steps > 0) & (end > skipped):
             own_trails = trails, trail_capacity, seats + first, steps
             seen = token * steps, (token + 1) * steps
             span = tl.maximum(start - skipped, 0), tl.minimum(end - skipped, count * steps)
+            relative = biases, seen[1] - 1
             softmax = _attend_to(
-                softmax, query, keys, values, _trail_slots, own_trails, span, seen, BLOCK_KEYS
+                softmax,
+                query,
+                keys,
+                values,
+                _trail_slots,
+                own_trails,
+                span,
+                seen,
+                relative,
+                REACH,
+                BLOCK_KEYS,
             )
 
         top, total, weighted = softmax
@@ -90,10 +110,10 @@ def attend(
             first_part = kv_head * part_rows + first_program * BLOCK_QUERIES + first * group
             part = first_part + (program - first_program) * BLOCK_QUERIES + rows
             tl.store(parts + part[:, None] * DIM + dims, result, inside[:, None])
-            tl.store(log_totals + part, top + tl.log2(total), inside)
+            tl.store(logsumexp + part, top + tl.log2(total), inside)
             part_count = last_program - first_program + 1
             if _is_last(arrivals + kv_head * tl.num_programs(0) + first_program, part_count):
-                source = parts + first_part * DIM, log_totals + first_part, part_count
+                source = parts + first_part * DIM, logsumexp + first_part, part_count
                 tokens = first, count, group
                 # A sample has few rows and may have many parts, so several of those are read at once.
                 if count * group <= FEW_ROWS:
@@ -145,6 +165,8 @@ def _attend_to(
     table: tl.tuple,
     span: tl.tuple,
     seen: tl.tuple,
+    relative: tl.tuple,  # for each row: the middle of its biases, and the key of its own token
+    REACH: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
     """Add the keys in `span` to a running softmax. Each row sees those between its two bounds in `seen`."""
@@ -161,7 +183,11 @@ def _attend_to(
         slot = slots_of(table, key + BLOCK_KEYS, end)
         scores = tl.dot(query, tl.load(keys + at, key[:, None] < end, 0).T, input_precision="ieee")
         is_seen = (lowest <= key[None, :]) & (key[None, :] < beyond)
-        scores = tl.where(is_seen, scores * (LOG2_E / DIM**0.5), -float("inf"))
+        scores *= LOG2_E / DIM**0.5
+        if REACH:
+            distance = tl.minimum(tl.maximum(key[None, :] - relative[1][:, None], -REACH), REACH)
+            scores += LOG2_E * tl.load(relative[0][:, None] + distance)
+        scores = tl.where(is_seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * kept + tl.sum(weights, 1)
@@ -191,7 +217,7 @@ def _merge(
     STAGES: tl.constexpr,
 ) -> None:
     """Weigh a tile's parts by their log-sum-exp, always in one order. Blocks are [parts, rows, head_dim]."""
-    parts, log_totals, part_count = source
+    parts, logsumexp, part_count = source
     first, count, group = tokens
     AT_ONCE: tl.constexpr = BLOCK_QUERIES // ROWS
     rows, dims = tl.arange(0, ROWS)[None, :, None], tl.arange(0, DIM)[None, None, :]
@@ -202,7 +228,7 @@ def _merge(
     for start in tl.range(0, part_count, AT_ONCE, num_stages=STAGES):
         part = start + tl.arange(0, AT_ONCE)[:, None, None]
         at, present = part * BLOCK_QUERIES + rows, inside & (part < part_count)
-        scores = tl.load(log_totals + at, present, -float("inf"))
+        scores = tl.load(logsumexp + at, present, -float("inf"))
         results = tl.load(parts + at * DIM + dims, present, 0).to(tl.float32)
         new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
         weights, kept = tl.exp2(scores - new_top), tl.exp2(top - new_top)

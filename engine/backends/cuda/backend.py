@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from inferlab.engine.backends.activations import Activation
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.cuda import attention, drawing, rows, selection
 from inferlab.engine.backends.cuda.tiling import card_of, prompt_tiling, usual_tiling
-from inferlab.engine.backends.plain import Candidates, Continuations, PlainBackend
+from inferlab.engine.backends.plain import Candidates, Continuations, Norm, PlainBackend
 from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.trie import DeviceTrie
 
@@ -41,13 +42,13 @@ class CudaBackend(PlainBackend):
         self._arrivals = torch.zeros(counters, dtype=torch.int32, device=device)
         self._heads = {"KV_HEADS": sizes.kv_heads, "DIM": sizes.head_dim}
 
-    def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    def add_norm(self, update: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         out = torch.empty_like(update)
-        width, block = self.sizes.width, next_power_of_2(self.sizes.width)
+        width, block = self.sizes.hidden_size, next_power_of_2(self.sizes.hidden_size)
         rows.add_norm[(len(out),)](
             update,
             residual,
-            weight,
+            *norm,
             out,
             self.sizes.norm_eps,
             width,
@@ -56,26 +57,29 @@ class CudaBackend(PlainBackend):
         )
         return out
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        size, block = self.sizes.feed_forward, 2048
-        out = gate_up.new_empty(len(gate_up), size)
-        rows.gate[(len(out), cdiv(size, block))](gate_up, out, size, block)
+    def activate(self, inputs: Tensor, activation: Activation) -> Tensor:
+        if activation is not Activation.GATED_SILU:
+            return super().activate(inputs, activation)
+        size, block = inputs.shape[1] // 2, 2048
+        out = inputs.new_empty(len(inputs), size)
+        rows.gate[(len(out), cdiv(size, block))](inputs, out, size, block)
         return out
 
     def rotate_and_store(
-        self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor, cache: Tensor, batch: Batch
+        self, qkv: Tensor, head_norms: Tensor | None, rotations: Tensor | None, cache: Tensor, batch: Batch
     ) -> Tensor:
         sizes, block = self.sizes, 16
-        queries = qkv.new_empty(len(qkv), sizes.heads, sizes.head_dim)
-        rows.rotate_and_store[(len(qkv), cdiv(sizes.heads + 2 * sizes.kv_heads, block))](
+        heads = qkv.shape[1] // sizes.head_dim - 2 * sizes.kv_heads
+        queries = qkv.new_empty(len(qkv), heads, sizes.head_dim)
+        rows.rotate_and_store[(len(qkv), cdiv(heads + 2 * sizes.kv_heads, block))](
             *(qkv, head_norms, rotations, batch.positions, batch.slots, cache, queries),
-            *(cache.shape[2], sizes.norm_eps, sizes.heads),
+            *(cache.shape[2], sizes.norm_eps, heads),
             **self._heads,
             BLOCK_HEADS=block,
         )
         return queries
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, bias: Tensor | None = None) -> Tensor:
         sizes, tiling = self.sizes, self._prompt_tiling if batch.prompt_tiles else self._tiling
         programs = max(tiling.programs(self._card) // sizes.kv_heads, 1)  # for each key-value head
         part_rows = programs * tiling.queries + len(queries) * sizes.group
@@ -84,7 +88,8 @@ class CudaBackend(PlainBackend):
             *(queries, cache, out, parts, self._floats(sizes.kv_heads, part_rows), self._arrivals),
             *(batch.tile_count, batch.tiles, batch.tile_ends, batch.pages, batch.visible),
             *(batch.trail_lengths, batch.seats, batch.trails, batch.trails.shape[1]),
-            *(cache.shape[2], part_rows, sizes.group),
+            *(batch.positions, bias, cache.shape[2], part_rows, sizes.group),
+            REACH=0 if bias is None else bias.shape[1] // 2,
             **self._heads,
             BLOCK_QUERIES=tiling.queries,
             BLOCK_KEYS=tiling.keys,
@@ -103,25 +108,25 @@ class CudaBackend(PlainBackend):
 
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         count, vocab = logits.shape
-        maxima, log_totals = self._summarize(logits)
-        blocks = log_totals.shape[1]
+        maxima, logsumexp = self._summarize(logits)
+        blocks = logsumexp.shape[1]
         ids = torch.empty(count, most, dtype=torch.int32, device=self.device)
         logprobs = self._floats(count, most)
         scratch = torch.empty_like(ids), self._floats(count, most * selection.CHUNK_TOKENS)
         selection.find_candidates[(count,)](
-            *(logits, maxima, log_totals, counts, *scratch, ids, logprobs, most),
+            *(logits, maxima, logsumexp, counts, *scratch, ids, logprobs, most),
             *(vocab, blocks, next_power_of_2(blocks), SELECT_BLOCK),
             num_warps=8,
         )
         return Candidates(ids, logprobs)
 
-    def log_totals(self, logits: Tensor) -> Tensor:
+    def logsumexp(self, logits: Tensor) -> Tensor:
         return self._summarize(logits)[1].logsumexp(dim=-1)
 
     def continuations(
         self,
         logits: Tensor,
-        log_totals: Tensor,
+        logsumexp: Tensor,
         trie: DeviceTrie,
         nodes: Tensor,
         rules: Tensor,
@@ -131,23 +136,23 @@ class CudaBackend(PlainBackend):
         count, vocab = logits.shape
         found = Continuations.empty(count, most, self.device)
         selection.find_continuations[(count, 2)](
-            *(logits, log_totals, trie.first_child, trie.tokens, trie.items, trie.to_item, nodes, rules),
+            *(logits, logsumexp, trie.first_child, trie.tokens, trie.items, trie.to_item, nodes, rules),
             *(self._floats(2, count, 1 + fan_out), found.ids, found.logprobs, found.nodes),
             *(fan_out, most, vocab, BRANCH_BLOCK),
         )
         return found
 
-    def pick_beams(
-        self, candidates: Candidates, sums: Tensor, searches: Tensor, end_ids: Tensor, total_width: int
+    def select_beams(
+        self, candidates: Candidates, sums: Tensor, searches: Tensor, stop_ids: Tensor, total_width: int
     ) -> tuple[Tensor, Tensor]:
         places = torch.empty(total_width, dtype=torch.int64, device=self.device)
-        picked, totals = self._floats(total_width), torch.empty_like(candidates.logprobs)
-        selection.pick_beams[(len(searches),)](
-            *(candidates.ids, candidates.logprobs, sums, searches, end_ids, totals, places, picked),
+        selected, totals = self._floats(total_width), torch.empty_like(candidates.logprobs)
+        selection.select_beams[(len(searches),)](
+            *(candidates.ids, candidates.logprobs, sums, searches, stop_ids, totals, places, selected),
             *(totals.shape[1], SELECT_BLOCK),
             num_warps=16,
         )
-        return places, picked
+        return places, selected
 
     def inherit_trails(self, trails: Tensor, seats: Tensor, parents: Tensor, steps: Tensor) -> None:
         programs, block = self._card.processors, 8  # so many slots fill a sector of the GPU's cache
@@ -161,9 +166,9 @@ class CudaBackend(PlainBackend):
         count, vocab = logits.shape
         chunks = cdiv(vocab, selection.CHUNK_TOKENS)
         blocks = cdiv(chunks, SUMMARY_CHUNKS)
-        maxima, log_totals = self._floats(count, chunks), self._floats(count, blocks)
-        selection.summarize[(count, blocks)](logits, maxima, log_totals, vocab, SUMMARY_CHUNKS)
-        return maxima, log_totals
+        maxima, logsumexp = self._floats(count, chunks), self._floats(count, blocks)
+        selection.summarize[(count, blocks)](logits, maxima, logsumexp, vocab, SUMMARY_CHUNKS)
+        return maxima, logsumexp
 
     def _floats(self, *size: int) -> Tensor:
         return torch.empty(size, dtype=torch.float32, device=self.device)

@@ -9,6 +9,7 @@ def add_norm(
     update: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,  # None in an RMS norm
     out: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
@@ -20,7 +21,12 @@ def add_norm(
     scale = tl.load(weight + columns, inside)
     row = tl.load(residual + at, inside, 0).to(tl.float32) + tl.load(update + at, inside, 0).to(tl.float32)
     tl.store(residual + at, row, inside)
-    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * scale, inside)
+    if bias is not None:
+        row = tl.where(inside, row - tl.sum(row) / WIDTH, 0)
+    row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * scale
+    if bias is not None:
+        row += tl.load(bias + columns, inside)
+    tl.store(out + at, row, inside)
 
 
 @triton.jit
@@ -58,8 +64,10 @@ def rotate_and_store(
     source = qkv + (token * (heads + 2 * KV_HEADS) + head) * DIM + half
     raw_low = tl.load(source, inside, 0).to(tl.float32)
     raw_high = tl.load(source + DIM // 2, inside, 0).to(tl.float32)
-    rotation = rotations + tl.load(positions + token) * DIM + half
-    cos, sin = tl.load(rotation), tl.load(rotation + DIM // 2)
+    cos, sin = 1.0, 0.0
+    if rotations is not None:
+        rotation = rotations + tl.load(positions + token) * DIM + half
+        cos, sin = tl.load(rotation), tl.load(rotation + DIM // 2)
     slot = tl.load(token_slots + token)
 
     low, high = raw_low, raw_high

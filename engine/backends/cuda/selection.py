@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 
 from inferlab.engine.backends.plain import RULE_FIELDS, SEARCH_FIELDS
-from inferlab.engine.backends.trie import NO_END
+from inferlab.engine.backends.trie import NO_EOS
 from inferlab.engine.trie import NO_ITEM
 
 FIELDS = tl.constexpr(SEARCH_FIELDS)
 RULE = tl.constexpr(RULE_FIELDS)
-NOT_AN_END, NOT_AN_ITEM = tl.constexpr(NO_END), tl.constexpr(NO_ITEM)
+NOT_AN_EOS, NOT_AN_ITEM = tl.constexpr(NO_EOS), tl.constexpr(NO_ITEM)
 CHUNK_TOKENS = 32
 CHUNK = tl.constexpr(CHUNK_TOKENS)
 LOWEST_KEY = tl.constexpr(-(2**31))
@@ -23,7 +23,7 @@ LOWEST_KEY = tl.constexpr(-(2**31))
 def summarize(
     logits: tl.tensor,
     maxima: tl.tensor,  # [rows, chunks]
-    log_totals: tl.tensor,  # [rows, blocks]
+    logsumexp: tl.tensor,  # [rows, blocks]
     VOCAB: tl.constexpr,
     BLOCK_CHUNKS: tl.constexpr,
 ) -> None:
@@ -36,14 +36,14 @@ def summarize(
     tl.store(maxima + row * CHUNKS + chunk, tops, chunk < CHUNKS)
     top = tl.maximum(tl.max(tops), -1e30)
     total = tl.sum(tl.sum(tl.exp(values - top), 1))
-    tl.store(log_totals + row * tl.num_programs(1) + block, top + tl.log(total))
+    tl.store(logsumexp + row * tl.num_programs(1) + block, top + tl.log(total))
 
 
 @triton.jit(do_not_specialize=["most"], do_not_specialize_on_alignment=["counts"])
 def find_candidates(
     logits: tl.tensor,
     maxima: tl.tensor,
-    log_totals: tl.tensor,
+    logsumexp: tl.tensor,
     counts: tl.tensor,
     best_chunks: tl.tensor,  # scratch, [rows, most]
     shortlist: tl.tensor,  # scratch, [rows, most * CHUNK]
@@ -74,14 +74,14 @@ def find_candidates(
         _select(shortlist, chunk_count * CHUNK, count, ids, BLOCK)
 
     blocks = tl.arange(0, BLOCKS_PADDED)
-    totals = tl.load(log_totals + row * BLOCKS + blocks, blocks < BLOCKS, -float("inf"))
-    log_total = tl.max(totals) + tl.log(tl.sum(tl.exp(totals - tl.max(totals))))
+    totals = tl.load(logsumexp + row * BLOCKS + blocks, blocks < BLOCKS, -float("inf"))
+    row_logsumexp = tl.max(totals) + tl.log(tl.sum(tl.exp(totals - tl.max(totals))))
     for start in range(0, most, 512):
         column = start + tl.arange(0, 512)
         found = column < count
         place = tl.load(ids + column, found, 0)
         found_id = tl.load(best_chunks + place // CHUNK, found, 0) * CHUNK + place % CHUNK
-        logprob = tl.load(shortlist + place, found, -float("inf")) - log_total
+        logprob = tl.load(shortlist + place, found, -float("inf")) - row_logsumexp
         tl.debug_barrier()
         tl.store(ids + column, tl.minimum(found_id, VOCAB - 1), column < most)
         tl.store(logprobs + column, logprob, column < most)
@@ -89,18 +89,18 @@ def find_candidates(
 
 @triton.jit(
     do_not_specialize=["fan_out", "most"],
-    do_not_specialize_on_alignment=["logits", "log_totals", "nodes", "rules"],
+    do_not_specialize_on_alignment=["logits", "logsumexp", "nodes", "rules"],
 )
 def find_continuations(
     logits: tl.tensor,
-    log_totals: tl.tensor,
+    logsumexp: tl.tensor,
     first_child: tl.tensor,
     tokens: tl.tensor,
     items: tl.tensor,
     to_item: tl.tensor,
     nodes: tl.tensor,
     rules: tl.tensor,
-    branches: tl.tensor,  # scratch, [2, rows, 1 + fan_out]: their logits, with the end token's first
+    branches: tl.tensor,  # scratch, [2, rows, 1 + fan_out]: their logits, with the EOS token's first
     ids: tl.tensor,
     logprobs: tl.tensor,
     found: tl.tensor,
@@ -117,8 +117,8 @@ def find_continuations(
     node = tl.load(nodes + row)
     first = tl.load(first_child + node)
     size = 1 + tl.minimum(tl.load(first_child + node + 1) - first, fan_out)  # a dead beam may be anywhere
-    steps_left, end_id = tl.load(rule).to(tl.int32), tl.load(rule + 1).to(tl.int32)
-    has_end = end_id != NOT_AN_END
+    steps_left, eos_id = tl.load(rule).to(tl.int32), tl.load(rule + 1).to(tl.int32)
+    has_eos = eos_id != NOT_AN_EOS
     count = tl.minimum(tl.load(rule + 2 + kind).to(tl.int32), size)
 
     for start in range(0, size, BLOCK):
@@ -126,44 +126,44 @@ def find_continuations(
         inside, is_child = column < size, column > 0
         branch = tl.where(is_child & inside, first + column - 1, node)
         is_item = tl.load(items + branch) != NOT_AN_ITEM
-        to_go = tl.where(has_end & is_item, 0, tl.load(to_item + branch).to(tl.int32)) + has_end.to(tl.int32)
-        allowed = tl.where(kind == 0, is_child & (to_go <= steps_left), is_item & (is_child != has_end))
-        token = tl.where(is_child, tl.load(tokens + branch), end_id)
+        to_go = tl.where(has_eos & is_item, 0, tl.load(to_item + branch).to(tl.int32)) + has_eos.to(tl.int32)
+        allowed = tl.where(kind == 0, is_child & (to_go <= steps_left), is_item & (is_child != has_eos))
+        token = tl.where(is_child, tl.load(tokens + branch), eos_id)
         tl.store(branches + column, tl.load(logits + token, inside & allowed, -float("inf")), inside)
     tl.debug_barrier()
     if count > 0:
         _select(branches, size, count, found, BLOCK)
 
-    log_total = tl.load(log_totals + row)
+    row_logsumexp = tl.load(logsumexp + row)
     for start in range(0, most, 512):
         rank = start + tl.arange(0, 512)
         place = tl.load(found + rank, rank < count, 0)
         chosen = tl.where(place > 0, first + place - 1, node)
-        chosen_id = tl.where(place > 0, tl.load(tokens + chosen), tl.maximum(end_id, 0))
-        logprob = tl.load(branches + place, rank < count, -float("inf")) - log_total
+        chosen_id = tl.where(place > 0, tl.load(tokens + chosen), tl.maximum(eos_id, 0))
+        logprob = tl.load(branches + place, rank < count, -float("inf")) - row_logsumexp
         tl.debug_barrier()
         tl.store(ids + rank, chosen_id, rank < most)
         tl.store(logprobs + rank, logprob, rank < most)
         tl.store(found + rank, chosen, rank < most)
 
 
-@triton.jit(do_not_specialize=["most"], do_not_specialize_on_alignment=["searches", "end_ids"])
-def pick_beams(
+@triton.jit(do_not_specialize=["most"], do_not_specialize_on_alignment=["searches", "stop_ids"])
+def select_beams(
     ids: tl.tensor,
     logprobs: tl.tensor,
     sums: tl.tensor,
     searches: tl.tensor,
-    end_ids: tl.tensor,
+    stop_ids: tl.tensor,
     totals: tl.tensor,  # scratch, [rows, most]
     places: tl.tensor,
-    picked: tl.tensor,
+    selected: tl.tensor,
     most: int,
     BLOCK: tl.constexpr,
 ) -> None:
     search = searches + FIELDS * tl.program_id(0)
     first, size = tl.load(search).to(tl.int32) * most, tl.load(search + 1).to(tl.int32) * most
-    places, picked = places + tl.load(search + 2), picked + tl.load(search + 2)
-    width, ends = tl.load(search + 3).to(tl.int32), end_ids + tl.load(search + 4)
+    places, selected = places + tl.load(search + 2), selected + tl.load(search + 2)
+    width, ends = tl.load(search + 3).to(tl.int32), stop_ids + tl.load(search + 4)
     if width == 0:
         return
 
@@ -179,12 +179,12 @@ def pick_beams(
     _select(totals + first, size, tl.minimum(width, size), places, BLOCK)
 
     for start in range(0, width, 512):
-        pick = start + tl.arange(0, 512)
-        found = pick < tl.minimum(width, size)
-        place = first + tl.load(places + pick, found, 0)
-        tl.store(picked + pick, tl.load(totals + place, found, -float("inf")), pick < width)
+        beam = start + tl.arange(0, 512)
+        found = beam < tl.minimum(width, size)
+        place = first + tl.load(places + beam, found, 0)
+        tl.store(selected + beam, tl.load(totals + place, found, -float("inf")), beam < width)
         tl.debug_barrier()
-        tl.store(places + pick, place, pick < width)
+        tl.store(places + beam, place, beam < width)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["seats", "parents", "steps"])

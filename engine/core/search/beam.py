@@ -1,6 +1,6 @@
 """The host's record of a beam search: who descends from whom, the finished beams, and when to stop.
 
-The device picks the beams (`selection.py`). Nothing here is needed to start the next step.
+The device selects the beams (`selection.py`). Nothing here is needed to start the next step.
 """
 
 import math
@@ -11,16 +11,15 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from inferlab.engine.core.search.ranking import Ranking, among
-from inferlab.engine.core.search.unit import Scheduled, Unit
-from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Logprob, Update, pages_for
-from inferlab.engine.state.prefix import Prefix
+from inferlab.engine.cache.prefix import Prefix
+from inferlab.engine.core.search.ranking import among, ranking_of
+from inferlab.engine.core.search.unit import Unit
+from inferlab.engine.jobs import Job, Logprob, Update
+from inferlab.engine.steps import Ints, Scheduled
 
 # Beams start over when preempted, so they reserve this many steps, and twice as many as they last got.
 RESERVED_STEPS = 32
-WITHIN_PAGE = np.arange(PAGE_TOKENS, dtype=np.int32)
 
-Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
 
@@ -30,10 +29,10 @@ class BeamStep:
 
     ids: Ints  # [beams, candidates]
     logprobs: Floats  # [beams, candidates]; -inf where there is no candidate
-    screened: NDArray[np.bool_] | None  # [beams, candidates]; the screen finished these
+    stopped: NDArray[np.bool_] | None  # [beams, candidates]; the stop checker finished these
     places: Ints  # [width], of the candidates that live on
     sums: Floats  # [width]; -inf where too few were left
-    alternatives: list[Logprob] | None  # for each beam, if the job reports log-probabilities
+    top_logprobs: list[Logprob] | None  # for each beam, if the job reports log-probabilities
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,20 @@ class Level:
     tokens: Ints
     logprobs: Floats
     sums: Floats
-    alternatives: list[Logprob] | None  # by parent
+    top_logprobs: list[Logprob] | None  # by parent
     items: Ints | None = None  # of beams that have finished in a catalog
 
     def only(self, beams: NDArray[np.integer]) -> "Level":
         arrays = {name: value[beams] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return replace(self, **arrays)
+
+
+@dataclass(frozen=True)
+class CatalogStep:
+    """What one step found in a catalog."""
+
+    live: Level
+    finished: Level
 
 
 @dataclass(frozen=True)
@@ -64,98 +71,74 @@ class Finished:
 class BeamSearch(Unit):
     resumes = False
 
-    def __init__(self, job: Job, prefix: Prefix, beams: Beams) -> None:
+    def __init__(self, job: Job, prefix: Prefix) -> None:
         super().__init__(job, prefix, rows=job.rows)
-        self.beams = beams
-        self.is_screened = beams.screen is not None
-        self.end_ids = np.array(sorted(job.end_ids), np.int32)
-        self._ranking = Ranking(job)
-        self.live = 0  # beams in the newest step that was scheduled; they have the first seats
+        self._ranking = ranking_of(job)
         self._reserved_steps = RESERVED_STEPS
-        self._levels: list[Level] = []
-        self._pool: list[Finished] = []
-        self._shown = np.empty((1, 0), np.int32)  # the live beams' ids, kept only for a screen
-
-    def pages_needed(self) -> tuple[int, int]:
-        steps = min(max(self.picks, self._reserved_steps), self.job.max_tokens - 1)
-        return pages_for(self.length), pages_for(self.job.beam_tokens(steps))
+        self.restart()
 
     def restart(self) -> None:
-        self._reserved_steps = max(self._reserved_steps, 2 * self.picks)
-        self.picks = 0
-        self._levels, self._pool = [], []
-        self._shown = np.empty((1, 0), np.int32)
+        self._reserved_steps = max(self._reserved_steps, 2 * self.steps)
+        self.steps = 0
+        self._levels: list[Level] = []
+        self._pool: list[Finished] = []
+        self._live_ids: Ints | None = None  # the live beams' prompt and tokens, if the job needs them
+
+    def tokens_to_hold(self) -> tuple[int, int]:
+        steps = min(max(self.steps, self._reserved_steps), self.job.max_tokens - 1)
+        return len(self.job.prompt), self.job.beam_tokens(steps)
 
     def decode(self) -> Scheduled:
-        position = self.computed + self.picks - 1
-        self.live = self._seat_live_beams()
-        self.picks += 1
-        return Scheduled(self, position, self.live, from_seats=True)
+        step, live = self.steps, self._seat_live_beams()
+        self.steps += 1
+        return Scheduled(self.key, self.computed + step - 1, live, self.seats, step, None, self._live_ids)
 
-    @property
-    def step(self) -> int:
-        """The newest that was scheduled, counted from 0."""
-        return self.picks - 1
-
-    def trail_slots(self, depth: int, beams: int) -> Ints:
-        """Where the beams' keys and values of one step go."""
-        first_page, start = divmod(self.job.beam_tokens(depth), PAGE_TOKENS)
-        pages = np.array(self.trail_pages[first_page : first_page + pages_for(start + beams)], np.int32)
-        return (pages[:, None] * PAGE_TOKENS + WITHIN_PAGE).ravel()[start : start + beams]
-
-    def screen(self, ids: Ints, logprobs: Floats) -> NDArray[np.bool_] | None:
-        """Show the live beams and their candidates to the job's screen, and mark those that it finishes."""
-        assert self.beams.screen is not None
-        live = np.flatnonzero(np.isfinite(self._sums()))
-        count = int(np.isfinite(logprobs[live]).sum(axis=1).max(initial=0))
-        answer = self.beams.screen(self._shown[live], ids[live, :count])
-        if answer is None:
-            return None
-        screened = np.zeros(ids.shape, bool)
-        screened[live, :count] = answer
-        return screened
-
-    def accept(self, step: BeamStep) -> list[Update]:
-        """Take in a step with no catalog, and give the answer if the search is over."""
-        if self.end_ids.size or step.screened is not None:
-            self._finish_ending(step)
-        live = _level(step, step.places, step.sums)
+    def accept(self, result: BeamStep | CatalogStep) -> list[Update]:
+        """Gives the answer if the search is over."""
+        if isinstance(result, CatalogStep):
+            self._finish(result.finished, "stop")
+            return self._grow(result.live)
+        if self.job.stop_ids or result.stopped is not None:
+            self._finish_ending(result)
+        live = _level(result, result.places, result.sums)
         if len(self._levels) + 1 == self.job.max_tokens:
-            self.finish(live, "length")
-        return self.grow(live)
+            self._finish(live, "length")
+        return self._grow(live)
 
-    def finish(self, beams: Level, reason: Literal["stop", "length"]) -> None:
+    def _finish_ending(self, step: BeamStep) -> None:
+        ending = among(step.ids, self.job.sorted_stop_ids)
+        if step.stopped is not None:
+            ending |= step.stopped
+        if ending.any():
+            totals = self._sums()[:, None] + step.logprobs
+            finishing = self._ranking.finishing(ending, totals, len(step.places))
+            if (places := np.flatnonzero(finishing).astype(np.int32)).size:
+                self._finish(_level(step, places, totals.take(places)), "stop")
+
+    def _finish(self, beams: Level, reason: Literal["stop", "length"]) -> None:
         """Offer beams of the step to the pool of the best."""
-        ancestors = len(self._levels)
+        ancestors, size = len(self._levels), self._ranking.pool_size
         scores = self._ranking.scores(beams.sums, ancestors + 1, beams.tokens)
-        best = np.argsort(-scores, kind="stable")[: self.job.n]
+        best = np.argsort(-scores, kind="stable")[:size]
         best = best[np.isfinite(scores[best])]
         beams = beams.only(best)  # the pool keeps this alive, so not the others
         for index, score in enumerate(scores[best].tolist()):
             self._pool.append(Finished(score, ancestors, beams, index, reason))
         self._pool.sort(key=lambda beam: -beam.score)
-        del self._pool[self.job.n :]
+        del self._pool[size:]
 
-    def grow(self, live: Level) -> list[Update]:
-        """End the step with the beams that live on, and give the answer if the search is over."""
+    def _grow(self, live: Level) -> list[Update]:
+        """End the step with the beams that live on."""
         self._levels.append(live)
-        if self.beams.screen:
-            self._shown = np.column_stack([self._shown[live.parents], live.tokens])
-        self.ended = len(self._levels) == self.job.max_tokens or not self._can_improve()
-        return self._answer() if self.ended else []
-
-    def _finish_ending(self, step: BeamStep) -> None:
-        ending = among(step.ids, self.end_ids)
-        if step.screened is not None:
-            ending |= step.screened
-        if (places := ending.ravel().nonzero()[0].astype(np.int32)).size:
-            sums = self._sums()[places // step.ids.shape[1]] + step.logprobs.take(places)
-            self.finish(_level(step, places, sums), "stop")
+        if self.job.needs_history:
+            before = self._history() if self._live_ids is None else self._live_ids
+            self._live_ids = np.column_stack([before[live.parents], live.tokens])
+        return [] if len(self._levels) < self.job.max_tokens and self._can_improve() else self._answer()
 
     def _seat_live_beams(self) -> int:
         """How many rows the next step needs. In a catalog, fewer beams may be left than could exist."""
-        if self.job.catalog is None or len(self._levels) < self.picks:  # the device alone knows, as yet
-            return self.job.width(self.step)
+        if self.job.catalog is None or len(self._levels) < self.steps:  # the device alone knows, as yet
+            return self.job.width(self.steps - 1)
         live = np.flatnonzero(np.isfinite(self._sums()))
         self._levels[-1] = self._levels[-1].only(live)
         self.seats = array("i", np.take(self.seats, live).tolist() + np.delete(self.seats, live).tolist())
@@ -166,9 +149,9 @@ class BeamSearch(Unit):
 
     def _can_improve(self) -> bool:
         best_sum = float(self._sums().max(initial=-np.inf))
-        if len(self._pool) < self.job.n:
+        if len(self._pool) < self._ranking.pool_size:
             return math.isfinite(best_sum)
-        return self._ranking.best_hope(best_sum, len(self._levels)) >= self._pool[-1].score
+        return self._ranking.goes_on(best_sum, len(self._levels), self._pool[-1].score)
 
     def _trace(self, levels: int, last: NDArray[np.integer]) -> tuple[Ints, Ints]:
         """The index in each level, and the token there, of some beams' ancestors: [beams, steps]."""
@@ -181,9 +164,9 @@ class BeamSearch(Unit):
         return indices, tokens
 
     def _answer(self) -> list[Update]:
-        updates = []
-        for ancestors in {beam.ancestors for beam in self._pool}:
-            ranked = [(rank, beam) for rank, beam in enumerate(self._pool) if beam.ancestors == ancestors]
+        updates, best = [], self._pool[: self.job.n]
+        for ancestors in {beam.ancestors for beam in best}:
+            ranked = [(rank, beam) for rank, beam in enumerate(best) if beam.ancestors == ancestors]
             parents = np.array([beam.last.parents[beam.index] for _, beam in ranked])
             indices, tokens = self._trace(ancestors, parents)
             for (rank, beam), path, ids in zip(ranked, indices.tolist(), tokens.tolist(), strict=True):
@@ -194,10 +177,10 @@ class BeamSearch(Unit):
                         array("i", [*ids, int(beam.last.tokens[beam.index])]),
                         finish_reason=beam.reason,
                         logprobs=None if self.job.logprobs is None else self._logprobs(beam, path),
-                        prompt_logprobs=self.prompt_logprobs if self.job.score_prompt else None,
+                        prompt_logprobs=self._prompt_logprobs if self.job.score_prompt else None,
                         cached_tokens=self.prefix.cached_tokens or 0,
                         score=beam.score,
-                        choices=len(self._pool),
+                        choices=len(best),
                         item=None if beam.last.items is None else int(beam.last.items[beam.index]),
                     )
                 )
@@ -208,12 +191,12 @@ class BeamSearch(Unit):
     def _logprobs(self, beam: Finished, path: list[int]) -> list[Logprob]:
         steps = [*zip(self._levels, path, strict=False), (beam.last, beam.index)]
         return [
-            replace(beams.alternatives[beams.parents[index]], value=float(beams.logprobs[index]))
+            replace(beams.top_logprobs[beams.parents[index]], value=float(beams.logprobs[index]))
             for beams, index in steps
-            if beams.alternatives is not None
+            if beams.top_logprobs is not None
         ]
 
 
 def _level(step: BeamStep, places: Ints, sums: Floats) -> Level:
     parents = places // step.ids.shape[1]
-    return Level(parents, step.ids.take(places), step.logprobs.take(places), sums, step.alternatives)
+    return Level(parents, step.ids.take(places), step.logprobs.take(places), sums, step.top_logprobs)

@@ -1,6 +1,7 @@
-"""Picks the next beams of the searches over the whole vocabulary, on the device."""
+"""Chooses the next beams of the searches over the whole vocabulary, on the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from functools import partial
 from typing import NamedTuple
 
@@ -11,34 +12,54 @@ from torch import Tensor
 
 from inferlab.engine.backends.clock import StepClock
 from inferlab.engine.backends.graphs import Graphs, Recorder, bucket_of, buckets
-from inferlab.engine.backends.plain import SEARCH_FIELDS, Candidates
+from inferlab.engine.backends.plain import SEARCH_FIELDS, Candidates, SearchRow
 from inferlab.engine.backends.transfer import download, upload
-from inferlab.engine.core.search.beam import BeamSearch, BeamStep
-from inferlab.engine.core.search.selection import Contest, Selector
-from inferlab.engine.jobs import Update
+from inferlab.engine.core.search.beam import BeamStep
+from inferlab.engine.core.search.rules import apply_rules, is_forced
+from inferlab.engine.core.search.selection import Pending, PendingLogprobs, Placed, Selector, TopKGroup
+from inferlab.engine.steps import UnitKey
 
 # The candidates of a row are padded to one of these. With more, launches are a small part of the work.
 RECORDED_CANDIDATES = 16, 32, 64, 128, 256, 512
-RECORDED_END_IDS = 4096  # of all searches together
+RECORDED_STOP_IDS = 4096  # of all searches together
+
+Mask = NDArray[np.bool_]
 
 
 class Layout(NamedTuple):
     """The sizes of a selection."""
 
     rows: int
-    picks: int
+    beams: int  # that are selected
     searches: int
     most: int  # candidates of a row
 
     @classmethod
     def padded(cls, size: int, most: int) -> "Layout":
-        """Each row may be a search of its own, and one more search makes the picks that are left over."""
+        """Each row may be a search of its own, and one more search selects the beams that are left over."""
         return cls(size, size, size + 1, most)
 
-    @property
-    def parts(self) -> list[int]:
-        """The lengths of what its input holds before the end ids."""
-        return [1, self.rows, self.rows, self.rows, self.picks, self.searches * SEARCH_FIELDS]
+
+class Inputs(NamedTuple):
+    """The parts of the one buffer that a selection reads."""
+
+    longest: Tensor  # [1]: the most steps that any search has made
+    tokens: Tensor  # [rows], of the step
+    counts: Tensor  # [rows], of candidates
+    row_seats: Tensor
+    beam_seats: Tensor
+    searches: Tensor
+    stop_ids: Tensor
+
+    @staticmethod
+    def lengths(layout: Layout) -> list[int]:
+        """Of all but the stop ids."""
+        return [1, layout.rows, layout.rows, layout.rows, layout.beams, layout.searches * SEARCH_FIELDS]
+
+    @classmethod
+    def view(cls, packed: Tensor, layout: Layout) -> "Inputs":
+        lengths = cls.lengths(layout)
+        return cls(*packed.split([*lengths, len(packed) - sum(lengths)]))
 
 
 class BeamSelector(Selector):
@@ -47,23 +68,24 @@ class BeamSelector(Selector):
     def launch(
         self,
         hidden: Tensor,
-        searches: list[BeamSearch],
-        ends: list[int],
+        searches: Sequence[Placed],
         clock: StepClock,
-        between: Callable[[], object],
-    ) -> Callable[[], list[Update]]:
-        contests, row_seats, pick_seats = self._lay_out(searches, ends)
-        most = self._wanted(max(contest.width for contest in contests))
-        layout = Layout(len(row_seats), len(pick_seats), len(searches), most)
-        if self.graphs and (padded := self._recorded(self.graphs, layout, searches)):
+        aborted: AbstractSet[int],
+    ) -> Pending:
+        groups, row_seats, beam_seats = self._lay_out(searches)
+        most = self._wanted(max(group.width for group in groups))
+        layout, stopped = Layout(len(row_seats), len(beam_seats), len(groups), most), None
+        if self.graphs and (padded := self._recorded(self.graphs, layout, groups)):
             layout = padded
-            results = self.graphs.replay(layout, self._pack(layout, contests, row_seats, pick_seats))
+            results = self.graphs.replay(layout, self._pack(layout, groups, row_seats, beam_seats))
         else:
-            packed = upload(self._pack(layout, contests, row_seats, pick_seats), hidden.device, np.int64)
-            screen = partial(self._screen, contests, clock, between)
-            results = self._select(hidden, packed, layout, between, screen)
-        self._report_alternatives(contests, hidden, between)
-        return partial(_deliver, contests, layout, download(results))
+            packed = upload(self._pack(layout, groups, row_seats, beam_seats), hidden.device, np.int64)
+            inputs = Inputs.view(packed, layout)
+            found = self._candidates(hidden, inputs, most, [group for group in groups if group.job.rules])
+            stopped = _check_stops(groups, found, clock, aborted)
+            results = self._select(found, inputs, layout, stopped)
+        top_logprobs = [self._top_logprobs(group, hidden) for group in groups]
+        return partial(_read, groups, layout, download(results), stopped, top_logprobs)
 
     def record(self, recorder: Recorder, hidden: Tensor, most_rows: int) -> Graphs[Layout]:
         """The graphs for steps whose hidden states are in `hidden`."""
@@ -73,17 +95,26 @@ class BeamSelector(Selector):
             for most in reversed(RECORDED_CANDIDATES)
             if most < 4 * size  # no search is wider than all together
         ]
-        buffer = hidden.new_empty(sum(layouts[0].parts) + RECORDED_END_IDS, dtype=torch.int64)
-        padding = {layout: self._pack(layout, [], [], []) for layout in layouts}
-        return recorder.record(partial(self._select, hidden, buffer), buffer, padding)
+        buffer = hidden.new_empty(sum(Inputs.lengths(layouts[0])) + RECORDED_STOP_IDS, dtype=torch.int64)
 
-    def _recorded(self, graphs: Graphs[Layout], layout: Layout, searches: list[BeamSearch]) -> Layout | None:
+        def select(layout: Layout) -> Tensor:
+            inputs = Inputs.view(buffer, layout)
+            return self._select(self._candidates(hidden, inputs, layout.most), inputs, layout)
+
+        return recorder.record(select, buffer, {layout: self._pack(layout, [], [], []) for layout in layouts})
+
+    def _recorded(self, graphs: Graphs[Layout], layout: Layout, groups: list[TopKGroup]) -> Layout | None:
         """The layout of the graph that can do this selection, if there is one."""
-        padded = Layout.padded(
-            bucket_of(max(layout.rows, layout.picks)), self._padded_candidates(layout.most)
+        size = bucket_of(max(layout.rows, layout.beams))
+        padded = Layout.padded(size, self._padded_candidates(layout.most))
+        fits = (
+            padded in graphs.graphs and sum(len(group.job.stop_ids) for group in groups) <= RECORDED_STOP_IDS
         )
-        fits = padded in graphs.graphs and sum(len(search.end_ids) for search in searches) <= RECORDED_END_IDS
-        return padded if fits and not any(search.is_screened for search in searches) else None
+        return (
+            padded
+            if fits and not any(group.job.stop_checker or group.job.rules for group in groups)
+            else None
+        )
 
     def _wanted(self, width: int) -> int:
         """The candidates of each row."""
@@ -93,95 +124,108 @@ class BeamSelector(Selector):
         return min(next((size for size in RECORDED_CANDIDATES if size >= most), most), self._vocab_size)
 
     def _pack(
-        self, layout: Layout, contests: list[Contest], row_seats: Sequence[int], pick_seats: Sequence[int]
+        self, layout: Layout, groups: list[TopKGroup], row_seats: Sequence[int], beam_seats: Sequence[int]
     ) -> NDArray[np.int64]:
-        """The input of `_select`."""
+        """What `Inputs.view` reads."""
         tokens, counts = np.zeros((2, layout.rows), np.int64)
-        seats = np.full(layout.rows + layout.picks, self._seats.spare)
-        seats[: len(row_seats)], seats[layout.rows :][: len(pick_seats)] = row_seats, pick_seats
-        table, end_ids, longest = np.zeros((layout.searches, SEARCH_FIELDS), np.int64), [], 0
-        table[-1, 2:4] = len(pick_seats), layout.picks - len(pick_seats)
-        ends_at = 0
-        for index, contest in enumerate(contests):
-            search, rows, width = contest.search, contest.rows, contest.width
-            tokens[rows], counts[rows] = (
-                np.arange(contest.tokens.start, contest.tokens.stop),
-                self._wanted(width),
+        seats = np.full(layout.rows + layout.beams, self._seats.spare)
+        seats[: len(row_seats)], seats[layout.rows :][: len(beam_seats)] = row_seats, beam_seats
+        table = np.zeros((layout.searches, SEARCH_FIELDS), np.int64)
+        table[-1] = SearchRow(0, 0, first_beam=len(beam_seats), width=layout.beams - len(beam_seats))
+        stop_ids, first_stop_id, longest = [], 0, 0
+        for index, group in enumerate(groups):
+            rows, width, own = group.rows, group.width, group.job.sorted_stop_ids
+            tokens[rows], counts[rows] = np.arange(group.tokens.start, group.tokens.stop), self._wanted(width)
+            table[index] = SearchRow(
+                rows.start, len(group.tokens), group.beams.start, width, first_stop_id, len(own)
             )
-            table[index] = (
-                rows.start,
-                contest.row_count,
-                contest.picks.start,
-                width,
-                ends_at,
-                len(search.end_ids),
-            )
-            end_ids.append(search.end_ids)
-            ends_at, longest = ends_at + len(search.end_ids), max(longest, search.step)
-        return np.concatenate([[longest], tokens, counts, seats, table.ravel(), *end_ids], dtype=np.int64)
-
-    def _select(
-        self,
-        hidden: Tensor,
-        packed: Tensor,
-        layout: Layout,
-        between: Callable[[], object] = lambda: None,
-        screen: Callable[[Candidates], Candidates] = lambda candidates: candidates,
-    ) -> Tensor:
-        """All of the device's work. Its results are joined, so that one copy takes them to the host."""
-        parts = packed.split([*layout.parts, len(packed) - sum(layout.parts)])
-        longest, tokens, counts, row_seats, pick_seats, table, end_ids = parts
-        found = self._candidates(hidden.index_select(0, tokens), counts, layout.most, between)
-        places, sums = self._backend.pick_beams(
-            screen(found), self._seats.sums[row_seats], table.view(-1, SEARCH_FIELDS), end_ids, layout.picks
-        )
-        ids, logprobs = found.ids.view(-1), found.logprobs.view(-1)
-        self._seats.inherit(pick_seats, row_seats[places // layout.most], longest, ids[places], sums)
-        return torch.cat([ids, logprobs.view(torch.int32), places.int(), sums.view(torch.int32)])
+            stop_ids.append(own)
+            first_stop_id, longest = first_stop_id + len(own), max(longest, group.step)
+        return np.concatenate([[longest], tokens, counts, seats, table.ravel(), *stop_ids], dtype=np.int64)
 
     def _candidates(
-        self, hidden: Tensor, counts: Tensor, most: int, between: Callable[[], object]
+        self, hidden: Tensor, inputs: Inputs, most: int, ruled: Sequence[TopKGroup] = ()
     ) -> Candidates:
-        size, parts = self._backend.logit_rows, []
-        for rows, wanted in zip(hidden.split(size), counts.split(size), strict=True):
-            parts.append(self._backend.candidates(self._head(rows), wanted, most))
-            between()
+        hidden, parts = hidden.index_select(0, inputs.tokens), []
+        for block in self._backend.logit_blocks(len(hidden)):
+            logits = self._head(hidden[block])
+            in_block = [one for one in ruled if one.rows.start < block.stop and one.rows.stop > block.start]
+            shift = self._apply_rules(logits, block, in_block) if in_block else None
+            parts.append(self._backend.candidates(logits, inputs.counts[block], most))
+            if shift is not None:
+                parts[-1].logprobs.add_(shift[:, None])
+            del logits  # so that the next block's take their memory
         if len(parts) == 1:
             return parts[0]
         return Candidates(
             torch.cat([part.ids for part in parts]), torch.cat([part.logprobs for part in parts])
         )
 
-    def _screen(
-        self, contests: list[Contest], clock: StepClock, between: Callable[[], object], found: Candidates
-    ) -> Candidates:
-        """Mark the candidates that end on a stop string, so that they are not chosen as live beams."""
-        if not any(contest.search.is_screened for contest in contests):
-            return found
-        ids, logprobs = download(found.ids).numpy(), download(found.logprobs).numpy()
-        finished = np.zeros(ids.shape, bool)
-        with clock.paused():
-            for contest in contests:
-                if contest.search.is_screened and not contest.search.ended:
-                    rows = contest.rows
-                    contest.screened = contest.search.screen(ids[rows], logprobs[rows])
-                    finished[rows] = False if contest.screened is None else contest.screened
-                    between()
-        mask = upload(finished, self._backend.device, bool)
-        return Candidates(found.ids, found.logprobs.masked_fill(mask, -torch.inf))
+    def _apply_rules(self, logits: Tensor, block: slice, groups: list[TopKGroup]) -> Tensor:
+        """Candidates are normalized over what the rules leave. This gives what undoes that, for each row."""
+        before, renormalized = self._backend.logsumexp(logits), []
+        for group in groups:
+            job, rows, history = group.job, group.rows_within(block), group.entry.history
+            own = slice(rows.start - block.start, rows.stop - block.start)
+            if history is not None:
+                history = history[rows.start - group.rows.start : rows.stop - group.rows.start]
+            apply_rules(job, group.step, history, logits[own], origin=before[own, None])
+            if is_forced(job, group.step) or (job.rules and job.rules.renormalize):
+                renormalized.append(own)
+        shift = self._backend.logsumexp(logits) - before
+        for own in renormalized:
+            shift[own].zero_()
+        return shift
+
+    def _select(
+        self, found: Candidates, inputs: Inputs, layout: Layout, stopped: Mask | None = None
+    ) -> Tensor:
+        """Seat the best candidates. The results are joined, so that one copy takes them to the host."""
+        going_on = found
+        if stopped is not None:
+            mask = upload(stopped, self._backend.device, bool)
+            going_on = Candidates(found.ids, found.logprobs.masked_fill(mask, -torch.inf))
+        row_sums, table = self._seats.sums[inputs.row_seats], inputs.searches.view(-1, SEARCH_FIELDS)
+        places, sums = self._backend.select_beams(going_on, row_sums, table, inputs.stop_ids, layout.beams)
+        ids, logprobs = found.ids.view(-1), found.logprobs.view(-1)
+        parents = inputs.row_seats[places // layout.most]
+        self._seats.inherit(inputs.beam_seats, parents, inputs.longest, ids[places], sums)
+        return torch.cat([ids, logprobs.view(torch.int32), places.int(), sums.view(torch.int32)])
 
 
-def _deliver(contests: list[Contest], layout: Layout, results: Tensor) -> list[Update]:
+def _check_stops(
+    groups: list[TopKGroup], found: Candidates, clock: StepClock, aborted: AbstractSet[int]
+) -> Mask | None:
+    """The candidates that end on a stop string, and so are not to be chosen as live beams."""
+    if not any(group.job.stop_checker for group in groups):
+        return None
+    ids, logprobs = download(found.ids).numpy(), download(found.logprobs).numpy()
+    stopped = np.zeros(ids.shape, bool)
+    with clock.paused():
+        for group in groups:
+            job, rows, history = group.job, group.rows, group.entry.history
+            if job.stop_checker and history is not None and job.id not in aborted:
+                count = int(np.isfinite(logprobs[rows]).sum(axis=1).max())
+                if (answer := job.stop_checker(history[:, len(job.prompt) :], ids[rows, :count])) is not None:
+                    stopped[rows, :count] = answer
+    return stopped
+
+
+def _read(
+    groups: list[TopKGroup],
+    layout: Layout,
+    results: Tensor,
+    stopped: Mask | None,
+    top_logprobs: list[PendingLogprobs],
+) -> Iterator[tuple[UnitKey, BeamStep]]:
     joined, size = results.numpy(), 2 * layout.rows * layout.most
     (ids, logprobs), (places, sums) = joined[:size].reshape(2, -1, layout.most), joined[size:].reshape(2, -1)
     logprobs, sums = logprobs.view(np.float32), sums.view(np.float32)
-    updates = []
-    for contest in contests:
-        if not contest.search.ended:
-            rows, picks = contest.rows, contest.picks
-            own_places, own_sums = places[picks] - rows.start * layout.most, sums[picks].copy()
-            step = BeamStep(
-                ids[rows], logprobs[rows], contest.screened, own_places, own_sums, contest.alternatives()
-            )
-            updates += contest.search.accept(step)
-    return updates
+    for group, read_top in zip(groups, top_logprobs, strict=True):
+        rows, beams = group.rows, group.beams
+        own_places, own_sums = places[beams] - rows.start * layout.most, sums[beams].copy()
+        own_stopped = None if stopped is None else stopped[rows]
+        yield (
+            group.entry.key,
+            BeamStep(ids[rows], logprobs[rows], own_stopped, own_places, own_sums, read_top()),
+        )

@@ -1,7 +1,7 @@
 """Draws the samples' next tokens on the device: penalties, temperature, filters, then the draw."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,18 +14,21 @@ from inferlab.engine.backends.transfer import download, upload
 from inferlab.engine.core.search.catalog_samples import Walk
 from inferlab.engine.core.search.logprobs import report, rows_at_once
 from inferlab.engine.core.search.penalties import Penalties, is_penalized
-from inferlab.engine.core.search.sample import Sample
+from inferlab.engine.core.search.rules import apply_rules
+from inferlab.engine.core.search.sample import Sampled
 from inferlab.engine.core.search.seats import Seats
-from inferlab.engine.jobs import GREEDY_BELOW, Sampling, Update
-from inferlab.engine.models.decoder import Decoder
+from inferlab.engine.core.search.selection import Pending
+from inferlab.engine.jobs import GREEDY_BELOW, Sampling
+from inferlab.engine.models.model import Model
+from inferlab.engine.steps import Scheduled, UnitKey
 
 
 class Sampler:
-    graphs: Graphs[int] | None = None  # by rows, for steps whose samples are all simple
+    graphs: Graphs[int] | None = None  # by rows, for steps whose samples need only their temperatures
 
-    def __init__(self, decoder: Decoder, seats: Seats) -> None:
-        self._backend = decoder.backend
-        self._head = decoder.head
+    def __init__(self, model: Model, seats: Seats) -> None:
+        self._backend = model.backend
+        self._head = model.head
         self._seats = seats
         self._device = seats.tokens.device
         self._penalties = Penalties(self._device)
@@ -33,33 +36,31 @@ class Sampler:
         self._unseeded = torch.Generator(self._device)
         self._unseeded.seed()
 
-    def launch(self, hidden: Tensor, samples: list[Sample], rows: list[int]) -> Callable[[], list[Update]]:
-        """Pick each sample's token from its row of `hidden`. Call the result once the step is done."""
-        if self.graphs and all(one.is_simple and not is_penalized(one) for one in samples):
+    def launch(self, hidden: Tensor, samples: Sequence[Scheduled], ends: Sequence[int]) -> Pending:
+        """Sample each one's next token. `ends` says where its tokens end in `hidden`."""
+        rows = np.array(ends) - 1
+        if self.graphs and all(map(_needs_only_temperature, samples)):
             size = bucket_of(len(rows))
             tokens = download(self.graphs.replay(size, self._pack(size, samples, rows)))
-            return lambda: [
-                sample.accept_simple(token)
-                for sample, token in zip(samples, tokens.tolist(), strict=False)
-                if not sample.ended
-            ]
+            return lambda: zip([sample.key for sample in samples], tokens.tolist(), strict=False)
         return self._sample(self._head(hidden.index_select(0, upload(rows, self._device))), samples)
 
     def record(self, recorder: Recorder, hidden: Tensor, most_rows: int) -> Graphs[int]:
         """The graphs for steps whose hidden states are in `hidden`."""
         sizes = buckets(min(most_rows, self._backend.logit_rows))
-        padding = {size: self._pack(size, [], []) for size in sizes}
+        padding = {size: self._pack(size, [], np.empty(0, np.int64)) for size in sizes}
         buffer = hidden.new_empty(len(padding[sizes[0]]), dtype=torch.int64)
         return recorder.record(partial(self._draw_and_seat, hidden, buffer), buffer, padding)
 
-    def _pack(self, size: int, samples: list[Sample], rows: list[int]) -> NDArray[np.int64]:
+    def _pack(
+        self, size: int, samples: Sequence[Scheduled], own_rows: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
         """The input of `_draw_and_seat`."""
-        places, temperatures, count = np.zeros((2, size), np.int64), np.zeros(size), len(samples)
-        places[1] = self._seats.spare
-        places[:, :count] = rows, [sample.seats[0] for sample in samples]
-        temperatures[:count] = [sample.sampling.temperature for sample in samples]
+        rows, seats, temperatures = np.zeros(size, np.int64), np.full(size, self._seats.spare), np.zeros(size)
+        rows[: len(samples)], seats[: len(samples)] = own_rows, [sample.seats[0] for sample in samples]
+        temperatures[: len(samples)] = [sample.key.job.sampling.temperature for sample in samples]
         temperatures[temperatures < GREEDY_BELOW] = 0
-        return np.concatenate([places.ravel(), temperatures.view(np.int64), [secrets.randbits(63)]])
+        return np.concatenate([rows, seats, temperatures.view(np.int64), [secrets.randbits(63)]])
 
     def _draw_and_seat(self, hidden: Tensor, packed: Tensor, size: int) -> Tensor:
         (rows, seats, temperatures), seed = packed[: 3 * size].view(3, size), packed[3 * size]
@@ -68,62 +69,75 @@ class Sampler:
         self._seats.tokens[seats] = tokens
         return tokens
 
-    def _sample(self, logits: Tensor, samples: list[Sample]) -> Callable[[], list[Update]]:
+    def _sample(self, logits: Tensor, samples: Sequence[Scheduled]) -> Pending:
         size = rows_at_once(logits)
-        blocks = [self._pick(logits[at:][:size], samples[at:][:size]) for at in range(0, len(samples), size)]
-        picks = torch.cat(blocks, dim=1)
-        tokens = picks[0]
+        blocks = [
+            self._choose(logits[at:][:size], samples[at:][:size]) for at in range(0, len(samples), size)
+        ]
+        chosen = torch.cat(blocks, dim=1)
+        tokens, _, _ = chosen
         self._seats.tokens[upload([sample.seats[0] for sample in samples], self._device)] = tokens
-        wanted = {row: s.job.logprobs for row, s in enumerate(samples) if s.job.logprobs is not None}
-        if wanted:
+        counts = (sample.key.job.logprobs for sample in samples)
+        if wanted := {row: count for row, count in enumerate(counts) if count is not None}:
             rows = upload(list(wanted), self._device)
             with self._backend.torch_work(len(rows)):
                 read_logprobs = report(logits[rows], tokens[rows], list(wanted.values()))
-        picked = download(picks)
+        on_host = download(chosen)
 
-        def deliver() -> list[Update]:
+        def read() -> Iterator[tuple[UnitKey, Sampled]]:
             logprobs = dict(zip(wanted, read_logprobs(), strict=True)) if wanted else {}
-            rows = enumerate(zip(samples, *picked.tolist(), strict=True))
-            return [
-                sample.accept(token, logprobs.get(row), node, bool(is_item))
-                for row, (sample, token, node, is_item) in rows
-                if not sample.ended
-            ]
+            for row, (sample, token, node, is_item) in enumerate(
+                zip(samples, *on_host.tolist(), strict=True)
+            ):
+                yield sample.key, Sampled(token, logprobs.get(row), node, bool(is_item))
 
-        return deliver
+        return read
 
-    def _pick(self, logits: Tensor, samples: list[Sample]) -> Tensor:
+    def _choose(self, logits: Tensor, samples: Sequence[Scheduled]) -> Tensor:
         """Each row's token, and what `Walk.follow` says of it: [3, rows]."""
+        jobs = [sample.key.job for sample in samples]
         penalized = {row: sample for row, sample in enumerate(samples) if is_penalized(sample)}
         walk = Walk(samples, self._seats)
-        if penalized or any(sample.job.catalog for sample in samples):
+        if penalized or any(job.catalog or job.rules for job in jobs):
             logits = logits.to(torch.float32, copy=True)
         for row, sample in penalized.items():
             self._penalties.apply(sample, logits[row])
+        for row, (sample, job) in enumerate(zip(samples, jobs, strict=True)):
+            if job.rules:
+                apply_rules(job, sample.step or 0, sample.history, logits[row : row + 1])
         walk.restrict(logits)
-        drawn = {row: s for row, s in enumerate(samples) if s.sampling.temperature >= GREEDY_BELOW}
+        drawn = {
+            row: samples[row] for row, job in enumerate(jobs) if job.sampling.temperature >= GREEDY_BELOW
+        }
         with self._backend.torch_work(len(drawn)):
             tokens = self._backend.argmax(logits)
             if drawn:
                 rows = upload(list(drawn), self._device)
                 tokens[rows] = self._draw(logits[rows].float(), list(drawn.values()))
         for row, sample in penalized.items():
-            self._penalties.count(sample, tokens[row : row + 1])
+            self._penalties.count(sample.key, tokens[row : row + 1])
         return torch.cat([tokens[None].int(), walk.follow(tokens)])
 
-    def _draw(self, logits: Tensor, samples: list[Sample]) -> Tensor:
+    def _draw(self, logits: Tensor, samples: list[Scheduled]) -> Tensor:
         """A race of exponential clocks, which rounding sways far less than a search in cumulative sums."""
-        weights = filtered_weights(logits, [sample.sampling for sample in samples])
+        settings = [sample.key.job.sampling for sample in samples]
+        weights = filtered_weights(logits, settings)
         noise = torch.empty_like(weights)
-        if any(sample.sampling.seed is None for sample in samples):
+        if any(sampling.seed is None for sampling in settings):
             noise.uniform_(generator=self._unseeded)
-        for row, sample in enumerate(samples):
-            if sample.sampling.seed is not None:
+        for row, (sample, sampling) in enumerate(zip(samples, settings, strict=True)):
+            if sampling.seed is not None:
                 # Seeded by its place in the answer, a draw does not depend on the batch or on preemption.
-                entropy = np.random.SeedSequence([sample.sampling.seed % 2**64, sample.choice, sample.picks])
+                place = [sample.key.choice, (sample.step or 0) + 1]
+                entropy = np.random.SeedSequence([sampling.seed % 2**64, *place])
                 self._seeded.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
                 noise[row].uniform_(generator=self._seeded)
         return self._backend.argmax(weights.div_(noise.clamp_(min=1e-30).log_().neg_()))
+
+
+def _needs_only_temperature(sample: Scheduled) -> bool:
+    job = sample.key.job
+    return job.needs_only_temperature and (sample.step or 0) >= job.sampling.min_tokens
 
 
 def filtered_weights(logits: Tensor, settings: list[Sampling]) -> Tensor:

@@ -1,89 +1,81 @@
-"""What the selectors share, which pick the next beams of every search in a step, on the device."""
+"""What the selectors share, which choose the next beams of every search in a step, on the device."""
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Set as AbstractSet
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from inferlab.engine.backends.clock import StepClock
-from inferlab.engine.core.search.beam import BeamSearch
 from inferlab.engine.core.search.logprobs import report
 from inferlab.engine.core.search.seats import Seats
-from inferlab.engine.jobs import Logprob, Update
-from inferlab.engine.models.decoder import Decoder
+from inferlab.engine.jobs import Job, Logprob
+from inferlab.engine.models.model import Model
+from inferlab.engine.steps import Scheduled, UnitKey
+
+Placed = tuple[Scheduled, int]  # an entry, and where its tokens end among the step's hidden states
+# Results that the device may still be working on. Call it once the step is done.
+Pending = Callable[[], Iterable[tuple[UnitKey, Any]]]
+PendingLogprobs = Callable[[], list[Logprob] | None]
 
 
-@dataclass
-class Contest:
-    """One search's part of a selection."""
+class TopKGroup(NamedTuple):
+    """One search's part of a selection: its rows' candidates compete for its beams."""
 
-    search: BeamSearch
+    entry: Scheduled
+    job: Job
+    step: int
     tokens: range  # of the step, whose hidden states are its rows
     rows: slice
-    picks: slice
-    screened: NDArray[np.bool_] | None = None
-    read_alternatives: list[Callable[[], list[Logprob]]] = field(default_factory=list)
-
-    @property
-    def row_count(self) -> int:
-        return len(self.tokens)
+    beams: slice  # among those that are selected
 
     @property
     def width(self) -> int:
-        return int(self.picks.stop - self.picks.start)
+        return int(self.beams.stop - self.beams.start)
 
-    def alternatives(self) -> list[Logprob] | None:
-        return [logprob for read in self.read_alternatives for logprob in read()] or None
+    def rows_within(self, block: slice) -> slice:
+        return slice(max(self.rows.start, block.start), min(self.rows.stop, block.stop))
 
 
 class Selector(ABC):
-    def __init__(self, decoder: Decoder, seats: Seats) -> None:
-        self._backend = decoder.backend
-        self._head = decoder.head
-        self._vocab_size = decoder.shape.vocab_size
+    def __init__(self, model: Model, seats: Seats) -> None:
+        self._backend = model.backend
+        self._head = model.head
+        self._vocab_size = model.config.vocab_size
         self._seats = seats
 
     @abstractmethod
     def launch(
         self,
         hidden: Tensor,
-        searches: list[BeamSearch],
-        ends: list[int],
+        searches: Sequence[Placed],
         clock: StepClock,
-        between: Callable[[], object],
-    ) -> Callable[[], list[Update]]:
-        """Seat the next beams. Call the result once the step is done. Searches may end in `between`.
+        aborted: AbstractSet[int],
+    ) -> Pending:
+        """Seat the next beams."""
 
-        ends: where each search's tokens end in `hidden`.
-        """
+    def _lay_out(self, searches: Sequence[Placed]) -> "tuple[list[TopKGroup], array[int], array[int]]":
+        """Also gives the seats of the rows, and those that the selected beams will take."""
+        groups, row_seats, beam_seats = [], array("i"), array("i")
+        for entry, end in searches:
+            row, beam, job, step = len(row_seats), len(beam_seats), entry.key.job, entry.step or 0
+            row_seats.extend(entry.seats[: entry.tokens] if step else [self._seats.root])
+            beam_seats.extend(entry.seats[: job.width(step)])
+            rows, beams = slice(row, len(row_seats)), slice(beam, len(beam_seats))
+            groups.append(TopKGroup(entry, job, step, range(end - (rows.stop - row), end), rows, beams))
+        return groups, row_seats, beam_seats
 
-    def _lay_out(
-        self, searches: list[BeamSearch], ends: list[int]
-    ) -> "tuple[list[Contest], array[int], array[int]]":
-        """Also gives the seats of the rows, and those that the picks will take."""
-        contests, row_seats, pick_seats = [], array("i"), array("i")
-        for search, end in zip(searches, ends, strict=True):
-            row, pick, step = len(row_seats), len(pick_seats), search.step
-            row_seats.extend(search.seats[: search.live] if step else [self._seats.root])
-            pick_seats.extend(search.seats[: search.job.width(step)])
-            rows, picks = slice(row, len(row_seats)), slice(pick, len(pick_seats))
-            contests.append(Contest(search, range(end - (rows.stop - row), end), rows, picks))
-        return contests, row_seats, pick_seats
-
-    def _report_alternatives(
-        self, contests: list[Contest], hidden: Tensor, between: Callable[[], object]
-    ) -> None:
-        for contest in contests:
-            if (count := contest.search.job.logprobs) is not None:
-                for rows in hidden[contest.tokens.start : contest.tokens.stop].split(
-                    self._backend.logit_rows
-                ):
-                    logits, unused = self._head(rows), rows.new_zeros(len(rows), dtype=torch.int64)
-                    with self._backend.torch_work(len(rows)):
-                        contest.read_alternatives.append(report(logits, unused, [count] * len(rows)))
-                    between()
+    def _top_logprobs(self, group: TopKGroup, hidden: Tensor) -> PendingLogprobs:
+        """Those of each row, if the job reports any."""
+        if (count := group.job.logprobs) is None:
+            return lambda: None
+        own, reads = hidden[group.tokens.start : group.tokens.stop], []
+        for block in self._backend.logit_blocks(len(own)):
+            logits = self._head(own[block])
+            with self._backend.torch_work(len(logits)):
+                unused = logits.new_zeros(len(logits), dtype=torch.int64)
+                reads.append(report(logits, unused, [count] * len(logits)))
+        return lambda: [logprob for read in reads for logprob in read()]

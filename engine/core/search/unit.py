@@ -2,40 +2,46 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from inferlab.engine.jobs import PAGE_TOKENS, Job, Logprob
-from inferlab.engine.state.prefix import Prefix, page_key
-from inferlab.engine.state.recurrent import Transition
+import numpy as np
+
+from inferlab.engine.cache.prefix import Prefix, page_key
+from inferlab.engine.jobs import PAGE_TOKENS, Job, Logprob, Update
+from inferlab.engine.steps import IN_ITS_SEAT, Scheduled, UnitKey
+
+
+class PromptScores(NamedTuple):
+    """The log-probabilities of the tokens that follow a chunk of a prompt."""
+
+    position: int
+    logprobs: list[Logprob]
 
 
 class Unit(ABC):
-    """Counters move when a step is scheduled, tokens when its results arrive, which may be a step later."""
+    """Only the scheduler changes it, and the device sees only its `Scheduled` entries.
+
+    Counters move when a step is scheduled, and tokens when its results arrive, which may be a step later.
+    """
 
     resumes: bool  # whether it goes on after a preemption, or starts over
-    is_screened = False  # whether the host must see each step's candidates before the next step
 
     def __init__(self, job: Job, prefix: Prefix, rows: int, choice: int = 0) -> None:
+        self.key = UnitKey(job, choice)
         self.job = job
         self.request = job.request
         self.prefix = prefix
         self.rows = rows
         self.choice = choice
-        self.generated = array("i")  # the tokens that follow the prompt in `pages`
-        # These are arrays, which go into each step's buffer as blocks of memory.
-        self.pages = array("i")
-        self.trail_pages = array("i")  # for the tokens that beams do not share
-        self.seats = array("i")  # where the device keeps each row's newest token
-        self.computed = 0  # tokens in `pages` whose keys and values are computed or scheduled
-        self.published = 0  # leading pages that others can find
-        self.picks = 0  # steps scheduled that pick a token
-        self.most_picks = max(job.max_tokens, 1)
+        self.generated = array("i")  # the tokens that follow the prompt in the pages that its rows share
+        self.seats = array("i")  # where the device keeps each row's last token. Replaced, and never changed
+        self.computed = 0  # tokens in those pages that are computed or scheduled
+        self.steps = 0  # scheduled so far that sample a token
+        self.most_steps = max(job.max_tokens, 1)
         self.decoding = False  # the model has read all of its tokens, and continues from the seats
         self.overtaken = 0
         self.has_run = False
-        self.ended = False
-        self.prompt_logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Logprob] = []
         self._keys: list[bytes] = []  # of the pages that follow the prompt's full ones
 
     @property
@@ -48,7 +54,7 @@ class Unit(ABC):
 
     @property
     def scores_prompt(self) -> bool:
-        return self.job.score_prompt and len(self.prompt_logprobs) < len(self.job.prompt) - 1
+        return self.job.score_prompt and len(self._prompt_logprobs) < len(self.job.prompt) - 1
 
     def tokens(self, start: int, end: int) -> list[int]:
         """The prompt is never copied whole, as a job may have 1,024 samples."""
@@ -59,7 +65,7 @@ class Unit(ABC):
         """The name of a full page, which depends on those of all pages before it."""
         shared = len(self.job.prompt) // PAGE_TOKENS
         for new in range(len(self.prefix.keys) + len(self._keys), page + 1):
-            before = self.page_key(new - 1) if new else self.prefix.salt
+            before = self.page_key(new - 1) if new else self.prefix.root
             key = page_key(before, self.tokens(new * PAGE_TOKENS, (new + 1) * PAGE_TOKENS))
             (self.prefix.keys if new < shared else self._keys).append(key)
         return self.prefix.keys[page] if page < shared else self._keys[page - shared]
@@ -68,34 +74,38 @@ class Unit(ABC):
         """The job's next unit. It is made only once this one starts, so a job that waits takes no memory."""
         return None
 
-    def prefill(self, count: int) -> "Scheduled":
+    def prefill(self, count: int) -> Scheduled:
         """Schedule the next `count` unread tokens."""
-        self.decoding = count == self.unread
-        entry = Scheduled(self, self.computed, count, picks=self.decoding)
+        start, self.decoding = self.computed, count == self.unread
+        step = self.steps if self.decoding else None
         self.computed += count
-        self.picks += self.decoding
-        return entry
+        self.steps += self.decoding
+        history = self._history() if self.decoding and self.job.needs_history else None
+        ids = self.tokens(start, start + count)
+        return Scheduled(
+            self.key, start, count, self.seats, step, ids, history, self._node(), self.scores_prompt
+        )
+
+    def accept_scores(self, scores: PromptScores) -> None:
+        self._prompt_logprobs[scores.position :] = scores.logprobs
 
     def restart(self) -> None:  # noqa: B027 - most units keep all that they have
         """Drop what was lost with the pages, before the unit is admitted."""
 
     @abstractmethod
-    def pages_needed(self) -> tuple[int, int]:
-        """How many pages and trail pages the next step needs."""
+    def tokens_to_hold(self) -> tuple[int, int]:
+        """After its next step: those that its rows share, and all its beams' own."""
 
     @abstractmethod
-    def decode(self) -> "Scheduled":
-        """Schedule a step on the newest pick, which only the device may know yet."""
+    def decode(self) -> Scheduled:
+        """Schedule a step on the last sampled tokens, which only the device may know yet."""
 
+    @abstractmethod
+    def accept(self, result: Any) -> list[Update]:
+        """Take in what a step sampled. The unit has ended if an update has a finish reason."""
 
-@dataclass(slots=True)  # a frozen one takes four times as long to make
-class Scheduled:
-    """One unit's share of a step."""
+    def _history(self) -> np.ndarray:
+        return np.array([self.tokens(0, self.length)], np.int32)
 
-    unit: Unit
-    position: int  # of its first token
-    count: int  # tokens in a row, or beams side by side
-    picks: bool = True  # false in the middle of a prompt
-    from_seats: bool = False  # its tokens are the newest picks
-    # Of its recurrent state, if the model has one. Beams have one, from the prompt's state to their trails.
-    transitions: Sequence[Transition] = ()
+    def _node(self) -> int:
+        return IN_ITS_SEAT

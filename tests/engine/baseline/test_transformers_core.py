@@ -25,7 +25,7 @@ def qwen35(tmp_path_factory):
 
 @torch.inference_mode()
 def plain_beams(model, prompt, width, steps):
-    """The protocol's search with no end token, by whole forward passes. Width 1 is greedy."""
+    """The protocol's search with no EOS token, by whole forward passes. Width 1 is greedy."""
     beams, sums = torch.tensor([prompt]), torch.zeros(1)
     for _ in range(steps):
         totals = sums[:, None] + model(beams, use_cache=False).logits[:, -1].log_softmax(-1)

@@ -23,9 +23,9 @@ def assert_like_reference(found, expected):
 
 
 @pytest.mark.parametrize("width", [1, 2, 7, 40])
-@pytest.mark.parametrize("end_ids", [frozenset(), COMMON_ENDS], ids=["no end", "many ends"])
-def test_beams_follow_the_rules(engine, reference, width, end_ids):
-    job = Job(0, prompt_of(21, width), 9, Beams(), width, end_ids)
+@pytest.mark.parametrize("stop_ids", [frozenset(), COMMON_ENDS], ids=["no end", "many ends"])
+def test_beams_follow_the_rules(engine, reference, width, stop_ids):
+    job = Job(0, prompt_of(21, width), 9, Beams(), width, stop_ids)
     assert_like_reference(answer(engine, job)[0], reference.beams(job))
 
 
@@ -66,7 +66,7 @@ def test_a_search_wider_than_one_block_of_logits_follows_the_rules(engine, refer
 
 
 def test_an_ignored_end_token_in_the_last_place_adds_no_length(engine, reference):
-    job = Job(0, prompt_of(3), 2, Beams(model_end_ids=frozenset(range(0, 512, 2))), 12)
+    job = Job(0, prompt_of(3), 2, Beams(eos_ids=frozenset(range(0, 512, 2))), 12)
     assert_like_reference(answer(engine, job)[0], reference.beams(job))
 
 
@@ -94,26 +94,28 @@ def test_beams_are_the_same_alone_and_in_a_mixed_batch(engine):
     assert [together.ids(job.id) for job in jobs] == [answer(engine, job).ids(job.id) for job in jobs]
 
 
-def test_a_screen_sees_twice_the_width_for_each_beam_and_changes_nothing(engine):
+def test_a_stop_checker_sees_twice_the_width_for_each_beam_and_changes_nothing(engine):
     seen = []
     job = Job(0, prompt_of(9), 4, Beams(), 3)
-    screened = replace(job, search=Beams(screen=lambda beams, candidates: seen.append((beams, candidates))))
+    checked = replace(
+        job, search=Beams(stop_checker=lambda beams, candidates: seen.append((beams, candidates)))
+    )
     wider = Job(1, prompt_of(9, 1), 4, Beams(), 8)
-    assert answer(engine, screened, wider).ids(0) == answer(engine, job).ids(0)
+    assert answer(engine, checked, wider).ids(0) == answer(engine, job).ids(0)
     assert [[len(beam) for beam in beams] for beams, _ in seen] == [[0], [1] * 3, [2] * 3, [3] * 3]
     assert {len(row) for _, candidates in seen for row in candidates} == {6}
 
 
-def test_a_screen_finishes_the_candidates_that_it_marks(engine, reference):
+def test_a_stop_checker_finishes_the_candidates_that_it_marks(engine, reference):
     def finishes(tokens):
         return len(tokens) > 1 and sum(tokens[-2:]) % 7 == 0
 
-    def screen(beams, candidates):
+    def stop_checker(beams, candidates):
         return [
             [finishes([*beam, token]) for token in row] for beam, row in zip(beams, candidates, strict=True)
         ]
 
-    job = Job(0, prompt_of(9), 7, Beams(screen=screen), 5)
+    job = Job(0, prompt_of(9), 7, Beams(stop_checker=stop_checker), 5)
     found = answer(engine, job)[0]
     assert_like_reference(found, reference.beams(job, finishes))
     assert "stop" in {beam.last.finish_reason for beam in found}

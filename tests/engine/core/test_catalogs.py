@@ -24,7 +24,7 @@ def engine(request, model):
 
 
 def random_items(generator):
-    """From so few tokens that items repeat and start each other. One of them may be the end token."""
+    """From so few tokens that items repeat and start each other. One of them may be the EOS token."""
     tokens = [END_ID, *generator.sample(range(3, 512), generator.choice([1, 3, 12]))]
     count = generator.choice([1, 2, 9, 30])
     return [generator.choices(tokens, k=generator.randint(1, 5)) for _ in range(count)]
@@ -33,8 +33,8 @@ def random_items(generator):
 def random_search(job_id, generator, widths):
     items = random_items(generator)
     search = Beams(generator.choice([0.0, 1.0, -1.0, 2.0]), widths=widths)
-    n, end_id = min(generator.choice([1, 4, 50]), max(widths)), generator.choice([None, END_ID])
-    job = catalog_job(job_id, prompt_of(generator.randint(1, 40), job_id), items, search, n, end_id)
+    n, eos_id = min(generator.choice([1, 4, 50]), max(widths)), generator.choice([None, END_ID])
+    job = catalog_job(job_id, prompt_of(generator.randint(1, 40), job_id), items, search, n, eos_id)
     if generator.random() < 0.4:
         job = replace(job, max_tokens=generator.randint(job.catalog.shortest, job.max_tokens))
     return job, items
@@ -70,7 +70,7 @@ def test_a_narrow_search_follows_the_rules(engine, reference, widths):
 def test_preemption_changes_no_answer(model, reference, monkeypatch, seed, a_step_late):
     monkeypatch.setattr("inferlab.engine.core.search.beam.RESERVED_STEPS", 1)
     monkeypatch.setattr("inferlab.engine.backends.plain.PlainBackend.queues_ahead", a_step_late)
-    monkeypatch.setattr("inferlab.engine.core.startup.try_out", lambda *_, graphs: None)
+    monkeypatch.setattr("inferlab.engine.core.startup.self_test", lambda *_, graphs: None)
     generator = random.Random(seed)
     cases = [random_search(job_id, generator, (1000,)) for job_id in range(12)]
     long_items = [[first, *prompt_of(40, first)] for first in range(3, 9)]
@@ -104,7 +104,7 @@ def test_catalogs_mix_with_any_other_request(engine):
         Job(1, prompt_of(9), 5, Beams(), 4),
         replace(wide, id=2, prompt=prompt_of(5, 1)),
         Job(3, prompt_of(7), 6),
-        catalog_job(4, prompt_of(4), items[:50], Sampling(), end_id=END_ID),
+        catalog_job(4, prompt_of(4), items[:50], Sampling(), eos_id=END_ID),
         catalog_job(5, prompt_of(4), items[50:], Beams(), 9, END_ID),
     ]
     together = answer(engine, *jobs)
@@ -155,9 +155,9 @@ def test_beams_in_a_catalog_report_raw_logprobs(model, reference):
 
 
 @pytest.mark.parametrize(("widths", "n"), [((9,), 2), ((2, 12, 5), 4), ((6, 1), 6)], ids=str)
-@pytest.mark.parametrize("end_ids", [frozenset(), frozenset(range(0, 512, 9))], ids=["no end", "many ends"])
-def test_with_no_catalog_the_widths_say_how_many_beams_live_on(engine, reference, widths, n, end_ids):
-    job = Job(0, prompt_of(11), 5, Beams(widths=widths), n, end_ids)
+@pytest.mark.parametrize("stop_ids", [frozenset(), frozenset(range(0, 512, 9))], ids=["no end", "many ends"])
+def test_with_no_catalog_the_widths_say_how_many_beams_live_on(engine, reference, widths, n, stop_ids):
+    job = Job(0, prompt_of(11), 5, Beams(widths=widths), n, stop_ids)
     found, expected = answer(engine, job)[0], reference.beams(job)
     assert [beam.token_ids for beam in found] == [tokens for tokens, _ in expected]
     assert [beam.last.score for beam in found] == pytest.approx([score for _, score in expected], rel=1e-4)

@@ -10,13 +10,20 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from inferlab.engine.baseline.core import TransformersCore
+from inferlab.engine.cache.pages import PagePool
 from inferlab.engine.errors import RequestError, SetupError
 from inferlab.engine.jobs import Beams, Job, Sampling
 from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
-from inferlab.engine.state.pages import PagePool
-from inferlab.engine.state.recurrent import Snapshots
-from support.core import Reference, answer, catalog_job, held_pages, prompt_of, small_engine
+from support.core import (
+    Reference,
+    answer,
+    before_each_block,
+    catalog_job,
+    held_pages,
+    prompt_of,
+    small_engine,
+)
 from support.models import TINY, TINY_HYBRID, write_hybrid_model
 
 PAGE_FLOATS = 2 * 2 * 32 * 16  # keys and values, heads, size, tokens
@@ -29,8 +36,8 @@ JOBS = [
     Job(2, prompt_of(2, 2), 12, Beams(), 3, frozenset(range(0, 512, 30))),
     Job(3, prompt_of(48), 19, Beams(widths=(2, 7, 3, 6)), 2),
     Job(4, prompt_of(33, 3), 20, n=3),
-    catalog_job(5, prompt_of(40), ITEMS, Beams(), 4, end_id=2),
-    catalog_job(6, prompt_of(40), ITEMS, Sampling(), end_id=2),
+    catalog_job(5, prompt_of(40), ITEMS, Beams(), 4, eos_id=2),
+    catalog_job(6, prompt_of(40), ITEMS, Sampling(), eos_id=2),
 ]
 
 
@@ -89,11 +96,10 @@ def test_the_state_matters_to_the_tiny_model(hybrid):
     """Or the tests above could pass with a wrong one."""
     engine, job = small_engine(hybrid), Job(0, prompt_of(70), 1, logprobs=0)
     engine.add(job)
-    (entry,) = engine._scheduler.schedule()
-    right = engine._update(engine._runner.launch([entry]))[0].logprobs[0].value
-    engine._runner._planner._cells[0, entry.transitions[-1].source[0]] = (
-        0  # one head's matrix in the snapshot
-    )
+    _, (_, (transitions,)) = step = engine.schedule()
+    right = engine.update(engine.run(step))[0].logprobs[0].value
+    snapshot = transitions.parts[-1].source[0]
+    engine._runner._cache.memory.pages[0, 0, 0, 16 * snapshot :][:16] = 0  # one head's matrix
     assert abs(answer(engine, job)[0][0].logprobs[0].value - right) > 1e-2
 
 
@@ -145,12 +151,21 @@ def test_snapshots_are_evicted_like_pages(hybrid, uncached):
 
 def test_a_snapshot_that_lost_one_page_is_gone():
     pool = PagePool(STATE_PAGES, keep_released=True)
-    snapshots, pages = Snapshots(pool, STATE_PAGES), pool.take(STATE_PAGES)
-    snapshots.publish(b"key", pages)
+    pages = pool.take(STATE_PAGES)
+    pool.publish_whole(b"key", pages)
     pool.release(pages)
-    assert snapshots.find(b"key") == pages
+    assert pool.find_whole(b"key", STATE_PAGES) == pages
     pool.take(1)
-    assert snapshots.find(b"key") == []
+    assert pool.find_whole(b"key", STATE_PAGES) == []
+
+
+def test_a_new_snapshot_replaces_what_is_left_of_an_old_one():
+    pool = PagePool(2 * STATE_PAGES, keep_released=True)
+    pool.publish_whole(b"key", old := pool.take(STATE_PAGES))
+    pool.release(old)
+    new = pool.take(STATE_PAGES + 1)[:STATE_PAGES]
+    pool.publish_whole(b"key", new)
+    assert (pool.find_whole(b"key", STATE_PAGES), pool.cached) == (new, 0)
 
 
 @pytest.mark.parametrize("prefix_caching", [True, False])
@@ -180,17 +195,20 @@ def test_beams_hold_trails_not_states_and_a_long_search_holds_no_more_than_two_e
 def test_an_abort_in_the_middle_of_a_step_leaves_no_unwritten_snapshot(hybrid, uncached):
     engine = small_engine(hybrid)
     engine.add(Job(0, prompt_of(320), 2))
-    assert engine.step(lambda: engine.end(0) or True) == []
+    assert engine.step(aborted={0}) == []
     assert engine.stats().cached_pages == 0
     assert cached_tokens(engine, uncached, prompt_of(330)) == 0
 
 
-def test_an_abort_after_a_recurrent_layer_moves_no_other_state_on_twice(hybrid, uncached):
+def test_an_abort_after_a_recurrent_layer_moves_no_other_state_on_twice(hybrid, uncached, monkeypatch):
     engine, job, layers = small_engine(hybrid), Job(0, prompt_of(5), 3, logprobs=0), count()
     engine.add(job)
     updates = engine.step()
     engine.add(Job(1, prompt_of(320, 1), 2))
-    updates += engine.step(lambda: next(layers) == 2 and (engine.end(1) or True))
+    aborted = set()
+    before_each_block(monkeypatch, lambda: next(layers) == 2 and aborted.add(1))
+    updates += engine.step(aborted)
+    assert aborted
     (found,), (alone,) = answer(engine, so_far=updates)[0], answer(uncached, job)[0]
     assert [one.value for one in found.logprobs] == pytest.approx(
         [one.value for one in alone.logprobs], abs=1e-4
@@ -198,7 +216,7 @@ def test_an_abort_after_a_recurrent_layer_moves_no_other_state_on_twice(hybrid, 
 
 
 def test_a_cache_too_small_for_a_state_says_how_much_is_needed(hybrid):
-    with pytest.raises(SetupError, match=r"a recurrent state .* Set cache_gb to \S+ or more") as refusal:
+    with pytest.raises(SetupError, match=r"a short request needs .* Set cache_gb to \S+ or more") as refusal:
         small_engine(hybrid, cache_gb=PAGE_GB)
     engine = small_engine(hybrid, cache_gb=float(re.search(r"cache_gb to (\S+)", str(refusal.value))[1]))
     job = Job(0, prompt_of(20), engine.room(20, None))

@@ -88,7 +88,7 @@ def test_penalties_and_bias_agree_with_their_definitions(engine, reference):
 
 
 def test_no_end_token_comes_before_min_tokens(engine):
-    job = Job(0, PROMPT, 9, Sampling(min_tokens=4, logit_bias={2: 100.0}), end_ids=frozenset({2}))
+    job = Job(0, PROMPT, 9, Sampling(min_tokens=4, logit_bias={2: 100.0}), stop_ids=frozenset({2}))
     (found,) = answer(engine, job)[0]
     assert found.token_ids.index(2) == 4 == len(found.token_ids) - 1
     assert found.last.finish_reason == "stop"

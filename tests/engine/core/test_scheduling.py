@@ -12,8 +12,8 @@ from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.core import scheduler
 from inferlab.engine.errors import RequestError
 from inferlab.engine.jobs import Beams, Job, Sampling, StepOutOfMemory
-from inferlab.engine.models.decoder import Decoder
-from support.core import Answers, answer, held_pages, prompt_of, small_engine
+from inferlab.engine.models.model import Model
+from support.core import Answers, answer, before_each_block, held_pages, prompt_of, small_engine
 from support.seeds import seeds
 
 PAGE_GB = 2 * 2 * 2 * 32 * 16 * 4 / 2**30  # of the tiny model: keys and values, layers, heads, size, tokens
@@ -22,12 +22,14 @@ PAGE_GB = 2 * 2 * 2 * 32 * 16 * 4 / 2**30  # of the tiny model: keys and values,
 def random_job(generator, job_id):
     stem = prompt_of(generator.choice([0, 16, 40]), seed=generator.randrange(2))
     prompt = stem + prompt_of(generator.randint(1, 30), seed=generator.randrange(4))
-    end_ids = generator.choice([frozenset(), frozenset(range(0, 512, 100))])
-    job = Job(job_id, prompt, generator.choice([1, 5, 20, 90]), end_ids=end_ids)
+    stop_ids = generator.choice([frozenset(), frozenset(range(0, 512, 100))])
+    job = Job(job_id, prompt, generator.choice([1, 5, 20, 90]), stop_ids=stop_ids)
     if generator.random() < 0.5:
-        screen = generator.choice([None, None, lambda beams, candidates: None])
+        stop_checker = generator.choice([None, None, lambda beams, candidates: None])
         return replace(
-            job, search=Beams(screen=screen), n=generator.randint(1, 4 if job.max_tokens > 20 else 12)
+            job,
+            search=Beams(stop_checker=stop_checker),
+            n=generator.randint(1, 4 if job.max_tokens > 20 else 12),
         )
     sampling = Sampling(
         generator.choice([0.0, 1.0]), seed=job_id, frequency_penalty=generator.choice([0, 0.5])
@@ -99,24 +101,15 @@ def test_large_requests_that_pause_leave_mid_step_or_run_out_of_memory_change_no
     engine = small_engine(model, kernels="plain" if seed % 2 else "auto", **limits)
     answers, arriving, lost, paused = Answers(), list(jobs), set(), set()
 
-    def abort_sometimes():
+    def abort_or_fail_sometimes():
         running = list(engine._scheduler.running)
-        if leaves := running and generator.random() < 0.005:
-            lost.add(victim := generator.choice(running).job.id)
-            engine.end(victim)
-        return leaves
+        if running and generator.random() < 0.005:
+            aborted.add(generator.choice(running).job.id)
+        if next(layers) in failing_layers:
+            raise torch.OutOfMemoryError("CUDA out of memory")
 
-    def fail_sometimes(decoder, token_ids, context, between_layers):
-        def before_a_layer():
-            between_layers()
-            if next(layers) in failing_layers:
-                raise torch.OutOfMemoryError("CUDA out of memory")
-
-        return forward(decoder, token_ids, context, before_a_layer)
-
-    # Every backend stops between layers, whichever of their operators it fuses or replays.
-    forward, layers, failing_layers, failures = Decoder.forward, count(), generator.sample(range(150), 2), 0
-    monkeypatch.setattr(Decoder, "forward", fail_sometimes)
+    aborted, layers, failing_layers, failures = set(), count(), generator.sample(range(150), 2), 0
+    before_each_block(monkeypatch, abort_or_fail_sometimes)
     while arriving or paused or engine.busy():
         if arriving and generator.random() < 0.3:
             engine.add(arriving.pop())
@@ -125,10 +118,13 @@ def test_large_requests_that_pause_leave_mid_step_or_run_out_of_memory_change_no
             paused = paused ^ {request} if arriving else paused - {request}
             engine.pause(request, request in paused)
         try:
-            answers.add(engine.step(abort_sometimes))
+            answers.add(engine.step(aborted))
         except StepOutOfMemory as failure:
             lost |= failure.job_ids
             failures += 1
+        while aborted:  # as the step loop does
+            lost.add(victim := aborted.pop())
+            engine.end(victim)
 
     assert {job.id: answers.ids(job.id) for job in jobs if job.id not in lost} == {
         job_id: ids for job_id, ids in alone.items() if job_id not in lost
@@ -295,13 +291,14 @@ def test_a_paused_request_keeps_its_place_until_another_needs_it(model, roomy_en
 def test_an_abort_ends_its_step_and_leaves_no_unwritten_page_behind(
     model, roomy_engine, monkeypatch, shares_the_prompt
 ):
-    engine, passes, forward = small_engine(model), [], Decoder.forward
+    engine, passes, forward = small_engine(model), [], Model.forward
     large, small = Job(0, prompt_of(300), 2), Job(1, prompt_of(40, seed=0 if shares_the_prompt else 1), 2)
     expected = answer(roomy_engine, large, small)
-    monkeypatch.setattr(Decoder, "forward", lambda *given: passes.append(len(given[1])) or forward(*given))
+    monkeypatch.setattr(Model, "forward", lambda *given: passes.append(len(given[1])) or forward(*given))
     engine.add(large)
     engine.add(small)
-    (update,) = engine.step(lambda: engine.end(0) or True)
+    (update,) = engine.step(aborted={0})
+    engine.end(0)
     assert passes == ([300 + 8] if shares_the_prompt else [300 + 40, 40])
     assert update.token_ids == expected.ids(1)[0][:1]
     assert answer(engine, large).ids(0) == expected.ids(0)

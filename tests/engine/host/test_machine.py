@@ -14,7 +14,7 @@ from inferlab.engine.backends import threads
 from inferlab.engine.backends.threads import Cores, torch_threads
 from inferlab.engine.host import machine
 from inferlab.engine.jobs import Job
-from inferlab.engine.models.decoder import Decoder
+from inferlab.engine.models.model import Model
 from support.core import answer, small_engine
 from support.serving import until
 
@@ -87,7 +87,7 @@ def test_the_engines_threads_and_cache_are_sized_by_the_quota(cgroups, model):
 def test_torch_gets_the_free_cores_only_if_it_does_the_products_and_only_in_a_step(
     model, monkeypatch, options, expected
 ):
-    seen, forward = [], Decoder.forward
+    seen, forward = [], Model.forward
     monkeypatch.setattr(Cores, "free", lambda self: 3)
     monkeypatch.setattr(
         Decoder, "forward", lambda *given: seen.append(torch.get_num_threads()) or forward(*given)

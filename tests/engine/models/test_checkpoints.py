@@ -11,6 +11,7 @@ from inferlab.engine import EngineOptions
 from inferlab.engine.baseline.core import TransformersCore
 from inferlab.engine.jobs import Job
 from inferlab.engine.models.files import ModelFiles
+from inferlab.engine.models.weights import checkpoint_weights
 from support.core import Reference, answer, prompt_of, small_engine
 from support.models import TINY_HYBRID, write_model
 
@@ -90,4 +91,6 @@ def test_a_tied_model_uses_the_head_that_was_saved(tmp_path, model_type, shape, 
     save_file(tensors | {"lm_head.weight": head}, path, metadata={"format": "pt"})
     engine = small_engine(model := str(tmp_path))
     assert_agrees_with_transformers(engine, model, 12)
-    assert engine._runner.shape.tied_head == (saved != "another head")
+    weights = checkpoint_weights(tmp_path, torch.device("cpu"), names := engine._runner.config.tied)
+    first, second = (weights(name, head.shape) for name in names)
+    assert (first is second) == (saved != "another head")

@@ -27,6 +27,7 @@ OTHER_RECURRENT_SIZES = {
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+    "llama with GELU": ("llama", {"hidden_act": "gelu"}),
     "llama3 rope": ("llama", {"rope_parameters": LLAMA3}),
     "mistral": ("mistral", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
     "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "yarn", **SCALED}, "max_position_embeddings": 64}),
@@ -100,7 +101,7 @@ def test_a_sliding_window_bounds_the_context(tmp_path):
         ({"model_type": "gpt2"}, "architecture 'gpt2'.*engine=transformers"),
         ({"model_type": "qwen3_5_moe", "text_config": {"num_experts": 8}}, "mixture-of-experts.*qwen3_5_moe"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized.*engine=transformers"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"intermediate_size": 128}, r"gate_proj.weight .* size \(96, 64\)"),
         ({"attention_bias": True}, "lack model.layers.0.self_attn.q_proj.bias"),
         ({"hidden_size": "wide"}, "config.json cannot be read"),

@@ -116,7 +116,7 @@ def test_text_ids_and_token_names_are_the_same_item_and_the_first_counts(llm):
         assert (beam.item, beam.text, beam.token_ids) == (0, " a b", ids)
 
 
-def test_a_made_up_catalog_fills_a_wide_search(llm):
+def test_a_synthetic_catalog_fills_a_wide_search(llm):
     beams = llm.generate("a b", catalog="ids", beam_width=200, n=200, ignore_eos=True)
     assert len({beam.item for beam in beams}) == len({tuple(beam.token_ids) for beam in beams}) == 200
     assert {len(beam.token_ids) for beam in beams} == {3}

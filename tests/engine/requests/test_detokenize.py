@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from inferlab.engine.requests.screen import StopFinder
+from inferlab.engine.requests.stop_checker import StopFinder
 from support.models import END_ID
 from support.scripted_core import scripted
 from support.serving import COMPLETIONS, serving

@@ -74,7 +74,7 @@ ON_BOTH_ROUTES = [
     (among([5] * 1025), "structured_outputs", "1 to 1,024"),
     (among("a" * 20_000), "structured_outputs", "16,384 characters"),
     (among(*"a" * 250_001), "structured_outputs", "250,000 items"),
-    (among([5, 6]), "max_tokens", "takes 3 tokens, with the end token"),
+    (among([5, 6]), "max_tokens", "takes 3 tokens, with the EOS token"),
     ({**among([5, 6, 7]), "ignore_eos": True}, "max_tokens", "takes 3 tokens"),
     ({**among("a"), "stop": "x"}, "stop", "with a catalog"),
     ({**among("a"), "stop_token_ids": [5]}, "stop_token_ids", "with a catalog"),

@@ -1,4 +1,4 @@
-"""The C++ kernels against their twins, at every vector width."""
+"""The C++ kernels against their references, at every vector width."""
 
 import platform
 import shutil
@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 
+from inferlab.engine.backends.activations import Activation
 from inferlab.engine.backends.cpu.backend import CpuBackend
 from inferlab.engine.backends.cpu.build import NATIVE, load_kernels
 from inferlab.engine.backends.cpu.calls import Kernel
@@ -17,7 +18,7 @@ from inferlab.engine.backends.storage import Storage
 from inferlab.engine.backends.threads import torch_threads
 from inferlab.engine.jobs import Beams, Job
 from support.core import answer, engine_on, prompt_of, small_engine
-from support.kernels import BATCHES, HEAD_LAYOUTS, Twins, far_cache, shape_with
+from support.kernels import BATCHES, HEAD_LAYOUTS, Comparison, far_cache, shape_with
 from support.serving import until
 
 # Plain x86-64 has four lanes, as Arm's NEON does. The macro makes the compiler emulate sixteen.
@@ -35,19 +36,19 @@ def kernels(request):
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)
-def twins(request, kernels):
-    return lambda *layout: Twins(
+def compared(request, kernels):
+    return lambda *layout: Comparison(
         CpuBackend(shape_with(*layout), torch.device("cpu"), request.param, kernels=kernels)
     )
 
 
-def stored_twins(kernels, storage, *layout):
-    return Twins(CpuBackend(shape_with(*layout), torch.device("cpu"), torch.float32, storage, kernels))
+def stored_pair(kernels, storage, *layout):
+    return Comparison(CpuBackend(shape_with(*layout), torch.device("cpu"), torch.float32, storage, kernels))
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_linear_layers_agree_at_every_tile_height(twins, stored):
-    pair = twins()
+def test_linear_layers_agree_at_every_tile_height(compared, stored):
+    pair = compared()
     for inputs, outputs, has_bias in [(96, 70, True), (2500, 33, False)]:
         weight = (torch.randn(outputs, inputs) / inputs**0.5).to(stored)
         bias = torch.randn(outputs) if has_bias else None
@@ -57,10 +58,13 @@ def test_linear_layers_agree_at_every_tile_height(twins, stored):
             pair.assert_close(layer(x), plain_layer(plain_x))
 
 
-def test_a_gated_layer_agrees(twins):
-    pair = twins()
+@pytest.mark.parametrize("activation", list(Activation), ids=lambda one: one.name)
+def test_a_layer_with_an_activation_agrees(compared, activation):
+    pair = compared()
     weight, bias = torch.randn(320, 96) / 10, torch.randn(320) / 4
-    layer, plain_layer = pair.backend.gated_linear(weight, bias), pair.plain.gated_linear(weight, bias)
+    layer, plain_layer = (
+        one.activated_linear(weight, bias, activation) for one in (pair.backend, pair.plain)
+    )
     for rows in (1, 40):
         x, plain_x = pair.random(rows, 96)
         pair.assert_close(layer(x), plain_layer(plain_x))
@@ -68,10 +72,14 @@ def test_a_gated_layer_agrees(twins):
 
 def test_int8_layers_agree_at_every_tile_height(kernels):
     """Rarely an input lies so near a tie that the two round it apart, and then its row differs a little."""
-    pair = stored_twins(kernels, Storage(int8_weights=True))
-    for make, inputs, outputs in [("linear", 96, 70), ("linear", 1040, 33), ("gated_linear", 64, 320)]:
+    pair = stored_pair(kernels, Storage(int8_weights=True))
+    kinds = [("NONE", 96, 70), ("NONE", 1040, 33), ("GATED_SILU", 64, 320), ("RELU", 64, 48)]
+    for activation, inputs, outputs in kinds:
         weight, bias = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs)
-        layers = [getattr(backend, make)(weight, bias) for backend in (pair.backend, pair.plain)]
+        layers = [
+            backend.activated_linear(weight, bias, Activation[activation])
+            for backend in (pair.backend, pair.plain)
+        ]
         batches = [torch.randn(rows, inputs) for rows in [*range(1, 15), 300]]
         batches[3][0], batches[3][1] = 0, 1
         found, expected = (torch.cat([layer(x) for x in batches]) for layer in layers)
@@ -82,39 +90,45 @@ def test_int8_layers_agree_at_every_tile_height(kernels):
 
 @pytest.mark.parametrize("layout", HEAD_LAYOUTS[:2])
 def test_attention_over_a_16_bit_cache_agrees(kernels, layout):
-    stored_twins(kernels, Storage(float16_cache=True), *layout).check_attention(BATCHES["ragged"], True)
+    stored_pair(kernels, Storage(float16_cache=True), *layout).check_attention(BATCHES["ragged"], True)
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_norm_and_gate_agree(twins, tokens):
-    twins().check_rows(tokens)
+def test_norm_and_gate_agree(compared, tokens):
+    compared().check_rows(tokens)
 
 
 @pytest.mark.parametrize("layout", HEAD_LAYOUTS)
 @pytest.mark.parametrize("name", BATCHES)
-def test_attention_agrees(twins, name, layout):
-    twins(*layout).check_attention(BATCHES[name], head_norms=layout[2] == 128)
+def test_attention_agrees(compared, name, layout):
+    compared(*layout).check_attention(BATCHES[name], head_norms=layout[2] == 128)
+
+
+@pytest.mark.parametrize("layout", HEAD_LAYOUTS[2:4])
+@pytest.mark.parametrize("name", BATCHES)
+def test_attention_with_a_relative_bias_agrees(compared, name, layout):
+    compared(*layout).check_attention(BATCHES[name], head_norms=False, relative=True)
 
 
 @pytest.mark.parametrize(("vocab_size", "counts"), [(300, [2, 300, 40]), (49_153, [120, 2, 2048])])
-def test_candidates_agree(twins, vocab_size, counts):
-    twins().check_candidates(vocab_size, counts)
+def test_candidates_agree(compared, vocab_size, counts):
+    compared().check_candidates(vocab_size, counts)
 
 
 @pytest.mark.parametrize(("vocab_size", "fan_out", "most"), [(300, 12, 9), (49_153, 9000, 1000)])
-def test_continuations_agree(twins, vocab_size, fan_out, most):
-    twins().check_continuations(vocab_size, fan_out, most)
+def test_continuations_agree(compared, vocab_size, fan_out, most):
+    compared().check_continuations(vocab_size, fan_out, most)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.5)])
 def test_recurrent_layers_agree(hybrid, kernels, monkeypatch, dtype, tolerance):
-    """Rounding may choose other beams, so the twin scores those that the kernels found."""
+    """Rounding may choose other beams, so the reference scores those that the kernels found."""
     engine = engine_on(partial(CpuBackend, kernels=kernels), hybrid, monkeypatch, dtype=dtype)
-    twin = small_engine(hybrid, kernels="plain")
+    plain = small_engine(hybrid, kernels="plain")
     jobs = Job(0, prompt_of(40), 20, Beams(), 3, logprobs=0), Job(1, prompt_of(50), 5, logprobs=0)
     found = answer(engine, *jobs)
     for job, one in [(asked, one) for asked in jobs for one in found[asked.id]]:
-        (scored,) = answer(twin, Job(0, job.prompt + one.token_ids, 0, score_prompt=True))[0]
+        (scored,) = answer(plain, Job(0, job.prompt + one.token_ids, 0, score_prompt=True))[0]
         expected = [logprob.value for logprob in scored.first.prompt_logprobs[-job.max_tokens :]]
         assert [logprob.value for logprob in one.logprobs] == pytest.approx(expected, abs=tolerance)
 
@@ -123,7 +137,7 @@ def test_avx2s_integer_products_do_not_overflow_on_the_largest_bytes():
     """Mixing turns a lone input into a block of the largest magnitude."""
     if not torch.cpu._is_avx2_supported():
         pytest.skip("needs AVX2")
-    pair = stored_twins(load_kernels(["-mavx2 -mfma -mf16c -O0"]), Storage(int8_weights=True))
+    pair = stored_pair(load_kernels(["-mavx2 -mfma -mf16c -O0"]), Storage(int8_weights=True))
     lone = torch.cat([torch.eye(64), -torch.eye(64)])
     pair.assert_close(pair.backend.linear(lone, None)(lone), lone @ lone.T)
 
@@ -152,7 +166,7 @@ def test_a_results_memory_is_used_again_only_when_its_views_are_gone():
 
 
 def test_offsets_into_the_cache_may_pass_32_bits(tmp_path):
-    pair = Twins(CpuBackend(shape_with(2, 1, 128), torch.device("cpu"), torch.bfloat16))
+    pair = Comparison(CpuBackend(shape_with(2, 1, 128), torch.device("cpu"), torch.bfloat16))
     pair.check_attention(BATCHES["ragged"], head_norms=False, far_cache=far_cache(pair.backend, tmp_path))
 
 
@@ -161,14 +175,18 @@ def test_far_more_threads_than_cores_change_no_result_and_end_with_their_caller(
     """Most of them have no core at any moment, and come late to work that is long done."""
     gate_up, results = torch.randn(200, 320).to(dtype), []
     with torch_threads(1):
-        expected = CpuBackend(shape_with(), torch.device("cpu"), dtype).gate(gate_up)
+        expected = CpuBackend(shape_with(), torch.device("cpu"), dtype).activate(
+            gate_up, Activation.GATED_SILU
+        )
 
     def work():
         with torch_threads(32):
             backend = CpuBackend(shape_with(), torch.device("cpu"), dtype)
         backend.cores.free = lambda: backend.cores.most
         with backend.threads():
-            results.extend(torch.equal(backend.gate(gate_up), expected) for _ in range(500))
+            results.extend(
+                torch.equal(backend.activate(gate_up, Activation.GATED_SILU), expected) for _ in range(500)
+            )
         results.append(psutil.Process().num_threads() >= backend.cores.most)
 
     threads = psutil.Process().num_threads()
@@ -180,7 +198,7 @@ def test_far_more_threads_than_cores_change_no_result_and_end_with_their_caller(
 
 
 def test_a_kernel_that_cannot_allocate_raises_and_works_again():
-    pair = Twins(CpuBackend(shape_with(), torch.device("cpu"), torch.float32))
+    pair = Comparison(CpuBackend(shape_with(), torch.device("cpu"), torch.float32))
     with pytest.raises(MemoryError):  # room for so many candidates is reserved on each thread
         pair.backend.candidates(torch.randn(8, 50_000), torch.full((8,), 2**56), 4)
     pair.check_candidates(50_000, [4] * 8)
@@ -189,8 +207,8 @@ def test_a_kernel_that_cannot_allocate_raises_and_works_again():
 def test_a_tensor_that_a_kernel_would_misread_is_refused():
     backend = CpuBackend(shape_with(), torch.device("cpu"), torch.float32)
     for wrong in (torch.zeros(4, 320).double(), torch.zeros(320, 4).T):
-        with pytest.raises(TypeError, match="argument 0 of gate must be contiguous"):
-            backend.gate(wrong)
+        with pytest.raises(TypeError, match="argument 0 of activate must be contiguous"):
+            backend.activate(wrong, Activation.GATED_SILU)
 
 
 def wrapper(folder, script):

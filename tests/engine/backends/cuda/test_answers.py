@@ -27,9 +27,9 @@ def engine(request, model):
     return engine_under_test(model, request.param, cuda_graphs="graphs" in request.param, cache_gb=0.05)
 
 
-def assert_same_answers(engine, reference, twin, jobs):
+def assert_same_answers(engine, reference, plain, jobs):
     """Rounding may swap beams whose scores nearly tie, so each is checked by its score and its own tokens."""
-    found, expected = answer(engine, *jobs), answer(twin, *jobs)
+    found, expected = answer(engine, *jobs), answer(plain, *jobs)
     for job in jobs:
         if not isinstance(job.search, Beams):
             assert found.ids(job.id) == expected.ids(job.id)
@@ -57,7 +57,7 @@ def closest_call(reference, prompt, job):
     beams, sums, gaps = [prompt], torch.zeros(1), []
     for _ in range(job.max_tokens):
         totals = sums[:, None] + reference.logprobs(beams)[:, -1]
-        totals[:, list(job.end_ids)] = -torch.inf
+        totals[:, list(job.stop_ids)] = -torch.inf
         best, places = totals.flatten().topk(job.n + 1)
         pairs = (divmod(place, totals.shape[1]) for place in places[:-1].tolist())
         beams, sums = [[*beams[parent], token] for parent, token in pairs], best[:-1]
@@ -77,16 +77,16 @@ def every_kind(reference, search):
     return [summed(job) for job in (*MIXED_JOBS, *CATALOG_JOBS, *long)]
 
 
-def test_the_answers_are_those_of_the_twins(engine, model, reference):
+def test_the_answers_are_those_of_the_reference(engine, model, reference):
     jobs = every_kind(reference, Job(4, prompt_of(20), 6, Beams(), 200, ENDS))
     assert_same_answers(engine, reference, small_engine(model, kernels="plain"), jobs)
 
 
-def test_the_answers_are_those_of_the_twins_with_recurrent_layers(hybrid):
+def test_the_answers_are_those_of_the_reference_with_recurrent_layers(hybrid):
     reference = Reference(hybrid)
     jobs = every_kind(reference, Job(4, prompt_of(20), 20, Beams(), 20))
-    engine, twin = engine_under_test(hybrid, "triton"), small_engine(hybrid, kernels="plain")
-    assert_same_answers(engine, reference, twin, jobs)
+    engine, plain = engine_under_test(hybrid, "triton"), small_engine(hybrid, kernels="plain")
+    assert_same_answers(engine, reference, plain, jobs)
 
 
 def test_that_comparison_allows_for_rounding_between_near_ties_and_for_no_more(model, reference, monkeypatch):
@@ -116,16 +116,16 @@ def test_a_seeded_sample_does_not_depend_on_its_batch(engine):
 
 @pytest.mark.gpu
 def test_queueing_a_step_never_waits_for_the_gpu(engine, monkeypatch):
-    launch = Runner.launch
+    run = Runner.run
 
-    def launch_without_waiting(self, scheduled):
+    def run_without_waiting(*given):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return launch(self, scheduled)
+            return run(*given)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Runner, "launch", launch_without_waiting)
+    monkeypatch.setattr(Runner, "run", run_without_waiting)
     found = answer(engine, *MIXED_JOBS[:2], *CATALOG_JOBS, Job(2, prompt_of(9), 9, EVERY_SETTING, logprobs=1))
     assert len(found.ids(2)[0]) == 9
 

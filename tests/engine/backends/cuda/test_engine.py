@@ -9,9 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.cache.attention import SELF_ATTENTION
 from inferlab.engine.host.collector import no_collection
 from inferlab.engine.jobs import Beams, Job, Sampling
-from inferlab.engine.models.decoder import Decoder
+from inferlab.engine.models.model import Model
 from support.core import answer, engine_on, prompt_of, small_engine
 from support.mixed_jobs import CATALOG_JOBS, ENDS, EVERY_SETTING, MIXED_JOBS
 from support.needing_triton import import_with_triton
@@ -38,15 +39,15 @@ def test_replayed_kernels_give_the_cpus_answers_and_start_up_has_compiled_them_a
     expected = answer(small_engine(model), *jobs)
     stand_in_for_graphs(monkeypatch, triton_kernels)
     variants = record_variants(monkeypatch, triton_kernels)
-    # The interpreter is slow. The trial records a graph for each size of step up to the second number.
-    monkeypatch.setattr("inferlab.engine.core.trial.LONG_PROMPT", 30)
-    monkeypatch.setattr("inferlab.engine.core.trial.LEAST_FOR_PROMPT_TILES", 64)
-    engine = engine_on(cuda.CudaBackend, model, monkeypatch, trial=True, max_prefill_tokens=32)
+    # The interpreter is slow. The self-test records a graph for each size of step up to the second number.
+    monkeypatch.setattr("inferlab.engine.core.self_test.LONG_PROMPT", 30)
+    monkeypatch.setattr("inferlab.engine.core.self_test.LEAST_FOR_PROMPT_TILES", 64)
+    engine = engine_on(cuda.CudaBackend, model, monkeypatch, self_test=True, max_prefill_tokens=32)
     assert engine.setup.backend == "triton+graphs"
     compiled = set(variants)
     assert {name for name, _ in compiled} == {name for names in KERNELS.values() for name in names}
 
-    monkeypatch.setattr(Decoder, "forward", None)  # only replays are left
+    monkeypatch.setattr(Model, "forward", None)  # only replays are left
     found = answer(engine, *jobs)
     assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
     assert variants == compiled
@@ -76,10 +77,10 @@ def test_a_step_is_two_replays_and_three_copies(model, job, monkeypatch, triton_
     engine = engine_on(cuda.CudaBackend, model, monkeypatch, max_prefill_tokens=64)
     monkeypatch.setattr(StandInGraph, "replay", lambda graph: replays.append(graph))
     engine.add(job)
-    engine._runner.launch(engine._scheduler.schedule())
+    engine.run(engine.schedule())
     launches.clear(), replays.clear()
     with CountedOperators() as operators:
-        engine._runner.launch(engine._scheduler.schedule())
+        engine.run(engine.schedule())
     assert (len(replays), launches, operators.names) == (2, [], {"copy_": 2, "to": 1})
 
 
@@ -90,7 +91,7 @@ def test_only_a_step_that_is_mostly_prompts_has_their_tiles_and_a_layer_attends_
     launches, steps = skip_kernels(monkeypatch), []
     attend = cuda.CudaBackend.attend
 
-    def watched(self, queries, cache, batch):
+    def watched(self, queries, cache, batch, bias):
         launches.clear()
         out = attend(self, queries, cache, batch)
         steps.append((int(batch.tiles[:, 1].max()) * self.sizes.group, batch.prompt_tiles, len(launches)))
@@ -100,7 +101,7 @@ def test_only_a_step_that_is_mostly_prompts_has_their_tiles_and_a_layer_attends_
     engine = engine_on(cuda.CudaBackend, model, monkeypatch, dtype="float16", max_prefill_tokens=300)
     engine.add(Job(0, prompt_of(400), 1))
     for _ in range(2):
-        engine._runner.launch(engine._scheduler.schedule())
+        engine.run(engine.schedule())
     assert steps == [(128, True, 1)] * 2 + [(64, False, 1)] * 2
 
 
@@ -135,10 +136,15 @@ def test_steps_are_queued_with_nothing_read_back_from_the_device(request, family
         engine.add(job)
     with QueuedDownloads():
         # No step is finished, so the later ones are planned with no token known to the host.
-        steps = [engine._runner.launch(engine._scheduler.schedule()) for _ in range(4)]
+        steps = [engine.run(engine.schedule()) for _ in range(4)]
         with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
             engine._runner._seats.tokens.cpu()
-    assert [sum(entry.count for entry in step.scheduled) for step in steps] == [62 + 18, 8 + 5, 8 + 5, 8 + 2]
+    assert [sum(entry.tokens for entry in one.step.entries) for one in steps] == [
+        62 + 18,
+        8 + 5,
+        8 + 5,
+        8 + 2,
+    ]
     assert set.union(*launches) == {"meta"}
 
 
@@ -148,7 +154,7 @@ def test_the_recurrent_operators_can_be_recorded_and_replayed(hybrid, monkeypatc
     delta_net, kinds = PlainBackend.delta_net, set()
 
     def replayed(self, projected, weights, recurrence):
-        cells = engine._runner._planner._cells
+        cells = engine._runner._cache.memory.pages
         before, graph = cells.clone(), StandInGraph()
         with no_collection():
             graph.capture_begin(None, None)
@@ -176,13 +182,13 @@ def test_decode_steps_read_buffers_of_the_same_shapes_and_addresses(model, monke
     skip_kernels(monkeypatch)
     layouts = []
 
-    def forward(self, token_ids, context, between_layers):
-        batch, caches = context.batch, context.caches
+    def forward(self, token_ids, context):
+        caches, batch = context.metadata[SELF_ATTENTION]
         tensors = [*(getattr(batch, field.name) for field in fields(batch)), *caches]
         layouts.append([(tensor.data_ptr(), tensor.shape) for tensor in filter(torch.is_tensor, tensors)])
         return torch.zeros(len(token_ids), 64)
 
-    monkeypatch.setattr(Decoder, "forward", forward)
+    monkeypatch.setattr(Model, "forward", forward)
     monkeypatch.setattr("inferlab.engine.core.search.open_beams.BeamSelector.launch", lambda *_: list)
     engine = engine_on(cuda.CudaBackend, model, monkeypatch)
     engine.add(Job(0, prompt_of(30), 40, Beams(), 5))

@@ -42,12 +42,12 @@ class Kernels(PlainBackend):
 
 
 class WithoutTrails(Kernels):
-    def attend(self, queries, cache, batch):
+    def attend(self, queries, cache, batch, bias):
         return super().attend(queries, cache, replace(batch, trail_lengths=0 * batch.trail_lengths))
 
 
 class ShortSighted(Kernels):
-    def attend(self, queries, cache, batch):
+    def attend(self, queries, cache, batch, bias):
         return super().attend(queries, cache, replace(batch, visible=batch.visible.clamp(max=64)))
 
 
@@ -56,7 +56,7 @@ class WrongInPromptTiles(Kernels):
 
     prompt_tile_tokens = 512
 
-    def attend(self, queries, cache, batch):
+    def attend(self, queries, cache, batch, bias):
         visible = batch.visible.clamp(max=64) if batch.prompt_tiles else batch.visible
         return super().attend(queries, cache, replace(batch, visible=visible))
 
@@ -66,7 +66,7 @@ class WrongInFullTiles(Kernels):
 
     tile_tokens, prompt_tile_tokens = 32, 64
 
-    def attend(self, queries, cache, batch):
+    def attend(self, queries, cache, batch, bias):
         out = super().attend(queries, cache, batch)
         for first, count, _ in batch.tiles[: int(batch.tile_count)].tolist():
             if count == 32 and not batch.prompt_tiles:
@@ -80,7 +80,7 @@ class Forgetful(Kernels):
 
 
 class Unbuildable(Kernels):
-    def gate(self, gate_up):
+    def activate(self, inputs, activation):
         raise RuntimeError("no C compiler")
 
 
@@ -102,20 +102,20 @@ def assert_warns_and_answers(engine, model, backend, cause):
         (Unbuildable, "no C compiler"),
     ],
 )
-def test_kernels_that_are_wrong_here_give_way_to_the_twins_loudly(
+def test_kernels_that_are_wrong_here_give_way_to_the_reference_loudly(
     model, monkeypatch, with_graphs, broken, cause
 ):
-    assert_warns_and_answers(engine_on(broken, model, monkeypatch, trial=True), model, "plain", cause)
+    assert_warns_and_answers(engine_on(broken, model, monkeypatch, self_test=True), model, "plain", cause)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_kernels_that_only_round_otherwise_pass_the_trial(model, monkeypatch, dtype):
+def test_kernels_that_only_round_otherwise_pass_the_self_test(model, monkeypatch, dtype):
     class Exact(Kernels):
-        def attend(self, queries, cache, batch):
-            twin = PlainBackend(self.sizes, self.device, torch.float32)
-            return twin.attend(queries.float(), cache, batch).to(self.dtype)
+        def attend(self, queries, cache, batch, bias):
+            plain = PlainBackend(self.sizes, self.device, torch.float32)
+            return plain.attend(queries.float(), cache, batch).to(self.dtype)
 
-    engine = engine_on(Exact, model, monkeypatch, trial=True, dtype=dtype)
+    engine = engine_on(Exact, model, monkeypatch, self_test=True, dtype=dtype)
     assert (engine.setup.backend, engine.setup.notes) == ("kernels", ())
 
 
@@ -134,7 +134,7 @@ def test_wrong_kernels_are_tried_without_pipelining_before_they_are_given_up(
             tried.append(max(num_stages, MERGE_STAGES))
             out.fill_(tried[-1] < wrong_from)
 
-    # The interpreter is slow, so the twins do the work, and the kernel only says whether they may.
+    # The interpreter is slow, so the reference does the work, and the kernel only says whether it may.
     attend = cuda.CudaBackend.attend
     monkeypatch.setattr(cuda.attention, "attend", Miscompiled())
     for name in vars(cuda.CudaBackend).keys() & vars(PlainBackend).keys() - {"name", "queues_ahead"}:
@@ -142,7 +142,7 @@ def test_wrong_kernels_are_tried_without_pipelining_before_they_are_given_up(
             monkeypatch.delattr(cuda.CudaBackend, name)
     monkeypatch.setattr(cuda.CudaBackend, "attend", lambda *a: attend(*a) * PlainBackend.attend(*a))
 
-    engine = engine_on(cuda.CudaBackend, tiny_model, monkeypatch, trial=True)
+    engine = engine_on(cuda.CudaBackend, tiny_model, monkeypatch, self_test=True)
     assert list(dict.fromkeys(tried)) == [3, 1]
     assert_warns_and_answers(engine, tiny_model, backend, "other answers")
 
@@ -152,7 +152,7 @@ def test_the_warning_names_what_triton_lacks_to_build_its_launcher(model, monkey
     build = import_with_triton("triton.runtime.build")
 
     class Launching(Kernels):
-        def gate(self, gate_up):
+        def activate(self, inputs, activation):
             build._build("launcher", str(tmp_path / "launcher.c"), str(tmp_path), [], [], [], [])
             raise RuntimeError("some other fault")
 
@@ -164,18 +164,18 @@ def test_the_warning_names_what_triton_lacks_to_build_its_launcher(model, monkey
     elif lacking:
         paths = sysconfig.get_paths() | {"include": str(tmp_path)}
         monkeypatch.setattr(sysconfig, "get_paths", lambda *_, **__: paths)
-    engine = engine_on(Launching, model, monkeypatch, trial=True)
+    engine = engine_on(Launching, model, monkeypatch, self_test=True)
     (note,) = engine.setup.notes
     named = [tool for tool in ("a C compiler", "Python.h") if f"Triton needs {tool}" in note]
     assert (named, "some other fault" in note) == ([lacking] if lacking else [], not lacking)
     assert answer(engine, JOB).ids(0) == expected
 
 
-@pytest.mark.parametrize("trial", [True, False], ids=["in the trial", "only with the whole model"])
+@pytest.mark.parametrize("self_test", [True, False], ids=["in the self-test", "only with the whole model"])
 def test_a_spoilt_capture_costs_only_the_graphs_and_names_its_first_error(
-    model, monkeypatch, with_graphs, trial
+    model, monkeypatch, with_graphs, self_test
 ):
-    engine = engine_on(Kernels, model, monkeypatch, trial=trial)
+    engine = engine_on(Kernels, model, monkeypatch, self_test=self_test)
     assert_warns_and_answers(engine, model, "kernels", NOT_PERMITTED)
     assert StandInGraph.capturing is None and gc.isenabled()
 
@@ -184,7 +184,7 @@ def test_graphs_that_replay_nothing_are_found_out(model, monkeypatch, with_graph
     for name in ("capture_begin", "capture_end"):
         monkeypatch.setattr(StandInGraph, name, lambda *_, **__: None)
     assert_warns_and_answers(
-        engine_on(Kernels, model, monkeypatch, trial=True), model, "kernels", "other answers"
+        engine_on(Kernels, model, monkeypatch, self_test=True), model, "kernels", "other answers"
     )
 
 
@@ -198,16 +198,16 @@ def test_a_dead_context_is_a_setup_error_with_the_first_fault_and_the_way_out(mo
             return operator(*args, **kwargs or {})
 
     class Trespassing(Kernels):
-        def gate(self, gate_up):
+        def activate(self, inputs, activation):
             Context.is_dead = True
             raise RuntimeError("an illegal memory access")
 
     with Context(), pytest.raises(SetupError, match=r"illegal memory access.*engine\.kernels=plain"):
-        engine_on(Trespassing, model, monkeypatch, trial=True)
+        engine_on(Trespassing, model, monkeypatch, self_test=True)
     assert "illegal memory access" in caplog.text
 
 
-def test_a_card_before_ampere_gets_the_twins_and_a_note(monkeypatch):
+def test_a_card_before_ampere_gets_the_reference_and_a_note(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     backend, (note,) = choose_backend("auto", shape_with(), torch.device("cuda"), torch.float16)

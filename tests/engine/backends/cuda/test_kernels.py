@@ -1,4 +1,4 @@
-"""The Triton kernels against their twins: on the GPU where there is one, and else in Triton's interpreter."""
+"""The Triton kernels against their references: on the GPU where there is one, and else in Triton's interpreter."""
 
 import random
 from collections import Counter
@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
-from support.kernels import BATCHES, HEAD_LAYOUTS, Twins, batch_of, far_cache, shape_with
+from support.kernels import BATCHES, HEAD_LAYOUTS, Comparison, batch_of, far_cache, shape_with
 from support.needing_triton import import_with_triton
 
 cuda = import_with_triton("inferlab.engine.backends.cuda.backend")
@@ -19,24 +19,24 @@ WHOLE_LAYOUTS = [(16, 8, 128), (32, 8, 64), (16, 8, 256)]  # with as many key-va
 MANY_BLOCKS = [("prompt", 1500, 130), ("beams", 40, 40, 30), ("sample", 700)]
 
 
-def twins(dtype, *layout):
-    return Twins(cuda.CudaBackend(shape_with(*layout), DEVICE, dtype))
+def compared(dtype, *layout):
+    return Comparison(cuda.CudaBackend(shape_with(*layout), DEVICE, dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_norm_and_gate_agree(dtype):
-    twins(dtype).check_rows(5)
+    compared(dtype).check_rows(5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", HEAD_LAYOUTS)
 def test_attention_agrees_on_a_ragged_batch(layout, dtype):
-    twins(dtype, *layout).check_attention(BATCHES["ragged"], head_norms=layout[2] == 128)
+    compared(dtype, *layout).check_attention(BATCHES["ragged"], head_norms=layout[2] == 128)
 
 
 @pytest.mark.parametrize("name", sorted(BATCHES.keys() - {"ragged"}))
 def test_attention_agrees_on_split_keys_and_wide_beams(name):
-    twins(torch.float32, 2, 1, 128).check_attention(BATCHES[name], head_norms=False)
+    compared(torch.float32, 2, 1, 128).check_attention(BATCHES[name], head_norms=False)
 
 
 @pytest.mark.parametrize("layout", [(2, 1, 128), (7, 1, 32)])
@@ -44,7 +44,7 @@ def test_attention_agrees_on_split_keys_and_wide_beams(name):
 def test_attention_agrees_with_the_tiles_for_prompts(layout, generation, monkeypatch):
     if generation:
         monkeypatch.setattr(cuda, "card_of", lambda device: tiling.Card(generation, processors=8))
-    pair, on_hopper = twins(torch.float16, *layout), cuda.card_of(DEVICE).generation == 9
+    pair, on_hopper = compared(torch.float16, *layout), cuda.card_of(DEVICE).generation == 9
     assert pair.backend.prompt_tile_tokens == (128 // layout[0] if on_hopper else None)
     pair.check_attention([("prompt", 100, 150), *BATCHES["ragged"][3:]], head_norms=False, prompt_tiles=True)
 
@@ -64,7 +64,9 @@ def test_attention_agrees_with_the_tiles_for_prompts(layout, generation, monkeyp
     ids=lambda value: getattr(value, "name", str(value)),
 )
 def test_attention_agrees_over_many_blocks_of_keys(backend, dtype, layout, prompt_tiles):
-    Twins(backend(shape_with(*layout), DEVICE, dtype)).check_attention(MANY_BLOCKS, True, None, prompt_tiles)
+    Comparison(backend(shape_with(*layout), DEVICE, dtype)).check_attention(
+        MANY_BLOCKS, True, None, prompt_tiles
+    )
 
 
 @pytest.fixture
@@ -91,7 +93,7 @@ def test_on_132_processors_those_blocks_outlast_the_pipeline(layout, prompt_tile
     # All key-value heads do the same, so one is watched, on as many programs as it would have.
     programs, h100 = tiling.Tiling.programs, tiling.Card(9, processors=132)
     monkeypatch.setattr(tiling.Tiling, "programs", lambda self, _: programs(self, h100) // kv_heads)
-    backend = twins(torch.float16, heads // kv_heads, 1, head_dim).backend
+    backend = compared(torch.float16, heads // kv_heads, 1, head_dim).backend
     batch = batch_of(MANY_BLOCKS, backend, prompt_tiles=prompt_tiles)
     queries = torch.zeros(len(batch.slots), heads // kv_heads, head_dim).half()
     backend.attend(queries, torch.zeros(2, 1, 16, head_dim).half(), batch)
@@ -105,7 +107,7 @@ def test_on_132_processors_those_blocks_outlast_the_pipeline(layout, prompt_tile
 def test_no_program_gets_twice_its_share_of_uneven_sequences(sequences, longest, key_loops, monkeypatch):
     programs = 33  # that an H100 has for each of Qwen3-1.7B's key-value heads
     monkeypatch.setattr(tiling.Tiling, "programs", lambda *_: programs)
-    backend = twins(torch.float16, 2, 1, 128).backend
+    backend = compared(torch.float16, 2, 1, 128).backend
     generator = random.Random(sequences)
     lengths = [1 + int(longest ** generator.random()) for _ in range(sequences - 1)] + [longest]
     batch = batch_of([("sample", length - 1) for length in lengths], backend, pages=4000)
@@ -119,7 +121,7 @@ def test_no_program_gets_twice_its_share_of_uneven_sequences(sequences, longest,
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_at_temperature_0_the_first_of_the_likeliest_tokens_is_drawn(dtype):
-    pair = twins(dtype)
+    pair = compared(dtype)
     logits, plain_logits = (tensor.round() for tensor in pair.random(3, 2500))
     logits[2, -1] = plain_logits[2, -1] = 9
     found = pair.backend.draw(logits, torch.zeros(3).double().to(DEVICE), torch.tensor(1, device=DEVICE))
@@ -129,7 +131,7 @@ def test_at_temperature_0_the_first_of_the_likeliest_tokens_is_drawn(dtype):
 @pytest.mark.parametrize("side", ["backend", "plain"])
 def test_tokens_are_drawn_as_often_as_the_softmax_says(side, monkeypatch):
     monkeypatch.setattr(cuda, "DRAW_BLOCK", 4)
-    backend, draws = getattr(twins(torch.float32), side), 100
+    backend, draws = getattr(compared(torch.float32), side), 100
     logits = torch.tensor([0, 4, -torch.inf, 0, 2, 3], device=backend.device)
     temperatures = torch.full((draws,), 2.0, dtype=torch.float64, device=backend.device)
     seed = torch.tensor(2**62 + 1, device=backend.device)
@@ -141,13 +143,13 @@ def test_tokens_are_drawn_as_often_as_the_softmax_says(side, monkeypatch):
 
 @pytest.mark.parametrize(("beams", "steps"), [(5, 0), (300, 70)])
 def test_inherited_trails_agree(beams, steps):
-    twins(torch.float32).check_inherit_trails(beams, steps)
+    compared(torch.float32).check_inherit_trails(beams, steps)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("vocab_size", "counts"), [(300, [2, 300, 40]), (151_936, [120, 2, 400])])
 def test_candidates_agree(vocab_size, counts, dtype):
-    twins(dtype).check_candidates(vocab_size, counts)
+    compared(dtype).check_candidates(vocab_size, counts)
 
 
 @pytest.mark.parametrize(
@@ -159,19 +161,19 @@ def test_candidates_agree(vocab_size, counts, dtype):
     ],
 )
 def test_picked_beams_agree(searches, most):
-    twins(torch.float32).check_pick_beams(searches, most)
+    compared(torch.float32).check_select_beams(searches, most)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("vocab_size", "fan_out", "most"), [(300, 12, 9), (5000, 2500, 600)])
 def test_continuations_agree(vocab_size, fan_out, most, dtype):
-    twins(dtype).check_continuations(vocab_size, fan_out, most)
+    compared(dtype).check_continuations(vocab_size, fan_out, most)
 
 
 def test_offsets_into_the_cache_may_pass_32_bits(tmp_path):
     if DEVICE.type == "cuda" and torch.cuda.mem_get_info()[0] < 10 * 2**30:
         pytest.skip("needs 10 GiB of GPU memory")
-    pair = twins(torch.float16, 2, 1, 128)
+    pair = compared(torch.float16, 2, 1, 128)
     pair.check_attention(BATCHES["ragged"], head_norms=False, far_cache=far_cache(pair.backend, tmp_path))
 
 
@@ -194,11 +196,11 @@ def hostile_order(triton_kernels, monkeypatch):
 
 
 def test_no_kernel_depends_on_the_order_of_its_programs_or_on_unwritten_memory(hostile_order):
-    pair = twins(torch.float32, 7, 1, 32)
+    pair = compared(torch.float32, 7, 1, 32)
     pair.check_rows(5)
     for name in ("ragged", "one long sample", "few beams on a long prompt", "beams on long trails"):
         pair.check_attention(BATCHES[name], head_norms=True)
     pair.check_candidates(9000, [40, 0, 2, 300])
     pair.check_inherit_trails(20, 11)
     pair.check_continuations(300, 40, 20)
-    pair.check_pick_beams([(0, 3, []), (1, 1, []), (4, 4, [0, 3]), (2, 0, []), (1, 20, [5])], 40)
+    pair.check_select_beams([(0, 3, []), (1, 1, []), (4, 4, [0, 3]), (2, 0, []), (1, 20, [5])], 40)

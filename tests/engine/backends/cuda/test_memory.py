@@ -13,7 +13,7 @@ from inferlab.engine.core import startup
 from inferlab.engine.core.reserve import StepSize
 from inferlab.engine.errors import SetupError
 from inferlab.engine.jobs import PAGE_TOKENS, Beams, Job, Sampling
-from inferlab.engine.models.families import shape_of
+from inferlab.engine.models.families import describe
 from inferlab.engine.options import EngineOptions
 from support.core import small_engine
 from support.models import QWEN3_5_0_8B
@@ -26,7 +26,7 @@ WEIGHTS_GIB, CONTEXT_GIB = 15.3, 0.5  # Qwen3-8B's in bfloat16, and CUDA's own
 def shared_on(card_gib, monkeypatch, **options):
     """Qwen3-8B's largest step, and the GiB of its cache and of what is left beside the weights."""
     shape, free_gib = (
-        shape_of(AutoConfig.for_model("qwen3", **QWEN3_8B)),
+        describe(AutoConfig.for_model("qwen3", **QWEN3_8B)),
         card_gib - WEIGHTS_GIB - CONTEXT_GIB,
     )
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int(free_gib * GIB), card_gib * GIB))
@@ -88,7 +88,7 @@ def test_the_reserve_holds_the_largest_steps(family, sizes, step, tmp_path, monk
     monkeypatch.setattr(
         startup,
         "random_weights",
-        lambda _, dtype: lambda _, size: torch.empty(size, dtype=dtype, device="meta"),
+        lambda _, dtype, tied: lambda _, size: torch.empty(size, dtype=dtype, device="meta"),
     )
     engine = engine_on_meta(tmp_path, monkeypatch, dtype="bfloat16", weights="random")
 
@@ -97,7 +97,7 @@ def test_the_reserve_holds_the_largest_steps(family, sizes, step, tmp_path, monk
             engine.add(job)
         with PeakMemory() as memory:
             for _ in range(2):
-                engine._runner.launch(engine._scheduler.schedule())
+                engine.run(engine.schedule())
         for job in jobs:
             engine.end(job.id)
         return memory.peak
@@ -107,7 +107,7 @@ def test_the_reserve_holds_the_largest_steps(family, sizes, step, tmp_path, monk
     filtered = peak_of(Job(2, [3], 2, Sampling(0.7, top_p=0.9), 128 if family == "qwen3" else 1, logprobs=1))
     # Prompts and beams have graphs, whose memory stays taken. A recurrent model has none.
     needed = max(prompt, beams) * (family == "qwen3") + max(prompt, beams, filtered)
-    assert needed < step.working_bytes(engine._runner.shape, torch.bfloat16) < 3 * needed
+    assert needed < step.working_bytes(engine._runner.config, torch.bfloat16) < 3 * needed
 
 
 def test_a_cache_that_the_allocator_refuses_names_the_setting(model, monkeypatch):

@@ -20,8 +20,8 @@ SLICE_CANDIDATES, SLICES_IN_THE_STEP = 256, 64
 Ids = NDArray[np.integer]
 
 
-class TextScreen:
-    """Implements `jobs.Screen`."""
+class TextStopChecker:
+    """Implements `jobs.StopChecker`."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class TextScreen:
             if candidates.size > SLICE_CANDIDATES * self._own_slices:
                 self._defer(slices)
         finishing = self._stops.finishing(beams, candidates) if self._stops else None
-        self._totals.screen_s += time.perf_counter() - started
+        self._totals.stop_checker_s += time.perf_counter() - started
         return finishing
 
     def _decode(self, ids: Ids) -> Iterator[None]:

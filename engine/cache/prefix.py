@@ -10,7 +10,7 @@ from hashlib import blake2b
 class Prefix:
     """What the choices of one job have in common with the prefix cache."""
 
-    salt: bytes  # only jobs with the same salt share pages
+    root: bytes  # only jobs with the same one share pages: it names their salt, and their source
     cached_tokens: int | None = None  # found when the first of them was admitted
     keys: list[bytes] = field(default_factory=list)  # of the prompt's full pages, as far as they were needed
 

@@ -1,4 +1,4 @@
-"""Tries the GPU kernels and graphs against their plain twins, on the GPU at hand, before they serve anyone.
+"""Tries the GPU kernels and graphs against their references, on the GPU at hand, before they serve anyone.
 
 It also compiles them, so that no request waits for that.
 """
@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from inferlab.engine.backends.choice import name_of
 from inferlab.engine.backends.plain import PlainBackend
@@ -19,15 +18,16 @@ from inferlab.engine.core.builtin import BuiltinCore
 from inferlab.engine.core.runner import LEAST_FOR_PROMPT_TILES, Runner
 from inferlab.engine.errors import SetupError, is_out_of_memory
 from inferlab.engine.jobs import Beams, Job, Sampling, Update
-from inferlab.engine.models.decoder import Decoder
-from inferlab.engine.models.shape import Shape
+from inferlab.engine.models.config import ModelConfig
+from inferlab.engine.models.model import Model
 from inferlab.engine.models.weights import random_weights
 from inferlab.engine.trie import Catalog, build_trie
 
 log = logging.getLogger(__name__)
 
-# After a short prompt the beams' trails weigh most. A long one spans many blocks and shares of keys.
+# After a short prompt the beams' own tokens weigh most. A long one spans many blocks and shares of keys.
 SHORT_PROMPT, LONG_PROMPT = 5, 1200
+SOURCE = 70  # tokens, for a model with an encoder
 LAST_CHUNK = 200  # of the long prompt: it fills several tiles, and is too short to get those for prompts
 PAGES, ROWS, WIDTH, STEPS = 96, 16, 3, 3
 NEARLY_GREEDY = 1e-3  # a temperature at which a draw is within the tolerance of the likeliest token
@@ -78,26 +78,27 @@ def _cause(error: Exception) -> str:
     return ". ".join(filter(None, [f"failed ({error!r})", missing_tools()]))
 
 
-def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: bool) -> None:
-    """Raises if the backend is wrong on one attention layer of the model's shape with random weights."""
-    shape = replace(shape, layers=1, tied_head=True, recurrent_layers=frozenset(), delta=None)
+def self_test(config: ModelConfig, backend: PlainBackend, *, graphs: bool) -> None:
+    """Raises if the backend is wrong on one layer of each of the model's kinds, with random weights."""
+    config = config.smallest()
     short, long = (
-        [place % shape.vocab_size for place in range(min(length, shape.context_len - STEPS))]
+        [place % config.vocab_size for place in range(min(length, config.context_len - STEPS))]
         for length in (SHORT_PROMPT, LONG_PROMPT)
     )
     chunk = max(len(long) - LAST_CHUNK, LEAST_FOR_PROMPT_TILES)
+    source = long[:SOURCE] if config.encoder else []
 
     def run(kind: type[PlainBackend], *batches: list[Job]) -> list[Update]:
-        # At this scale logits spread by about 1 whatever the width, so that one tolerance serves all models.
-        weights = random_weights(backend.device, backend.dtype, std=shape.width**-0.5)
-        decoder = Decoder(shape, kind(shape, backend.device, backend.dtype), weights, rotations)
-        runner = Runner(decoder, PAGES, ROWS, ROWS + chunk)
+        # At this scale logits spread by about 1 whatever the size, so that one tolerance serves all models.
+        weights = random_weights(backend.device, backend.dtype, config.tied, std=config.hidden_size**-0.5)
+        model = Model(config, kind(config, backend.device, backend.dtype), weights)
+        runner = Runner(model, PAGES, ROWS, ROWS + chunk)
         if graphs and kind.queues_ahead:
             runner.record_graphs()
         core, updates = BuiltinCore(runner, chunk, prefix_caching=False), []
         for jobs in batches:
             for job in jobs:
-                core.add(job)
+                core.add(replace(job, source=source))
             while core.busy():
                 updates += core.step()
         return sorted(updates, key=lambda update: update.job_id)
@@ -117,26 +118,31 @@ def try_out(shape: Shape, backend: PlainBackend, rotations: Tensor, *, graphs: b
     reading = Job(-1, long, 0, logprobs=0, score_prompt=True)
     try:
         read, *updates = run(type(backend), [reading], [search(0, short, 1), *longer, *samples])
-    except IndexError as error:  # a pick descends from no beam of its search
+    except IndexError as error:  # a selected beam descends from no beam of its search
         raise OtherAnswers from error
-    beams, picks = updates[: -len(samples)], updates[-len(samples) :]
+    beams, sampled = updates[: -len(samples)], updates[-len(samples) :]
     if any(beam.item is None or [*beam.token_ids] != [*items[beam.item]] for beam in beams[-WIDTH:]):
         raise OtherAnswers
-    # Rounding may choose other tokens, so the twins score the answers instead of searching for them.
-    answers = enumerate([*beams[WIDTH:], *picks], start=1)
-    twin_read, *scored = run(
+    # Rounding may choose other tokens, so the reference scores the answers instead of searching for them.
+    answers = enumerate([*beams[WIDTH:], *sampled], start=1)
+    reference_read, *scored = run(
         PlainBackend, [reading, search(0, short, 1), *(scoring(*pair) for pair in answers)]
     )
-    twins, picked = scored[: len(beams)], [(twin.prompt_logprobs or [])[-1] for twin in scored[len(beams) :]]
-    if any(logprob.value < logprob.top_values[0] - TOLERANCE for logprob in picked):
+    references, scored_samples = (
+        scored[: len(beams)],
+        [(one.prompt_logprobs or [])[-1] for one in scored[len(beams) :]],
+    )
+    if any(logprob.value < logprob.top_values[0] - TOLERANCE for logprob in scored_samples):
         raise OtherAnswers
     found = [logprob.value for beam in beams for logprob in beam.logprobs or ()]
     expected = [
-        logprob.value for twin in twins for logprob in twin.logprobs or (twin.prompt_logprobs or [])[-STEPS:]
+        logprob.value
+        for one in references
+        for logprob in one.logprobs or (one.prompt_logprobs or [])[-STEPS:]
     ]
     if len(found) != WIDTH * (1 + len(longer) * STEPS):
         raise OtherAnswers
     found += [logprob.value for logprob in read.prompt_logprobs or ()]
-    expected += [logprob.value for logprob in twin_read.prompt_logprobs or ()]
+    expected += [logprob.value for logprob in reference_read.prompt_logprobs or ()]
     if not np.allclose(found, expected, rtol=0, atol=TOLERANCE):
         raise OtherAnswers

@@ -65,8 +65,20 @@ class PagePool:
             pages.append(self._page_of_key[key])
         return pages
 
-    def is_held(self, page: int) -> bool:
-        return self._holders[page] > 0
+    def publish_whole(self, key: bytes, pages: Sequence[int]) -> None:
+        """Let others find pages that are of use only together. They replace what is left of earlier ones."""
+        if self.find_whole(key, len(pages)):
+            return
+        for part, page in enumerate(pages):
+            if (remnant := self._page_of_key.get(key + part.to_bytes(4))) is not None:
+                self._unpublish(remnant)
+                self.discard([remnant])
+            self.publish(page, key + part.to_bytes(4))
+
+    def find_whole(self, key: bytes, count: int) -> list[int]:
+        """All `count` pages, or none if any was evicted."""
+        pages = self.find(key + part.to_bytes(4) for part in range(count))
+        return pages if len(pages) == count else []
 
     def discard(self, pages: Iterable[int]) -> None:
         """Free released pages that were published, but will not be computed after all."""
