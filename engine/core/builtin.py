@@ -108,11 +108,10 @@ class BuiltinCore:
                 f"the search is {width} beams wide, but this engine's max_batch_rows is {max_rows}",
                 job.width_field,
             )
-        steps, context_len = (
-            max(job.max_tokens - 1, 0),
-            self._runner.config.context_len,
-        )  # the last is never stored
-        pages = self._most_pages(prompt_len, len(job.source), width, steps, job.beam_tokens(steps))
+        steps = max(job.max_tokens - 1, 0)  # the last token is never stored
+        context_len = self._runner.config.context_len
+        beam_tokens = job.beam_tokens(steps) if width else 0
+        pages = self._most_pages(prompt_len, len(job.source), width, steps, beam_tokens)
         if pages > self._pool.total or max(prompt_len + job.max_tokens, len(job.source)) > context_len:
             raise RequestError(
                 f"{len(job.source) or prompt_len} prompt tokens and max_tokens {job.max_tokens}"

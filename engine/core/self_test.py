@@ -128,11 +128,9 @@ def self_test(config: ModelConfig, backend: PlainBackend, *, graphs: bool) -> No
     reference_read, *scored = run(
         PlainBackend, [reading, search(0, short, 1), *(scoring(*pair) for pair in answers)]
     )
-    references, scored_samples = (
-        scored[: len(beams)],
-        [(one.prompt_logprobs or [])[-1] for one in scored[len(beams) :]],
-    )
-    if any(logprob.value < logprob.top_values[0] - TOLERANCE for logprob in scored_samples):
+    references, of_samples = scored[: len(beams)], scored[len(beams) :]
+    last = [(one.prompt_logprobs or [])[-1] for one in of_samples]
+    if any(logprob.value < logprob.top_values[0] - TOLERANCE for logprob in last):
         raise OtherAnswers
     found = [logprob.value for beam in beams for logprob in beam.logprobs or ()]
     expected = [

@@ -35,7 +35,7 @@ def engine_on(backend, model, monkeypatch, device=None, self_test=False, **optio
 
 
 def before_each_block(monkeypatch, act):
-    """Every backend reads its cancel flag between blocks of layers, whichever operators it fuses or replays."""
+    """Every backend reads its cancel flag between blocks of layers, whatever it fuses or replays."""
     check = CancelFlag.check
     monkeypatch.setattr(CancelFlag, "check", lambda flag: (act(), check(flag)))
 

@@ -90,7 +90,7 @@ def test_torch_gets_the_free_cores_only_if_it_does_the_products_and_only_in_a_st
     seen, forward = [], Model.forward
     monkeypatch.setattr(Cores, "free", lambda self: 3)
     monkeypatch.setattr(
-        Decoder, "forward", lambda *given: seen.append(torch.get_num_threads()) or forward(*given)
+        Model, "forward", lambda *given: seen.append(torch.get_num_threads()) or forward(*given)
     )
     with torch_threads(5):
         answer(small_engine(model, **options), Job(0, [5], 2))

@@ -1,4 +1,4 @@
-"""The Triton kernels against their references: on the GPU where there is one, and else in Triton's interpreter."""
+"""The Triton kernels against their references: on a GPU, or else in Triton's interpreter."""
 
 import random
 from collections import Counter
@@ -32,6 +32,11 @@ def test_norm_and_gate_agree(dtype):
 @pytest.mark.parametrize("layout", HEAD_LAYOUTS)
 def test_attention_agrees_on_a_ragged_batch(layout, dtype):
     compared(dtype, *layout).check_attention(BATCHES["ragged"], head_norms=layout[2] == 128)
+
+
+@pytest.mark.parametrize("name", ["ragged", "beams on long trails"])
+def test_attention_with_a_relative_bias_agrees(name):
+    compared(torch.float32, 2, 2, 64).check_attention(BATCHES[name], head_norms=False, relative=True)
 
 
 @pytest.mark.parametrize("name", sorted(BATCHES.keys() - {"ragged"}))
@@ -160,7 +165,7 @@ def test_candidates_agree(vocab_size, counts, dtype):
         ([(1, 30, [0, 1]), (2, 2, list(range(10)))], 10),
     ],
 )
-def test_picked_beams_agree(searches, most):
+def test_selected_beams_agree(searches, most):
     compared(torch.float32).check_select_beams(searches, most)
 
 
