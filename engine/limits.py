@@ -34,6 +34,7 @@ class Placement:
     folder: str  # with its weights
     device: str
     core: Literal["builtin", "transformers"]
+    encoder_decoder: bool
 
 
 def measure_limits(

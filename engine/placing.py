@@ -27,7 +27,7 @@ def place(model: str, device_name: str) -> dict[str, Any]:
         describe(read_config(files.folder))
     except SetupError:
         core = "transformers"
-    parameters, saved_dtype = _size_of(files.folder, model)
+    parameters, saved_dtype, encoder_decoder = _size_of(files.folder, model)
     device = choose_device(device_name)
     for each in [device, torch.device("cpu")] if device_name == "auto" else [device]:
         # The CPU kernels keep bfloat16 weights as they are, and widen them as they compute.
@@ -35,14 +35,15 @@ def place(model: str, device_name: str) -> dict[str, Any]:
         needed = ROOM * parameters * (2 if stays_narrow else 4)
         free = free_memory_bytes() if each.type == "cpu" else torch.cuda.mem_get_info(each)[0]
         if needed <= free:
-            return {"folder": str(files.with_weights()), "device": str(each), "core": core}
+            folder = str(files.with_weights())
+            return {"folder": folder, "device": str(each), "core": core, "encoder_decoder": encoder_decoder}
     raise SetupError(
         f"'{model}' needs {needed / GIB:,.1f} GiB in float32, and {each} has {free / GIB:,.1f} GiB free."
     )
 
 
-def _size_of(folder: Path, model: str) -> tuple[int, torch.dtype | None]:
-    """Its parameters, and the type that they were saved in."""
+def _size_of(folder: Path, model: str) -> tuple[int, torch.dtype | None, bool]:
+    """Its parameters, the type that they were saved in, and whether it has an encoder."""
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         saved_dtype = config.dtype
@@ -53,7 +54,7 @@ def _size_of(folder: Path, model: str) -> tuple[int, torch.dtype | None]:
         raise SetupError(f"transformers cannot load '{model}' as a language model: {reason}") from error
     if getattr(config, "quantization_config", None):
         raise SetupError(f"'{model}' has quantized weights, so it cannot run in float32.")
-    return empty.num_parameters(), saved_dtype
+    return empty.num_parameters(), saved_dtype, config.is_encoder_decoder
 
 
 if __name__ == "__main__":

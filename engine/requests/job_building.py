@@ -28,7 +28,6 @@ def build_jobs(
     prompter.check_ids(params.stop_token_ids, "stop_token_ids")
     prompter.check_ids(list(params.logit_bias), "logit_bias")
     eos_ids, num_top_logprobs = prompter.tokenizer.eos_ids, params.num_top_logprobs
-    stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else eos_ids)}
     beams = Beams(params.length_penalty, eos_ids, stop_checker, params.widths)
     common = Job(
         id=0,
@@ -36,7 +35,7 @@ def build_jobs(
         max_tokens=0,
         search=beams if params.use_beam_search else _sampling(params, prompter.vocab_size),
         n=params.n,
-        stop_ids=frozenset(token_id for token_id in stop_ids if 0 <= token_id < prompter.vocab_size),
+        stop_ids=stop_ids_of(params, prompter),
         logprobs=None if num_top_logprobs is None else min(num_top_logprobs, prompter.vocab_size),
         score_prompt=isinstance(params, CompletionParams) and params.echo and num_top_logprobs is not None,
         catalog=catalog,
@@ -59,6 +58,11 @@ def build_jobs(
     for job in jobs:
         core.check(job)
     return jobs
+
+
+def stop_ids_of(params: Params, prompter: Prompter) -> frozenset[int]:
+    stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else prompter.tokenizer.eos_ids)}
+    return frozenset(token_id for token_id in stop_ids if 0 <= token_id < prompter.vocab_size)
 
 
 def _max_tokens(params: Params, prompt_len: int, core: Core, catalog: Catalog | None) -> int:

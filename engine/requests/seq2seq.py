@@ -132,10 +132,10 @@ def as_seq2seq(job: Job, params: Seq2SeqParams) -> Job:
     A forced first token goes into the prompt, which saves a step and lets a catalog's items follow it.
     """
     first_id, last_id = params.forced_bos_token_id, None if params.ignore_eos else params.forced_eos_token_id
-    if job.max_tokens == 1 and not job.catalog:
+    if job.max_tokens == 1 and not params.has_catalog:
         first_id, last_id = None, first_id if last_id is None else last_id
     job = replace(job, prompt=[params.decoder_start_token_id, *([] if first_id is None else [first_id])])
-    forced = len(job.prompt) - 1 if job.catalog is None else 0  # a catalog's answer is its item alone
+    forced = 0 if params.has_catalog else len(job.prompt) - 1  # a catalog's answer is its item alone
     least = params.min_tokens if "min_tokens" in params.model_fields_set else params.least_new_tokens
     rules = LogitRules(
         min_tokens=max(least - forced, 0),
@@ -149,7 +149,7 @@ def as_seq2seq(job: Job, params: Seq2SeqParams) -> Job:
         renormalize=params.renormalize_logits,
     )
     if isinstance(search := job.search, Beams):
-        stopping = EarlyStopping.NEVER if job.catalog else EarlyStopping(params.early_stopping)
+        stopping = EarlyStopping.NEVER if params.has_catalog else EarlyStopping(params.early_stopping)
         search = replace(search, early_stopping=stopping)
     else:
         search = replace(search, min_tokens=0, repetition_penalty=1.0)  # which are among the rules

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -165,7 +166,9 @@ class Pieces(dict[int, bytes]):
 
 def _load(folder: Path) -> Any:
     if not (folder / "tekken.json").is_file():
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*sacremoses")  # Marian's asks for it, and never calls it
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     # AutoTokenizer would hand Mistral's Tekken to mistral-common, if installed, which has no backend for us.
     # The tokenizer.json beside it may split text by a wrong pattern, and tekken.json names no start token.
     named = {} if (folder / "tokenizer.json").is_file() else _TEKKEN_TOKENS

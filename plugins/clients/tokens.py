@@ -27,8 +27,10 @@ ID_PREFIX = "token_id:"
 def explicit_sampling(handle: Handle, request: Request, *, has_penalties: bool = True) -> dict[str, Any]:
     """The fields that leave no sampling setting to the server. Those of the request overrule them."""
     options, server = request.options, handle.facts.get("server")
-    if not request.keeps_tokens or handle.extensions or options.beam_width > 1:
+    if not request.keeps_tokens or options.beam_width > 1:
         return {}
+    if handle.extensions:  # inferlab's own has no settings but those of an encoder-decoder's checkpoint
+        return {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0} if handle.encoder_decoder else {}
     fields: dict[str, Any] = {"temperature": 1}
     if has_penalties or server in OWN_SETTINGS:
         fields |= PENALTIES | OWN_SETTINGS.get(server, {}) | {"top_p": 1}

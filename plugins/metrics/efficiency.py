@@ -99,16 +99,23 @@ def roofline_s(
         steps.append(max((record.output_tokens or 0) / width, 1))
         later = steps[-1] - 1  # the prompt's own pass gives the first token
         rows = width * later if decode_rows is None else decode_rows / len(records)
-        pairs = (prompt**2 - cached**2) / 2 + rows * (prompt + steps[-1] / 2)
-        operations += 2 * limits.layer_weights * (prompt - cached) + 2 * weights * rows
-        attention_operations += 4 * limits.attention_width * pairs
+        operations += 2 * weights * rows
+        attention_operations += 4 * limits.attention_width * rows * (prompt + steps[-1] / 2)
+        if limits.encoder_weights:  # each token of a source meets all others, and the decoder reads one more
+            operations += 2 * limits.encoder_weights * (prompt - cached) + 2 * weights
+            attention_operations += 4 * limits.encoder_attention_width * prompt * (prompt - cached)
+        else:
+            operations += 2 * limits.layer_weights * (prompt - cached)
+            attention_operations += 2 * limits.attention_width * (prompt**2 - cached**2)
         # Each token's key and query meet the recurrent state. A prompt's tokens also update it.
         attention_operations += limits.state_floats * (6 * (prompt - cached) + 4 * rows)
         # At best, a request's answers share all but their newest tokens.
         states_read += later
         tokens_read += later * (prompt + steps[-1] / 2)
     passes = max(*steps, sum(steps) / most_at_once)
-    traffic = passes * weights * limits.weight_bytes + tokens_read * limits.token_bytes
+    encoder_passes = sum(not record.cached_tokens for record in records) / most_at_once
+    weights_read = passes * weights + encoder_passes * limits.encoder_weights
+    traffic = weights_read * limits.weight_bytes + tokens_read * limits.token_bytes
     traffic += states_read * limits.state_floats * 4  # it is always float32
     attention_s = attention_operations / limits.attention_operations_per_s
     return max(operations / limits.operations_per_s + attention_s, traffic / limits.bytes_per_s)

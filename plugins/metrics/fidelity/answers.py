@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from inferlab import Chat, ConfigError, Record, Request, Run
 from inferlab.plugins.metrics.fidelity.sampling import Sampling, constraint_on, sent_fields
@@ -14,6 +15,16 @@ FEWEST_ANSWERS = 32  # long answers are scored only in part, so that the interva
 LEAST_TOKENS_EACH = 8  # what a shorter answer counts as, since its whole prompt must be read too
 UNREADABLE = "they have no text that tokens spell, and the server gave no ids"
 TEMPLATE_FIELDS = ("tools", "add_generation_prompt", "continue_final_message")
+FIRST_TOKEN_FIELDS = ("tgt_lang", "decoder_start_token_id", "forced_bos_token_id")
+# Those of a request that decide the rules of an encoder-decoder's answer.
+DECODING_FIELDS = (
+    *FIRST_TOKEN_FIELDS,
+    *("max_tokens", "min_tokens", "min_length", "min_new_tokens", "ignore_eos", "stop_token_ids"),
+    *("length_penalty", "repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "renormalize_logits"),
+    *("forced_eos_token_id", "temperature"),
+)
+
+Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,8 @@ class Answer:
     has_any_end: bool = False  # its last token stands for whichever of the model's EOS tokens ended it
     top_logprobs: list[dict[int, float]] = field(default_factory=list)  # the server's, for each token
     other_prompt: str | None = None  # how the server's prompt differs, as far as it shows
+    decoding: Fields = field(default_factory=dict)  # of the request, if the model is an encoder-decoder
+    is_beam_score: bool = False  # then `beam_logprob` is still divided, as only the checkpoint knows by what
 
 
 @dataclass(frozen=True)
@@ -139,8 +152,15 @@ def _answer(record: Record, run: Run, vocabulary: Vocabulary) -> Answer:
         endless=0 if is_beam else endless,
         top_logprobs=[vocabulary.by_id(top) for top in tops] if request.options.logprobs else [],
         other_prompt=_other_prompt(prompt, record),
+        decoding=_decoding(request) if run.handle.encoder_decoder else {},
     )
     return _as_beam(answer, record, run, vocabulary) if is_beam else answer
+
+
+def _decoding(request: Request) -> Fields:
+    options, fields = request.options, {"max_tokens": request.output_len} | sent_fields(request)
+    search: Fields = {"beam_width": options.beam_width} | ({"catalog": "any"} if options.has_catalog else {})
+    return search | {name: fields[name] for name in DECODING_FIELDS if name in fields}
 
 
 def _prompt(request: Request, record: Record, vocabulary: Vocabulary) -> list[int]:
@@ -158,6 +178,8 @@ def _prompt(request: Request, record: Record, vocabulary: Vocabulary) -> list[in
         ids = tokenizer.encode(prompt, add_special_tokens=fields.get("add_special_tokens", True))
     else:
         ids = list(map(int, prompt))
+    if fields.keys() & {"src_lang", "tgt_lang"} and record.prompt_token_ids:
+        return list(record.prompt_token_ids)  # only the server puts in the languages' tokens
     if "truncate_prompt_tokens" not in fields or record.prompt_tokens == len(ids):
         return ids
     if not record.prompt_token_ids:
@@ -185,6 +207,15 @@ def _as_beam(answer: Answer, record: Record, run: Run, vocabulary: Vocabulary) -
     is_cut = has_stopped and fields.keys() & {"stop", "stop_token_ids", "include_stop_str_in_output"}
     if choice.score is None or answer.is_from_text or not run.handle.extensions or is_cut:
         raise LeftOut("the server gave no logprobs of their beams. Set request.logprobs=0")
+    if answer.decoding:
+        # An EOS counts in the score and is not shown, be it chosen or forced at the limit.
+        is_whole = fields.get("ignore_eos") or (
+            not has_stopped and len(answer.tokens) == answer.decoding["max_tokens"]
+        )
+        tokens = answer.tokens if is_whole or tokenizer.eos_id is None else [*answer.tokens, tokenizer.eos_id]
+        return replace(
+            answer, tokens=tokens, certain=len(tokens), beam_logprob=choice.score, is_beam_score=True
+        )
     prompt_tokens = record.prompt_tokens or len(answer.prompt)
     length = prompt_tokens + len(answer.tokens) - (answer.tokens[-1] == tokenizer.eos_id)
     logprob = choice.score * length ** fields.get("length_penalty", 0 if has_catalog else 1)

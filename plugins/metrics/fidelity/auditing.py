@@ -1,6 +1,5 @@
 """Scores what was kept of each measurement, with one reference loaded at a time."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -41,11 +40,11 @@ class Auditor:
         self._readings: dict[int, Reading] = {}
 
     def audit(self, kept: Kept, progress: Progress) -> Audit:
-        self._yardstick = yardstick = self._yardstick or self._measured_yardstick(progress)
+        self._yardstick = yardstick = self._yardstick or self._measured_yardstick(kept, progress)
         left_out, readings = Counter(kept.left_out), []
         for done, answer in enumerate(kept.answers, 1):
             progress(done / len(kept.answers), f"reading answer {done} of {len(kept.answers)}")
-            if len(answer.prompt) + len(answer.tokens) > (self._reference.context_len or math.inf):
+            if not self._reference.fits(answer):
                 left_out["they are longer than the reference's context"] += 1
             elif (reading := self._read(answer)).tokens:
                 readings.append(reading)
@@ -72,11 +71,11 @@ class Auditor:
             self._readings[key] = read(answer, self._reference, self._vocabulary)
         return self._readings[key]
 
-    def _measured_yardstick(self, progress: Progress) -> Yardstick:
+    def _measured_yardstick(self, kept: Kept, progress: Progress) -> Yardstick:
         """A server in 16 bits shows its own. For a more exact one, its model must run here."""
         reference, yardstick = self._reference, Yardstick(0, 0, 0)
         if not isinstance(reference, Server):
-            return yardstick_of(reference, self._vocabulary, progress)
+            return yardstick_of(reference, self._vocabulary, progress, kept.answers[0].decoding)
         if reference.handle.facts.get("dtype", "bfloat16") == "bfloat16":
             yardstick = yardstick_of(reference, self._vocabulary, progress)
         with suppress(ConfigError):

@@ -12,10 +12,10 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from inferlab import Audit, ConfigError, Handle, MetricSpec, Progress, Request, Run, Target
 from inferlab.engine import RequestError, SetupError
 from inferlab.plugins.engines.settings import check_url, read_api_key
-from inferlab.plugins.metrics.fidelity.answers import Kept, keep_answers
+from inferlab.plugins.metrics.fidelity.answers import Answer, Kept, keep_answers
 from inferlab.plugins.metrics.fidelity.auditing import Auditor, nothing_scored
+from inferlab.plugins.metrics.fidelity.encoder_decoders import local_reference
 from inferlab.plugins.metrics.fidelity.references import (
-    LocalModel,
     Reference,
     Server,
     attach_reference,
@@ -94,7 +94,7 @@ class Fidelity:
             server = Server(self._attach(target.model), vocabulary)
             check_server(vocabulary, server.handle, "the reference server")
             first, *rest = vocabulary.tokenizer.encode(WORDS)
-            list(server.read([first], rest, 0))
+            list(server.read(Answer(0, "", [first], rest, len(rest))))
             check_vocabulary(vocabulary, target)
         elif not self._url and (self.reference or target.model):
             placed(self.reference or target.model, self.device, Path.cwd())
@@ -134,7 +134,7 @@ class Fidelity:
         return self.reference if self.reference and "://" in self.reference else None
 
     def _open(self, model: str, vocabulary: Vocabulary) -> Reference:
-        return Server(self._attach(model), vocabulary) if self._url else LocalModel(model, self.device)
+        return Server(self._attach(model), vocabulary) if self._url else local_reference(model, self.device)
 
     def _attach(self, model: str) -> Handle:
         return attach_reference(self._url or "", model, self._api_key())

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inferlab.plugins.metrics.fidelity.answers import Answer
+from inferlab.plugins.metrics.fidelity.encoder_decoders import LocalEncoderDecoder
 from inferlab.plugins.metrics.fidelity.references import Distribution, Reference
 from inferlab.plugins.metrics.fidelity.sampling import Logprobs, Sampling
 from inferlab.plugins.metrics.fidelity.spelling import is_passed_over, rival_spelling, with_stripped_space
@@ -55,10 +56,12 @@ class Reading:
 
 def read(answer: Answer, reference: Reference, vocabulary: Vocabulary, *, may_retry: bool = True) -> Reading:
     """Where the server may have spelt the same text with other tokens, the reading ends."""
+    if answer.is_beam_score and isinstance(reference, LocalEncoderDecoder):
+        answer = replace(answer, beam_logprob=reference.summed_logprob(answer), is_beam_score=False)
     scored: list[Scored] = []
     special, is_sampled = list(vocabulary.tokenizer.special_ids), answer.sampling.temperature > 0
-    with closing(reference.read(answer.prompt, answer.tokens, answer.start)) as distributions:
-        for place, (logprobs, floor) in enumerate(distributions, answer.start):
+    with closing(reference.read(answer)) as distributions:
+        for place, (logprobs, floor, reported) in enumerate(distributions, answer.start):
             if place == 0 and may_retry and (unstripped := with_stripped_space(answer, logprobs, vocabulary)):
                 distributions.close()  # the reference reads one text at a time
                 return read(unstripped, reference, vocabulary, may_retry=False)
@@ -71,7 +74,7 @@ def read(answer: Answer, reference: Reference, vocabulary: Vocabulary, *, may_re
             if answer.has_any_end and place == len(answer.tokens) - 1:
                 token = special[logprobs[special].argmax()]
             tops = answer.top_logprobs[place] if answer.top_logprobs else None
-            divergence = kl_divergence(logprobs, tops) if tops else None
+            divergence = kl_divergence(logprobs if reported is None else reported, tops) if tops else None
             if place < answer.endless:
                 logprobs = _without(special, logprobs)
             one = _score(place, token, logprobs)._replace(divergence=divergence)
@@ -111,7 +114,7 @@ def _score(place: int, token: int, logprobs: Logprobs) -> Scored:
 
 def _as_sample(scored: Scored, distribution: Distribution, sampling: Sampling, unshown: list[int]) -> Scored:
     """It is held against the tokens that could have been scored in its place. The `unshown` leave no text."""
-    logprobs, floor = distribution
+    logprobs, floor, _ = distribution
     is_partial = floor > -math.inf
     least = max(floor, sampling.least_allowed(logprobs[logprobs >= floor] if is_partial else logprobs))
     is_allowed = logprobs >= least

@@ -20,6 +20,7 @@ from inferlab.plugins.clients.http_response import describe_error
 from inferlab.plugins.clients.tokens import read_logprobs
 from inferlab.plugins.engines import routes
 from inferlab.plugins.engines.attaching import attach
+from inferlab.plugins.metrics.fidelity.answers import Answer, Fields
 from inferlab.plugins.metrics.fidelity.sampling import Logprobs
 from inferlab.plugins.metrics.fidelity.tokens import Vocabulary
 
@@ -35,6 +36,7 @@ class Distribution(NamedTuple):
 
     logprobs: Logprobs  # -inf where they are not known
     floor: float = -math.inf  # above it, all are known
+    reported: Logprobs | None = None  # what a server's top logprobs would show, if rules changed `logprobs`
 
 
 Generated = list[tuple[list[int], float]]  # for each prompt, the greedy answer and its summed logprob
@@ -42,17 +44,16 @@ Generated = list[tuple[list[int], float]]  # for each prompt, the greedy answer 
 
 class Reference(Protocol):
     @property
-    def context_len(self) -> int | None: ...
-
-    @property
     def identity(self) -> object:
         """All that its yardstick depends on, in JSON's types."""
 
-    def read(self, prompt: list[int], tokens: list[int], start: int) -> Generator[Distribution]:
-        """For each of `tokens[start:]`."""
+    def fits(self, answer: Answer) -> bool: ...
 
-    def generate(self, prompts: list[list[int]], max_tokens: int) -> Generated:
-        """In 16 bits, as far as it can."""
+    def read(self, answer: Answer) -> Generator[Distribution]:
+        """For each of its tokens from `start` on."""
+
+    def generate(self, prompts: list[list[int]], max_tokens: int, fields: Fields) -> Generated:
+        """In 16 bits, as far as it can. The `fields` ask for greedy answers."""
 
     def close(self) -> None: ...
 
@@ -79,29 +80,25 @@ class LocalModel:
         self._placement, self._stack = placed(model, device, Path.cwd()), ExitStack()
 
     @property
-    def context_len(self) -> int:
-        return self._reader.context_len
-
-    @property
     def identity(self) -> object:
         folder = Path(self._placement.folder).resolve()
         states = {file.name: file.stat() for file in sorted(folder.iterdir()) if file.is_file()}
         files = {name: (state.st_size, state.st_mtime_ns) for name, state in states.items()}
         return [str(folder), files, self._placement.core, self._placement.device]
 
-    def read(self, prompt: list[int], tokens: list[int], start: int) -> Generator[Distribution]:
-        with closing(self._reader.logprobs(prompt + tokens, len(prompt) + start)) as rows:
+    def fits(self, answer: Answer) -> bool:
+        return len(answer.prompt) + len(answer.tokens) <= self._reader.context_len
+
+    def read(self, answer: Answer) -> Generator[Distribution]:
+        with closing(
+            self._reader.logprobs(answer.prompt + answer.tokens, len(answer.prompt) + answer.start)
+        ) as rows:
             yield from map(Distribution, rows)
 
-    def generate(self, prompts: list[list[int]], max_tokens: int) -> Generated:
-        self.close()
-        placement = self._placement
-        options = EngineOptions(placement.device, "bfloat16", cuda_graphs=False)
-        with inferlab.engine.LLM(placement.folder, options, core=placement.core) as llm:
+    def generate(self, prompts: list[list[int]], max_tokens: int, fields: Fields) -> Generated:
+        with self._in_bfloat16() as llm:
             max_tokens = min(max_tokens, llm.setup.context_len - max(map(len, prompts)))
-            outputs = llm.generate(
-                prompts, max_tokens=max_tokens, temperature=0, logprobs=0, detokenize=False
-            )
+            outputs = llm.generate(prompts, max_tokens=max_tokens, logprobs=0, detokenize=False, **fields)
         return [
             (each.token_ids, sum(token.logprob or 0 for token in each.logprobs or ())) for each in outputs
         ]
@@ -109,6 +106,12 @@ class LocalModel:
     def close(self) -> None:
         vars(self).pop("_reader", None)
         self._stack.close()
+
+    def _in_bfloat16(self) -> "inferlab.engine.LLM":
+        self.close()
+        placement = self._placement
+        options = EngineOptions(placement.device, "bfloat16", cuda_graphs=False)
+        return inferlab.engine.LLM(placement.folder, options, core=placement.core)
 
     @cached_property
     def _reader(self) -> "inferlab.engine.Reader":
@@ -133,17 +136,23 @@ class Server:
     """Any whose /v1/completions takes ids, and gives the prompt's logprobs with `echo`."""
 
     def __init__(self, handle: Handle, vocabulary: Vocabulary) -> None:
+        if handle.encoder_decoder:
+            raise ConfigError(
+                "metric.fidelity.reference: a server cannot score an encoder-decoder's answers. Name the "
+                "model's hub name or folder."
+            )
         self.handle, self._vocabulary = handle, vocabulary
-
-    @property
-    def context_len(self) -> int | None:
-        return self.handle.context_len and self.handle.context_len - 1  # it must generate a token
 
     @property
     def identity(self) -> object:
         return [self.handle.url, vars(self.handle.identity)]
 
-    def read(self, prompt: list[int], tokens: list[int], start: int) -> Generator[Distribution]:
+    def fits(self, answer: Answer) -> bool:
+        """It must generate a token after them."""
+        return len(answer.prompt) + len(answer.tokens) < (self.handle.context_len or math.inf)
+
+    def read(self, answer: Answer) -> Generator[Distribution]:
+        prompt, tokens, start = answer.prompt, answer.tokens, answer.start
         (echoed,) = self._complete([prompt + tokens], max_tokens=1, echo=True, logprobs=TOP_LOGPROBS)
         places = echoed[len(prompt) : len(prompt) + len(tokens)]
         if len(places) < len(tokens) or not all(place.top for place in places):
@@ -153,9 +162,9 @@ class Server:
             )
         yield from map(self._distribution, places[start:], tokens[start:])
 
-    def generate(self, prompts: list[list[int]], max_tokens: int) -> Generated:
+    def generate(self, prompts: list[list[int]], max_tokens: int, fields: Fields) -> Generated:
         generated = []
-        for places in self._complete(prompts, max_tokens=max_tokens, logprobs=1):
+        for places in self._complete(prompts, max_tokens=max_tokens, logprobs=1, **fields):
             ids = [self._vocabulary.id_of(place.token) for place in places]
             known = ids.index(None) if None in ids else len(ids)
             generated.append(

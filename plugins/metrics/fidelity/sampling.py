@@ -20,7 +20,7 @@ UNFOLLOWED: dict[str, object] = {
     **dict.fromkeys(("top_n_sigma", "thinking_token_budget", "chat_template", "suffix", "documents")),
     # The load's own options would no longer tell what was sent.
     **dict.fromkeys(("prompt", "messages", "input", "system", "instructions", "sampling_params")),
-    **dict.fromkeys(("use_beam_search", "beam_width", "beam_width_array")),
+    **dict.fromkeys(("use_beam_search", "beam_width", "beam_width_array", "num_beams", "do_sample")),
 }
 STATED = ("temperature", "top_k", "min_p", "repetition_penalty", "repeat_penalty", "samplers")
 CONSTRAINTS = (

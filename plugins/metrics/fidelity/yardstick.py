@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from statistics import fmean
 
-from inferlab import Progress
+from inferlab import Progress, Tokenizer
 from inferlab.engine import cache_folder
-from inferlab.plugins.metrics.fidelity.answers import Answer
+from inferlab.plugins.metrics.fidelity.answers import FIRST_TOKEN_FIELDS, Answer, Fields
+from inferlab.plugins.metrics.fidelity.encoder_decoders import LocalEncoderDecoder
 from inferlab.plugins.metrics.fidelity.reading import read
 from inferlab.plugins.metrics.fidelity.references import Reference
 from inferlab.plugins.metrics.fidelity.tokens import Vocabulary
@@ -27,6 +28,15 @@ TOPICS = (
     *("a long train journey", "vaccines", "prime numbers", "learning the piano", "a rental contract"),
     *("solar panels", "chess", "a birthday party", "volcanoes", "computer networks"),
 )
+T5_TASKS = tuple(f"translate English to {language}: " for language in ("German", "French", "Romanian"))
+# With these, the logprobs that an encoder-decoder reports are those that chose its tokens.
+NO_RULES = {
+    "beam_width": 1,
+    "min_tokens": 0,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "bad_words_ids": [],
+}
 
 
 @dataclass(frozen=True)
@@ -42,33 +52,47 @@ class Yardstick:
         return self.disagreements >= FEWEST_DISAGREEMENTS
 
 
-def yardstick_of(reference: Reference, vocabulary: Vocabulary, progress: Progress) -> Yardstick:
-    key = json.dumps([reference.identity, version("inferlab"), TASKS, TOPICS, ANSWER_TOKENS])
+def yardstick_of(
+    reference: Reference, vocabulary: Vocabulary, progress: Progress, decoding: Fields | None = None
+) -> Yardstick:
+    """An encoder-decoder answers in the language that `decoding` asks for."""
+    fields: Fields = {"temperature": 0}
+    if isinstance(reference, LocalEncoderDecoder):
+        fields |= NO_RULES | {
+            name: value for name, value in (decoding or {}).items() if name in FIRST_TOKEN_FIELDS
+        }
+    prompts = _prompts(reference, vocabulary.tokenizer)
+    key = json.dumps([reference.identity, version("inferlab"), prompts, fields, ANSWER_TOKENS])
     path = cache_folder() / "yardsticks" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     with suppress(OSError, ValueError, TypeError):
         return Yardstick(**json.loads(path.read_bytes()))
-    yardstick = _measure(reference, vocabulary, progress)
+    yardstick = _measure(reference, vocabulary, prompts, fields, progress)
     with suppress(OSError):  # it is then measured again next time
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(asdict(yardstick)))
     return yardstick
 
 
-def _measure(reference: Reference, vocabulary: Vocabulary, progress: Progress) -> Yardstick:
-    tokenizer = vocabulary.tokenizer
+def _prompts(reference: Reference, tokenizer: Tokenizer) -> list[list[int]]:
+    texts = [task.format(topic) for topic in TOPICS for task in TASKS]
+    if isinstance(reference, LocalEncoderDecoder):  # it translates or summarizes a few sentences
+        passages = (" ".join(texts[start :: len(texts) // 3]) for start in range(len(texts) // 3))
+        return [tokenizer.encode(prefix + passage) for passage in passages for prefix in T5_TASKS]
+    if tokenizer.has_chat_template:
+        return [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]
+    return [tokenizer.encode(f"Question: {text}\nAnswer:") for text in texts]
+
+
+def _measure(
+    reference: Reference, vocabulary: Vocabulary, prompts: list[list[int]], fields: Fields, progress: Progress
+) -> Yardstick:
     words = "measuring the yardstick, once for this model. That may take minutes"
-    prompts = [
-        tokenizer.encode_chat([{"role": "user", "content": text}])
-        if tokenizer.has_chat_template
-        else tokenizer.encode(f"Question: {text}\nAnswer:")
-        for text in (task.format(topic) for topic in TOPICS for task in TASKS)
-    ]
     progress(0, words)
-    readings = []
-    generated = zip(prompts, reference.generate(prompts, ANSWER_TOKENS), strict=True)
+    readings, decoding = [], fields | {"max_tokens": ANSWER_TOKENS}
+    generated = zip(prompts, reference.generate(prompts, ANSWER_TOKENS, fields), strict=True)
     for done, (prompt, (tokens, logprob)) in enumerate(generated):
         progress((1 + done / len(prompts)) / 2, words)
-        answer = Answer(done, "", prompt, tokens, len(tokens), beam_logprob=logprob)
+        answer = Answer(done, "", prompt, tokens, len(tokens), beam_logprob=logprob, decoding=decoding)
         readings += [read(answer, reference, vocabulary)] if tokens else []
     margins = [token.margin for reading in readings for token in reading.tokens]
     squares, exposure = sum(each.beam_error**2 for each in readings), sum(each.exposure for each in readings)

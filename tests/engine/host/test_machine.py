@@ -75,7 +75,7 @@ def test_the_engines_threads_and_cache_are_sized_by_the_quota(cgroups, model):
     cgroups("0::/", V2)
     with torch_threads(64):
         engine = small_engine(model, cache_gb=None)
-    assert engine._runner._backend.cores.most == 3
+    assert engine._runner.backend.cores.most == 3
     assert engine.stats().total_pages * 16 * 1024 == 20 * MIB  # half of what is free, at 1 KiB a token
     with pytest.raises(SetupError, match="Lower cache_gb"):
         small_engine(model, cache_gb=0.05)

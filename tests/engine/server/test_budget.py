@@ -116,12 +116,12 @@ def test_a_stream_that_is_not_read_pauses_and_later_loses_nothing(server, monkey
 
         def has_stalled():
             """No token is made for it while another request is answered."""
-            before = sum(unit.picks for unit in list(scheduler.running))
+            before = sum(unit.steps for unit in list(scheduler.running))
             server.ok(COMPLETIONS, PROBE | {"max_tokens": 200, "ignore_eos": True})
-            return before and before == sum(unit.picks for unit in list(scheduler.running))
+            return before and before == sum(unit.steps for unit in list(scheduler.running))
 
         until(has_stalled)
-        assert scheduler.paused and max(unit.picks for unit in scheduler.running) < 500
+        assert scheduler.paused and max(unit.steps for unit in scheduler.running) < 500
         *events, usage, _, _ = connection.getresponse().read().split(b"\n\n")
     assert len(events) == json.loads(usage[6:])["usage"]["completion_tokens"] == 8 * 1000
 

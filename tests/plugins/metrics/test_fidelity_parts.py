@@ -36,7 +36,8 @@ class Table:
     def __init__(self, vocabulary, likely):
         self._vocabulary, self._likely = vocabulary, likely
 
-    def read(self, prompt, tokens, start):
+    def read(self, answer):
+        prompt, tokens, start = answer.prompt, answer.tokens, answer.start
         for before in [prompt[-1], *tokens[:-1]][start:]:
             logprobs = np.full(len(self._vocabulary), -20, np.float32)
             for piece, logprob in self._likely.get(self._vocabulary.piece(before), {}).items():

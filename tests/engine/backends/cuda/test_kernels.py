@@ -81,7 +81,7 @@ def key_loops(triton_kernels, monkeypatch):
         pytest.skip("only the interpreter's programs can be watched")
     loops = []
 
-    def note(softmax, query, keys, values, slots_of, table, span, seen, block):
+    def note(softmax, query, keys, values, slots_of, table, span, seen, relative, REACH, block):
         start, end = (bound.handle.data.item() for bound in span)
         loops.append((triton_kernels.interpreter_builder.grid_idx, slots_of, max(end - start, 0), int(block)))
         return softmax
