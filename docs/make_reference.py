@@ -25,8 +25,9 @@ from inferlab.config.sources import POINT_KEYS
 from inferlab.contracts.metrics import MetricPlugin
 from inferlab.contracts.specs import spec_of
 from inferlab.engine.jobs import Stats
+from inferlab.engine.requests.generation_config import NOT_FOLLOWED, NOT_FOLLOWED_IN_SAMPLING, Seq2SeqParams
 from inferlab.engine.requests.metrics import Metrics, Totals
-from inferlab.engine.requests.params import UNSUPPORTED, ChatParams, CompletionParams
+from inferlab.engine.requests.params import SEQ2SEQ_ONLY, UNSUPPORTED, ChatParams, CompletionParams
 from inferlab.engine.server.replies import Delivery
 from inferlab.measure.point import Point
 from inferlab.plugins.metrics.server import COUNTERS, Server
@@ -216,7 +217,18 @@ def request_fields() -> Iterator[str]:
     yield "`/v1/chat/completions` also takes these:"
     yield table(header, (row for row in chat if row not in completion))
     yield "These fields are refused, unless their value switches them off:"
-    yield textwrap.fill(", ".join(map(code, UNSUPPORTED)) + ".", 120)
+    yield listed(UNSUPPORTED)
+    yield "An [encoder-decoder](encoder-decoders.md) also takes these. Its checkpoint has their defaults:"
+    own = [row for row in rows_of(Seq2SeqParams) if row not in completion]
+    yield table(["field", "takes"], ((name, takes) for name, _, takes in own))
+    yield "It refuses these settings of transformers:"
+    yield listed([*NOT_FOLLOWED, *NOT_FOLLOWED_IN_SAMPLING])
+    yield "A decoder-only model refuses these:"
+    yield listed(SEQ2SEQ_ONLY)
+
+
+def listed(names: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(map(code, names)) + ".", 120)
 
 
 def server_metrics() -> Iterator[str]:

@@ -61,6 +61,8 @@ def stages(rehearse, overrides):
         script("greedy", 120, "timings", "greedy"),
         tests("kernels", 210, "kernels"),
         tests("engine", 210, "answers"),
+        tests("encoder-decoders", 150, "encoder_decoders"),
+        script("translation", 120, "timings", "translation"),
         script("catalog", 120, "timings", "catalog"),
         script("long-prompt", 120, "timings", "long-prompt"),
         script("8b", 180, "timings", "8b"),

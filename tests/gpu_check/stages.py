@@ -29,7 +29,7 @@ def run_stages(stages, out, budget_s):
     for stage in stages:
         print(f"== {stage.name}", flush=True)
         outcomes[stage.name] = run_and_report(stage, out, deadline - time.monotonic())
-    print("\n" + "\n".join(f"{name:14} {outcome}" for name, outcome in outcomes.items()), flush=True)
+    print("\n" + "\n".join(f"{name:16} {outcome}" for name, outcome in outcomes.items()), flush=True)
     return outcomes
 
 

@@ -41,6 +41,10 @@ STAGES = {
         [Load(1, length, 3, 256, items, rounds=15) for length in (1000, 5000) for items in (10**6, None)],
     ),
     "long-prompt": ("Qwen3-1.7B", [Load(1, 6758, 1), Load(1, 32_000, 32, rounds=3)]),
+    "translation": (
+        "T5-base",
+        [Load(1, 48, 40, 4), Load(200, 48, 40, 4, rounds=2), Load(64, 48, 40, 16, rounds=2)],
+    ),
     "8b": ("Qwen3-8B", [*GREEDY[:2], Load(4, 512, 32, 60), Load(1, 6758, 1)]),
 }
 
@@ -75,7 +79,10 @@ def timed(core, load):
 
     def job():
         prompt = generator.choices(range(vocab_size), k=load.input_len)
-        return Job(next(ids), prompt, load.output_len, search, load.width or 1, catalog=catalog)
+        prompt, source = ([0], prompt) if core.setup.encoder_decoder else (prompt, [])
+        return Job(
+            next(ids), prompt, load.output_len, search, load.width or 1, catalog=catalog, source=source
+        )
 
     warm_up, *rounds = [[job() for _ in range(load.requests)] for _ in range(1 + load.rounds)]
     core.reset_prefix_cache()  # the load before began with the same prompts

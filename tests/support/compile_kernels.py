@@ -58,6 +58,8 @@ def launch_all(kind, shape, dtype):
     queries = backend.rotate_and_store(qkv, norms, values(64, shape.head_dim).float(), cache, batch)
     backend.attend(queries, cache, batch)
     backend.attend(queries, cache, replace(batch, prompt_tiles=True))
+    if (shape.head_dim, shape.group) == (64, 1):
+        launch_for_encoder_decoders(backend, batch, cache, queries)
     found = backend.candidates(values(2, VOCAB_SIZE), values(2).long(), 4)
     backend.select_beams(found, values(2).float(), values(1, 6).long(), values(1).long(), 2)
     backend.inherit_trails(batch.trails, values(2).long(), values(2).long(), values(1).long())
@@ -65,6 +67,15 @@ def launch_all(kind, shape, dtype):
     trie = DeviceTrie(*(values(4).int() for _ in range(3)), values(4).short())
     where = trie, values(2).int(), values(2, 4).long()
     backend.continuations(values(2, VOCAB_SIZE), values(2).float(), *where, 3, 4)
+
+
+def launch_for_encoder_decoders(backend, batch, cache, queries):
+    """A layer norm, keys with no rotation, and attention with T5's bias."""
+    hidden = queries.new_empty(16, backend.sizes.hidden_size)
+    backend.add_norm(hidden, hidden, Norm(hidden[0].float(), hidden[1].float()))
+    backend.rotate_and_store(queries.new_empty(16, 2 * backend.sizes.key_size), None, None, cache, batch)
+    for tiles in (batch, replace(batch, prompt_tiles=True)):
+        backend.attend(queries, cache, tiles, torch.empty(backend.sizes.heads, 257))
 
 
 def resources(kernel):

@@ -3,15 +3,14 @@
 import io
 import json
 import random
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
-import sentencepiece
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
-T5_SMALL, FLAN_T5_SMALL, BART_CNN = "google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"
+T5_SMALL = "google-t5/t5-small"
 VOCAB_SIZE, CONTEXT = 384, 160
 T5 = {"d_model": 64, "d_kv": 32, "d_ff": 96, "num_layers": 2, "num_heads": 3, "n_positions": CONTEXT}
 T5 |= {
@@ -45,6 +44,9 @@ FAMILIES = {
     "m2m100": ("m2m_100", BART, "M2M100Tokenizer"),
     "nllb": ("m2m_100", BART, "NllbTokenizer"),
 }
+# As bart-large-cnn's.
+SUMMARIZER = {"num_beams": 4, "early_stopping": True, "length_penalty": 2.0, "no_repeat_ngram_size": 3}
+SUMMARIZER |= {"min_length": 6, "max_length": 14, "forced_bos_token_id": 0, "forced_eos_token_id": 2}
 OWN_HEAD = ("flan-t5", "mt5")
 ONLY_BIN = ("mt5", "marian", "nllb")
 SYLLABLES = ["ka", "lo", "mi", "ren", "su", "ta", "ve", "or", "an", "ü"]
@@ -57,7 +59,7 @@ def sentence(words, seed=0, syllables=SYLLABLES):
     )
 
 
-def write_seq2seq(folder, family="bart", **generation):
+def write_seq2seq(folder, family="bart", *, with_tokenizer=True, **generation):
     """`generation` goes into generation_config.json."""
     folder, (model_type, sizes, tokenizer_class) = Path(folder), FAMILIES[family]
     config = AutoConfig.for_model(model_type, vocab_size=VOCAB_SIZE, **sizes)
@@ -77,7 +79,8 @@ def write_seq2seq(folder, family="bart", **generation):
     special = {name: sizes[name] for name in sizes if name.endswith("_token_id")}
     defaults = {"eos_token_id": config.eos_token_id, "pad_token_id": config.pad_token_id} | special
     (folder / "generation_config.json").write_text(json.dumps(defaults | generation))
-    _write_tokenizer(folder, tokenizer_class)
+    if with_tokenizer:
+        _write_tokenizer(folder, tokenizer_class)
     return str(folder)
 
 
@@ -108,6 +111,8 @@ def _telling_weights(model, family):
 @cache
 def _pieces(kind, target=False, **special_ids):
     """A SentencePiece model's file."""
+    import sentencepiece  # which a GPU's image may lack
+
     syllables, file = SYLLABLES[::-1][:7] if target else SYLLABLES, io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(sentence(12, seed, syllables) for seed in range(200)),
@@ -121,7 +126,9 @@ def _write_tokenizer(folder, tokenizer_class):
     """As in the older checkpoints, there is no tokenizer.json."""
 
     def vocab(first, *files):
-        models = [sentencepiece.SentencePieceProcessor(model_proto=file) for file in files]
+        from sentencepiece import SentencePieceProcessor
+
+        models = [SentencePieceProcessor(model_proto=file) for file in files]
         pieces = sorted({one.id_to_piece(n) for one in models for n in range(3, one.get_piece_size())})
         return json.dumps({piece: n for n, piece in enumerate([*first, *pieces])}).encode()
 
@@ -150,8 +157,12 @@ class Seq2SeqReference:
 
     def __init__(self, model):
         self.model = AutoModelForSeq2SeqLM.from_pretrained(model, dtype=torch.float32)
-        self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.config = GenerationConfig.from_pretrained(model)
+        self._name = model
+
+    @cached_property
+    def tokenizer(self):
+        return AutoTokenizer.from_pretrained(self._name)
 
     @torch.inference_mode()
     def generate(self, source, **settings):

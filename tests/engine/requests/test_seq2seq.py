@@ -13,14 +13,19 @@ from transformers import GenerationConfig
 from inferlab.engine import LLM, EngineOptions, Reader, RequestError, SetupError
 from inferlab.engine.requests import generation_config
 from support.models import SHARED_DATA
-from support.seq2seq import CONTEXT, T5_SMALL, VOCAB_SIZE, Seq2SeqReference, sentence, write_seq2seq
+from support.seq2seq import (
+    CONTEXT,
+    SUMMARIZER,
+    T5_SMALL,
+    VOCAB_SIZE,
+    Seq2SeqReference,
+    sentence,
+    write_seq2seq,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the model-agnostic", "ignore:Recommended")
 
 SOURCES = [sentence(words, words) for words in (2, 9, 20)]
-# As bart-large-cnn's.
-SUMMARIZER = {"num_beams": 4, "early_stopping": True, "length_penalty": 2.0, "no_repeat_ngram_size": 3}
-SUMMARIZER |= {"min_length": 6, "max_length": 14, "forced_bos_token_id": 0, "forced_eos_token_id": 2}
 
 
 def load(model, core="builtin"):

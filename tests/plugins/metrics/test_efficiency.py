@@ -87,3 +87,11 @@ def test_an_unknown_architecture_gets_a_note(tmp_path):
     numbers, notes = measured([record(9, 9)], Handle(write_model(tmp_path, "gemma", with_weights=False)))
     assert numbers == {}
     assert "'gemma'" in notes[0]
+
+
+def test_an_encoder_reads_a_source_once_and_each_of_its_tokens_meets_all_others():
+    t5 = Limits(100e9, 1e15, 22e6, 16e6, 3072, 4, 24_576, 0, 100e9, 22e6, encoder_attention_width=3072)
+    encoder = 2 * 22e6 * 40 + 4 * 3072 * 40 * 40
+    decoder = 2 * 38e6 * (1 + 4 * 29) + 4 * 3072 * 4 * 29 * (40 + 15)
+    assert roofline_s([record(40, 30, 4)], 1, t5) == pytest.approx((encoder + decoder) / 100e9)
+    assert roofline_s([replace(record(40, 30, 4), cached_tokens=40)], 1, t5) == pytest.approx(decoder / 100e9)

@@ -11,11 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from inferlab.engine.backends.plain import PlainBackend
 from inferlab.engine.cache.attention import SELF_ATTENTION
 from inferlab.engine.host.collector import no_collection
-from inferlab.engine.jobs import Beams, Job, Sampling
+from inferlab.engine.jobs import Beams, Job, LogitRules, Sampling
 from inferlab.engine.models.model import Model
 from support.core import answer, engine_on, prompt_of, small_engine
 from support.mixed_jobs import CATALOG_JOBS, ENDS, EVERY_SETTING, MIXED_JOBS
 from support.needing_triton import import_with_triton
+from support.seq2seq import write_seq2seq
 from support.skipped_kernels import KERNELS, QueuedDownloads, engine_on_meta, skip_kernels
 from support.stand_in_cuda import StandInGraph, stand_in_for_graphs
 
@@ -51,6 +52,20 @@ def test_replayed_kernels_give_the_cpus_answers_and_start_up_has_compiled_them_a
     found = answer(engine, *jobs)
     assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
     assert variants == compiled
+
+
+@without_gpu
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_an_encoder_decoder_passes_the_self_test_and_gives_the_cpus_answers(tmp_path, monkeypatch, family):
+    model, source = write_seq2seq(tmp_path, family, with_tokenizer=False), prompt_of(21, vocab_size=300)
+    rules = LogitRules(no_repeat_ngram_size=1, forced_last_id=2)
+    jobs = Job(0, [0], 3, Beams(), 2, source=source, rules=rules), Job(1, [0, 5], 2, source=source[:4])
+    monkeypatch.setattr("inferlab.engine.core.self_test.LONG_PROMPT", 8)  # the interpreter is slow
+    engine = engine_on(cuda.CudaBackend, model, monkeypatch, self_test=family == "t5")
+    assert (engine.setup.backend, engine.setup.notes) == ("triton", ())
+    found, expected = answer(engine, *jobs), answer(small_engine(model), *jobs)
+    assert [found.ids(job.id) for job in jobs] == [expected.ids(job.id) for job in jobs]
+    assert found[0][0].last.score == pytest.approx(expected[0][0].last.score, abs=1e-4)
 
 
 class CountedOperators(TorchDispatchMode):
@@ -146,6 +161,17 @@ def test_steps_are_queued_with_nothing_read_back_from_the_device(request, family
         8 + 2,
     ]
     assert set.union(*launches) == {"meta"}
+
+
+@torch.inference_mode()
+def test_an_encoder_decoders_steps_are_queued_with_nothing_read_back_too(tmp_path, monkeypatch):
+    skip_kernels(monkeypatch)
+    engine = engine_on_meta(write_seq2seq(tmp_path, "marian", with_tokenizer=False), monkeypatch)
+    rules = LogitRules(min_tokens=2, bad_words=((5,),), forced_last_id=2, renormalize=True)
+    for job_id, search in enumerate((Beams(), Sampling())):
+        engine.add(Job(job_id, [0], 4, search, 3, frozenset({2}), source=[7] * 20, rules=rules))
+    with QueuedDownloads():
+        assert [engine.run(engine.schedule()).decode_rows for _ in range(4)] == [0, 6, 6, 6]
 
 
 @without_gpu
