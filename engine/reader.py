@@ -31,7 +31,7 @@ Logprobs = NDArray[np.float32]
 class Expected(NamedTuple):
     """What an encoder-decoder expects at one place of an answer."""
 
-    ruled: Logprobs  # after the request's rules, as its samples are drawn or its beams are scored
+    ruled: Logprobs  # after the request's rules, and so perhaps no longer normalized
     raw: Logprobs
 
 
@@ -99,12 +99,12 @@ class Reader:
 
 
 def _expected(job: Job, step: int, history: list[int], logits: torch.Tensor) -> Expected:
-    """As in transformers, the rules change a beam's log-probabilities, and a sample's logits."""
+    """As in transformers, a penalty scales a beam's log-probabilities, and a sample's logits."""
     raw = logits.log_softmax(dim=-1)
     if job.rules is None:
         return Expected(raw[0].numpy(), raw[0].numpy())
-    ruled = (raw if job.is_search else logits).clone()
-    apply_rules(job, step, np.array([history], np.int32), ruled)
-    if job.rules.renormalize or not job.is_search:
+    ruled, origin = raw.clone(), 0.0 if job.is_search else -logits.logsumexp(dim=-1, keepdim=True)
+    apply_rules(job, step, np.array([history], np.int32), ruled, origin)
+    if job.rules.renormalize and job.is_search:
         ruled = ruled.log_softmax(dim=-1)
     return Expected(ruled[0].numpy(), raw[0].numpy())

@@ -94,8 +94,12 @@ class Tokenizer:
 
     @property
     def eos_id(self) -> int | None:
-        token = self._named_tokens.get("eos_token")
-        return None if token is None else self._backend.token_to_id(token)
+        """Older tokenizers, such as BART's, name it in no file. It is then the token that closes a text."""
+        if (token := self._named_tokens.get("eos_token")) is None:
+            _, closing = self.added_ids
+            return closing[0] if closing else None
+        eos_id: int | None = self._backend.token_to_id(token)
+        return eos_id
 
     @cached_property
     def pieces(self) -> list[str]:
@@ -241,8 +245,9 @@ def _cached_folder(name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(OSError, ValueError):
-        if isinstance(cached := try_to_load_from_cache(name, "tokenizer_config.json"), str):
-            return Path(cached).parent
+        for file in ("tokenizer_config.json", "tokenizer.json"):  # BART has only the second
+            if isinstance(cached := try_to_load_from_cache(name, file), str):
+                return Path(cached).parent
     return None
 
 

@@ -81,7 +81,7 @@ def test_a_run_records_the_checkpoints_width_unless_it_sets_one(server):
     def rows_in_a_step(*overrides):
         before, point = server.metrics(), run(server, "dataset.num_prompts=1", *overrides)
         rows, steps = (server.metrics()[name] - before[name] for name in ("decode_rows_total", "steps_total"))
-        return rows / (steps - 1), point.measurements[0].result.config["request"]["beam_width"]
+        return rows / (steps - 1), point.settings["request.beam_width"]
 
     assert [rows_in_a_step(), rows_in_a_step("request.beam_width=1")] == [(4, 4), (1, 1)]
 
@@ -111,7 +111,7 @@ def coarse(bart, tmp_path_factory):
 def test_fidelity_follows_the_checkpoints_rules(bart, server, coarse, settings, exact):
     more = [*settings.split(), "+metric=fidelity", f"metric.fidelity.reference={bart}"]
     same, other = run(server, *more), run(coarse, *more)
-    assert (same.outcome("same_model"), other.outcome("same_model")) == ("same", "differs")
+    assert (same.outcome("same_model"), other.outcome("same_model")) == ("same", "differs"), same.notes
     assert [same.mean(name) for name in exact] == pytest.approx([0] * len(exact), abs=1e-5)
 
 
@@ -139,4 +139,4 @@ def test_the_clients_tokenizer_reads_sentencepiece_files(tmp_path, family):
     theirs, ours = Seq2SeqReference(write_seq2seq(tmp_path, family)).tokenizer, Tokenizer(str(tmp_path))
     text = sentence(9)
     assert ours.encode(text) == theirs(text).input_ids
-    assert ours.decode(ours.encode(text)) == text
+    assert (ours.decode(ours.encode(text)), ours.eos_id) == (text, theirs.eos_token_id)

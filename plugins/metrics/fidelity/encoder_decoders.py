@@ -23,7 +23,7 @@ class LocalEncoderDecoder(LocalModel):
         return max(len(answer.prompt), len(answer.tokens) + 1) <= self._reader.context_len
 
     def read(self, answer: Answer) -> Generator[Distribution]:
-        fields = answer.decoding or {"max_tokens": self._reader.context_len - 1}
+        fields = {"max_tokens": self._reader.context_len - 1} | answer.decoding
         with closing(self._reader.answer_logprobs(answer.prompt, answer.tokens, fields)) as places:
             for ruled, raw in islice(places, answer.start, None):
                 yield Distribution(np.maximum(ruled, BANNED), reported=raw)
@@ -33,10 +33,15 @@ class LocalEncoderDecoder(LocalModel):
         penalty = self._reader.length_penalty(answer.decoding)
         return float((answer.beam_logprob or 0) * len(answer.tokens) ** penalty)
 
-    def generate(self, prompts: list[list[int]], max_tokens: int, fields: Fields) -> Generated:
-        """Without the last token that the limit allows, which may have been forced."""
+    def generate(self, prompts: list[str], max_tokens: int, fields: Fields) -> list[Generated]:
+        """From texts, to which the engine adds any language. A last token may be forced, so it is cut."""
+        fields = fields | {"logprobs": 0, "detokenize": False, "truncate_prompt_tokens": -1}
         with self._in_bfloat16() as llm:
             max_tokens = min(max_tokens, llm.setup.context_len - 1)
-            outputs = llm.generate(prompts, max_tokens=max_tokens, logprobs=0, detokenize=False, **fields)
-        answers = [(output.logprobs or [])[: max_tokens - 1] for output in outputs]
-        return [([token.id for token in own], sum(token.logprob or 0 for token in own)) for own in answers]
+            outputs = llm.generate(prompts, max_tokens=max_tokens, **fields)
+        generated = []
+        for output in outputs:
+            tokens = (output.logprobs or [])[: max_tokens - 1]
+            logprob = sum(token.logprob or 0 for token in tokens)
+            generated.append(Generated(output.prompt_token_ids, [token.id for token in tokens], logprob))
+        return generated

@@ -39,7 +39,10 @@ class Distribution(NamedTuple):
     reported: Logprobs | None = None  # what a server's top logprobs would show, if rules changed `logprobs`
 
 
-Generated = list[tuple[list[int], float]]  # for each prompt, the greedy answer and its summed logprob
+class Generated(NamedTuple):
+    prompt: list[int]
+    tokens: list[int]
+    logprob: float  # their sum
 
 
 class Reference(Protocol):
@@ -52,7 +55,7 @@ class Reference(Protocol):
     def read(self, answer: Answer) -> Generator[Distribution]:
         """For each of its tokens from `start` on."""
 
-    def generate(self, prompts: list[list[int]], max_tokens: int, fields: Fields) -> Generated:
+    def generate(self, prompts: list[Any], max_tokens: int, fields: Fields) -> list[Generated]:
         """In 16 bits, as far as it can. The `fields` ask for greedy answers."""
 
     def close(self) -> None: ...
@@ -95,12 +98,15 @@ class LocalModel:
         ) as rows:
             yield from map(Distribution, rows)
 
-    def generate(self, prompts: list[list[int]], max_tokens: int, fields: Fields) -> Generated:
+    def generate(self, prompts: list[Any], max_tokens: int, fields: Fields) -> list[Generated]:
         with self._in_bfloat16() as llm:
             max_tokens = min(max_tokens, llm.setup.context_len - max(map(len, prompts)))
             outputs = llm.generate(prompts, max_tokens=max_tokens, logprobs=0, detokenize=False, **fields)
         return [
-            (each.token_ids, sum(token.logprob or 0 for token in each.logprobs or ())) for each in outputs
+            Generated(
+                each.prompt_token_ids, each.token_ids, sum(one.logprob or 0 for one in each.logprobs or ())
+            )
+            for each in outputs
         ]
 
     def close(self) -> None:
@@ -162,14 +168,14 @@ class Server:
             )
         yield from map(self._distribution, places[start:], tokens[start:])
 
-    def generate(self, prompts: list[list[int]], max_tokens: int, fields: Fields) -> Generated:
+    def generate(self, prompts: list[Any], max_tokens: int, fields: Fields) -> list[Generated]:
         generated = []
-        for places in self._complete(prompts, max_tokens=max_tokens, logprobs=1, **fields):
+        answers = self._complete(prompts, max_tokens=max_tokens, logprobs=1, **fields)
+        for prompt, places in zip(prompts, answers, strict=True):
             ids = [self._vocabulary.id_of(place.token) for place in places]
             known = ids.index(None) if None in ids else len(ids)
-            generated.append(
-                ([id_ or 0 for id_ in ids[:known]], sum(each.logprob for each in places[:known]))
-            )
+            tokens = [id_ or 0 for id_ in ids[:known]]
+            generated.append(Generated(prompt, tokens, sum(each.logprob for each in places[:known])))
         return generated
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from statistics import fmean
+from typing import Any
 
 from inferlab import Progress, Tokenizer
 from inferlab.engine import cache_folder
@@ -29,14 +30,8 @@ TOPICS = (
     *("solar panels", "chess", "a birthday party", "volcanoes", "computer networks"),
 )
 T5_TASKS = tuple(f"translate English to {language}: " for language in ("German", "French", "Romanian"))
-# With these, the logprobs that an encoder-decoder reports are those that chose its tokens.
-NO_RULES = {
-    "beam_width": 1,
-    "min_tokens": 0,
-    "repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "bad_words_ids": [],
-}
+# The other rules only forbid tokens, so the raw logprobs that an engine reports are those that it chose by.
+GREEDY_WITH_NO_PENALTY = {"beam_width": 1, "repetition_penalty": 1}
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ def yardstick_of(
     """An encoder-decoder answers in the language that `decoding` asks for."""
     fields: Fields = {"temperature": 0}
     if isinstance(reference, LocalEncoderDecoder):
-        fields |= NO_RULES | {
+        fields |= GREEDY_WITH_NO_PENALTY | {
             name: value for name, value in (decoding or {}).items() if name in FIRST_TOKEN_FIELDS
         }
     prompts = _prompts(reference, vocabulary.tokenizer)
@@ -73,26 +68,25 @@ def yardstick_of(
     return yardstick
 
 
-def _prompts(reference: Reference, tokenizer: Tokenizer) -> list[list[int]]:
+def _prompts(reference: Reference, tokenizer: Tokenizer) -> list[Any]:
     texts = [task.format(topic) for topic in TOPICS for task in TASKS]
     if isinstance(reference, LocalEncoderDecoder):  # it translates or summarizes a few sentences
         passages = (" ".join(texts[start :: len(texts) // 3]) for start in range(len(texts) // 3))
-        return [tokenizer.encode(prefix + passage) for passage in passages for prefix in T5_TASKS]
+        return [prefix + passage for passage in passages for prefix in T5_TASKS]
     if tokenizer.has_chat_template:
         return [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts]
     return [tokenizer.encode(f"Question: {text}\nAnswer:") for text in texts]
 
 
 def _measure(
-    reference: Reference, vocabulary: Vocabulary, prompts: list[list[int]], fields: Fields, progress: Progress
+    reference: Reference, vocabulary: Vocabulary, prompts: list[Any], fields: Fields, progress: Progress
 ) -> Yardstick:
     words = "measuring the yardstick, once for this model. That may take minutes"
     progress(0, words)
-    readings, decoding = [], fields | {"max_tokens": ANSWER_TOKENS}
-    generated = zip(prompts, reference.generate(prompts, ANSWER_TOKENS, fields), strict=True)
-    for done, (prompt, (tokens, logprob)) in enumerate(generated):
+    readings = []
+    for done, (prompt, tokens, logprob) in enumerate(reference.generate(prompts, ANSWER_TOKENS, fields)):
         progress((1 + done / len(prompts)) / 2, words)
-        answer = Answer(done, "", prompt, tokens, len(tokens), beam_logprob=logprob, decoding=decoding)
+        answer = Answer(done, "", prompt, tokens, len(tokens), beam_logprob=logprob, decoding=fields)
         readings += [read(answer, reference, vocabulary)] if tokens else []
     margins = [token.margin for reading in readings for token in reading.tokens]
     squares, exposure = sum(each.beam_error**2 for each in readings), sum(each.exposure for each in readings)

@@ -331,7 +331,9 @@ def test_a_reader_gives_the_scores_that_generate_chose_by(bart, loaded, core, wi
         ruled = torch.stack(
             [torch.from_numpy(one.ruled) for one in reader.answer_logprobs(source, ids, fields)]
         )
-    torch.testing.assert_close(ruled, expected if width > 1 else expected.log_softmax(-1), atol=2e-4, rtol=0)
+    if width == 1:
+        ruled, expected = ruled.log_softmax(-1), expected.log_softmax(-1)
+    torch.testing.assert_close(ruled, expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.model
