@@ -25,7 +25,12 @@ from inferlab.config.sources import POINT_KEYS
 from inferlab.contracts.metrics import MetricPlugin
 from inferlab.contracts.specs import spec_of
 from inferlab.engine.jobs import Stats
-from inferlab.engine.requests.generation_config import NOT_FOLLOWED, NOT_FOLLOWED_IN_SAMPLING, Seq2SeqParams
+from inferlab.engine.requests.generation_config import (
+    NOT_FOLLOWED,
+    NOT_FOLLOWED_IN_SAMPLING,
+    OtherNames,
+    Seq2SeqParams,
+)
 from inferlab.engine.requests.metrics import Metrics, Totals
 from inferlab.engine.requests.params import SEQ2SEQ_ONLY, UNSUPPORTED, ChatParams, CompletionParams
 from inferlab.engine.server.replies import Delivery
@@ -219,7 +224,7 @@ def request_fields() -> Iterator[str]:
     yield "These fields are refused, unless their value switches them off:"
     yield listed(UNSUPPORTED)
     yield "An [encoder-decoder](encoder-decoders.md) also takes these. Its checkpoint has their defaults:"
-    own = [row for row in rows_of(Seq2SeqParams) if row not in completion]
+    own = [row for row in rows_of(OtherNames, Seq2SeqParams) if row not in completion]
     yield table(["field", "takes"], ((name, takes) for name, _, takes in own))
     yield "It refuses these settings of transformers:"
     yield listed([*NOT_FOLLOWED, *NOT_FOLLOWED_IN_SAMPLING])

@@ -14,7 +14,6 @@ from inferlab.engine.jobs import Core, Setup
 from inferlab.engine.models.files import ModelFiles
 from inferlab.engine.options import EngineOptions
 from inferlab.engine.requests.catalogs import Catalogs, check_sources
-from inferlab.engine.requests.conversation import Conversation
 from inferlab.engine.requests.generation import Generation, Parts
 from inferlab.engine.requests.metrics import Metrics, Totals
 from inferlab.engine.requests.outputs import Output
@@ -22,7 +21,6 @@ from inferlab.engine.requests.params import (
     UNSUPPORTED,
     ChatParams,
     CompletionParams,
-    Text,
     Tokens,
     parse,
 )
@@ -102,13 +100,7 @@ class LLM:
 
     def tokenize(self, /, **fields: Any) -> list[int]:
         """The ids that `prompt=` (a string) or `messages=` would become."""
-        prompter = self.parts.prompter
-        if fields.get("messages") is None:
-            text = parse(Text, fields)
-            return prompter.encode(text.prompt, text.add_special_tokens, "prompt")
-        chat = parse(Conversation, fields)
-        rendered = prompter.tokenizer.render(chat, chat.messages)
-        return prompter.encode(rendered, chat.add_special_tokens, "messages")
+        return self.parts.prompter.tokenize(fields)
 
     def detokenize(self, tokens: list[int]) -> str:
         self.parts.prompter.check_ids(parse(Tokens, {"tokens": tokens}).tokens, "tokens")

@@ -22,7 +22,7 @@ class Batch:
     tile_count: Tensor  # [1]
     token_ids: Tensor  # [tokens]; or LAST_SAMPLED, for the token in its seat
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens], where keys and values go
+    slots: Tensor  # [tokens], their places in the KV cache
     visible: Tensor  # [tokens]; 0 for padding
     trail_lengths: Tensor  # [tokens]
     seats: Tensor  # [tokens]

@@ -50,7 +50,7 @@ class StepLoop:
 
     @property
     def waiting(self) -> int:
-        """Jobs that wait. A core may count each sample of a job, so the jobs in flight bound its figure."""
+        """Jobs that wait. A core may count each sample of a job, so the jobs in flight bound its count."""
         return min(self._submitted - self._in_stats + self.stats.waiting, len(self._listeners))
 
     def submit(self, jobs: list[Job], listener: Listener) -> None:

@@ -50,10 +50,14 @@ def synthetic_trie(count: int, tokens: int, vocab_size: int) -> Trie:
 
 
 def _ids_of_each(items: list[Item], tokenizer: Tokenizer) -> Iterator[list[int]]:
-    texts = _ids_of_texts(items, tokenizer)
+    texts, unknown = _ids_of_texts(items, tokenizer), tokenizer.unknown
+    unknown_id = tokenizer.id_of(unknown) if unknown else None
     for index, item in enumerate(items):
         if isinstance(item, str):
-            yield next(texts)
+            if unknown_id in (spelt := next(texts)) and str(unknown) not in item:
+                fault = f"has characters that no token spells, and would be {tokenizer.decode(spelt)!r:.80}"
+                raise ValueError(f"{name_item(index, item)} {fault}")
+            yield spelt
         elif isinstance(item[0], int):
             yield item
         else:

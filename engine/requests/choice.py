@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, chain
 from typing import Literal
 
@@ -35,10 +36,10 @@ class ChoiceWriter:
         self._job = job
         self._forced_ids = job.prompt[1:] if job.source and not job.catalog else []  # until the first update
         self._sampled = 0
-        # An encoder-decoder's answer is a text of its own, and goes on from none.
-        self._drops_space = bool(job.source) and prompt.tokenizer.drops_first_space
         self._shown = prompt.tokenizer.pieces_for(params)
-        self._stop_search = TextStream(self._shown, params) if params.stop else None
+        drops = prompt.tokenizer.drops_first_space(params)
+        self._new_text = partial(TextStream, self._shown, params, drops_first_space=drops)
+        self._stop_search = self._new_text() if params.stop else None
         self._text: TextStream | None = None  # until the first output
         self._text_offset = 0
         # What has been added since the last output.
@@ -84,12 +85,9 @@ class ChoiceWriter:
         """All that was added since the last output."""
         params, ids = self._params, self._ids.tolist()
         echo = self._echo() if params.echo and self._text is None else ""
-        self._text = self._text or TextStream(self._shown, params)
+        self._text = self._text or self._new_text()
         spoken = ids[: len(ids) - self._silent_ids]
         text = self._text.feed(spoken, last=self.finish_reason is not None)[0] if params.detokenize else ""
-        if self._drops_space and text:
-            self._text_offset -= text.startswith(" ")
-            text, self._drops_space = text.removeprefix(" "), False
         output = Output(
             index=self._index,
             text=echo + text,
@@ -122,8 +120,8 @@ class ChoiceWriter:
 
     def _tokens(self, ids: list[int], echo: str) -> Iterator[Token]:
         offsets = self._offsets(ids, self._shown, self._text_offset + len(echo))
-        self._text_offset = offsets[-1]
-        tokens = map(self._token, ids, self._logprobs, [max(offset, 0) for offset in offsets])
+        self._text_offset, dropped = offsets[-1], self._text.dropped_spaces if self._text else 0
+        tokens = map(self._token, ids, self._logprobs, [max(offset - dropped, 0) for offset in offsets])
         if self._prompt_logprobs is None:
             return tokens
         offsets = self._offsets(self._prompt.ids, self._prompt.tokenizer.pieces, 0)

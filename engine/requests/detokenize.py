@@ -14,9 +14,13 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class TextStream:
     """The text of one choice. However its ids are split over calls, the deltas join to the same text."""
 
-    def __init__(self, pieces: Mapping[int, bytes], params: Params) -> None:
+    def __init__(
+        self, pieces: Mapping[int, bytes], params: Params, *, drops_first_space: bool = False
+    ) -> None:
         self._pieces = pieces
         self._params = params
+        self._drops_space = drops_first_space  # until a token has text
+        self.dropped_spaces = 0
         self._decoder = _Utf8Decoder(errors="replace")  # keeps an unfinished character's bytes
         self._held = ""  # what may yet turn out to start a stop string
         self._tokens = 0
@@ -24,10 +28,15 @@ class TextStream:
 
     def feed(self, ids: Sequence[int], last: bool) -> tuple[str, int]:
         """The text that is now certain, and how many of `ids` came before a stop string was complete."""
+        pieces = list(map(self._pieces.__getitem__, ids))
+        if self._drops_space and any(pieces):
+            first = next(place for place, piece in enumerate(pieces) if piece)
+            self._drops_space, self.dropped_spaces = False, int(pieces[first].startswith(b" "))
+            pieces[first] = pieces[first].removeprefix(b" ")
         if not self._params.stop:
-            return self._decoder.decode(b"".join(map(self._pieces.__getitem__, ids)), last), len(ids)
+            return self._decoder.decode(b"".join(pieces), last), len(ids)
 
-        parts = [self._held, *(self._decoder.decode(self._pieces[token_id]) for token_id in ids)]
+        parts = [self._held, *map(self._decoder.decode, pieces)]
         text, ends = "".join(parts), list(accumulate(map(len, parts)))
         too_early = min(max(self._params.min_tokens - self._tokens, 0), len(ids))
         self._tokens += len(ids)

@@ -27,7 +27,7 @@ def build_jobs(
     """A job for each prompt, which the core has agreed to. They share all else, which may be large."""
     prompter.check_ids(params.stop_token_ids, "stop_token_ids")
     prompter.check_ids(list(params.logit_bias), "logit_bias")
-    eos_ids, num_top_logprobs = prompter.tokenizer.eos_ids, params.num_top_logprobs
+    eos_ids, num_top_logprobs = prompter.eos_ids, params.num_top_logprobs
     beams = Beams(params.length_penalty, eos_ids, stop_checker, params.widths)
     common = Job(
         id=0,
@@ -61,7 +61,7 @@ def build_jobs(
 
 
 def stop_ids_of(params: Params, prompter: Prompter) -> frozenset[int]:
-    stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else prompter.tokenizer.eos_ids)}
+    stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else prompter.eos_ids)}
     return frozenset(token_id for token_id in stop_ids if 0 <= token_id < prompter.vocab_size)
 
 

@@ -33,6 +33,11 @@ class Languages:
             opening = [*opening, _id_of(tgt_lang, self._of_marian, "tgt_lang")]
         return opening, closing
 
+    def check_opening(self, text: str) -> None:
+        """A Marian's source may begin with its target language."""
+        if self._of_marian and (match := MARIAN_CODE.match(text)):
+            _id_of(match[1][:64], self._of_marian, "prompt")
+
     def field_in_source(self, src_lang: str | None, tgt_lang: str | None) -> str | None:
         """The field, if any, that `frame` follows."""
         return "src_lang" if src_lang else "tgt_lang" if tgt_lang and self._of_marian else None
@@ -60,7 +65,7 @@ def _id_of(code: str, ids: dict[str, int], field: str) -> int:
         )
     if code not in ids:
         raise RequestError(
-            f"{field} {code!r} is none of this model's languages. {_choices(ids, code)}", field
+            f"{field}: {code!r} is none of this model's languages. {_choices(ids, code)}", field
         )
     return ids[code]
 

@@ -159,6 +159,7 @@ class Params(Fields):
     """What completions and chats have in common."""
 
     beams_follow: ClassVar[tuple[str, ...]] = ()  # of the fields that are otherwise for samples alone
+    continues_prompt: ClassVar[bool] = True  # otherwise an answer is a text of its own
 
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=1)  # its newer name, which wins

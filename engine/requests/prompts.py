@@ -7,8 +7,16 @@ from functools import cached_property
 from typing import Any
 
 from inferlab.engine.errors import RequestError
-from inferlab.engine.requests.conversation import Message
-from inferlab.engine.requests.params import SEQ2SEQ_ONLY, ChatParams, CompletionParams, Params, Side, parse
+from inferlab.engine.requests.conversation import Conversation, Message
+from inferlab.engine.requests.params import (
+    SEQ2SEQ_ONLY,
+    ChatParams,
+    CompletionParams,
+    Params,
+    Side,
+    Text,
+    parse,
+)
 from inferlab.engine.requests.tokenizer import Tokenizer
 
 # Tokenizing takes some 200 bytes of memory for each byte. No more text than the larger of these is read.
@@ -35,6 +43,7 @@ class Prompter:
 
     def __init__(self, tokenizer: Tokenizer, context_len: int, vocab_size: int) -> None:
         self.tokenizer = tokenizer
+        self.eos_ids = tokenizer.eos_ids
         self.context_len = context_len
         self.vocab_size = vocab_size
 
@@ -60,9 +69,16 @@ class Prompter:
         else:
             yield self._prompt(text, params, keep, "messages")
 
-    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
-        opening, closing = self._around(add_special_tokens)
-        return opening + self._own_ids(text, param) + closing
+    def tokenize(self, fields: Mapping[str, Any]) -> list[int]:
+        """The ids that `prompt` (a string) or `messages` would become."""
+        if fields.get("messages") is None:
+            text = parse(Text, fields)
+            (opening, closing), own = self._frame(text), self._own_ids(text.prompt, "prompt")
+        else:
+            chat = parse(Conversation, fields)
+            rendered = self.tokenizer.render(chat, chat.messages)
+            (opening, closing), own = self._frame(chat), self._own_ids(rendered, "messages")
+        return opening + own + closing
 
     def check_ids(self, ids: list[int], param: str) -> None:
         if ids and not (min(ids) >= 0 and max(ids) < self.vocab_size):
@@ -157,12 +173,9 @@ class Prompter:
                 )
         return ids
 
-    def _frame(self, params: CompletionParams | ChatParams) -> tuple[list[int], list[int]]:
+    def _frame(self, params: CompletionParams | Conversation | Text) -> tuple[list[int], list[int]]:
         """The tokens before a request's text, and those after it."""
-        return self._around(params.add_special_tokens)
-
-    def _around(self, add_special_tokens: bool) -> tuple[list[int], list[int]]:
-        return (self.tokenizer.opening, self.tokenizer.closing) if add_special_tokens else ([], [])
+        return (self.tokenizer.opening, self.tokenizer.closing) if params.add_special_tokens else ([], [])
 
     def _within_reach(self, text: str, cut: Side) -> str:
         """As much of a huge text as a truncation could keep, so that the rest is never tokenized."""

@@ -33,7 +33,8 @@ class TextStopChecker:
     ) -> None:
         self._tokenizer = tokenizer
         self._detokenizes = params.detokenize_candidates
-        self._stops = StopFinder(tokenizer.pieces_for(params), params.stop) if params.stop else None
+        pieces, drops = tokenizer.pieces_for(params), tokenizer.drops_first_space(params)
+        self._stops = StopFinder(pieces, params.stop, drops_first_space=drops) if params.stop else None
         self._own_slices = max(SLICES_IN_THE_STEP // searches, 1)
         self._defer = defer
         self._totals = totals
@@ -61,8 +62,11 @@ class TextStopChecker:
 class StopFinder:
     """Tells which candidates would complete a stop string. It reads each token once, not for each beam."""
 
-    def __init__(self, pieces: Mapping[int, bytes], stops: list[str]) -> None:
+    def __init__(
+        self, pieces: Mapping[int, bytes], stops: list[str], *, drops_first_space: bool = False
+    ) -> None:
         self._pieces = pieces
+        self._dropped = b" " if drops_first_space else b""
         self._stops = sorted(stop.encode() for stop in stops)
         self._any_stop = re.compile(b"|".join(map(re.escape, self._stops)))
         self._longest = max(map(len, self._stops))
@@ -70,8 +74,9 @@ class StopFinder:
     def finishing(self, beams: Ids, candidates: Ids) -> NDArray[np.bool_]:
         """A candidate holds a whole stop string, or starts with the rest of one that its beam has begun."""
         counts = np.bincount(candidates.ravel())
-        ids = sorted(np.flatnonzero(counts).tolist(), key=self._pieces.__getitem__)
-        pieces = [self._pieces[token_id] for token_id in ids]
+        piece_of = self._pieces.__getitem__ if beams.shape[1] else self._first_piece
+        ids = sorted(np.flatnonzero(counts).tolist(), key=piece_of)
+        pieces = list(map(piece_of, ids))
         rank_of = np.zeros(len(counts), np.int32)
         rank_of[ids] = np.arange(len(ids))
         holds_a_stop = np.array([self._any_stop.search(piece) is not None for piece in pieces], bool)
@@ -91,11 +96,14 @@ class StopFinder:
     def _begun(self, beam: list[int]) -> bytes:
         """The longest end of the beam's text that starts a stop string. A live beam holds no whole one."""
         ending = b""
-        for token_id in reversed(beam):
+        for place in reversed(range(len(beam))):
             if len(ending) >= self._longest:
                 break
-            ending = self._pieces[token_id] + ending
+            ending = (self._pieces[beam[place]] if place else self._first_piece(beam[0])) + ending
         return ending[start_of_begun_stop(ending, self._stops) :]
+
+    def _first_piece(self, token_id: int) -> bytes:
+        return self._pieces[token_id].removeprefix(self._dropped)
 
 
 def _starting_with(start: bytes, ordered: list[bytes]) -> slice:

@@ -49,13 +49,13 @@ class Tokenizer:
         self.opening: list[int] = sample.ids[: own[0]]
         self.closing: list[int] = sample.ids[own[-1] + 1 :]
         self.eos_id: int | None = self._wrapper.eos_token_id
+        self.unknown: str | None = self._wrapper.unk_token  # stands for what no token spells
         self.eos_ids = _eos_ids(folder, self.eos_id)
         self.id_of: Callable[[str], int | None] = self._backend.token_to_id
         self.vocab: Callable[[], dict[str, int]] = self._backend.get_vocab
         self.kind = type(self._wrapper).__name__.partition("Tokenizer")[0]  # such as "Marian"
         self.tgt_lang: str | None = self._wrapper.init_kwargs.get("tgt_lang")
-        # SentencePiece puts a space before a text, and takes it off again.
-        self.drops_first_space = not self.decode(self.encode(" a")).startswith(" ")
+        self._strips_start = not self.decode(self.encode(" a")).startswith(" ")
 
         added = self._backend.get_added_tokens_decoder()
         self.special = {token.content: token_id for token_id, token in added.items() if token.special}
@@ -87,6 +87,10 @@ class Tokenizer:
 
     def pieces_for(self, params: Params) -> "Pieces":
         return self._pieces_without_special if params.skip_special_tokens else self.pieces
+
+    def drops_first_space(self, params: Params) -> bool:
+        """SentencePiece puts a space before a text, and takes it off again."""
+        return self._strips_start and not params.continues_prompt
 
     def render(self, chat: Conversation, messages: list[Message]) -> str:
         """`messages`, which are the chat's or some of them, through the chat template."""

@@ -23,6 +23,10 @@ class PieceBackend:
     def __init__(self, tokenizer: Any) -> None:
         from tokenizers import Tokenizer, decoders, models, processors
 
+        if getattr(tokenizer, "separate_vocabs", False):
+            raise ValueError(
+                "its sources and its answers have different vocabularies, which is not supported"
+            )
         self._split = tokenizer.tokenize
         languages = getattr(tokenizer, "lang_token_to_id", {})
         vocab = tokenizer.get_vocab() | languages

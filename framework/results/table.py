@@ -216,12 +216,14 @@ def _footnotes(sweep: SweepResults) -> Iterator[str]:
     if "steady" in windows:
         where = "Where the window is steady, times" if "all" in windows else "Times"
         yield f"{where} and throughputs are of the steady state, without the load's ramp and drain."
-    scored = [name for name in metrics if name in sweep.scored_metrics]
+    scored = [name for name in metrics if name in sweep.scored_metrics and name not in sweep.corpus_metrics]
     repeated = [point for point in sweep.points if len(point.results) > 1]
     overs = ["over repeats"] * any(not p.is_predicted or any(map(p.margin, metrics)) for p in repeated)
     overs += [f"over prompts for {', '.join(scored)}"] * bool(scored)
     if overs:
         yield f"± is the 95% confidence interval of the mean {', and '.join(overs)}."
+    if of_corpus := [name for name in metrics if name in sweep.corpus_metrics]:
+        yield f"For {', '.join(of_corpus)}, ± is the 95% confidence interval by a bootstrap over prompts."
     if sweep.has_several_answers and any(sweep.spec(name).per_request for name in metrics):
         yield "Output tokens count every beam or sample, so compare by requests."
 

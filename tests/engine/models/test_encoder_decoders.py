@@ -105,15 +105,15 @@ def test_a_t5_is_refused_in_float16(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "lacking"),
     [
-        ("bart", {"encoder_attention_heads": 1}, "another number of heads"),
-        ("bart", {"is_encoder_decoder": False}, "'bart' with no encoder"),
+        ("bart", {"encoder_attention_heads": 1}, "another number of heads.*engine=transformers"),
+        ("bart", {"is_encoder_decoder": False}, "'bart' with no encoder.*engine=transformers"),
         ("marian", {"share_encoder_decoder_embeddings": False}, "another vocabulary"),
     ],
 )
 def test_a_variant_that_the_layers_lack_is_refused(tmp_path, family, changes, lacking):
     config = Path(write_seq2seq(tmp_path, family)) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
-    with pytest.raises(SetupError, match=f"{lacking}.*engine=transformers"):
+    with pytest.raises(SetupError, match=lacking):
         small_engine(str(tmp_path))
 
 

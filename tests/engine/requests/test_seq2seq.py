@@ -63,9 +63,8 @@ def assert_as_transformers(llm, reference, fields, settings=None, sources=SOURCE
     outputs = llm.generate(sources, **fields)
     expected = [pair for source in sources for pair in reference.generate(source, **settings)]
     assert [reference.without_eos(one.token_ids) for one in outputs] == [ids for ids, _ in expected]
-    assert [one.score for one in outputs] == pytest.approx(
-        [score for _, score in expected], abs=1e-4, rel=1e-5
-    )
+    scores = [score and pytest.approx(score, abs=1e-4, rel=1e-5) for _, score in expected]
+    assert [one.score for one in outputs] == scores
     return outputs
 
 
@@ -109,6 +108,9 @@ def test_every_setting_gives_what_transformers_does(t5, loaded, core):
         ({"temperature": 0}, {}),
         ({"use_beam_search": True}, {}),
         ({"beam_width": 1}, {"num_beams": 1}),
+        ({"do_sample": False, "temperature": 2.0}, {}),
+        ({"num_beams": 1, "do_sample": True, "top_k": 1, "logit_bias": {5: 0}}, {"num_beams": 1}),
+        ({"num_return_sequences": 2}, {"num_return_sequences": 2}),
         ({"use_beam_search": False}, {"num_beams": 1}),
         ({"use_beam_search": True, "n": 3, "temperature": 1}, {"num_beams": 3, "num_return_sequences": 3}),
         (
@@ -127,6 +129,14 @@ def test_what_a_request_leaves_unset_is_the_checkpoints(bart, loaded, core, fiel
 
 def test_with_no_length_anywhere_an_answer_has_transformers_20_tokens(t5, loaded):
     assert len(loaded(t5)[0].generate(SOURCES[0], ignore_eos=True)[0].token_ids) == 20
+
+
+def test_a_checkpoint_may_choose_its_eos_and_how_many_answers_come_back(tmp_path):
+    likely = Seq2SeqReference(write_seq2seq(tmp_path)).generate(SOURCES[0], num_beams=3)[0][0][0]
+    model = write_seq2seq(tmp_path, num_beams=3, num_return_sequences=3, eos_token_id=likely)
+    with load(model) as llm:
+        assert len(assert_as_transformers(llm, Seq2SeqReference(model), {})) == 3 * len(SOURCES)
+        assert len(llm.generate(SOURCES[0], beam_width=1)) == 1
 
 
 def test_older_checkpoints_have_their_defaults_in_the_models_config(bart, loaded, tmp_path):
@@ -238,9 +248,11 @@ def test_each_family_is_told_its_languages_as_transformers_does(tmp_path, family
             != ""
         )
         (item,) = llm.generate(text, structured_outputs={"choice": ["ta ve"]}, **languages)
-        assert item.text == "ta ve"
+        assert (item.text, llm.tokenize(prompt=text, **languages)) == ("ta ve", source)
         if family == "marian":
             assert item.token_ids == tokenizer(text_target="ta ve", add_special_tokens=False).input_ids
+            with pytest.raises(RequestError, match="'xx' is none"):
+                llm.generate(f">>xx<< {text}")
         with pytest.raises(
             RequestError, match=r"'xx' is none.*Send one of " if languages else "takes no tgt_lang"
         ):
@@ -254,6 +266,12 @@ def test_each_family_is_told_its_languages_as_transformers_does(tmp_path, family
     ("fields", "message"),
     [
         ({"max_tokens": CONTEXT}, f"may be {CONTEXT - 1}"),
+        ({"num_beams": 4, "beam_width": 1}, "num_beams means beam_width=4, and beam_width is 1"),
+        ({"max_length": 4, "max_tokens": 4}, "max_length means max_tokens=3"),
+        ({"min_new_tokens": 4, "stop": "ka"}, "min_tokens cannot be used with stop"),
+        ({"eos_token_id": 5}, "Send stop_token_ids"),
+        ({"decoder_input_ids": [2, 5]}, "decoder_input_ids is not supported"),
+        ({"structured_outputs": {"choice": ["ka", "ka猫"]}}, "item 1 .* no token spells"),
         ({"echo": True}, "echo is for models that continue"),
         ({"num_beam_groups": 2}, "num_beam_groups is not supported"),
         ({"temperature": 1, "typical_p": 0.5}, "typical_p is not supported"),
@@ -301,10 +319,10 @@ def test_a_checkpoint_whose_defaults_cannot_be_followed_is_refused_by_name(tmp_p
 
 def test_each_of_transformers_settings_is_followed_or_refused_or_changes_no_answer():
     harmless = """use_mtp use_cache cache_implementation cache_config max_cache_len remove_invalid_values
-        num_return_sequences return_dict_in_generate pad_token_id bos_token_id is_assistant
+        return_dict_in_generate pad_token_id bos_token_id is_assistant
         prompt_lookup_num_tokens max_matching_ngram_size target_lookbehind speculation_type compile_config
         disable_compile continuous_batching_config low_memory prefill_chunk_size transformers_version"""
-    known = {*generation_config.GenerationConfig.model_fields, *generation_config.SHARED_KEYS, "eos_token_id"}
+    known = set(generation_config.FOLLOWED)
     known |= {*generation_config.NOT_FOLLOWED, *generation_config.NOT_FOLLOWED_IN_SAMPLING, *harmless.split()}
     keys = {
         key
@@ -353,3 +371,9 @@ def test_t5_small_translates_as_in_transformers():
             assert [one.text for one in outputs] == reference.tokenizer.batch_decode(
                 ids, skip_special_tokens=True
             )
+            for stop, text in ((" ", "Das"), (" Das", "Das Haus ist klein."), ("Das H", "")):
+                house = "translate English to German: The house is small."
+                found = llm.generate(house, num_beams=width, stop=stop, logprobs=0)[0]
+                assert found.text == text
+        offsets = [token.text_offset for token in llm.generate(house, logprobs=0)[0].logprobs]
+        assert offsets[:3] == [0, len("Das"), len("Das Haus")]
