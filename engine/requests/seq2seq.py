@@ -84,8 +84,8 @@ class Seq2SeqPrompter(Prompter):
         if names_a_catalog(given):
             if rules := [name for name in RULE_FIELDS if given.get(name)]:
                 raise RequestError(f"{rules[0]} cannot be used with a catalog. Leave it out.", rules[0])
-            for name in (*RULE_FIELDS, "min_tokens", "max_tokens", "length_penalty"):
-                defaults.pop(name, None)
+            for unused in (*RULE_FIELDS, "min_tokens", "max_tokens", "length_penalty"):
+                defaults.pop(unused, None)
         least = {"default_min_tokens": defaults.pop("min_tokens", 0)}
         params = parse(Seq2SeqParams, defaults | given | _search_fields(defaults, given) | least)
         if name := first_unfollowed(given, samples=not params.use_beam_search and params.temperature > 0):

@@ -85,13 +85,13 @@ def random_settings(generator, likely):
     return {name: value for name, own in choices.items() if (value := generator.choice(own)) is not None}
 
 
-@pytest.mark.filterwarnings("ignore:Unfeasible length")
 @pytest.mark.parametrize("core", ["builtin", "transformers"])
 def test_every_setting_gives_what_transformers_does(t5, loaded, core):
     (llm, reference), generator, reasons = loaded(t5, core), random.Random(0), Counter()
     ((likely, _),) = reference.generate(SOURCES[1], min_length=6)
     for _ in range(40 if core == "builtin" else 15):
         settings = random_settings(generator, likely)
+        settings["min_length"] = min(settings["min_length"], settings["max_length"])
         n = 1 if settings["max_length"] < 12 else generator.randint(1, settings["num_beams"])
         outputs = assert_as_transformers(
             llm, reference, settings | {"n": n}, settings | {"num_return_sequences": n}
