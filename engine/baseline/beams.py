@@ -149,11 +149,11 @@ class Pool:
         if stop_checker and (stopped := stop_checker(beams, ids.cpu().numpy())) is not None:
             finishing |= finishing.new_tensor(stopped)
         totals = np.array([[beam.total] for beam in live]) + values.cpu().numpy()
-        counted = finishing.new_tensor(self._ranking.finishing(finishing.cpu().numpy(), totals, width))
-        counted &= values.isfinite()
-        found = counted.nonzero()[:, 0].tolist(), ids[counted].tolist(), values[counted].tolist()
-        for place, token, value in zip(*found, strict=True):
-            self.add([*live[place].ids, token], live[place].total + value, "stop")
+        ending = finishing.cpu().numpy() & np.isfinite(totals)
+        counted = self._ranking.finishing(totals[ending], totals[~ending], width)
+        found = ending.nonzero()[0], ids.cpu().numpy()[ending], totals[ending]
+        for place, token, total in zip(*(part[counted].tolist() for part in found), strict=True):
+            self.add([*live[place].ids, token], total, "stop")
         return logprobs.fill_(-math.inf).scatter_(1, ids, values.masked_fill(finishing, -math.inf))
 
     def _finish_items(self, catalog: Catalog, logprobs: Tensor) -> Tensor:

@@ -109,11 +109,11 @@ class BeamSearch(Unit):
         ending = among(step.ids, self.job.sorted_stop_ids)
         if step.stopped is not None:
             ending |= step.stopped
-        if ending.any():
-            totals = self._sums()[:, None] + step.logprobs
-            finishing = self._ranking.finishing(ending, totals, len(step.places))
-            if (places := np.flatnonzero(finishing).astype(np.int32)).size:
-                self._finish(_level(step, places, totals.take(places)), "stop")
+        if (places := ending.ravel().nonzero()[0].astype(np.int32)).size:
+            sums = self._sums()[places // step.ids.shape[1]] + step.logprobs.take(places)
+            counted = self._ranking.finishing(sums, step.sums, len(step.places))
+            if (places := places[counted]).size:
+                self._finish(_level(step, places, sums[counted]), "stop")
 
     def _finish(self, beams: Level, reason: Literal["stop", "length"]) -> None:
         """Offer beams of the step to the pool of the best."""

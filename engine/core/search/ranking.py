@@ -7,6 +7,8 @@ from inferlab.engine.jobs import Beams, EarlyStopping, Job
 
 FEW_IDS = 8
 
+Floats = NDArray[np.floating]
+
 
 def ranking_of(job: Job) -> "Ranking":
     assert isinstance(job.search, Beams)
@@ -22,11 +24,9 @@ class Ranking:
         self._uncounted_ids = np.array(sorted(job.stop_ids | beams.eos_ids), np.int32)
         self.pool_size = job.n  # the finished beams that are kept
 
-    def finishing(
-        self, ending: NDArray[np.bool_], totals: NDArray[np.floating], width: int
-    ) -> NDArray[np.bool_]:
-        """Of the candidates that end a beam, those that count. `totals` has every candidate's sum."""
-        return ending
+    def finishing(self, ending_sums: Floats, other_sums: Floats, width: int) -> NDArray[np.intp] | slice:
+        """Of the candidates that end a beam, those that count. Of the others, the best are enough."""
+        return slice(None)
 
     def scores(self, sums: ArrayLike, generated: int, last_tokens: ArrayLike) -> NDArray[np.float64]:
         return self._divided(
@@ -50,13 +50,10 @@ class TransformersRanking(Ranking):
         self._forced = len(job.prompt) - 1
         self.pool_size = job.n if job.catalog else max(job.rows, job.n)
 
-    def finishing(
-        self, ending: NDArray[np.bool_], totals: NDArray[np.floating], width: int
-    ) -> NDArray[np.bool_]:
+    def finishing(self, ending_sums: Floats, other_sums: Floats, width: int) -> NDArray[np.intp] | slice:
         """Only those that are among the step's `width` best."""
-        among_best = np.zeros(ending.size, bool)
-        among_best[np.argpartition(-totals.ravel(), min(width, ending.size) - 1)[:width]] = True
-        return ending & among_best.reshape(ending.shape)
+        best = np.argsort(-np.concatenate([ending_sums, other_sums]), kind="stable")[:width]
+        return best[best < len(ending_sums)]
 
     def scores(self, sums: ArrayLike, generated: int, last_tokens: ArrayLike) -> NDArray[np.float64]:
         return self._divided(sums, self._forced + generated)
