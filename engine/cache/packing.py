@@ -53,9 +53,8 @@ class Packer:
         return rows
 
     def add_step(self, entries: Sequence[Scheduled], tables: Sequence[PageTable]) -> None:
-        samples: list[
-            int
-        ] = []  # are described together, as a call to NumPy for each would take most of a step
+        # Samples are described together, as a call to NumPy for each would take most of a step.
+        samples: list[int] = []
         for entry, table in zip(entries, tables, strict=True):
             if entry.prompt_ids is not None:
                 self.add_text(entry.prompt_ids, entry.position, table.pages)
