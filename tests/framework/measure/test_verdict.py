@@ -4,7 +4,7 @@ import pytest
 from aiohttp import web
 from transformers import AutoTokenizer
 
-from inferlab.contracts.findings import INVALID, WARNINGS
+from inferlab.contracts.findings import INVALID, SIGNATURE, WARNINGS
 from inferlab.plugins import ChatClient, CompletionsClient, Latency, PromptsDataset, RandomDataset
 from support.measuring import Ids, notes, reasons, run
 from support.models import SMOLLM
@@ -157,4 +157,4 @@ def test_the_docs_explain_every_code():
     sources = [*(ROOT / "framework").rglob("*.py"), *(ROOT / "plugins").rglob("*.py")]
     used = {code for file in sources for code in re.findall(r'Finding\(\s*"(\w+)"', file.read_text())}
     explained = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/verdict.md").read_text(), re.MULTILINE))
-    assert explained == {*used, *INVALID, *WARNINGS}
+    assert explained == {*used, *INVALID, *WARNINGS, SIGNATURE}
