@@ -12,7 +12,7 @@ from inferlab.engine import LLM, EngineOptions
 from inferlab.engine.models.families import describe, read_config
 from inferlab.engine.peaks import model_sizes
 from inferlab.results.folder import read_sweep
-from support.seq2seq import SUMMARIZER, VOCAB_SIZE, Seq2SeqReference, sentence, write_seq2seq
+from support.seq2seq import SUMMARIZER, T5_SMALL, VOCAB_SIZE, Seq2SeqReference, sentence, write_seq2seq
 from support.serving import CHAT, COMPLETIONS, serving
 
 pytestmark = [pytest.mark.model, pytest.mark.usefixtures("compose_once")]
@@ -113,6 +113,12 @@ def test_fidelity_follows_the_checkpoints_rules(bart, server, coarse, settings, 
     same, other = run(server, *more), run(coarse, *more)
     assert (same.outcome("same_model"), other.outcome("same_model")) == ("same", "differs"), same.notes
     assert [same.mean(name) for name in exact] == pytest.approx([0] * len(exact), abs=1e-5)
+
+
+def test_a_real_translator_has_a_yardstick_though_it_seldom_strays():
+    with load(T5_SMALL) as llm, serving(llm) as translator:
+        point = run(translator, "+metric=fidelity", f"metric.fidelity.reference={T5_SMALL}")
+    assert point.outcome("same_model") == "same", point.notes
 
 
 @pytest.mark.parametrize("family", ["flan-t5", "bart"])
