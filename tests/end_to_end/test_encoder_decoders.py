@@ -116,8 +116,9 @@ def test_fidelity_follows_the_checkpoints_rules(bart, server, coarse, settings, 
 
 
 def test_a_real_translator_has_a_yardstick_though_it_seldom_strays():
+    enough_tokens = ["dataset.output_len=128", "request.ignore_eos=true"]
     with load(T5_SMALL) as llm, serving(llm) as translator:
-        point = run(translator, "+metric=fidelity", f"metric.fidelity.reference={T5_SMALL}")
+        point = run(translator, *enough_tokens, "+metric=fidelity", f"metric.fidelity.reference={T5_SMALL}")
     assert point.outcome("same_model") == "same", point.notes
 
 
