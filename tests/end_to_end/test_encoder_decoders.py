@@ -1,17 +1,16 @@
 """Encoder-decoders through the server and through whole runs."""
 
-import shutil
 from pathlib import Path
 
 import openai
 import pytest
-from safetensors.torch import load_file, save_file
 
 from inferlab import Tokenizer, run_experiment
 from inferlab.engine import LLM, EngineOptions
 from inferlab.engine.models.families import describe, read_config
 from inferlab.engine.peaks import model_sizes
 from inferlab.results.folder import read_sweep
+from support.coarse import rounded_to_4_bits
 from support.seq2seq import SUMMARIZER, T5_SMALL, VOCAB_SIZE, Seq2SeqReference, sentence, write_seq2seq
 from support.serving import CHAT, COMPLETIONS, serving
 
@@ -88,14 +87,7 @@ def test_a_run_records_the_checkpoints_width_unless_it_sets_one(server):
 
 @pytest.fixture(scope="module")
 def coarse(bart, tmp_path_factory):
-    """The model with its matrices rounded to 4 bits."""
-    folder = shutil.copytree(bart, tmp_path_factory.mktemp("coarse") / "model")
-    weights = load_file(folder / "model.safetensors")
-    for name, weight in weights.items():
-        if weight.ndim == 2:
-            step = weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-6) / 7
-            weights[name] = (weight / step).round() * step
-    save_file(weights, folder / "model.safetensors")
+    folder = rounded_to_4_bits(bart, tmp_path_factory.mktemp("coarse") / "model")
     with load(folder) as llm, serving(llm) as caller:
         yield caller
 

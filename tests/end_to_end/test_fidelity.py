@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from inferlab import ConfigError, cli, run_experiment
@@ -16,6 +15,7 @@ from inferlab.engine import LLM, EngineOptions
 from inferlab.plugins.metrics.fidelity import auditing, references
 from inferlab.results.folder import read_sweep
 from inferlab.sweep.run import run_sweep
+from support.coarse import rounded_to_4_bits
 from support.impostors import drops_half, impostor, samples_at
 from support.models import END_ID, generated_tokenizer, write_model
 from support.scripted_server import ScriptedServer
@@ -50,14 +50,7 @@ def narrow(model):
 
 @pytest.fixture(scope="module")
 def coarse(model, tmp_path_factory):
-    """The model with its matrices rounded to 4 bits."""
-    folder = shutil.copytree(model, tmp_path_factory.mktemp("coarse") / "model")
-    weights = load_file(folder / "model.safetensors")
-    for name, weight in weights.items():
-        if weight.ndim == 2:
-            step = weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-6) / 7
-            weights[name] = (weight / step).round() * step
-    save_file(weights, folder / "model.safetensors")
+    folder = rounded_to_4_bits(model, tmp_path_factory.mktemp("coarse") / "model")
     with LLM(str(folder), EngineOptions(dtype="float32", **SMALL_CACHE)) as loaded:
         yield loaded
 
