@@ -1,20 +1,31 @@
 """Matrix products in 8-bit integers, written with PyTorch's own operators.
 
 Weights and inputs alike are rounded with one scale for each row. A few inputs of a language model are
-hundreds of times the others, and would leave those no precision. So both sides are first mixed by the same
-orthogonal matrix, which spreads an outlier over its block and leaves the product as it was.
+hundreds of times the others, and would leave those no precision. So both sides are first balanced, and then
+mixed by the same orthogonal matrix, which spreads an outlier thin. Neither changes the product.
+
+A row's scale also keeps short sums within 16 bits, where a processor without VNNI adds twice as fast. All
+processors round by these rules, so that all give the same answers:
+
+- Its multiplication takes a pair of weights with 128 added, and a pair of inputs. That is at most
+  255 a + 170 b, as two weights add up to no more than 169. So |a + 2/3 b| stays within 127.
+- It then adds up the four pairs that lie at the same place in four neighbouring quads. On each side those
+  eight numbers have a norm of at most 181, and so their products add up to less than 2^15.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-MIXED = 64  # inputs in a block
-LARGEST = 127
-ROWS_AT_ONCE = 4096  # so that a large weight is never whole in float32
+MIXED = 64  # inputs in a block, which a Hadamard transform mixes
+MOST_MIXED_BLOCKS = 12  # which a Hartley transform then mixes with each other
+# These leave room for what rounding adds.
+LARGEST, LARGEST_WEIGHT_PAIR, LARGEST_NORM = 127, 168, 179
+LEAST_SCALE = 1e-30
+NUMBERS_AT_ONCE = 2**20  # so that a large weight is never whole in float32
 
 
 @dataclass(frozen=True)
@@ -23,26 +34,74 @@ class Rounded:
     scales: Tensor  # [rows]
 
 
+@dataclass(frozen=True)
+class Mixing:
+    """What a layer does to its inputs before it rounds them."""
+
+    gains: Tensor  # [inputs padded to whole blocks]. The weights are divided by them
+    across_blocks: Tensor  # an orthogonal matrix
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Mixing":
+        """An input with large weights takes over half of their size, which makes the error least."""
+        squares = torch.stack([part.square().sum(dim=0) for part in _parts(weight)]).sum(dim=0)
+        gains = (squares / squares.max().clamp(min=LEAST_SCALE)).clamp(min=LEAST_SCALE) ** 0.25
+        blocks = len(gains) // MIXED
+        together = max(count for count in range(1, MOST_MIXED_BLOCKS + 1) if blocks % count == 0)
+        return cls(gains, _hartley(together))
+
+    def rounded_weights(self, weight: Tensor) -> Rounded:
+        parts = [_rounded(self._mixed(part / self.gains), _weight_pairs) for part in _parts(weight)]
+        return Rounded(torch.cat([one.values for one in parts]), torch.cat([one.scales for one in parts]))
+
+    def rounded_inputs(self, x: Tensor) -> Rounded:
+        return _rounded(self._mixed(_padded(x) * self.gains), _input_pairs)
+
+    def _mixed(self, rows: Tensor) -> Tensor:
+        blocks = rows.unflatten(1, (-1, len(self.across_blocks), MIXED))
+        return (self.across_blocks @ (blocks @ _hadamard())).flatten(1)
+
+
 def int8_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    weights = rounded(weight)
+    mixing = Mixing.of(weight)
+    weights = mixing.rounded_weights(weight)
     biases = 0 if bias is None else bias.float()
 
     def multiply(x: Tensor) -> Tensor:
-        inputs = rounded(x)
-        sums = [inputs.values.float() @ part.float().T for part in weights.values.split(ROWS_AT_ONCE)]
+        inputs = mixing.rounded_inputs(x)
+        sums = [inputs.values.float() @ part.T for part in _parts(weights.values)]
         return torch.cat(sums, dim=1) * inputs.scales[:, None] * weights.scales + biases
 
     return multiply
 
 
-def rounded(matrix: Tensor) -> Rounded:
-    values, scales = [], []
-    for part in matrix.split(ROWS_AT_ONCE):
-        blocks = functional.pad(part.float(), (0, -part.shape[1] % MIXED)).unflatten(1, (-1, MIXED))
-        mixed = (blocks @ _hadamard()).flatten(1)
-        scales.append(mixed.abs().amax(dim=1).clamp(min=1e-30) / LARGEST)
-        values.append((mixed / scales[-1][:, None]).round().to(torch.int8))
-    return Rounded(torch.cat(values), torch.cat(scales))
+def _rounded(rows: Tensor, pair_scales: Callable[[Tensor, Tensor], Tensor]) -> Rounded:
+    scales = torch.maximum(_largest(rows) / LARGEST, pair_scales(rows[:, 0::2], rows[:, 1::2]))
+    scales = scales.clamp(min=LEAST_SCALE)
+    squares = (rows / scales[:, None]).square_().unflatten(1, (-1, 4, 4)).sum(dim=2)
+    norms = _largest(squares[..., 0::2] + squares[..., 1::2]).sqrt()
+    scales *= (norms / LARGEST_NORM).clamp(min=1)
+    return Rounded((rows / scales[:, None]).round_().to(torch.int8), scales)
+
+
+def _weight_pairs(a: Tensor, b: Tensor) -> Tensor:
+    return _largest(a + b) / LARGEST_WEIGHT_PAIR
+
+
+def _input_pairs(a: Tensor, b: Tensor) -> Tensor:
+    return torch.maximum(_largest(a + 2 / 3 * b), _largest(b + 2 / 3 * a)) / LARGEST
+
+
+def _largest(rows: Tensor) -> Tensor:
+    return rows.abs().flatten(1).amax(dim=1)
+
+
+def _parts(matrix: Tensor) -> Iterator[Tensor]:
+    return map(_padded, matrix.split(max(NUMBERS_AT_ONCE // matrix.shape[1], 1)))
+
+
+def _padded(rows: Tensor) -> Tensor:
+    return functional.pad(rows.float(), (0, -rows.shape[1] % MIXED))
 
 
 def _hadamard() -> Tensor:
@@ -50,3 +109,10 @@ def _hadamard() -> Tensor:
     while len(matrix) < MIXED:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
     return matrix.div(MIXED**0.5)
+
+
+def _hartley(size: int) -> Tensor:
+    """Unlike Hadamard's matrix, it exists in every size."""
+    steps = torch.arange(size, dtype=torch.float64)
+    angles = torch.outer(steps, steps) * (2 * torch.pi / size)
+    return ((angles.cos() + angles.sin()) / size**0.5).float()

@@ -52,6 +52,7 @@ class DeviceCache:
         self.buffer = torch.empty(length, dtype=torch.int32, device=device)
         # For the beam in each seat, the slots of its ancestors and then its own.
         self._trails = torch.empty(seats, context_len, dtype=torch.int32, device=device)
+        self._last: tuple[Form, Batch] | None = None  # most steps are as large as the one before
         self._builders = {spec: spec.builder(self.memory, layers) for spec, layers in layout.groups.items()}
 
     def pack(self, step: StepInput, form: Form) -> Ints:
@@ -64,8 +65,11 @@ class DeviceCache:
 
     def context(self, step: StepInput, form: Form, cancel: CancelFlag) -> Context:
         """For the step that is in `buffer`. A graph is recorded with an empty one."""
-        batch = Batch.view(self.buffer, form.tokens, self._trails, form.prompt_tiles)
-        self._extend_trails(batch)
+        if self._last is None or self._last[0] != form:
+            self._last = form, Batch.view(self.buffer, form.tokens, self._trails, form.prompt_tiles)
+        _, batch = self._last
+        if not step.entries or any(entry.key.job.is_search for entry in step.entries):
+            self._extend_trails(batch)
         allocations = step.allocations or [()] * len(self._builders)
         pairs = zip(self._builders.items(), allocations, strict=True)
         return Context(batch, {spec: build(step.entries, own, batch) for (spec, build), own in pairs}, cancel)

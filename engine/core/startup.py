@@ -22,6 +22,7 @@ from inferlab.engine.core.reserve import StepSize, fitted_step
 from inferlab.engine.core.runner import Runner
 from inferlab.engine.core.self_test import Faults, self_test
 from inferlab.engine.errors import SetupError, is_out_of_memory
+from inferlab.engine.host.heap import trim_heap
 from inferlab.engine.host.machine import free_memory_bytes
 from inferlab.engine.jobs import Setup, pages_for
 from inferlab.engine.models.config import ModelConfig
@@ -63,6 +64,7 @@ def _start(files: ModelFiles, options: EngineOptions, device: torch.device, faul
         backend, graphs = _first_that_works(config, backend, wants_graphs, faults)
         model = Model(config, backend, weights)
     del weights  # which may hold a whole checkpoint
+    trim_heap()  # of the copies that packing made, before the cache takes its memory
     step, pages = _share_memory(config, backend, options)
     backend.logit_rows = step.logit_rows
     with _if_out_of_memory(

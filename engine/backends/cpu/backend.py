@@ -11,7 +11,7 @@ from inferlab.engine.backends.activations import Activation
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.cpu.build import load_kernels
 from inferlab.engine.backends.cpu.calls import Argument, kernels_of
-from inferlab.engine.backends.cpu.memory import Recycler, zeros_in_huge_pages
+from inferlab.engine.backends.cpu.memory import Arena, Recycler, zeros_in_huge_pages
 from inferlab.engine.backends.cpu.panels import gates_beside_values, pack_floats, pack_int8
 from inferlab.engine.backends.cpu.tape import Tape
 from inferlab.engine.backends.plain import Candidates, Continuations, Linear, Norm, PlainBackend
@@ -51,6 +51,7 @@ class CpuBackend(PlainBackend):
         self.tile_tokens = max(QUERIES_PER_TILE // sizes.group, 1)
         self._tape: Tape | None = None  # the last pass's, since most steps are as large as the one before
         self._recording: Tape | None = None
+        self._arena = Arena()
         self._memory, self._tape_memory = Recycler(), Recycler()  # a replay writes where results once lay
 
     @contextmanager
@@ -201,11 +202,11 @@ class CpuBackend(PlainBackend):
         bias = torch.zeros(len(weight)) if bias is None else bias.float()
         if activation.is_gated:
             weight, bias = (gates_beside_values(part, self._lanes) for part in (weight, bias))
-        panels = (pack_int8 if self.storage.int8_weights else pack_floats)(weight, bias, self._lanes)
+        panels = (pack_int8 if self.storage.int8_weights else pack_floats)(weight, bias, self._lanes, self._arena)
 
         def multiply(x: Tensor) -> Tensor:
             out = self._empty_floats(x.shape[0], outputs)
-            tensors = x, panels.weights, *panels.columns, out
+            tensors = x, panels.weights, *panels.others, out
             self._call(panels.kernel, panels.weights.dtype, *tensors, x.shape[0], inputs, outputs, code)
             return out
 

@@ -18,7 +18,7 @@ POINTEES = {
     "void": None,
     "Cached": None,
     "float": torch.float32,
-    "int8_t": torch.int8,
+    "uint8_t": torch.uint8,
     "int16_t": torch.int16,
     "int": torch.int32,
     "long": torch.int64,

@@ -1,39 +1,97 @@
-// add_products(sums, x, w) adds to each lane the four products of its signed bytes in `x` and in `w`, with
-// the best instruction that this processor has. No byte is -128. Where the instruction takes one side
-// unsigned, each byte of `x` must come with INPUT_OFFSET added.
+// Products of bytes, with the best instructions that this processor has. Inputs are signed, and weights come
+// with WEIGHT_OFFSET added, as x86 takes one side unsigned. int8.py says why no sum here can overflow.
 #pragma once
 #include "vector.h"
 
+constexpr int WEIGHT_OFFSET = 128;
+constexpr int QUADS = 4, GROUP = 4 * QUADS;  // a product goes through its inputs a group at a time
+
+using Quad = int32_t;  // four bytes that are neighbours along a product's depth
+struct WeightGroup {
+  Quad quads[QUADS];
+};
+struct InputGroup {
+  Quad quads[QUADS];
+  // What cancels WEIGHT_OFFSET in the products of the quads' first pairs, and in those of their second.
+  uint16_t cancels[2];
+};
+
 #if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
-constexpr int INPUT_OFFSET = 128;
 // Around the intrinsic, gcc copies every sum from one register to another.
-INLINE Ints add_products(Ints sums, Ints x, Ints w) {
+INLINE Words add_products(Words sums, Ints x, Ints w) {
 #ifdef __AVX512VNNI__
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
 #else
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(x), "x"(w));
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(w), "x"(x));
 #endif
   return sums;
 }
-#else
-constexpr int INPUT_OFFSET = 0;
-INLINE Ints add_products(Ints sums, Ints x, Ints w) {
-#if defined(__AVX512BW__)
-  // The signs of `x` move to `w`, so that no pair of products overflows 16 bits.
-  const __mmask64 negative = _mm512_movepi8_mask((__m512i)x);
-  const __m512i signs = _mm512_mask_sub_epi8((__m512i)w, negative, __m512i{}, (__m512i)w);
-  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)x), signs);
-  return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#elif defined(__AVX512BW__)
+#define ADDS_IN_16_BITS
+typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
+INLINE Shorts pair_products(Ints x, Ints w) { return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+INLINE Words pair_sums(Shorts v) { return (Words)_mm512_madd_epi16((__m512i)v, _mm512_set1_epi16(1)); }
 #elif defined(__AVX2__) && !defined(__AVX512F__)
-  const __m256i signs = _mm256_sign_epi8((__m256i)w, (__m256i)x);
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)x), signs);
-  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#define ADDS_IN_16_BITS
+typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
+INLINE Shorts pair_products(Ints x, Ints w) { return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+INLINE Words pair_sums(Shorts v) { return (Words)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1)); }
 #elif defined(__ARM_FEATURE_DOTPROD)
-  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)x, (int8x16_t)w);
+#define TAKES_SIGNED_WEIGHTS
+INLINE Words add_products(Words sums, Ints x, Ints w) {
+  return (Words)vdotq_s32((int32x4_t)sums, (int8x16_t)x, (int8x16_t)((Words)w ^ 0x80808080));
+}
 #else
-  auto byte = [](Ints four, int at) { return (Ints)((Words)four << (24 - 8 * at)) >> 24; };
-  for (int at = 0; at < 4; at++) sums += byte(x, at) * byte(w, at);
+INLINE Words add_products(Words sums, Ints x, Ints w) {
+  for (int at = 0; at < 32; at += 8) sums += (Words)((Ints)((Words)x << (24 - at)) >> 24) * ((Words)w >> at & 255);
   return sums;
-#endif
 }
 #endif
+
+#ifdef ADDS_IN_16_BITS
+constexpr int INT8_TILE_ROWS = TILE_ROWS * 2 / 3;  // which leaves registers for the products in flight
+#else
+constexpr int INT8_TILE_ROWS = TILE_ROWS;
+#endif
+
+// What a tile's sums start from, given the sum of a row's inputs. They may wrap around on the way.
+INLINE uint32_t first_sum(int inputs) {
+#if defined(ADDS_IN_16_BITS) || defined(TAKES_SIGNED_WEIGHTS)
+  return 0;
+#else
+  return uint32_t(inputs) * -WEIGHT_OFFSET;
+#endif
+}
+
+// tile[i][:] += the products of x[i * row_step] and a group's weights, which are [QUADS][TILE_COLUMNS]
+template <int ROWS>
+INLINE void multiply_group(Words (&tile)[ROWS][2], const InputGroup* x, long row_step, const Quad* weights) {
+#ifdef ADDS_IN_16_BITS
+  Shorts sums[ROWS][2];
+#endif
+#pragma GCC unroll 4
+  for (int k = 0; k < QUADS; k++) {
+    const Quad* row = weights + k * TILE_COLUMNS;
+    const Ints w[2] = {read<Ints>(row), read<Ints>(row + LANES)};
+#pragma GCC unroll 16
+    for (int i = 0; i < ROWS; i++) {
+      const Ints quad = x[i * row_step].quads[k] + Ints{};
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; half++) {
+#ifdef ADDS_IN_16_BITS
+        if (k == 0) sums[i][half] = (Shorts)(read<int>(x[i * row_step].cancels) + Ints{});
+        sums[i][half] += pair_products(quad, w[half]);
+        asm("" : "+v"(sums[i][half]));  // or the compiler would reorder the sums, and run out of registers
+#else
+        tile[i][half] = add_products(tile[i][half], quad, w[half]);
+#endif
+      }
+    }
+  }
+#ifdef ADDS_IN_16_BITS
+#pragma GCC unroll 16
+  for (int i = 0; i < ROWS; i++)
+    for (int half : {0, 1}) tile[i][half] += pair_sums(sums[i][half]);
+  if constexpr (ROWS > TILE_ROWS / 2) asm("" : "+m"(tile));  // the registers are for the short sums
+#endif
+}

@@ -27,7 +27,9 @@ extern "C" Status linear(long threads, long weights_are_bfloat, const float* x, 
                          const float* bias, float* out, long rows, long inputs, long outputs,
                          long activation) {
   return with_type(weights_are_bfloat, [&](auto type) {
-    for_each_patch(threads, {out, rows, outputs, activation}, inputs, sizeof(float), [&](const Patch& patch) {
+    const Result result = {out, rows, outputs, activation};
+    will_read({(const char*)weights, result.columns() * inputs * long(sizeof *type)});
+    for_each_patch(threads, result, inputs, sizeof(float), [&](const Patch& patch) {
       const auto panel = (decltype(type))weights + patch.first_column * inputs;
       multiply_panel(x + patch.first_row * inputs, panel, bias + patch.first_column, inputs, patch);
     });

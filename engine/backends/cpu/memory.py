@@ -12,14 +12,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-HUGE_PAGE = 2 * 2**20
+HUGE_PAGE, LINE_BYTES = 2 * 2**20, 64
+ARENA_BYTES = 2**28  # mapped at once. Only the pages that are written take memory
 
 
 def zeros_in_huge_pages(size: Sequence[int], dtype: torch.dtype) -> Tensor:
     """With small pages, address translation and the prefetchers start anew every 4 kB."""
-    count = math.prod(size) * dtype.itemsize
+    return _untouched_huge_pages(math.prod(size) * dtype.itemsize).view(dtype).view(*size).zero_()
+
+
+def _untouched_huge_pages(count: int) -> Tensor:
     if not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.zeros(size, dtype=dtype)
+        return torch.empty(count, dtype=torch.uint8)
     try:
         memory = mmap.mmap(-1, count + HUGE_PAGE, mmap.MAP_PRIVATE)
     except OSError as error:
@@ -28,7 +32,21 @@ def zeros_in_huge_pages(size: Sequence[int], dtype: torch.dtype) -> Tensor:
     start = -whole.data_ptr() % HUGE_PAGE
     with suppress(OSError):  # the system may be built without them
         memory.madvise(mmap.MADV_HUGEPAGE, start, count)
-    return whole[start : start + count].view(dtype).view(*size).zero_()
+    return whole[start : start + count]
+
+
+class Arena:
+    """Lays tensors end to end, so that those smaller than a huge page lie in one too."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        count = tensor.numel() * tensor.itemsize
+        if count > len(self._free):
+            self._free = _untouched_huge_pages(max(count, ARENA_BYTES))
+        taken, self._free = self._free[:count], self._free[count + -count % LINE_BYTES :]
+        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 class Recycler:

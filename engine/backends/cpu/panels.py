@@ -2,46 +2,44 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inferlab.engine.backends.cpu.memory import zeros_in_huge_pages
-from inferlab.engine.backends.int8 import rounded
+from inferlab.engine.backends.cpu.memory import Arena
+from inferlab.engine.backends.int8 import Mixing
+
+WEIGHT_OFFSET = 128  # as in dot_products.h
 
 
 @dataclass(frozen=True)
 class Panels:
     kernel: str
     weights: Tensor
-    columns: tuple[Tensor, ...]  # what else that kernel needs to know of each output
+    others: tuple[Tensor | int, ...]  # what else that kernel needs to know of the layer
 
 
-def pack_floats(weight: Tensor, bias: Tensor, lanes: int) -> Panels:
+def pack_floats(weight: Tensor, bias: Tensor, lanes: int, arena: Arena) -> Panels:
     panels = _padded(weight, lanes).unflatten(0, (-1, 2, lanes))
     if weight.dtype == torch.bfloat16:
         panels = panels.permute(0, 3, 2, 1)  # [panels, inputs, lanes, 2]
     else:
         panels = panels.permute(0, 3, 1, 2).float()  # [panels, inputs, 2, lanes]
-    return Panels("linear", _laid_out(panels), (_padded(bias, lanes),))
+    return Panels("linear", arena.copy_of(panels), (_padded(bias, lanes),))
 
 
-def pack_int8(weight: Tensor, bias: Tensor, lanes: int) -> Panels:
-    weights = rounded(_padded(weight, lanes))
+def pack_int8(weight: Tensor, bias: Tensor, lanes: int, arena: Arena) -> Panels:
+    mixing = Mixing.of(weight)
+    weights = mixing.rounded_weights(_padded(weight, lanes))
     quads = weights.values.view(torch.int32).unflatten(0, (-1, 2 * lanes))
-    panels = _laid_out(quads.transpose(1, 2)).view(torch.int8)  # [panels, inputs / 4, 2 * lanes * 4]
-    sums = torch.from_numpy(weights.values.numpy().sum(axis=1, dtype=np.int32))  # torch would widen a copy
-    return Panels("int8_linear", panels, (sums, weights.scales, _padded(bias, lanes)))
+    panels = arena.copy_of(quads.transpose(1, 2)).view(torch.uint8)  # [panels, inputs / 4, 2 * lanes * 4]
+    of_inputs = mixing.gains, mixing.across_blocks, len(mixing.across_blocks)
+    return Panels("int8_linear", panels.add_(WEIGHT_OFFSET), (*of_inputs, weights.scales, _padded(bias, lanes)))
 
 
 def gates_beside_values(rows: Tensor, lanes: int) -> Tensor:
     """So that each panel holds a vector of gates, and the vector that they gate."""
     return torch.unflatten(rows, 0, (2, -1, lanes)).transpose(0, 1).flatten(0, 2)
-
-
-def _laid_out(panels: Tensor) -> Tensor:
-    return zeros_in_huge_pages(panels.shape, panels.dtype).copy_(panels)
 
 
 def _padded(rows: Tensor, lanes: int) -> Tensor:

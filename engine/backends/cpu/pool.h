@@ -1,6 +1,12 @@
-// The threads that the kernels run on. Each takes items as it comes free, the caller among them, and the
-// caller waits only for items that were taken. So a thread that has no core is not waited for.
+// The threads that the kernels run on, the caller among them. Each has its own part of a loop's items, so
+// that it finds in its caches what it wrote in the loop before. Then it helps with the others' parts. The
+// caller waits only for items that were taken, so a thread that has no core is not waited for.
 #pragma once
+
+struct Region {
+  const char* start;
+  long bytes;
+};
 
 struct Loop {
   long count;       // of items
@@ -11,6 +17,10 @@ struct Loop {
 
 // Throws std::bad_alloc if an item did.
 void run_loop(long threads, const Loop& loop);
+
+// Says that the next loop goes through these weights. The pool learns their order, and a thread that has
+// nothing to do fetches its part of those that come next. So the memory works between the kernels too.
+void will_read(Region weights);
 
 constexpr long ELEMENT_COST = 16;  // of a pass over memory, in a matrix product's multiplications
 

@@ -93,6 +93,18 @@ INLINE void store(Float16* to, Floats v) {
   memcpy(to, &halves, sizeof halves);
 }
 
+INLINE void store_low_bytes(void* to, Ints v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // where gcc would move the bytes one by one
+  const __m256i quads = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256(quads, 1));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(LANES)));
+  const Bytes bytes = __builtin_convertvector(v, Bytes);
+#endif
+  memcpy(to, &bytes, LANES);
+}
+
+INLINE Floats magnitude(Floats v) { return (Floats)((Words)v & 0x7fffffff); }
 INLINE float scalar(float x) { return x; }
 INLINE float scalar(BFloat x) {
   uint32_t bits = uint32_t(x.bits) << 16;

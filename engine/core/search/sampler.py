@@ -39,11 +39,14 @@ class Sampler:
     def launch(self, hidden: Tensor, samples: Sequence[Scheduled], ends: Sequence[int]) -> Pending:
         """Sample each one's next token. `ends` says where its tokens end in `hidden`."""
         rows = np.array(ends) - 1
-        if self.graphs and all(map(_needs_only_temperature, samples)):
+        is_plain = all(map(_needs_only_temperature, samples))
+        if is_plain and self.graphs:
             size = bucket_of(len(rows))
-            tokens = download(self.graphs.replay(size, self._pack(size, samples, rows)))
-            return lambda: zip([sample.key for sample in samples], tokens.tolist(), strict=False)
-        return self._sample(self._head(hidden.index_select(0, upload(rows, self._device))), samples)
+            return _bare(samples, self.graphs.replay(size, self._pack(size, samples, rows)))
+        logits = self._head(hidden.index_select(0, upload(rows, self._device)))
+        if is_plain and all(sample.key.job.sampling.temperature < GREEDY_BELOW for sample in samples):
+            return _bare(samples, self._seat(samples, self._backend.argmax(logits).int()))
+        return self._sample(logits, samples)
 
     def record(self, recorder: Recorder, hidden: Tensor, most_rows: int) -> Graphs[int]:
         """The graphs for steps whose hidden states are in `hidden`."""
@@ -69,14 +72,18 @@ class Sampler:
         self._seats.tokens[seats] = tokens
         return tokens
 
+    def _seat(self, samples: Sequence[Scheduled], tokens: Tensor) -> Tensor:
+        seats = upload([sample.seats[0] for sample in samples], self._device, np.int64)
+        self._seats.tokens.index_copy_(0, seats, tokens)
+        return tokens
+
     def _sample(self, logits: Tensor, samples: Sequence[Scheduled]) -> Pending:
         size = rows_at_once(logits)
         blocks = [
             self._choose(logits[at:][:size], samples[at:][:size]) for at in range(0, len(samples), size)
         ]
         chosen = torch.cat(blocks, dim=1)
-        tokens, _, _ = chosen
-        self._seats.tokens[upload([sample.seats[0] for sample in samples], self._device)] = tokens
+        tokens = self._seat(samples, chosen[0])
         counts = (sample.key.job.logprobs for sample in samples)
         if wanted := {row: count for row, count in enumerate(counts) if count is not None}:
             rows = upload(list(wanted), self._device)
@@ -133,6 +140,12 @@ class Sampler:
                 self._seeded.manual_seed(int(entropy.generate_state(1, np.uint64)[0]))
                 noise[row].uniform_(generator=self._seeded)
         return self._backend.argmax(weights.div_(noise.clamp_(min=1e-30).log_().neg_()))
+
+
+def _bare(samples: Sequence[Scheduled], tokens: Tensor) -> Pending:
+    """For samples that need to know nothing but their tokens."""
+    on_host = download(tokens)
+    return lambda: zip([sample.key for sample in samples], on_host.tolist(), strict=False)
 
 
 def _needs_only_temperature(sample: Scheduled) -> bool:
