@@ -265,7 +265,8 @@ class PlainBackend:
     ) -> tuple[Tensor, Tensor]:
         """Each search's best candidates that are no stop id: their flat places, and their sums.
 
-        sums: [rows]. searches: a `SearchRow` for each. Where too few candidates are left, a sum is -inf.
+        sums: [rows]. searches: a `SearchRow` for each, whose stop ids are in ascending order.
+        Where too few candidates are left, a sum is -inf.
         """
         most = candidates.ids.shape[1]
         places = torch.empty(total_width, dtype=torch.int64, device=self.device)

@@ -6,6 +6,8 @@ enum Activation { NONE, RELU, GELU, GELU_TANH, SILU, GATED = 8, GATED_SILU = GAT
 
 INLINE bool is_gated(long activation) { return activation & GATED; }
 
+INLINE Floats relu(Floats x) { return x < 0 ? Floats{} : x; }
+
 // x times the normal distribution's integral up to x, by Abramowitz and Stegun's 7.1.26 (error under 2e-7).
 INLINE Floats gelu(Floats x) {
   const Floats z = larger(x, -x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
@@ -25,7 +27,7 @@ INLINE Floats gelu_tanh(Floats x) {
 // Without the gate, if the activation has one.
 static __attribute__((noinline)) Floats activated(Floats x, long activation) {
   switch (activation & ~GATED) {
-    case RELU: return x < 0 ? Floats{} : x;
+    case RELU: return relu(x);
     case GELU: return gelu(x);
     case GELU_TANH: return gelu_tanh(x);
     case SILU: return silu(x);

@@ -10,7 +10,8 @@
 
 namespace {
 
-constexpr int FEW_SHARED_KEYS = 4;  // they cost less as the start of each trail than as a pass of their own
+constexpr int FEW_KEYS = 128;
+constexpr int FEW_SHARED_KEYS = 4;  // they cost less as the start of the trails than as a pass of their own
 
 struct Tile {
   int first, tokens, pages_at;
@@ -35,23 +36,37 @@ struct Attention {
   HeadCache<C> cache_of(long kv_head) const {
     return {cache + kv_head * slots * dim, cache + (kv_heads + kv_head) * slots * dim, dim};
   }
+  const int* trail_of(long token) const { return trails + seats[token] * trail_capacity; }
   int keys_of(Tile tile) const { return visible[tile.first + tile.tokens - 1]; }
 
-  void read_pages(Tile tile, long kv_head, int begin, int end, Running state) const {
+  // A few keys come late however soon they are asked for, so that is done during the head before.
+  Foresight foresight(long kv_head, int keys) const {
+    if (keys > FEW_KEYS) return {true, 0};
+    return {kv_head == 0, kv_head + 1 < kv_heads ? slots * dim : 0};
+  }
+
+  void read_pages(Tile tile, long kv_head, int begin, int end, Foresight foresight, Running state) const {
     const Queries<T> q = queries_of(kv_head, tile.first, tile.tokens);
     const int* own = pages + tile.pages_at;
     if (begin < end && (q.rows() >= LANES || visible[tile.first] < keys_of(tile)))
       return attend_tile(q, cache_of(kv_head), own, begin, end, state);
     for (long row = 0; row < q.rows(); row++) state.clear(row);
-    attend_rows(q, cache_of(kv_head), begin, end, [=](int key) { return slot_in(own, key); }, true, state);
+    attend_rows(q, cache_of(kv_head), begin, end, [=](int key) { return slot_in(own, key); }, foresight, state);
   }
 
-  // Reads a token's keys from `begin` on, of which those before its trail lie in `own`.
-  void read_trail(long token, long kv_head, const int* own, int begin, bool is_cold, Running state) const {
-    const int *trail = trails + seats[token] * trail_capacity, shared = visible[token];
+  // Reads keys on which the tile's tokens agree, which count on from its pages into their trails.
+  void read_trail(Tile tile, long kv_head, int begin, int end, Foresight foresight, Running state) const {
+    const int *own = pages + tile.pages_at, *trail = trail_of(tile.first), shared = keys_of(tile);
     auto slot_of = [=](int key) { return key < shared ? slot_in(own, key) : trail[key - shared]; };
-    const int end = shared + trail_lengths[token];
-    if (begin < end) attend_rows(queries_of(kv_head, token, 1), cache_of(kv_head), begin, end, slot_of, is_cold, state);
+    const Queries<T> q = queries_of(kv_head, tile.first, tile.tokens);
+    if (begin < end) attend_rows(q, cache_of(kv_head), begin, end, slot_of, foresight, state);
+  }
+
+  // The start of the trails that all of a tile's beams have in common.
+  int common_ancestors(Tile tile) const {
+    const int *first = trail_of(tile.first), *end = first + trail_lengths[tile.first];
+    for (int i = 1; i < tile.tokens; i++) end = std::mismatch(first, end, trail_of(tile.first + i)).first;
+    return end - first;
   }
 
   void write(long token, long kv_head, Running state) const {
@@ -64,11 +79,16 @@ struct Attention {
 
   void read_whole(Tile tile, long kv_head) const {
     const Running state = Running::in_scratch(tile.tokens * group, dim);
-    const int together = keys_of(tile) > FEW_SHARED_KEYS ? keys_of(tile) : 0;
-    read_pages(tile, kv_head, 0, together, state);
-    for (long i = 0; i < tile.tokens; i++) {
-      read_trail(tile.first + i, kv_head, pages + tile.pages_at, together, i == 0, state.from(i * group));
-      write(tile.first + i, kv_head, state.from(i * group));
+    const int shared = keys_of(tile), steps = trail_lengths[tile.first];
+    const int in_pages = steps && shared <= FEW_SHARED_KEYS ? 0 : shared;
+    const int in_common = shared + (steps ? common_ancestors(tile) : 0);
+    const Foresight on_trails = foresight(kv_head, steps);
+    read_pages(tile, kv_head, 0, in_pages, foresight(kv_head, shared), state);
+    read_trail(tile, kv_head, in_pages, in_common, on_trails, state);
+    for (int token = tile.first; token < tile.first + tile.tokens; token++) {
+      const Running own = state.from((token - tile.first) * group);
+      if (steps) read_trail({token, 1, tile.pages_at}, kv_head, in_common, shared + steps, on_trails, own);
+      write(token, kv_head, own);
     }
   }
 
@@ -82,13 +102,13 @@ struct Attention {
       const long kv_head = item / shares % kv_heads, share = item % shares;
       const int each = parts_of(keys_of(tile), PAGE * shares) * PAGE, begin = share * each;
       const int end = std::min(keys_of(tile), begin + each);
-      read_pages(tile, kv_head, begin, end, state_of(share, kv_head, tile.first));
+      read_pages(tile, kv_head, begin, end, {true, 0}, state_of(share, kv_head, tile.first));
     });
     const long keys = std::accumulate(trail_lengths, trail_lengths + tokens, shares * tokens);
     parallel_for(threads_for(ELEMENT_COST * keys * heads * dim, threads), kv_heads * tokens, [&](long item) {
       const long kv_head = item / tokens, token = item % tokens;
       const Running state = state_of(0, kv_head, token);
-      read_trail(token, kv_head, nullptr, visible[token], true, state);
+      read_trail({int(token), 1, 0}, kv_head, visible[token], visible[token] + trail_lengths[token], {true, 0}, state);
       for (long head = 0; head < group; head++)
         for (long share = 1; share < shares; share++) merge(state, state_of(share, kv_head, token), head);
       write(token, kv_head, state);

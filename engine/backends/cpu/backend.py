@@ -195,6 +195,14 @@ class CpuBackend(PlainBackend):
         self._call("continuations", self.dtype, *tensors, *logits.shape, fan_out, most)
         return found
 
+    def select_beams(
+        self, candidates: Candidates, sums: Tensor, searches: Tensor, stop_ids: Tensor, total_width: int
+    ) -> tuple[Tensor, Tensor]:
+        places, selected = torch.empty(total_width, dtype=torch.int64), torch.empty(total_width)
+        tensors = candidates.ids, candidates.logprobs, sums, searches, stop_ids, places, selected
+        self._call("select_beams", self.dtype, *tensors, len(searches), candidates.ids.shape[1])
+        return places, selected
+
     def _packed_linear(
         self, weight: Tensor, bias: Tensor | None, activation: Activation = Activation.NONE
     ) -> Linear:

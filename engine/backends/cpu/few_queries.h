@@ -17,14 +17,24 @@ struct FewKeys {
   }
 };
 
-// Asks memory for keys and values a few at a time, so that they arrive while earlier ones are worked on.
+// What is asked of memory ahead of its time.
+struct Foresight {
+  bool is_cold;    // nobody has asked for these keys yet
+  long next_head;  // how far away the head lies whose turn comes next, or 0
+};
+
+// Asks for keys and values a few at a time, so that they arrive while earlier ones are worked on.
 template <class C>
 struct Prefetcher {
   const HeadCache<C> cache;
-  const FewKeys& coming;
-  int done;
+  const FewKeys &few, &coming;
+  const Foresight foresight;
+  int done = 0;
   ALWAYS_INLINE void two_more() {
-    for (const int end = std::min(done + 2, coming.count); done < end; done++) cache.prefetch(coming.offsets[done]);
+    for (const int end = std::min(done + 2, few.count); done < end; done++) {
+      if (foresight.is_cold && done < coming.count) cache.prefetch(coming.offsets[done]);
+      if (foresight.next_head) cache.prefetch(few.offsets[done] + foresight.next_head);
+    }
   }
 };
 
@@ -94,16 +104,15 @@ INLINE void attend_few(const T* const* queries, const Bias* biases, const FewKey
 }
 
 // Adds keys `begin` to `end` to each query's state. They lie in the slots that `slot_of` gives.
-// `is_cold` says that nobody has just read them.
 template <class T, class C, class F>
-void attend_rows(const Queries<T>& q, const HeadCache<C> cache, int begin, int end, F slot_of, bool is_cold,
-                 Running state) {
+void attend_rows(const Queries<T>& q, const HeadCache<C> cache, int begin, int end, F slot_of,
+                 const Foresight foresight, Running state) {
   FewKeys both[2], *few = both, *coming = both + 1;
   few->take(begin, end, q.dim, slot_of);
-  for (int key = 0; is_cold && key < few->count; key++) cache.prefetch(few->offsets[key]);
+  for (int key = 0; foresight.is_cold && key < few->count; key++) cache.prefetch(few->offsets[key]);
   for (; few->count; std::swap(few, coming)) {
     coming->take(few->first + PAGE, end, q.dim, slot_of);
-    Prefetcher<C> memory = {cache, *coming, is_cold ? 0 : coming->count};
+    Prefetcher<C> memory = {cache, *few, *coming, foresight};
     long token = 0, head = 0;
     for_each_tile<ROWS_AT_ONCE>(q.rows(), [&](auto rows, int first) ALWAYS_INLINE {
       const T* queries[rows];

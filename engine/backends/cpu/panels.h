@@ -63,13 +63,14 @@ struct Patch {
     float* place = result.out + (first_row + row) * result.outputs + (first_column >> result.gated());
     if (result.activation == GATED_SILU) return store(place, silu(low) * high);  // the usual one, with no call
     if (result.gated()) return store(place, activated(low, result.activation) * high);
+    if (result.activation == RELU) low = relu(low), high = relu(high);
     float edge[TILE_COLUMNS];
     float* to = columns < TILE_COLUMNS ? edge : place;
     store(to, low);
     store(to + LANES, high);
     if (to == edge) memcpy(place, edge, columns * sizeof(float));
   }
-  // An activation with no gate follows the whole patch, so that no call spills a tile's registers.
+  // Any other activation follows the whole patch, so that no call spills a tile's registers.
   void activate() const {
     for (long row = first_row; row < first_row + rows; row++)
       for (long at = 0; at < columns; at += LANES) {
@@ -95,6 +96,6 @@ void for_each_patch(long threads, Result result, long inputs, long input_bytes, 
     const int height = smaller(block_rows, rows - row), width = smaller<long>(TILE_COLUMNS, outputs - column);
     const Patch patch = {row, column, height, width, result};
     multiply(patch);
-    if (result.activation != NONE && !result.gated()) patch.activate();
+    if (result.activation > RELU && !result.gated()) patch.activate();
   });
 }

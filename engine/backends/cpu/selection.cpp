@@ -1,4 +1,4 @@
-// Finds each beam's candidates in its row of logits, with no full softmax.
+// Finds each beam's candidates in its row of logits, with no full softmax, and chooses among them.
 #include <algorithm>
 #include <utility>
 #include <vector>
@@ -18,10 +18,17 @@ struct Rule {
   long steps_left, eos_id, wanted[2];
 };
 
-void keep_best(Ranked& kept, long count) {
-  if (long(kept.size()) <= count) return;
+struct Search {
+  long first_row, row_count, first_beam, width, first_stop_id, stop_id_count;
+};
+
+// Returns what a further entry must beat.
+float keep_best(Ranked& kept, long count) {
+  if (long(kept.size()) <= count) return -INFINITY;
   std::nth_element(kept.begin(), kept.begin() + count, kept.end());
+  const float best_dropped = -kept[count].first;
   kept.resize(count);
+  return best_dropped;
 }
 
 template <class T>
@@ -55,11 +62,7 @@ void row_candidates(const T* logits, long vocab, long count, int* ids, float* lo
     if (start + SPAN <= vocab && span_top(logits + start) <= bar) continue;
     for (long id = start; id < std::min(start + SPAN, vocab); id++)
       if (scalar(logits[id]) > bar) kept.emplace_back(-scalar(logits[id]), id);
-    if (long(kept.size()) >= 2 * count) {
-      std::nth_element(kept.begin(), kept.begin() + count - 1, kept.end());
-      kept.resize(count);
-      bar = -kept.back().first;
-    }
+    if (long(kept.size()) >= 2 * count) bar = keep_best(kept, count);
   }
   if (kept.empty()) return;
   std::sort(kept.begin(), kept.end());
@@ -81,6 +84,32 @@ extern "C" Status candidates(long threads, long is_bfloat, const void* logits, c
       row_candidates((decltype(type))logits + row * vocab, vocab, counts[row], ids + row * most,
                      logprobs + row * most);
     });
+  });
+}
+
+extern "C" Status select_beams(long threads, long type, const int* ids, const float* logprobs, const float* sums,
+                               const long* searches, const long* stop_ids, long* places, float* selected,
+                               long count, long most) {
+  return guarded([&] {
+    Ranked kept;
+    for (const Search* search = (const Search*)searches; search < (const Search*)searches + count; search++) {
+      const long *stops = stop_ids + search->first_stop_id, *stops_end = stops + search->stop_id_count;
+      const long first = search->first_row * most, width = search->width;
+      float bar = -INFINITY;
+      kept.clear();
+      for (long row = search->first_row; row < search->first_row + search->row_count; row++) {
+        for (long place = row * most; place < (row + 1) * most; place++)
+          if (sums[row] + logprobs[place] > bar && !std::binary_search(stops, stops_end, ids[place]))
+            kept.emplace_back(-(sums[row] + logprobs[place]), place);
+        if (long(kept.size()) > 2 * width) bar = keep_best(kept, width);
+      }
+      std::sort(kept.begin(), kept.end());
+      kept.resize(width, {INFINITY, first});
+      for (long rank = 0; rank < width; rank++) {
+        places[search->first_beam + rank] = kept[rank].second;
+        selected[search->first_beam + rank] = -kept[rank].first;
+      }
+    }
   });
 }
 

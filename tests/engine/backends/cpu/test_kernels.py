@@ -115,6 +115,12 @@ def test_candidates_agree(compared, vocab_size, counts):
     compared().check_candidates(vocab_size, counts)
 
 
+def test_selected_beams_agree(kernels):
+    pair = stored_pair(kernels, Storage())
+    pair.check_select_beams([(1, 1, []), (4, 4, [0, 3]), (2, 0, []), (1, 20, [5]), (60, 60, [1])], 120)
+    pair.check_select_beams([(1, 30, [0, 1]), (2, 2, list(range(10)))], 10)
+
+
 @pytest.mark.parametrize(("vocab_size", "fan_out", "most"), [(300, 12, 9), (49_153, 9000, 1000)])
 def test_continuations_agree(compared, vocab_size, fan_out, most):
     compared().check_continuations(vocab_size, fan_out, most)
