@@ -92,6 +92,5 @@ INLINE void multiply_group(Words (&tile)[ROWS][2], const InputGroup* x, long row
 #pragma GCC unroll 16
   for (int i = 0; i < ROWS; i++)
     for (int half : {0, 1}) tile[i][half] += pair_sums(sums[i][half]);
-  if constexpr (ROWS > TILE_ROWS / 2) asm("" : "+m"(tile));  // the registers are for the short sums
 #endif
 }
