@@ -35,6 +35,7 @@ BATCHES = {
     "one long sample": [("sample", 700)],
     "few beams on a long prompt": [("beams", 333, 3, 0)],
     "beams on long trails": [("sample", 3), ("beams", 5, 9, 30), ("sample", 40)],
+    "many short searches": [("beams", prompt, 4, prompt + 20) for prompt in (1, 2, 4, 5, 9, 11, 1)],
     "wide beams": [("beams", 31, 200, 2)],
 }
 
@@ -250,7 +251,7 @@ def _packed(step, tokens, tile_tokens, spare_slot):
 
 
 def _scheduled(entries, page_count=PAGES):
-    """A step on scattered pages, and beams' trails that cross at random."""
+    """A step on scattered pages, and beams' trails that start as one and then cross at random."""
     generator = random.Random(0)
     pages, seats = generator.sample(range(page_count), page_count), generator.sample(range(256), 256)
     trails = torch.zeros(256, 32, dtype=torch.int32)
@@ -275,7 +276,7 @@ def _scheduled(entries, page_count=PAGES):
         for step in range(depth + 1 if kind == "beams" else 0):
             slots = table.trail_slots(step * width, width).tolist()
             trails[list(entry.seats), step] = torch.tensor(
-                slots if step == depth else generator.choices(slots, k=width)
+                slots if step == depth else generator.choices(slots[: 1 if step < 18 else width], k=width)
             ).int()
         scheduled.append(entry)
         tables.append(table)

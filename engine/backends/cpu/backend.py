@@ -210,7 +210,9 @@ class CpuBackend(PlainBackend):
         bias = torch.zeros(len(weight)) if bias is None else bias.float()
         if activation.is_gated:
             weight, bias = (gates_beside_values(part, self._lanes) for part in (weight, bias))
-        panels = (pack_int8 if self.storage.int8_weights else pack_floats)(weight, bias, self._lanes, self._arena)
+        panels = (pack_int8 if self.storage.int8_weights else pack_floats)(
+            weight, bias, self._lanes, self._arena
+        )
 
         def multiply(x: Tensor) -> Tensor:
             out = self._empty_floats(x.shape[0], outputs)

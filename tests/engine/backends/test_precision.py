@@ -50,14 +50,26 @@ def test_in_int8_logprobs_err_as_much_as_transformers_with_rounded_layers(reques
 
 def test_an_outlier_among_the_inputs_leaves_the_others_their_precision():
     torch.manual_seed(0)
-    x, weight = torch.randn(50, 256), torch.randn(80, 256)
-    x[:, 7], weight[:, 7] = 300, 0
+    x, weight = torch.randn(50, 256), torch.randn(2000, 256)  # each output has one draw of the weights' error
+    x[:, 6] = 300
     exact = x @ weight.T
-    # Rounding errs by a step over the root of 12. Mixed, the inputs reach 300 / 8 + 2.5, and the weights 3.
-    of_inputs, of_weights = (40 / 127 / 12**0.5 * 256**0.5), (3 / 127 / 12**0.5 * 300)
+    # Rounding errs by a step over the root of 12. Mixed, the inputs are near 300 / 16, and eight of them have
+    # a norm of at most 179 steps. The weights reach 3.1.
+    input_step, weight_step = (300 / 16 + 1) * 8**0.5 / 179, 3.1 / 127
+    of_inputs, of_weights = input_step / 12**0.5 * 256**0.5, weight_step / 12**0.5 * 300
     error = (int8_linear(weight, None)(x) - exact).std()
     assert error == pytest.approx(math.hypot(of_inputs, of_weights), rel=0.1)
     assert error < (rounded_by_rows(x) @ rounded_by_rows(weight).T - exact).std() / 3
+
+
+def test_inputs_with_far_larger_weights_leave_the_other_weights_their_precision():
+    """t5-small's output head has such columns."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(50, 256), torch.randn(80, 256)
+    x[:, :4], weight[:, :4] = x[:, :4] / 50, weight[:, :4] * 50
+    exact = x @ weight.T
+    assert (int8_linear(weight, None)(x) - exact).std() < 0.025 * exact.std()
+    assert (rounded_by_rows(x) @ rounded_by_rows(weight).T - exact).std() > 0.1 * exact.std()
 
 
 def test_a_16_bit_cache_holds_twice_the_tokens(model):

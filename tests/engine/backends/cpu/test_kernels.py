@@ -73,7 +73,13 @@ def test_a_layer_with_an_activation_agrees(compared, activation):
 def test_int8_layers_agree_at_every_tile_height(kernels):
     """Rarely an input lies so near a tie that the two round it apart, and then its row differs a little."""
     pair = stored_pair(kernels, Storage(int8_weights=True))
-    kinds = [("NONE", 96, 70), ("NONE", 1040, 33), ("GATED_SILU", 64, 320), ("RELU", 64, 48)]
+    kinds = [
+        ("NONE", 96, 70),
+        ("NONE", 1040, 33),
+        ("NONE", 1152, 20),
+        ("GATED_SILU", 64, 320),
+        ("RELU", 64, 48),
+    ]
     for activation, inputs, outputs in kinds:
         weight, bias = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs)
         layers = [
@@ -139,13 +145,34 @@ def test_recurrent_layers_agree(hybrid, kernels, monkeypatch, dtype, tolerance):
         assert [logprob.value for logprob in one.logprobs] == pytest.approx(expected, abs=tolerance)
 
 
-def test_avx2s_integer_products_do_not_overflow_on_the_largest_bytes():
-    """Mixing turns a lone input into a block of the largest magnitude."""
-    if not torch.cpu._is_avx2_supported():
-        pytest.skip("needs AVX2")
-    pair = stored_pair(load_kernels(["-mavx2 -mfma -mf16c -O0"]), Storage(int8_weights=True))
-    lone = torch.cat([torch.eye(64), -torch.eye(64)])
-    pair.assert_close(pair.backend.linear(lone, None)(lone), lone @ lone.T)
+def extreme_rows():
+    """Rows of 128 that, once mixed, have all their size in one number, pair or group, or in every number."""
+    places = [[0], [0, 1], [0, 1, 4, 5], [0, 1, 4, 5, 8, 9, 12, 13], range(16), range(0, 128, 2), range(128)]
+    rows = [torch.zeros(128).index_fill(0, torch.tensor(own), 1) for own in places]
+    rows += [row * torch.tensor([1, second]).repeat(64) for row in rows for second in (-1, 0.3, 0.6)]
+    mixed = torch.stack(rows + [-row for row in rows])
+    hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(128)] for i in range(128)])
+    return mixed @ hadamard / 128**0.5  # over two blocks, the mixing is this matrix
+
+
+def check_extreme_products(kernels):
+    """A sum that saturated or wrapped around would be off by far more than rounding makes it."""
+    rows = extreme_rows()
+    weight = torch.cat([rows, 1000 * torch.eye(128)])  # so that all inputs get the same gain
+    layer = stored_pair(kernels, Storage(int8_weights=True)).backend.linear(weight, None)
+    lengths = torch.outer(rows.norm(dim=1), weight.norm(dim=1))
+    for size in (1e-24, 1, 1e30):
+        error = (layer(rows * size) / size - rows @ weight.T) / lengths
+        assert error.abs().max() < 0.016
+
+
+def test_extreme_inputs_overflow_no_integer_sum(kernels):
+    check_extreme_products(kernels)
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs AVX2")
+def test_extreme_inputs_overflow_no_16_bit_sum_where_there_is_only_avx2():
+    check_extreme_products(load_kernels(["-mavx2 -mfma -mf16c -O0"]))
 
 
 def test_a_step_as_large_as_the_last_is_replayed_and_gives_the_same_answer(model, reference, monkeypatch):
