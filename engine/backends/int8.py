@@ -21,7 +21,9 @@ from torch import Tensor
 from torch.nn import functional
 
 MIXED = 64  # inputs in a block, which a Hadamard transform mixes
-MOST_MIXED_BLOCKS = 12  # which a Hartley transform then mixes with each other
+CHEAP_MIXED_BLOCKS, MOST_MIXED_BLOCKS = 12, 32  # which a Hartley transform then mixes with each other
+# An input takes over this power of its weights' norm. A half would be best if all inputs were of one size.
+BALANCE = 0.25
 # These leave room for what rounding adds.
 LARGEST, LARGEST_WEIGHT_PAIR, LARGEST_NORM = 127, 168, 179
 LEAST_SCALE = 1e-30
@@ -43,12 +45,14 @@ class Mixing:
 
     @classmethod
     def of(cls, weight: Tensor) -> "Mixing":
-        """An input with large weights takes over half of their size, which makes the error least."""
         squares = torch.stack([part.square().sum(dim=0) for part in _parts(weight)]).sum(dim=0)
-        gains = (squares / squares.max().clamp(min=LEAST_SCALE)).clamp(min=LEAST_SCALE) ** 0.25
-        blocks = len(gains) // MIXED
-        together = max(count for count in range(1, MOST_MIXED_BLOCKS + 1) if blocks % count == 0)
-        return cls(gains, _hartley(together))
+        norms = (squares / squares.max().clamp(min=LEAST_SCALE)).clamp(min=LEAST_SCALE).sqrt()
+        # Or inputs that are all positive, as after a ReLU, would add up to one outlier.
+        signs = torch.randint(2, norms.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        # Each further block costs an input one multiplication, which must be little beside its outputs.
+        most = min(max(len(weight) // MIXED, CHEAP_MIXED_BLOCKS), MOST_MIXED_BLOCKS)
+        together = max(count for count in range(1, most + 1) if len(norms) // MIXED % count == 0)
+        return cls(signs * norms**BALANCE, _hartley(together))
 
     def rounded_weights(self, weight: Tensor) -> Rounded:
         parts = [_rounded(self._mixed(part / self.gains), _weight_pairs) for part in _parts(weight)]

@@ -10,6 +10,7 @@
 
 namespace {
 
+constexpr long LONG_ITEM_SCORES = 10'000;  // longer ones are taken singly, so that the threads end together
 constexpr int FEW_KEYS = 128;
 constexpr int FEW_SHARED_KEYS = 4;  // they cost less as the start of the trails than as a pass of their own
 
@@ -41,7 +42,7 @@ struct Attention {
 
   // A few keys come late however soon they are asked for, so that is done during the head before.
   Foresight foresight(long kv_head, int keys) const {
-    if (keys > FEW_KEYS) return {true, 0};
+    if (keys > FEW_KEYS) return COLD;
     return {kv_head == 0, kv_head + 1 < kv_heads ? slots * dim : 0};
   }
 
@@ -51,7 +52,8 @@ struct Attention {
     if (begin < end && (q.rows() >= LANES || visible[tile.first] < keys_of(tile)))
       return attend_tile(q, cache_of(kv_head), own, begin, end, state);
     for (long row = 0; row < q.rows(); row++) state.clear(row);
-    attend_rows(q, cache_of(kv_head), begin, end, [=](int key) { return slot_in(own, key); }, foresight, state);
+    auto slot_of = [=](int key) { return slot_in(own, key); };
+    attend_rows(q, cache_of(kv_head), begin, end, slot_of, foresight, state);
   }
 
   // Reads keys on which the tile's tokens agree, which count on from its pages into their trails.
@@ -102,13 +104,14 @@ struct Attention {
       const long kv_head = item / shares % kv_heads, share = item % shares;
       const int each = parts_of(keys_of(tile), PAGE * shares) * PAGE, begin = share * each;
       const int end = std::min(keys_of(tile), begin + each);
-      read_pages(tile, kv_head, begin, end, {true, 0}, state_of(share, kv_head, tile.first));
+      read_pages(tile, kv_head, begin, end, COLD, state_of(share, kv_head, tile.first));
     });
     const long keys = std::accumulate(trail_lengths, trail_lengths + tokens, shares * tokens);
     parallel_for(threads_for(ELEMENT_COST * keys * heads * dim, threads), kv_heads * tokens, [&](long item) {
       const long kv_head = item / tokens, token = item % tokens;
       const Running state = state_of(0, kv_head, token);
-      read_trail({int(token), 1, 0}, kv_head, visible[token], visible[token] + trail_lengths[token], {true, 0}, state);
+      const Tile alone = {int(token), 1, 0};  // its pages have been read
+      read_trail(alone, kv_head, visible[token], visible[token] + trail_lengths[token], COLD, state);
       for (long head = 0; head < group; head++)
         for (long share = 1; share < shares; share++) merge(state, state_of(share, kv_head, token), head);
       write(token, kv_head, state);
@@ -136,9 +139,10 @@ extern "C" Status attend(long threads, long is_bfloat, const void* queries, cons
         positions,         bias_tables,     trail_capacity, reach, heads,   kv_heads,      head_dim, slots};
     const Tile* all = (const Tile*)tiles;
     if (shares > 1) return attention.read_in_shares(threads, all, *tile_count, tokens, shares);
-    // Short items are taken many at a time, and long ones singly, so that the threads end together.
-    const long most_taken = shared_keys * heads > 10'000 * items ? 1 : items;
-    parallel_for(threads, items, most_taken, [&](long item) { attention.read_whole(all[item / kv_heads], item % kv_heads); });
+    const long most_taken = shared_keys * heads > LONG_ITEM_SCORES * items ? 1 : items;
+    parallel_for(threads, items, most_taken, [&](long item) {
+      attention.read_whole(all[item / kv_heads], item % kv_heads);
+    });
   });
 }
 REPLAYABLE(attend)

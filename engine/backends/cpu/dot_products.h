@@ -45,7 +45,8 @@ INLINE Words add_products(Words sums, Ints x, Ints w) {
 #else
 constexpr bool TAKES_OFFSET = true;
 INLINE Words add_products(Words sums, Ints x, Ints w) {
-  for (int at = 0; at < 32; at += 8) sums += (Words)((Ints)((Words)x << (24 - at)) >> 24) * ((Words)w >> at & 255);
+  for (int at = 0; at < 32; at += 8)
+    sums += (Words)((Ints)((Words)x << (24 - at)) >> 24) * ((Words)w >> at & 255);
   return sums;
 }
 #endif

@@ -22,6 +22,7 @@ struct Foresight {
   bool is_cold;    // nobody has asked for these keys yet
   long next_head;  // how far away the head lies whose turn comes next, or 0
 };
+constexpr Foresight COLD = {true, 0};
 
 // Asks for keys and values a few at a time, so that they arrive while earlier ones are worked on.
 template <class C>
@@ -56,7 +57,8 @@ INLINE void score_few(const T* const* queries, const FewKeys& few, Prefetcher<C>
       for (int row = 0; row < ROWS; row++) fours[row][key % LANES / 4] = sums_by_lane<4>(dots[row]);
       memory.two_more();
     }
-    for (int row = 0; row < ROWS; row++) store(scores[row] + first, sums_by_lane<LANES / 4, 4>(fours[row]) * scale);
+    for (int row = 0; row < ROWS; row++)
+      store(scores[row] + first, sums_by_lane<LANES / 4, 4>(fours[row]) * scale);
   }
 }
 

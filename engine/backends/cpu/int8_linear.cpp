@@ -37,9 +37,9 @@ void multiply_panel(const InputGroup* x, const RoundedRow* rows, const Panel pan
 }  // namespace
 
 extern "C" Status int8_linear(long threads, long type, const float* x, const uint8_t* weights,
-                              const float* gains, const float* across_blocks, long blocks, const float* scales,
-                              const float* bias, float* out, long rows, long inputs, long outputs,
-                              long activation) {
+                              const float* gains, const float* across_blocks, long blocks,
+                              const float* scales, const float* bias, float* out, long rows, long inputs,
+                              long outputs, long activation) {
   return guarded([&] {
     const Mixing mixing = {gains, across_blocks, blocks, inputs, parts_of(inputs, MIXED) * MIXED};
     const long depth = mixing.padded / GROUP;

@@ -173,8 +173,10 @@ void run_loop(long threads, const Loop& loop) {
     part.coming = {coming.start + thread * bytes, std::min(bytes, MOST_FETCHED_BYTES)};
     part.threads.store(threads, std::memory_order_relaxed);
     part.most_taken.store(loop.most_taken, std::memory_order_relaxed);
-    part.untaken = Items{int32_t(loop.count * thread / threads), int32_t(loop.count * (thread + 1) / threads)};
+    const int32_t first = loop.count * thread / threads, end = loop.count * (thread + 1) / threads;
+    part.untaken.store({first, end}, std::memory_order_release);
   }
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // before `notify` looks for sleepers
   if (borrowed) {
     run_on_borrowed_threads(work, threads);
   } else {

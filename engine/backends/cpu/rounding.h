@@ -4,7 +4,7 @@
 
 #include "dot_products.h"
 
-constexpr int MIXED = 64, MOST_MIXED_BLOCKS = 12;
+constexpr int MIXED = 64, MOST_MIXED_BLOCKS = 32;
 constexpr float LARGEST = 127, LARGEST_NORM = 179, LEAST_SCALE = 1e-30f;
 
 struct Mixing {
@@ -28,7 +28,7 @@ INLINE Floats mix_lanes(Floats v) {
   return v;
 }
 
-// Mixes the block that starts at `first`, into one row of each of some panels. It comes out 8 times too large.
+// Mixes the block at `first` into one row of each of some panels. It comes out 8 times too large.
 INLINE void mix_block(const Mixing& mixing, const float* row, long first, float* panels) {
   constexpr int VECTORS = MIXED / LANES;
   Floats v[VECTORS];
@@ -43,10 +43,11 @@ INLINE void mix_block(const Mixing& mixing, const float* row, long first, float*
     for (int i = 0; i < VECTORS; i++)
       if (i & distance) v[i] = std::exchange(v[i - distance], v[i - distance] + v[i]) - v[i];
 #pragma GCC unroll 16
-  for (int i = 0; i < VECTORS; i++) store(panels + i / 2 * MOST_MIXED_BLOCKS * TILE_COLUMNS + i % 2 * LANES, v[i]);
+  for (int i = 0; i < VECTORS; i++)
+    store(panels + i / 2 * MOST_MIXED_BLOCKS * TILE_COLUMNS + i % 2 * LANES, v[i]);
 }
 
-// Returns the least number that LARGEST may stand for, as far as single inputs and pairs go.
+// Returns the largest magnitude of an input, or of a + 2/3 b in a pair.
 INLINE float mix_row(const Mixing& mixing, const float* row, float* out) {
   alignas(LINE_BYTES) float panels[MIXED * MOST_MIXED_BLOCKS];
   const long blocks = mixing.blocks;
@@ -76,7 +77,7 @@ INLINE Four pair_totals(Floats v) {
   return four + Four{four[1], four[0], four[3], four[2]};
 }
 
-// Returns the largest norm of eight inputs that share a 16-bit sum.
+// Rounds by the row's scale, and sets its sum. Returns the largest norm of what shares a 16-bit sum.
 INLINE float round_groups(const float* mixed, long groups, InputGroup* out, RoundedRow& row) {
   const float inverse = 1 / row.scale;
   Four top = {}, all = {};
@@ -90,7 +91,7 @@ INLINE float round_groups(const float* mixed, long groups, InputGroup* out, Roun
       squares = at ? squares + steps * steps : steps * steps;
     }
     const Four totals = pair_totals(sums), cancels = totals * -WEIGHT_OFFSET + ROUND;
-    group->cancels[0] = read<uint32_t>(&cancels), group->cancels[1] = read<uint32_t>((const float*)&cancels + 2);
+    for (int pair : {0, 1}) group->cancels[pair] = read<uint32_t>((const float*)&cancels + 2 * pair);
     top = larger(top, pair_totals(squares));
     all += totals;
   }

@@ -87,9 +87,9 @@ extern "C" Status candidates(long threads, long is_bfloat, const void* logits, c
   });
 }
 
-extern "C" Status select_beams(long threads, long type, const int* ids, const float* logprobs, const float* sums,
-                               const long* searches, const long* stop_ids, long* places, float* selected,
-                               long count, long most) {
+extern "C" Status select_beams(long threads, long type, const int* ids, const float* logprobs,
+                               const float* sums, const long* searches, const long* stop_ids, long* places,
+                               float* selected, long count, long most) {
   return guarded([&] {
     Ranked kept;
     for (const Search* search = (const Search*)searches; search < (const Search*)searches + count; search++) {

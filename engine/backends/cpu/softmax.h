@@ -17,7 +17,8 @@ struct Bias {
   int position;  // of the query
   float at(int key) const { return table[std::clamp(key - position, -reach, reach) + reach]; }
   Floats from(int key) const {
-    if (key - position >= -reach && key - position + LANES <= reach) return load(table + key - position + reach);
+    const int distance = key - position;
+    if (distance >= -reach && distance + LANES <= reach) return load(table + distance + reach);
     Floats biases = {};
     for (int lane = 0; lane < LANES; lane++) biases[lane] = at(key + lane);
     return biases;
@@ -34,7 +35,9 @@ struct Queries {
   int reach;
   long rows() const { return tokens * group; }
   const T* at(long token, long head) const { return first + token * token_step + head * dim; }
-  Bias bias(long token, long head) const { return {bias_tables + head * (2 * reach + 1), reach, positions[token]}; }
+  Bias bias(long token, long head) const {
+    return {bias_tables + head * (2 * reach + 1), reach, positions[token]};
+  }
 };
 
 // The cache of one key-value head: [slots][dim] each.

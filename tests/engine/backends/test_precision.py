@@ -68,7 +68,7 @@ def test_inputs_with_far_larger_weights_leave_the_other_weights_their_precision(
     x, weight = torch.randn(50, 256), torch.randn(80, 256)
     x[:, :4], weight[:, :4] = x[:, :4] / 50, weight[:, :4] * 50
     exact = x @ weight.T
-    assert (int8_linear(weight, None)(x) - exact).std() < 0.025 * exact.std()
+    assert (int8_linear(weight, None)(x) - exact).std() < 0.05 * exact.std()
     assert (rounded_by_rows(x) @ rounded_by_rows(weight).T - exact).std() > 0.1 * exact.std()
 
 

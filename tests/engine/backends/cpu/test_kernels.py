@@ -14,6 +14,7 @@ from inferlab.engine.backends.cpu.backend import CpuBackend
 from inferlab.engine.backends.cpu.build import NATIVE, load_kernels
 from inferlab.engine.backends.cpu.calls import Kernel
 from inferlab.engine.backends.cpu.memory import Recycler
+from inferlab.engine.backends.int8 import Mixing
 from inferlab.engine.backends.storage import Storage
 from inferlab.engine.backends.threads import torch_threads
 from inferlab.engine.jobs import Beams, Job
@@ -77,6 +78,7 @@ def test_int8_layers_agree_at_every_tile_height(kernels):
         ("NONE", 96, 70),
         ("NONE", 1040, 33),
         ("NONE", 1152, 20),
+        ("NONE", 960, 963),
         ("GATED_SILU", 64, 320),
         ("RELU", 64, 48),
     ]
@@ -152,7 +154,8 @@ def extreme_rows():
     rows += [row * torch.tensor([1, second]).repeat(64) for row in rows for second in (-1, 0.3, 0.6)]
     mixed = torch.stack(rows + [-row for row in rows])
     hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(128)] for i in range(128)])
-    return mixed @ hadamard / 128**0.5  # over two blocks, the mixing is this matrix
+    # Over two blocks, the mixing is these signs and then that matrix.
+    return mixed @ hadamard / 128**0.5 * Mixing.of(torch.eye(128)).gains.sign()
 
 
 def check_extreme_products(kernels):
