@@ -73,10 +73,7 @@ class Bench:
     def __init__(self, arguments: argparse.Namespace, model: str, stack: ExitStack) -> None:
         self._folder, self._rounds = arguments.folder, arguments.rounds
         self._model, self._stack = model, stack
-        self._english, self._german = (
-            path.read_text(encoding="utf-8").splitlines()[:SENTENCES] if path else []
-            for path in arguments.translate
-        )
+        self._english, self._german = arguments.translate
         self._peers = {"inferlab": OURS, **PEERS}
         self._peers |= {commit: Peer(OURS.script, commit=commit) for commit in arguments.commit}
         self._sides: dict[tuple[str, str], Side] = {}
@@ -147,6 +144,13 @@ class Bench:
         print("|", " | ".join(cells), "|", flush=True)
 
 
+def sentences(path: str) -> list[str]:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig").splitlines()[:SENTENCES]
+    except OSError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
 def chosen(arguments: argparse.Namespace) -> Iterator[Comparison]:
     for one in plan(arguments.model or SMALL_MODEL):
         peers = [peer for peer in one.peers if peer in (arguments.peer or one.peers)]
@@ -167,7 +171,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument(
-        "--translate", nargs=2, type=Path, default=[None, None], metavar=("ENGLISH", "GERMAN")
+        "--translate", nargs=2, type=sentences, default=[[], []], metavar=("ENGLISH", "GERMAN")
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", help="run only this model")
@@ -176,8 +180,8 @@ def main() -> None:
     parser.add_argument("--peer", action="append", choices=[*PEERS, "roofline"])
     parser.add_argument("--commit", action="append", default=[], help="take an earlier inferlab as the peer")
     arguments = parser.parse_args()
-    if missing := [str(path) for path in arguments.translate if path and not path.is_file()]:
-        parser.error(f"there is no file {missing[0]}")
+    if len(set(map(len, arguments.translate))) > 1:
+        parser.error("the two files of --translate must have as many lines as each other")
     if not (comparisons := list(dict.fromkeys(chosen(arguments)))):
         parser.error("no comparison has all that was asked for. The translations need --translate")
     arguments.folder = arguments.folder.absolute()

@@ -34,9 +34,8 @@ def pack_int8(weight: Tensor, bias: Tensor, lanes: int, arena: Arena) -> Panels:
     quads = weights.values.view(torch.int32).unflatten(0, (-1, 2 * lanes))
     panels = arena.copy_of(quads.transpose(1, 2)).view(torch.uint8)  # [panels, inputs / 4, 2 * lanes * 4]
     of_inputs = mixing.gains, mixing.across_blocks, len(mixing.across_blocks)
-    return Panels(
-        "int8_linear", panels.add_(WEIGHT_OFFSET), (*of_inputs, weights.scales, _padded(bias, lanes))
-    )
+    of_outputs = weights.scales, _padded(bias, lanes)
+    return Panels("int8_linear", panels.add_(WEIGHT_OFFSET), (*of_inputs, *of_outputs))
 
 
 def gates_beside_values(rows: Tensor, lanes: int) -> Tensor:

@@ -13,7 +13,7 @@ from inferlab.engine.backends.activations import Activation
 from inferlab.engine.backends.cpu.backend import CpuBackend
 from inferlab.engine.backends.cpu.build import NATIVE, load_kernels
 from inferlab.engine.backends.cpu.calls import Kernel
-from inferlab.engine.backends.cpu.memory import Recycler
+from inferlab.engine.backends.cpu.memory import Arena, Recycler
 from inferlab.engine.backends.int8 import Mixing
 from inferlab.engine.backends.storage import Storage
 from inferlab.engine.backends.threads import torch_threads
@@ -199,6 +199,18 @@ def test_a_results_memory_is_used_again_only_when_its_views_are_gone():
         assert other[2:].data_ptr() != address
         del view
         assert memory.empty(5, 4)[2:].data_ptr() == address
+
+
+def test_an_arena_lays_tensors_end_to_end_and_starts_anew_when_it_is_full(monkeypatch):
+    monkeypatch.setattr("inferlab.engine.backends.cpu.memory.ARENA_BYTES", 1024)
+    arena, tensors = (
+        Arena(),
+        [torch.randn(5, 7).T, torch.arange(9), torch.randn(999), torch.ones(3).bfloat16()],
+    )
+    copies = [arena.copy_of(tensor) for tensor in tensors]
+    assert all(map(torch.equal, copies, tensors))
+    assert all(copy.is_contiguous() and copy.data_ptr() % 64 == 0 for copy in copies)
+    assert copies[1].data_ptr() - copies[0].data_ptr() == 192
 
 
 def test_offsets_into_the_cache_may_pass_32_bits(tmp_path):
