@@ -63,7 +63,7 @@ class Mixing:
 
     def _mixed(self, rows: Tensor) -> Tensor:
         blocks = rows.unflatten(1, (-1, len(self.across_blocks), MIXED))
-        return (self.across_blocks @ (blocks @ _hadamard())).flatten(1)
+        return self.across_blocks.matmul(blocks @ _hadamard()).flatten(1)
 
 
 def int8_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -119,4 +119,4 @@ def _hartley(size: int) -> Tensor:
     """Unlike Hadamard's matrix, it exists in every size."""
     steps = torch.arange(size, dtype=torch.float64)
     angles = torch.outer(steps, steps) * (2 * torch.pi / size)
-    return ((angles.cos() + angles.sin()) / size**0.5).float()
+    return (angles.cos() + angles.sin()).div(size**0.5).float()
