@@ -27,6 +27,8 @@ BALANCE = 0.25
 # These leave room for what rounding adds.
 LARGEST, LARGEST_WEIGHT_PAIR, LARGEST_NORM = 127, 168, 179
 LEAST_SCALE = 1e-30
+# Of each row, so many of the largest are computed again in float32. That removes most of a head's error.
+EXACT_LOGITS = 8
 NUMBERS_AT_ONCE = 2**20  # so that a large weight is never whole in float32
 
 

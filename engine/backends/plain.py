@@ -16,7 +16,7 @@ from torch.nn import functional
 from inferlab.engine.backends.activations import Activation
 from inferlab.engine.backends.batch import Batch
 from inferlab.engine.backends.delta_net import DeltaLayer
-from inferlab.engine.backends.int8 import int8_linear
+from inferlab.engine.backends.int8 import EXACT_LOGITS, int8_linear
 from inferlab.engine.backends.recurrence import DeltaWeights, Recurrence
 from inferlab.engine.backends.sizes import Sizes
 from inferlab.engine.backends.storage import EXACT, Storage
@@ -147,6 +147,14 @@ class PlainBackend:
         linear = self.linear(weight, bias)
         return lambda x: self.activate(linear(x), activation)
 
+    def tied_head(self, embedding: Tensor, bias: Tensor | None) -> Linear:
+        """The same as `linear`, for a weight that stays at hand unrounded."""
+        linear = self.linear(embedding, bias)
+        if not self.storage.int8_weights:
+            return linear
+        biases = torch.zeros(len(embedding)) if bias is None else bias.float()
+        return lambda x: self.recompute_best(linear(x), x, embedding, biases, min(EXACT_LOGITS, len(biases)))
+
     def add_norm(self, update: Tensor, residual: Tensor, norm: Norm) -> Tensor:
         """Add `update` to `residual` in place, and return the norm of the sum."""
         residual += update
@@ -226,6 +234,11 @@ class PlainBackend:
         generator = torch.Generator(self.device).manual_seed(int(seed))
         clocks = torch.empty(logits.shape, device=self.device).exponential_(generator=generator)
         return self.argmax(logits - temperatures.float()[:, None] * clocks.clamp_(min=1e-30).log_()).int()
+
+    def recompute_best(self, logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor, count: int) -> Tensor:
+        """Replace each row's largest logits, in place, by what the weight gives in float32."""
+        ids = logits.topk(count).indices
+        return logits.scatter_(1, ids, torch.einsum("rci,ri->rc", weight[ids].float(), x) + bias[ids])
 
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         """The `counts[row]` likeliest tokens of each row. `most` is the largest count."""

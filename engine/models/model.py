@@ -29,7 +29,8 @@ class Model:
         if config.head_bias:
             with suppress(MissingWeight):  # it is then zero
                 bias = weights(config.head_bias, (1, config.vocab_size))[0]
-        self.head = backend.linear(weights(HEAD, (config.vocab_size, config.hidden_size)), bias)
+        head = weights(HEAD, (config.vocab_size, config.hidden_size))
+        self.head = (backend.tied_head if head is self._decoder.embedding else backend.linear)(head, bias)
 
     def forward(self, token_ids: Tensor, context: Context) -> Tensor:
         """The hidden states that `head` turns into logits: [tokens, hidden_size]."""

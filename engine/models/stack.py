@@ -56,7 +56,7 @@ class LoadedStack:
             loaded[layer.cache] += 1
             return norm(layer.norm), layer.load(load, loaded[layer.cache] - 1)
 
-        self._embedding = load.weights(stack.embedding, (vocab_size, hidden_size))
+        self.embedding = load.weights(stack.embedding, (vocab_size, hidden_size))
         self._positions = stack.positions.table(load) if stack.positions else None
         self._embedding_norm = norm(stack.embedding_norm) if stack.embedding_norm else None
         self._blocks = [list(map(with_norm, block)) for block in stack.blocks]
@@ -72,7 +72,7 @@ class LoadedStack:
         return self._ops.repeat(layers, inputs, in_place, context.cancel) if in_place else layers(*inputs)
 
     def _embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
-        embedded = self._embedding.index_select(0, token_ids)
+        embedded = self.embedding.index_select(0, token_ids)
         if (scale := self._stack.embedding_scale) != 1:
             embedded = embedded.float() * scale
         if self._positions is not None:

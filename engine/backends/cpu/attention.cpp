@@ -121,7 +121,7 @@ struct Attention {
 
 }  // namespace
 
-extern "C" Status attend(long threads, long is_bfloat, const void* queries, const Cached* cache, void* out,
+extern "C" Status attend(long threads, long is_bfloat, const void* queries, const Stored* cache, void* out,
                          const int* tile_count, const int* tiles, const int* pages, const int* visible,
                          const int* trail_lengths, const int* seats, const int* trails, long trail_capacity,
                          const int* positions, const float* bias_tables, long reach, long tokens, long heads,

@@ -169,6 +169,12 @@ class CpuBackend(PlainBackend):
         """NumPy's uses vector instructions, and torch's does not."""
         return torch.from_numpy(rows.float().numpy().argmax(axis=-1))
 
+    def recompute_best(self, logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor, count: int) -> Tensor:
+        dtype = torch.bfloat16 if weight.dtype is torch.bfloat16 else torch.float32
+        sizes = len(x), *weight.shape, count, weight.dtype is torch.float16
+        self._call("recompute_best", dtype, logits, x, weight, bias, *sizes)
+        return logits
+
     def candidates(self, logits: Tensor, counts: Tensor, most: int) -> Candidates:
         found = Candidates(torch.empty(len(logits), most, dtype=torch.int32), torch.empty(len(logits), most))
         self._call("candidates", self.dtype, logits, counts, found.ids, found.logprobs, *logits.shape, most)

@@ -13,10 +13,10 @@ from inferlab.engine.backends.cpu.tape import Tape
 
 Argument = Tensor | int | float | None
 NUMBERS = {"long": ctypes.c_long, "double": ctypes.c_double}
-# `void*` points to the type that the call names. So does `Cached*`, or to float16.
+# `void*` points to the type that the call names. So does `Stored*`, or to float16.
 POINTEES = {
     "void": None,
-    "Cached": None,
+    "Stored": None,
     "float": torch.float32,
     "uint8_t": torch.uint8,
     "int16_t": torch.int16,
@@ -44,7 +44,7 @@ class Kernel:
                 pointee = POINTEES[kind] or dtype
                 if (
                     type(tensor) is not Tensor
-                    or (tensor.dtype is not pointee and (kind, tensor.dtype) != ("Cached", torch.float16))
+                    or (tensor.dtype is not pointee and (kind, tensor.dtype) != ("Stored", torch.float16))
                     or not tensor.is_contiguous()
                 ):
                     raise TypeError(f"argument {place} of {self._name} must be contiguous {pointee}")

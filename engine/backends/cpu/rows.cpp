@@ -68,7 +68,7 @@ extern "C" Status activate(long threads, long is_bfloat, const void* rows, void*
 
 extern "C" Status rotate_and_store(long threads, long is_bfloat, const void* qkv, const float* norms,
                                    const float* rotations, const int* positions, const int* token_slots,
-                                   Cached* cache, void* queries, long tokens, long heads, long kv_heads,
+                                   Stored* cache, void* queries, long tokens, long heads, long kv_heads,
                                    long dim, long slots, long cache_is_float16, double eps) {
   return with_types(is_bfloat, cache_is_float16, [&](auto type, auto cache_type) {
     using T = ELEMENT(type);

@@ -1,4 +1,4 @@
-// Finds each beam's candidates in its row of logits, with no full softmax, and chooses among them.
+// Finds the largest entries in rows of logits, with no full softmax, and chooses the beams among them.
 #include <algorithm>
 #include <utility>
 #include <vector>
@@ -54,7 +54,7 @@ float logsumexp_below(const T* logits, long vocab, float top) {
 
 // Few entries beat the worst kept so far, so most cost a comparison.
 template <class T>
-void row_candidates(const T* logits, long vocab, long count, int* ids, float* logprobs) {
+Ranked best_entries(const T* logits, long vocab, long count) {
   Ranked kept;
   kept.reserve(2 * count + SPAN);
   float bar = -INFINITY;
@@ -64,16 +64,39 @@ void row_candidates(const T* logits, long vocab, long count, int* ids, float* lo
       if (scalar(logits[id]) > bar) kept.emplace_back(-scalar(logits[id]), id);
     if (long(kept.size()) >= 2 * count) bar = keep_best(kept, count);
   }
+  keep_best(kept, count);
+  return kept;
+}
+
+template <class T>
+void row_candidates(const T* logits, long vocab, long count, int* ids, float* logprobs) {
+  Ranked kept = best_entries(logits, vocab, count);
   if (kept.empty()) return;
   std::sort(kept.begin(), kept.end());
   const float top = -kept[0].first, row_logsumexp = logsumexp_below(logits, vocab, top);
-  for (long rank = 0; rank < std::min<long>(count, kept.size()); rank++) {
+  for (long rank = 0; rank < long(kept.size()); rank++) {
     ids[rank] = kept[rank].second;
     logprobs[rank] = -kept[rank].first - top - row_logsumexp;
   }
 }
 
 }  // namespace
+
+extern "C" Status recompute_best(long threads, long is_bfloat, float* all_logits, const float* x,
+                                 const Stored* weights, const float* bias, long rows, long vocab, long inputs,
+                                 long count, long stores_float16) {
+  return with_types(is_bfloat, stores_float16, [&](auto, auto type) {
+    parallel_for(threads_for(ELEMENT_COST * rows * vocab, threads), rows, [=](long row) {
+      float* logits = all_logits + row * vocab;
+      for (auto [_, id] : best_entries(logits, vocab, count)) {
+        const auto own = (decltype(type))weights + id * inputs;
+        Floats products = {};
+        for (long at = 0; at < inputs; at += LANES) products += load(own + at) * load(x + row * inputs + at);
+        logits[id] = sum(products) + bias[id];
+      }
+    });
+  });
+}
 
 extern "C" Status candidates(long threads, long is_bfloat, const void* logits, const long* counts, int* ids,
                              float* logprobs, long rows, long vocab, long most) {

@@ -276,13 +276,13 @@ INLINE Status with_type(long is_bfloat, F&& run) {
   return guarded([&] { is_bfloat ? run((BFloat*)nullptr) : run((float*)nullptr); });
 }
 
-// Keys and values are of the element type, or float16 beside float32.
-using Cached = void;
+// Keys, values and embeddings are of the element type, or float16 beside float32.
+using Stored = void;
 
-// Calls run(a null pointer of the element type, and one of the cache's).
+// Calls run(a null pointer of the element type, and one of the stored type).
 template <class F>
-INLINE Status with_types(long is_bfloat, long cache_is_float16, F&& run) {
-  if (cache_is_float16) return guarded([&] { run((float*)nullptr, (Float16*)nullptr); });
+INLINE Status with_types(long is_bfloat, long stores_float16, F&& run) {
+  if (stores_float16) return guarded([&] { run((float*)nullptr, (Float16*)nullptr); });
   return with_type(is_bfloat, [&](auto type) { run(type, type); });
 }
 #define ELEMENT(pointer) std::remove_pointer_t<decltype(pointer)>

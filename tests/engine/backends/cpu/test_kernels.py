@@ -71,6 +71,20 @@ def test_a_layer_with_an_activation_agrees(compared, activation):
         pair.assert_close(layer(x), plain_layer(plain_x))
 
 
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("vocab", [5, 1003])
+def test_an_int8_tied_head_gives_its_best_logits_exactly(kernels, stored, vocab):
+    pair = stored_pair(kernels, Storage(int8_weights=True))
+    x, weight, bias = torch.randn(40, 96), torch.randn(vocab, 96).to(stored), torch.randn(vocab)
+    exact = (x.double() @ weight.double().T + bias).float()
+    for backend in (pair.backend, pair.plain):
+        rounded = backend.linear(weight, bias)(x)
+        is_best = rounded >= rounded.topk(min(8, vocab)).values[:, -1:]
+        assert (rounded - exact)[is_best].abs().mean() > 0.01
+        expected = torch.where(is_best, exact, rounded)
+        torch.testing.assert_close(backend.tied_head(weight, bias)(x), expected, atol=1e-4, rtol=0)
+
+
 def test_int8_layers_agree_at_every_tile_height(kernels):
     """Rarely an input lies so near a tie that the two round it apart, and then its row differs a little."""
     pair = stored_pair(kernels, Storage(int8_weights=True))
