@@ -10,9 +10,14 @@ constexpr long BLOCK_BYTES = 256 << 10;       // of inputs: they stay in the L2 
 constexpr long LEAST_TILES = 8;               // in a block, or a deep product would wait for its panels
 constexpr long FEW_ROWS = 6;                  // their product waits for memory alone
 constexpr int FETCHING_ROWS = 2 * TILE_ROWS;  // each of their tiles fetches a share of the next panel
+#if defined(__SSE4A__) && defined(__AVX512F__)
+// AMD's processors with AVX-512 read fastest in one stream that is asked for far ahead.
+constexpr long MOST_STREAMS = 1, LOOK_AHEAD_BYTES = 6 << 10;
+#else
 // Memory gives several streams up to a quarter more than one, unless they are short.
-constexpr long MOST_STREAMS = LANES / 2, LEAST_BYTES_FOR_STREAMS = 16 << 10;
-constexpr long LOOK_AHEAD_BYTES = 512;  // in each of several streams. A lone one looks twice as far
+constexpr long MOST_STREAMS = LANES / 2, LOOK_AHEAD_BYTES = 1 << 10;  // each of several looks half as far
+#endif
+constexpr long LEAST_BYTES_FOR_STREAMS = 16 << 10;
 
 struct Result {
   float* out;  // [rows][outputs]
@@ -34,7 +39,7 @@ struct Patch {
     constexpr long ROW_BYTES = TILE_COLUMNS * sizeof(W), LINES = (ROW_BYTES - 1) / LINE_BYTES + 1;
     if (height <= FEW_ROWS && height == rows) {
       const long streams = depth * ROW_BYTES < LEAST_BYTES_FOR_STREAMS ? 1 : std::gcd(depth, MOST_STREAMS);
-      const long part = depth / streams, look_ahead = LOOK_AHEAD_BYTES << (streams == 1);
+      const long part = depth / streams, look_ahead = LOOK_AHEAD_BYTES >> (streams > 1);
       for (long start = 0; start < part; start++) {
         const char* ahead = (const char*)panel + look_ahead;
         // Past its end a stream goes on in the next panel, whose first lines would otherwise come late.
