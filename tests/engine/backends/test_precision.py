@@ -8,7 +8,13 @@ import torch
 from inferlab.engine import LLM, EngineOptions, SetupError
 from inferlab.engine.backends.choice import choose_dtype, choose_precision
 from inferlab.engine.backends.int8 import int8_linear
+from inferlab.engine.backends.plain import PlainBackend
+from inferlab.engine.backends.storage import Storage
 from inferlab.engine.jobs import Beams, Job
+from inferlab.engine.models.config import HEAD
+from inferlab.engine.models.families import describe, read_config
+from inferlab.engine.models.model import Model
+from inferlab.engine.models.weights import random_weights
 from support.core import Reference, answer, prompt_of, rounded_by_rows, small_engine
 
 INT8, HALF_CACHE = {"quantization": "int8"}, {"cache_dtype": "float16"}
@@ -46,6 +52,18 @@ def test_in_int8_logprobs_err_as_much_as_transformers_with_rounded_layers(reques
     texts, found = answers_of(folder, kernels, INT8 | HALF_CACHE)
     exact, textbook = (scored_by(Reference(folder, int8), texts) for int8 in (False, True))
     assert 0.5 < (found - exact).norm() / (textbook - exact).norm() < 1.5
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_in_int8_the_best_logit_is_exact_where_the_head_is_the_embedding(model, is_tied):
+    """Any other head would have to be held twice."""
+    config, cpu = describe(read_config(model)), torch.device("cpu")
+    tied = (HEAD, config.decoder.embedding) if is_tied else (HEAD,)
+    weights = random_weights(cpu, torch.float32, tied)
+    head = Model(config, PlainBackend(config, cpu, torch.float32, Storage(int8_weights=True)), weights).head
+    hidden = torch.randn(20, config.hidden_size)
+    exact = hidden @ weights(HEAD, (config.vocab_size, config.hidden_size)).T
+    assert torch.allclose(head(hidden).amax(dim=1), exact.amax(dim=1), atol=1e-5) == is_tied
 
 
 def test_an_outlier_among_the_inputs_leaves_the_others_their_precision():
