@@ -80,7 +80,7 @@ struct Attention {
   }
 
   void read_whole(Tile tile, long kv_head) const {
-    const Running state = Running::in_scratch(tile.tokens * group, dim);
+    const Running state = running_in_scratch(tile.tokens * group, dim);
     const int shared = keys_of(tile), steps = trail_lengths[tile.first];
     const int in_pages = steps && shared <= FEW_SHARED_KEYS ? 0 : shared;
     const int in_common = shared + (steps ? common_ancestors(tile) : 0);
@@ -95,7 +95,7 @@ struct Attention {
   }
 
   void read_in_shares(long threads, const Tile* tiles, long tile_count, long tokens, long shares) const {
-    const Running all = Running::in_scratch(shares * tokens * heads, dim);
+    const Running all = running_in_scratch(shares * tokens * heads, dim);
     auto state_of = [=](long share, long kv_head, long token) {
       return all.from(((share * kv_heads + kv_head) * tokens + token) * group);
     };

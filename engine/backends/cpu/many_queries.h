@@ -84,8 +84,8 @@ INLINE void gather(const BFloat* keys, const BFloat* values, long dim, int count
 
 // Sets each query's state to that after keys `begin` to `end`. Each page is read once for all of them.
 template <class T, class C>
-void attend_tile(const Queries<T>& q, const HeadCache<C> cache, const int* pages, int begin, int end,
-                 Running state) {
+static void attend_tile(const Queries<T>& q, const HeadCache<C> cache, const int* pages, int begin, int end,
+                        Running state) {
   using O = Operand<T>;
   constexpr bool IN_PAIRS = std::is_same_v<O, Pair>;
   const long rows = q.rows(), dim = q.dim, depth = dim >> IN_PAIRS, panel = dim * TILE_COLUMNS;

@@ -99,7 +99,7 @@ INLINE float round_groups(const float* mixed, long groups, InputGroup* out, Roun
   return std::sqrt(larger(top[0], top[2]));
 }
 
-inline RoundedRow round_row(const Mixing& mixing, const float* inputs, InputGroup* out) {
+static RoundedRow round_row(const Mixing& mixing, const float* inputs, InputGroup* out) {
   thread_local std::vector<Floats> scratch;
   scratch.resize(larger<size_t>(scratch.size(), mixing.padded / LANES));
   float* mixed = (float*)scratch.data();

@@ -57,11 +57,6 @@ struct HeadCache {
 struct Running {
   float* memory;
   long head_dim;
-  static Running in_scratch(long rows, long head_dim) {  // of this thread, until it asks again
-    thread_local std::vector<Floats> scratch;
-    scratch.resize(larger<size_t>(scratch.size(), rows * (head_dim / LANES + 1)));
-    return {(float*)scratch.data(), head_dim};
-  }
   float* values(long row) const { return memory + row * (head_dim + LANES); }
   float& top(long row) const { return values(row)[head_dim]; }
   float& total(long row) const { return values(row)[head_dim + 1]; }
@@ -71,6 +66,12 @@ struct Running {
     top(row) = NOTHING;
   }
 };
+
+static Running running_in_scratch(long rows, long head_dim) {  // of this thread, until it asks again
+  thread_local std::vector<Floats> scratch;
+  scratch.resize(larger<size_t>(scratch.size(), rows * (head_dim / LANES + 1)));
+  return {(float*)scratch.data(), head_dim};
+}
 
 INLINE void merge(Running into, Running other, long row) {
   float top = std::max(into.top(row), other.top(row));

@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+import subprocess
 import threading
 from functools import partial
 
@@ -257,6 +258,14 @@ def test_far_more_threads_than_cores_change_no_result_and_end_with_their_caller(
     caller.join()
     assert results == [True] * 501
     until(lambda: psutil.Process().num_threads() <= threads)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads an ELF file")
+def test_a_build_shares_no_scratch_memory_with_another(kernels):
+    """gcc gives an inline function's variables to all libraries, whose vectors may differ in alignment."""
+    listing = subprocess.check_output(["readelf", "--dyn-syms", "--wide", kernels._name], text=True)
+    assert " attend\n" in listing
+    assert [line for line in listing.splitlines() if " TLS " in line and " UND " not in line] == []
 
 
 def test_a_kernel_that_cannot_allocate_raises_and_works_again():
