@@ -9,7 +9,7 @@ dataset:
   path: ${experiment_file:shop_questions.jsonl}
   template: "I need something to {need}. What should I buy, and why?"
   num_prompts: 64
-  output_len: 32
+  output_len: 64  # the judgement needs about 4,000 tokens in all
 request:
   temperature: 0
   ignore_eos: true
